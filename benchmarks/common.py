@@ -1,0 +1,50 @@
+"""What the benchmarks share: data, clocks and a way to run the command as users do."""
+
+import sys
+import tempfile
+import time
+
+import numpy as np
+import psutil
+
+
+def shifted_clusters(rows, queries, width, seed=0):
+    """Rows in 50 Gaussian clusters with noisy labels; the queries come from the same clusters, moved."""
+    rng = np.random.default_rng(seed)
+    centres, shift = rng.normal(scale=3, size=(50, width)), rng.normal(size=width)
+    cluster = rng.integers(50, size=rows)
+    X = (centres[cluster] + rng.normal(size=(rows, width))).astype(np.float32)
+    Q = (centres[rng.integers(50, size=queries)] + rng.normal(size=(queries, width)) + shift).astype(np.float32)
+    y = (cluster + (X[:, 0] > centres[cluster, 0]) + (rng.random(rows) < 0.1)) % 2
+    return X, y.astype(np.int32), Q
+
+
+def timed(function, *args, **kwargs):
+    start = time.perf_counter()
+    answer = function(*args, **kwargs)
+    return time.perf_counter() - start, answer
+
+
+def command(*words):
+    return [sys.executable, "-m", "dshift", *map(str, words)]
+
+
+def watched(argv):
+    """Run a process; return its seconds, its own peak memory, its whole tree's peak in GiB, and its log."""
+    with tempfile.TemporaryFile("w+") as log:
+        start, process = time.perf_counter(), psutil.Popen(argv, stdout=log, stderr=log)
+        own = tree = 0
+        while True:
+            try:
+                sizes = [p.memory_info().rss for p in [process, *process.children(recursive=True)]]
+                own, tree = max(own, sizes[0]), max(tree, sum(sizes))
+                status = process.wait(0.1)
+                break
+            except (psutil.TimeoutExpired, psutil.NoSuchProcess):
+                continue
+        seconds = time.perf_counter() - start
+        log.seek(0)
+        text = log.read()
+    if status:
+        raise SystemExit(f"{argv} failed:\n{text}")
+    return seconds, own / 2**30, tree / 2**30, text

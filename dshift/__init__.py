@@ -1,0 +1,26 @@
+"""Classification under distribution shift. What is named here is public; every module is private."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from dshift import bounds
+    from dshift.api import ingest, load, reweight, select
+    from dshift.estimator import ReweightedClassifier, ShiftClassifier
+
+__all__ = ["ReweightedClassifier", "ShiftClassifier", "bounds", "ingest", "load", "reweight", "select"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imported on first use, so that a worker or `dshift --help` does not wait for scikit-learn."""
+    if name == "bounds":
+        return importlib.import_module("dshift.bounds")
+    if name not in __all__:
+        raise AttributeError(f"module 'dshift' has no attribute {name!r}")
+    return getattr(importlib.import_module("dshift.estimator" if name.endswith("Classifier") else "dshift.api"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

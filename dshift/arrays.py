@@ -1,0 +1,28 @@
+"""Small array helpers that every layer shares."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def spans(stop: int, size: int, start: int = 0) -> Iterator[tuple[int, int]]:
+    """Consecutive half-open ranges of at most `size` that cover [start, stop)."""
+    return ((low, min(low + size, stop)) for low in range(start, stop, size))
+
+
+def scramble(values: Array, seed: int, purpose: int) -> Array:
+    """A seeded 64-bit hash of each integer (SplitMix64's finaliser): randomness that needs no state."""
+    salt = np.random.SeedSequence([seed, purpose]).generate_state(1, np.uint64)[0]
+    mixed = values.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + salt
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ (mixed >> np.uint64(31))
+
+
+def uniform(positions: Array, seed: int, purpose: int) -> Array:
+    """One draw on [0, 1) for each row position, the same however the rows are chunked."""
+    return (scramble(positions, seed, purpose) >> np.uint64(11)) / 2.0**53

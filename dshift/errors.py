@@ -1,0 +1,43 @@
+"""The errors that dshift raises on purpose. Each message names the cause and the mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DshiftError(Exception):
+    """A failure that needs no traceback to be understood."""
+
+    exit_status = 1
+
+
+class InputError(DshiftError, ValueError):
+    """Bad data, or a bad option."""
+
+    exit_status = 2
+
+
+class StorageError(DshiftError, OSError):
+    """A stored file is corrupt or missing, or cannot be written."""
+
+
+class ClusterError(DshiftError, RuntimeError):
+    """The cluster cannot do the work."""
+
+
+class GateError(DshiftError):
+    """A job finished, but outside the limits that it states."""
+
+    exit_status = 3
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    quoted = [repr(name) for name in names]
+    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
+    return ", ".join(quoted[:most]) + rest or "none"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The nearest known name as a question, or else all the names."""
+    known = list(known)
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"It has {listing(known)}."

@@ -1,0 +1,1 @@
+"""k-NN votes and distances behind one interface. Arrays in, arrays out."""

@@ -1,0 +1,90 @@
+"""A neighbour as one integer: the bits of its squared distance, then its place in the source's order.
+
+Non-negative floats sort as their bits do, so comparing keys compares distances and breaks ties by
+the order (Definition 12). Every engine sums squares in float32, in column order and with no fused
+multiply-add, so that all of them see the very same ties.
+"""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from dshift.arrays import Array
+
+# Numba compiles these for whatever integer and float types they meet.
+Scalar = Any
+
+kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
+at = np.uint64  # an unsigned index spares numba its check for negative ones
+
+NO_BOUND = np.float32(np.inf)
+ID_BITS = np.uint64(32)
+ID_MASK = np.uint64(0xFFFFFFFF)
+
+
+@kernel
+def make_key(squared: Scalar, row: Scalar) -> Scalar:
+    return (np.uint64(np.float32(squared).view(np.uint32)) << ID_BITS) | np.uint64(row)
+
+
+@kernel
+def squared_of(key: Scalar) -> Scalar:
+    return np.uint32(key >> ID_BITS).view(np.float32)
+
+
+def distances_of(keys: Array) -> Array:
+    return np.sqrt((keys >> ID_BITS).astype(np.uint32).view(np.float32))
+
+
+def rows_of(keys: Array) -> Array:
+    return (keys & ID_MASK).view(np.int64)
+
+
+@kernel
+def keep_smallest(keys: Array, count: Scalar, k: Scalar) -> None:
+    """Move the k smallest of `count` distinct keys to the front, with the k-th last (quickselect)."""
+    low, high = 0, count - 1
+    while low < high:
+        middle = (low + high) >> 1
+        a, b, c = keys[at(low)], keys[at(middle)], keys[at(high)]
+        least, most = min(a, b, c), max(a, b, c)
+        if high - low == 1:
+            keys[at(low)], keys[at(high)] = least, most
+            return
+        pivot = a ^ b ^ c ^ least ^ most
+        keys[at(low)], keys[at(middle)] = least, most
+        split = low
+        for i in range(low, high):  # swaps every time: a branch here would be a coin toss
+            key = keys[at(i)]
+            keys[at(i)] = keys[at(split)]
+            keys[at(split)] = key
+            split += key < pivot
+        keys[at(high)] = keys[at(split)]
+        keys[at(split)] = pivot
+        if split == k - 1:
+            return
+        if split < k - 1:
+            low = split + 1
+        else:
+            high = split - 1
+
+
+@kernel
+def score_rows(points: Array, query: Array, rows: Array, count: Scalar, keys: Array, start: Scalar) -> None:
+    """Write the keys of points[rows[:count]] from keys[start], four at a time to hide the additions' latency."""
+    last = count - 1
+    for i in range(0, count, 4):
+        j, m, n = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+        a, b, c, d = at(rows[at(i)]), at(rows[at(j)]), at(rows[at(m)]), at(rows[at(n)])
+        sum_a = sum_b = sum_c = sum_d = np.float32(0)
+        for column in range(len(query)):
+            x = query[at(column)]
+            gap_a, gap_b = points[a, at(column)] - x, points[b, at(column)] - x
+            gap_c, gap_d = points[c, at(column)] - x, points[d, at(column)] - x
+            sum_a += gap_a * gap_a
+            sum_b += gap_b * gap_b
+            sum_c += gap_c * gap_c
+            sum_d += gap_d * gap_d
+        keys[at(start + i)], keys[at(start + j)] = make_key(sum_a, a), make_key(sum_b, b)
+        keys[at(start + m)], keys[at(start + n)] = make_key(sum_c, c), make_key(sum_d, d)
