@@ -1,0 +1,1 @@
+"""Feature maps, and the recipes that fit them. Arrays in, arrays out."""

@@ -1,0 +1,87 @@
+"""A fitted map φ(row, domain): a chain of steps for source rows, and one for target rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from dshift.arrays import Array
+
+Domain = Literal["source", "target"]
+LARGEST_COORDINATE = 1e15  # so that squared distances stay finite in float32
+
+
+class Step(Protocol):
+    def __call__(self, rows: Array, /) -> Array: ...
+
+
+Chain = tuple[Step, ...]
+
+
+def apply(chain: Sequence[Step], rows: Array) -> Array:
+    for step in chain:
+        rows = step(rows)
+    return rows
+
+
+@dataclass(frozen=True)
+class Scale:
+    centre: Array
+    spread: Array
+
+    def __call__(self, rows: Array) -> Array:
+        return (rows - self.centre) / self.spread
+
+
+@dataclass(frozen=True)
+class Linear:
+    matrix: Array
+    offset: Array
+
+    def __call__(self, rows: Array) -> Array:
+        return rows @ self.matrix + self.offset
+
+
+@dataclass(frozen=True)
+class Bend:
+    """A fixed function of each row."""
+
+    kind: Literal["asinh", "root", "unit", "log-shares"]
+
+    def __call__(self, rows: Array) -> Array:
+        if self.kind == "asinh":
+            return np.arcsinh(rows)
+        if self.kind == "root":
+            return np.sign(rows) * np.sqrt(np.abs(rows))
+        if self.kind == "unit":
+            return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-300)
+        return np.arcsinh(log_softmax(rows))
+
+
+def log_softmax(scores: Array) -> Array:
+    scores = scores - scores.max(axis=1, keepdims=True)
+    return scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
+
+
+@dataclass(frozen=True)
+class FeatureMap:
+    inputs: tuple[str, ...]
+    source: Chain
+    target: Chain
+    # Least and greatest value of each input. A map that folds far rows back among the near ones
+    # gets one more coordinate from these, which is zero inside them and leaves votes alone.
+    limits: Array | None = None
+
+    def embed(self, rows: Array, domain: Domain) -> Array:
+        points = apply(self.source if domain == "source" else self.target, rows)
+        if self.limits is not None:
+            points = np.column_stack([points, _overshoot(rows, self.limits)])
+        return np.clip(points, -LARGEST_COORDINATE, LARGEST_COORDINATE).astype(np.float32)
+
+
+def _overshoot(rows: Array, limits: Array) -> Array:
+    """Zero until a row is, on average over its columns, a quarter of their range beyond the limits."""
+    least, most = limits
+    beyond = np.abs(rows - np.clip(rows, least, most)) / np.where(most > least, most - least, np.inf)
+    return np.clip(10 * (beyond.mean(axis=1) - 0.25), 0, 10)

@@ -1,0 +1,141 @@
+"""Users' own maps: stored by import path, with their output on a few rows as a check."""
+
+import importlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.errors import InputError
+from dshift.maps.feature_map import FeatureMap
+from dshift.maps.recipe import Recipe, Sample
+
+CHECKED_ROWS = 8
+_importing = threading.Lock()
+
+
+def resolve(path: str) -> Any:
+    """The object at `module:attribute`, or at `module:attribute[i]` in a list."""
+    module, _, attribute = path.partition(":")
+    attribute, _, position = attribute.rstrip("]").partition("[")
+    with _importing:
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        try:
+            found = getattr(importlib.import_module(module), attribute)
+            return found[int(position)] if position else found
+        except Exception as error:
+            raise InputError(
+                f"Cannot load python:{path} ({type(error).__name__}: {error}). Write python:module:attribute, with "
+                "the module in the working folder or on PYTHONPATH, here and on every worker."
+            ) from error
+
+
+def needs_fitting(function: Any) -> bool:
+    if not hasattr(function, "fit"):
+        return False
+    from sklearn.exceptions import NotFittedError
+    from sklearn.utils.validation import check_is_fitted
+
+    try:
+        check_is_fitted(function)
+    except (NotFittedError, AttributeError):
+        return True
+    return False
+
+
+def _refit(transformer: Any, rows: Array, labels: Array, seed: int) -> Any:
+    from sklearn.base import clone
+
+    fresh = clone(transformer, safe=False)
+    settings = fresh.get_params() if hasattr(fresh, "get_params") else {}
+    if unseeded := [name for name, value in settings.items() if name.endswith("random_state") and value is None]:
+        fresh.set_params(**dict.fromkeys(unseeded, seed))
+    fresh.fit(rows, labels)
+    return fresh
+
+
+@dataclass(frozen=True)
+class Call:
+    path: str
+    seed: int
+    training: tuple[Array, Array] | None  # a transformer is refitted on these, since nothing is pickled
+    probe: Array
+    expected: Array | None
+
+    def __call__(self, rows: Array) -> Array:
+        return self._run(self._function, rows)
+
+    @cached_property
+    def _function(self) -> Callable[[Any], Any]:
+        function = resolve(self.path)
+        if self.training is not None:
+            rows, labels = self.training
+            function = self._guarded(_refit, function, _as_given(rows), labels, self.seed)
+        function = getattr(function, "transform", function)
+        if self.expected is not None:
+            output, slack = self._run(function, self.probe), 1e-4 * np.abs(self.expected).max()
+            if output.shape != self.expected.shape or not np.allclose(output, self.expected, rtol=1e-4, atol=slack):
+                raise InputError(
+                    f"python:{self.path} no longer gives the output that it gave when it was fitted. It must be "
+                    "stateless, already fitted, or refit the same from the seed: restore it, or run select again."
+                )
+        return function
+
+    def _run(self, function: Callable[[Any], Any], rows: Array) -> Array:
+        output = self._guarded(lambda: _as_matrix(function(_as_given(rows))))
+        if output.ndim != 2 or len(output) != len(rows) or not output.size or not np.isfinite(output).all():
+            raise InputError(
+                f"python:{self.path} must return one row of finite numbers for each of its {len(rows)} input rows, "
+                f"but gave shape {output.shape} with {np.sum(~np.isfinite(output))} NaN or infinite values."
+            )
+        return output
+
+    def _guarded(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except Exception as error:
+            raise InputError(f"python:{self.path} failed with {type(error).__name__}: {error}") from error
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_function"}
+
+
+def _as_given(rows: Array) -> Any:
+    """A list of strings for a text column; else a copy, as users' code may write to it."""
+    return rows[:, 0].tolist() if rows.dtype == object else rows.copy()
+
+
+def _as_matrix(output: Any) -> Array:
+    matrix = np.asarray(output.toarray() if hasattr(output, "toarray") else output, np.float64)
+    return matrix[:, None] if matrix.ndim == 1 else matrix
+
+
+@dataclass(frozen=True)
+class UserMap(Recipe):
+    path: str
+    seed: int
+
+    def dimensions(self, width: int, classes: int) -> int:
+        return max(width, 32)  # a guess: only a call can tell
+
+    def fit(self, sample: Sample, rows: Array | None = None) -> FeatureMap:
+        seen = slice(None) if rows is None else rows
+        training = (sample.source[seen], sample.labels[seen]) if self.supervised else None
+        probe = sample.source[:CHECKED_ROWS]
+        expected = Call(self.path, self.seed, training, probe, None)(probe)
+        chain = (Call(self.path, self.seed, training, probe, expected),)
+        return FeatureMap(self.inputs, chain, chain)
+
+
+@dataclass(frozen=True)
+class UserTransformer(UserMap):
+    """An unfitted transformer, which is shown labels."""
+
+    supervised: ClassVar[bool] = True

@@ -1,0 +1,1 @@
+"""Statistics of candidates, and the rules that choose among them as pure functions of those."""

@@ -1,0 +1,64 @@
+"""Beam search for column subsets, where there are too many to list."""
+
+import itertools
+from collections.abc import Mapping
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.maps.recipe import Sample, usable_spread
+from dshift.neighbors.index import index_of
+from dshift.selection.evidence import source_folds
+from dshift.selection.loss import balancing
+
+ROWS = 2000
+SCREENED = 16  # columns that enter the search
+BEAM = 2
+MOST_COLUMNS = 6
+K = 15
+
+
+def search_columns(sample: Sample, layout: Mapping[str, Array], best: int = 2) -> list[tuple[str, ...]]:
+    """The best few subsets found. `layout` gives each column's places in the sample: a category has several."""
+    rows = source_folds(len(sample.labels))[0][0][:ROWS]  # not the rows that will score the winners
+    spread, labels = usable_spread(sample.deviation), sample.labels[rows]
+    source = ((sample.source[rows] - sample.mean) / spread).astype(np.float32)
+    target = np.clip((sample.seen_target[: ROWS // 8] - sample.mean) / spread, -1e6, 1e6).astype(np.float32)
+    cut = len(rows) * 2 // 3
+    truth, weights = np.eye(sample.classes)[labels[cut:]], balancing(labels, sample.classes)[labels[cut:]]
+    weights = 1 + weights / weights.mean()
+
+    def score(names: tuple[str, ...]) -> float:
+        places = np.concatenate([layout[name] for name in names])
+        index = index_of(source[:cut, places], labels[:cut], sample.classes)
+        votes = index.vote(source[cut:, places], K)
+        brier = np.average(((votes.shares - truth) ** 2).sum(axis=1), weights=weights)
+        if not len(target):
+            return -brier
+        near = max(np.quantile(votes.nearest, 0.95), 0.01)
+        return np.mean(index.vote(target[:, places], 1).nearest <= near) / 4 - brier
+
+    names = _screen(source, labels, sample.classes, layout)
+    scores = {(name,): score((name,)) for name in names}
+    frontier = list(itertools.combinations(names, 2))  # every pair: two columns may tell what neither tells alone
+    for _ in range(2, MOST_COLUMNS + 1):
+        before = max(scores.values())
+        scores |= {subset: score(subset) for subset in frontier}
+        beam = sorted(frontier, key=lambda subset: -scores[subset])[:BEAM]
+        if not beam or scores[beam[0]] <= before:
+            break
+        grown = (
+            tuple(n for n in names if n in subset or n == new) for subset in beam for new in names if new not in subset
+        )
+        frontier = list(dict.fromkeys(grown))
+    ranked = sorted(scores, key=lambda subset: 0.002 * len(subset) - scores[subset])
+    return [subset for subset in ranked if len(subset) < len(layout)][:best]
+
+
+def _screen(source: Array, labels: Array, classes: int, layout: Mapping[str, Array]) -> list[str]:
+    """The columns whose mean or mean size differs most between the classes."""
+    one_hot = np.eye(classes)[labels]
+    sizes = np.maximum(one_hot.sum(axis=0), 1)[:, None]
+    between = sum(((one_hot.T @ (x - x.mean(axis=0))) ** 2 / sizes).sum(axis=0) for x in (source, np.abs(source)))
+    kept = set(sorted(layout, key=lambda name: -between[layout[name]].max())[:SCREENED])
+    return [name for name in layout if name in kept]

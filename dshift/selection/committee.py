@@ -1,0 +1,87 @@
+"""The reducer of `auto`: a score for each candidate, and the few that vote."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.selection.evidence import Evidence, TargetEvidence
+from dshift.selection.labeled import FOLDS, folds_of
+
+AUTOMATIC_COMMITTEE = 9
+LABEL_SHARES = (0.0, 0.25, 0.5, 1.0)  # of a member's vote that labelled target rows may cast
+LEAST_WEIGHT = 0.05  # of a member, relative to φ̂
+
+
+@dataclass(frozen=True)
+class Seat:
+    candidate: int
+    weight: float
+    label_share: float
+
+
+def contraction_scores(evidence: Sequence[Evidence], automatic: bool, wide: bool) -> Array:
+    """What unlabelled target rows add to each candidate's score. The margin only breaks ties."""
+    margins = np.array([1e-4 * math.tanh(found.margin) for found in evidence])
+    targets = [found.target for found in evidence if found.target]
+    if not targets:
+        return margins
+    coverage, distance = np.array([[target.coverage, target.margin] for target in targets]).T
+    if not automatic:
+        return margins + (coverage - 1) / 4
+    # Fitted maps differ in dimension, and a little shift uncovers a map of many dimensions. So coverage
+    # only rules maps out, and agreement with the other maps, which err in different ways, ranks them.
+    apart = np.clip(distance - 1, 0, 1) if wide else np.clip(1 - coverage / 0.2, 0, 1)
+    return margins - apart / 4 + _agreement(targets, 1.05 - apart) - 1
+
+
+def _agreement(targets: Sequence[TargetEvidence], say: Array) -> Array:
+    guesses = np.array([target.guesses for target in targets])
+    return np.array([np.average((guesses == own).mean(axis=1), weights=say) for own in guesses])
+
+
+def out_of_fold(evidence: Evidence, label_share: float, outer: Array | int, rows: Array) -> Array:
+    """Class shares for labelled rows, from maps and voters that saw neither their fold nor the outer one."""
+    assert evidence.labels
+    from_source, from_labeled = evidence.labels.from_source[outer, rows], evidence.labels.from_labeled[outer, rows]
+    return (1 - label_share) * from_source.astype(np.float64) + label_share * from_labeled.astype(np.float64)
+
+
+def label_scores(evidence: Sequence[Evidence], truth: Array, without: int | None = None) -> tuple[Array, Array]:
+    """What the labels, or those outside one fold, add to each score; and the labelled rows' best share of the vote."""
+    folds = folds_of(truth)
+    rows = np.flatnonzero(folds != without)
+    scores, shares = np.zeros(len(evidence)), np.zeros(len(evidence))
+    for i, found in enumerate(evidence):
+        if found.labels and len(rows):
+            outer = folds[rows] if without is None else without
+            right = [
+                out_of_fold(found, share, outer, rows)[np.arange(len(rows)), truth[rows]] for share in LABEL_SHARES
+            ]
+            fit = np.log((np.array(right) + 0.05) / 1.05).mean(axis=1)
+            # Between maps that the labels can rescue, prefer the one under which the source is right as it is.
+            scores[i] = math.sqrt(len(rows) / 25) * (fit.max() - found.labels.untuned_mistakes[rows].mean() / 10)
+            shares[i] = LABEL_SHARES[fit.argmax()]
+    return scores, shares
+
+
+def seat(scores: Array, label_shares: Array, size: int, labeled: bool) -> list[Seat]:
+    """The best `size` candidates, φ̂ first, weighted by how near they come to it. A score of -inf is out."""
+    best = np.argsort(-scores, kind="stable")[:size]
+    weights = np.exp((scores[best] - scores[best[0]]) / (0.4 if labeled else 0.07))
+    best, weights = best[weights >= LEAST_WEIGHT], weights[weights >= LEAST_WEIGHT]
+    return [Seat(int(i), float(w / weights.sum()), float(label_shares[i])) for i, w in zip(best, weights, strict=True)]
+
+
+def nested_guesses(evidence: Sequence[Evidence], label_free: Array, truth: Array, size: int) -> Array:
+    """Each labelled row's prediction by a committee that was fitted and chosen without its fold."""
+    guesses, folds = np.empty(len(truth), np.int64), folds_of(truth)
+    for fold in range(min(FOLDS, len(truth))):
+        scores, shares = label_scores(evidence, truth, without=fold)
+        rows = np.flatnonzero(folds == fold)
+        seats = seat(label_free + scores, shares, size, labeled=True)
+        votes = [s.weight * out_of_fold(evidence[s.candidate], s.label_share, fold, rows) for s in seats]
+        guesses[rows] = np.sum(votes, axis=0).argmax(axis=1)
+    return guesses

@@ -1,0 +1,79 @@
+"""What the report shows of the data, as plain values."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.maps.feature_map import FeatureMap
+from dshift.maps.recipe import Sample, usable_spread
+
+SHOWN_ROWS = 300
+SHOWN_COLUMNS = 25
+LEAK_ACCURACY = 0.98
+EXAMINED_ROWS = 4000
+
+
+def scatter(source: Array, target: Array, labels: Array) -> dict[str, Any]:
+    """Both domains on the two axes along which they vary most together."""
+    both = np.vstack([source, target]).astype(np.float64)
+    both -= both.mean(axis=0)
+    flat = both @ np.linalg.svd(both, full_matrices=False)[2][:2].T if both.shape[1] > 2 else both
+    flat = (flat / (np.abs(flat).max() or 1)).round(5)
+    return {"source": flat[: len(source)].tolist(), "labels": labels.tolist(), "target": flat[len(source) :].tolist()}
+
+
+def before(sample: Sample) -> dict[str, Any]:
+    source, target = (
+        (rows[:SHOWN_ROWS] - sample.mean) / usable_spread(sample.deviation)
+        for rows in (sample.source, sample.seen_target)
+    )
+    return scatter(source, target, sample.labels[:SHOWN_ROWS])
+
+
+def after(fitted: FeatureMap, sample: Sample) -> dict[str, Any]:
+    source = fitted.embed(sample.source[:SHOWN_ROWS], "source")
+    target = fitted.embed(sample.seen_target[:SHOWN_ROWS], "target") if len(sample.seen_target) else source[:0]
+    return scatter(source, target, sample.labels[:SHOWN_ROWS])
+
+
+def column_shifts(sample: Sample, layout: Mapping[str, Array]) -> list[dict[str, Any]]:
+    """The columns that moved most, by the largest gap between the domains' distribution functions."""
+    shifts = []
+    for name, places in layout.items() if len(sample.seen_target) else ():
+        source, target = sample.source[:EXAMINED_ROWS, places], sample.seen_target[:EXAMINED_ROWS, places]
+        if sample.indicators[places[0]]:  # total variation, counting unseen categories as one more
+            gaps = target.mean(axis=0) - source.mean(axis=0)
+            shifts.append(
+                {"name": name, "distance": float(np.abs(gaps).sum() + abs(gaps.sum())) / 2, "mean_shift": None}
+            )
+            continue
+        first, second = np.sort(source[:, 0]), np.sort(target[:, 0])
+        steps = [
+            np.searchsorted(side, np.concatenate([first, second]), "right") / len(side) for side in (first, second)
+        ]
+        moved = float((second.mean() - first.mean()) / first.std()) if first[0] < first[-1] else None
+        shifts.append({"name": name, "distance": float(np.abs(steps[0] - steps[1]).max()), "mean_shift": moved})
+    return sorted(shifts, key=lambda shift: -float(shift["distance"] or 0))[:SHOWN_COLUMNS]
+
+
+def leaks(sample: Sample, layout: Mapping[str, Array]) -> dict[str, float]:
+    """Columns from which alone the label follows almost perfectly, with that balanced accuracy."""
+    labels, found = sample.labels[:EXAMINED_ROWS], {}
+    half = len(labels) // 2
+    sizes = np.bincount(labels[half:], minlength=sample.classes)
+    if np.sum(sizes >= 10) < 2:
+        return {}
+    for name, places in layout.items():
+        column = sample.source[: len(labels), places]
+        values = column.argmax(axis=1) if len(places) > 1 else column[:, 0]
+        order = np.argsort(values[:half], kind="stable")
+        known = values[:half][order]
+        right = np.minimum(np.searchsorted(known, values[half:]), half - 1)
+        nearest = right - (values[half:] - known[np.maximum(right - 1, 0)] < known[right] - values[half:]) * (right > 0)
+        hits = np.bincount(labels[half:], labels[:half][order][nearest] == labels[half:], sample.classes)
+        accuracy = float(np.mean(hits[sizes >= 10] / sizes[sizes >= 10]))
+        if accuracy >= LEAK_ACCURACY:
+            found[name] = accuracy
+    return found

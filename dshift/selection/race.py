@@ -1,0 +1,48 @@
+"""The halving policy: how large each round is, and who goes on to it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.neighbors.index import TREE_DIMENSIONS
+
+GROWTH = 4
+INDIFFERENCE = 0.002  # a candidate is dropped once it cannot beat the leader by more than this
+STANDARD_ERRORS = 2.5
+ROUND_BUDGET = 10.0  # in the nominal CPU seconds of `cost`: a formula, so that no clock decides a result
+
+
+def round_sizes(first: int, rows: int) -> list[int]:
+    """The source rows in each round after the first."""
+    sizes = [first]
+    while sizes[-1] < rows:
+        grown = sizes[-1] * GROWTH
+        sizes.append(rows if grown > rows / 2 else grown)
+    return sizes[1:]
+
+
+def cost(rows: int, dimensions: int) -> float:
+    """Of indexing three quarters of the rows and voting on the rest."""
+    scan = rows * (1e-6 + rows * (dimensions + 16) * 8e-12)
+    return min(scan, rows * 2e-6 * 1.5 ** max(dimensions - 3, 0)) if dimensions <= TREE_DIMENSIONS else scan
+
+
+def survivors(scores: Array, row_losses: Callable[[int], Array], costs: Sequence[float], seats: int) -> list[int]:
+    """Who goes on, best first; no one if the race is over. A score of -inf is out already.
+
+    `row_losses` gives each held-out row's part in a candidate's loss, and `costs` are those of the next round.
+    """
+    order = [int(i) for i in np.argsort(-scores, kind="stable") if np.isfinite(scores[i])]
+    leading, going, spent = row_losses(order[0]), list[int](), 0.0
+    for candidate in order:
+        if len(going) >= seats:
+            gaps = row_losses(candidate) - leading
+            noise = STANDARD_ERRORS * gaps.std() * np.sqrt(len(gaps))
+            if scores[candidate] - scores[order[0]] + noise <= INDIFFERENCE:
+                continue
+        spent += costs[candidate]
+        if spent > ROUND_BUDGET:
+            break
+        going.append(candidate)
+    return going if len(going) > seats else []
