@@ -1,0 +1,1 @@
+"""Users' files in; datasets, runs, models and predictions out."""

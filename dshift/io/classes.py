@@ -1,0 +1,61 @@
+"""The user's label values, and their codes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dshift.arrays import Array
+from dshift.io.cells import identity_of
+
+UNLABELED = -1
+
+
+@dataclass(frozen=True)
+class Classes:
+    values: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, found: Iterable[Any], typed_in_a_file: bool) -> "Classes":
+        """Text from a CSV file becomes numbers only if every one of them prints back as it was typed."""
+        values = list(found)
+        if typed_in_a_file:
+            for kind in (int, float):
+                if all(_round_trips(kind, value) for value in values):
+                    return cls(tuple(sorted(map(kind, values))))
+        return cls(tuple(sorted(values)))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def code_of(self, found: Sequence[Any]) -> list[int]:
+        """By exact spelling where there is one, since "1.1" and "1.10" may be two classes."""
+        exact = {str(value): code for code, value in enumerate(self.values)}
+        loose = {identity_of(value): code for code, value in enumerate(self.values)}
+        return [exact.get(str(value), loose.get(identity_of(value), UNLABELED)) for value in found]
+
+    def extended(self, found: Sequence[Any]) -> "Classes":
+        """With the values that are no class yet, if they are of the classes' own type."""
+        kind = type(self.values[0])
+        new = {value for value, code in zip(found, self.code_of(found), strict=True) if code == UNLABELED}
+        fitting = {kind(value) for value in new if kind is str or type(value) is kind or _round_trips(kind, str(value))}
+        return Classes(tuple(sorted({*self.values, *fitting})))
+
+    def encode(self, column: pa.Array) -> Array:
+        """Codes for a cleaned column."""
+        encoded = column.dictionary_encode()
+        codes = np.array([*self.code_of(encoded.dictionary.to_pylist()), UNLABELED], np.int32)
+        return codes[encoded.indices.fill_null(-1).to_numpy()]
+
+    def decode(self, codes: Array) -> pa.Array:
+        return pa.array(self.values).take(codes)
+
+
+def _round_trips(kind: type, text: str) -> bool:
+    try:
+        return str(kind(text)) == text and math.isfinite(kind(text)) and abs(kind(text)) < 2**63
+    except (ValueError, OverflowError):
+        return False

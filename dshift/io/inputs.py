@@ -1,0 +1,87 @@
+"""From whatever the user names or passes to a table."""
+
+import functools
+import os
+from typing import Any
+
+import numpy as np
+
+from dshift.errors import InputError
+from dshift.io.csv_layout import CsvOptions
+from dshift.io.csv_table import CsvTable
+from dshift.io.frames import DaskFrameTable, FrameTable, arrow_column, to_arrow
+from dshift.io.location import Location
+from dshift.io.matrices import Arrays, InMemory, MatrixTable
+from dshift.io.numpy_files import open_numpy
+from dshift.io.parquet import ParquetTable
+from dshift.io.single_cell import anndata_table, is_anndata_store
+from dshift.io.table import Table
+
+GIVEN_LABELS = "(label)"  # the column that holds labels passed beside the rows
+
+
+def open_table(data: Any, role: str, csv: CsvOptions | None = None, label: str | None = None) -> Table:
+    """`data` is a path or URL, a frame, an array, an AnnData, or a pair of rows and labels to call `label`."""
+    if isinstance(data, Table):
+        return data
+    if isinstance(data, str | os.PathLike | Location):
+        return _from_storage(Location.of(data), csv or CsvOptions())
+    data, labels = data if isinstance(data, tuple) else (data, None)
+    if labels is not None and isinstance(data, str | os.PathLike):
+        raise InputError(f"The labels of {data} must be one of its columns. Pass that column's name as `label`.")
+    return _from_memory(
+        data, None if labels is None else arrow_column(np.asarray(labels)), label or GIVEN_LABELS, f"the {role}"
+    )
+
+
+def _from_storage(location: Location, csv: CsvOptions) -> Table:
+    if not location.exists():
+        raise InputError(f"{location} does not exist. Check the path.")
+    suffix = location.name.lower().rpartition(".")[2]
+    if location.is_folder():
+        if suffix != "zarr" and not any((location / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
+            return ParquetTable(location)
+        if is_anndata_store(location):
+            return anndata_table(location, str(location))
+        from dshift.io.dataset import open_zarr  # zarr is slow to import
+
+        return open_zarr(location)
+    if suffix in ("parquet", "pq", "parq"):
+        return ParquetTable(location)
+    if suffix in ("npy", "npz"):
+        return MatrixTable(functools.partial(open_numpy, location), str(location), location)
+    if suffix == "h5ad":
+        return anndata_table(location, str(location))
+    if suffix in ("xls", "xlsx", "ods", "json", "jsonl", "pkl", "pickle", "feather", "h5"):
+        raise InputError(f"dshift does not read .{suffix} files such as {location}. Export it as CSV or Parquet.")
+    return CsvTable(location, csv)
+
+
+def _from_memory(data: Any, labels: Any, label: str, name: str) -> Table:
+    if hasattr(data, "obsm") or hasattr(data, "map_partitions"):
+        if labels is not None:
+            raise InputError(f"Put the labels of {name} in one of its columns, and name that column.")
+        return anndata_table(data, name) if hasattr(data, "obsm") else DaskFrameTable(data, name)
+    if hasattr(data, "collect"):  # a lazy Polars frame
+        data = data.collect()
+    if hasattr(data, "columns") or isinstance(data, dict):
+        frame = to_arrow(data)
+        if labels is not None and len(labels) != len(frame):
+            raise InputError(f"{name} has {len(frame):,} rows but {len(labels):,} labels.")
+        return FrameTable(frame if labels is None else frame.append_column(label, labels), name)
+    if hasattr(data, "tocsr"):
+        data = data.tocsr()
+    elif hasattr(data, "compute_chunk_sizes") and np.isnan(data.shape).any():
+        data = data.compute_chunk_sizes()
+    elif not hasattr(data, "shape"):
+        data = np.asarray(data)
+    arrays = Arrays(data, None, {} if labels is None else {label: _Labels(labels)})
+    return MatrixTable(InMemory(arrays), name, None)
+
+
+class _Labels:
+    def __init__(self, column: Any) -> None:
+        self.shape, self._column = (len(column),), column
+
+    def __getitem__(self, rows: slice) -> Any:
+        return self._column[rows]

@@ -1,0 +1,160 @@
+"""A local path or an fsspec URL, with writes that happen whole or not at all."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+
+from dshift.errors import DshiftError, InputError, StorageError
+
+HASHED_BYTES = 2**30
+
+
+def without_secrets(text: str) -> str:
+    """The text with the password and query of every URL in it removed."""
+    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+@dataclass(frozen=True)
+class Location:
+    url: str
+
+    @classmethod
+    def of(cls, path: "str | os.PathLike[str] | Location") -> "Location":
+        if isinstance(path, Location):
+            return path
+        text = os.fspath(path).removeprefix("file://")
+        # Workers may have another working folder.
+        return cls(text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text)))
+
+    def __str__(self) -> str:
+        return without_secrets(self.url)
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.url}/{name}")
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    def sibling(self, name: str) -> "Location":
+        return Location(f"{self.url.rpartition('/')[0]}/{name}")
+
+    @property
+    def local(self) -> bool:
+        return "://" not in self.url
+
+    @property
+    def options(self) -> dict[str, Any]:
+        # A cached listing would hide what other workers have written.
+        return {"use_listings_cache": False} if self.url.startswith(("s3:", "s3a:", "gs:", "abfs:")) else {}
+
+    @property
+    def fs(self) -> Any:
+        try:
+            return fsspec.core.url_to_fs(self.url, **self.options)[0]
+        except (ImportError, ValueError) as error:
+            raise InputError(f"Cannot open {self}: {error}. For s3://, install dshift's `s3` extra.") from error
+
+    @contextlib.contextmanager
+    def failing_to(self, action: str) -> Iterator[None]:
+        """Name this location in whatever error the storage raises."""
+        try:
+            yield
+        except DshiftError:
+            raise
+        except Exception as error:
+            raise StorageError(f"Cannot {action} {self}: {without_secrets(str(error))}") from error
+
+    def exists(self) -> bool:
+        with self.failing_to("reach"):
+            return bool(self.fs.exists(self.url))
+
+    def is_folder(self) -> bool:
+        return bool(self.fs.isdir(self.url))
+
+    def open(self) -> IO[bytes]:
+        return self.fs.open(self.url, "rb")
+
+    def read(self) -> bytes:
+        with self.failing_to("read"):
+            return self.fs.cat_file(self.url)
+
+    def read_json(self) -> Any:
+        with self.failing_to("read"):
+            return json.loads(self.read())
+
+    def write(self, content: bytes) -> None:
+        with self.writing() as path:
+            path.write_bytes(content)
+
+    def write_json(self, value: Any) -> None:
+        self.write(json.dumps(value, indent=2, allow_nan=False, ensure_ascii=False).encode() + b"\n")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Path]:
+        """A local path to write, which takes this location's place only if the block ends well."""
+        folder = Path(self.url).parent if self.local else Path(tempfile.gettempdir())
+        draft = folder / f".{self.name}.{uuid.uuid4().hex}.tmp"
+        with self.failing_to("write"):
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                yield draft
+                if self.local:
+                    with draft.open("rb+") as written:
+                        os.fsync(written.fileno())
+                    draft.replace(self.url)
+                else:
+                    self.fs.put_file(str(draft), self.url)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def children(self) -> list["Location"]:
+        try:
+            paths = self.fs.ls(self.url, detail=False)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return [self / path.rstrip("/").rpartition("/")[2] for path in sorted(paths)]
+
+    def files(self) -> dict["Location", dict[str, Any]]:
+        """This file, or every file below this folder, with what the storage knows of each."""
+        if not self.is_folder():
+            return {self: self.fs.info(self.url)}
+        root = self.fs._strip_protocol(self.url)
+        found = self.fs.find(self.url, detail=True)
+        return {self / path[len(root) :].lstrip("/"): found[path] for path in sorted(found)}
+
+    def remove(self) -> None:
+        """Tidy up. Another copy of the job may be doing the same, and leftovers harm nothing."""
+        with contextlib.suppress(OSError):
+            self.fs.rm(self.url, recursive=True)
+
+    def remove_if_empty(self) -> None:
+        if self.local:
+            with contextlib.suppress(OSError):
+                os.rmdir(self.url)
+
+    def fingerprint(self) -> str:
+        """Of the content, where that is quick to read; otherwise of every mark that a change would leave."""
+        files, digest = self.files(), hashlib.sha256()
+        small = self.local and sum(info["size"] for info in files.values()) <= HASHED_BYTES
+        for file, info in files.items():
+            if small:
+                with open(file.url, "rb") as content:
+                    mark: object = hashlib.file_digest(content, "sha256").hexdigest()
+            elif self.local:
+                stat = os.stat(file.url)
+                mark = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+            else:
+                mark = (info["size"], info.get("ETag") or self.fs.ukey(file.url))
+            digest.update(repr((file.url[len(self.url) :], mark)).encode())
+        return digest.hexdigest()

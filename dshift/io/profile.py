@@ -1,0 +1,138 @@
+"""One streamed pass over a table: each column's moments and values, as chunk → combine."""
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dshift.arrays import Array
+from dshift.errors import InputError
+from dshift.io.cells import NUMBER_LIKE, is_text
+from dshift.io.table import Batch, Table, batch_rows
+
+MOST_VALUES = 1000  # of a category or a label
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Of the cells that hold a number, by column."""
+
+    count: Array
+    mean: Array
+    scatter: Array
+    least: Array
+    most: Array
+
+    @classmethod
+    def of(cls, numbers: Array) -> "Moments":
+        least, most = (f.reduce(numbers, axis=0, initial=np.nan) for f in (np.fmin, np.fmax))
+        missing = np.isnan(numbers)
+        count = len(numbers) - missing.sum(axis=0)
+        centred = np.subtract(numbers, least, order="F")  # one layout, so one order of summation
+        centred[missing] = 0
+        offset = centred.sum(axis=0) / np.maximum(count, 1)
+        centred -= offset
+        centred[missing] = 0
+        return cls(count, np.nan_to_num(least + offset), np.einsum("ij,ij->j", centred, centred), least, most)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count / np.maximum(count, 1)
+        scatter = self.scatter + other.scatter + gap**2 * self.count * share
+        return Moments(
+            count, self.mean + gap * share, scatter, np.fmin(self.least, other.least), np.fmax(self.most, other.most)
+        )
+
+
+@dataclass(frozen=True)
+class Values:
+    """Of a column read as text, or of the label."""
+
+    filled: int
+    counts: dict[object, int] | None  # None once there are more than MOST_VALUES
+    words: int = 0  # cells that are no number
+    amounts: int = 0  # those of them that look like one
+    example: str = ""  # the first such cell, and its row
+    example_row: int = 0
+
+    def __add__(self, other: "Values") -> "Values":
+        counts = None
+        if self.counts is not None and other.counts is not None:
+            counts = dict(Counter(self.counts) + Counter(other.counts))
+        first = self if self.words else other
+        sums = (self.words + other.words, self.amounts + other.amounts)
+        kept = counts if len(counts or ()) <= MOST_VALUES else None
+        return Values(self.filled + other.filled, kept, *sums, first.example, first.example_row)
+
+
+@dataclass(frozen=True)
+class Profile:
+    rows: int  # that have a label, if one was asked for; only those are profiled
+    moments: Moments
+    values: dict[str, Values]
+
+    def __add__(self, other: "Profile") -> "Profile":
+        values = {name: found + other.values[name] for name, found in self.values.items()}
+        return Profile(self.rows + other.rows, self.moments + other.moments, values)
+
+
+def readable(table: Table, name: str) -> bool:
+    return table.holds_numbers(name) or is_text(table.types[name])
+
+
+def profile_span(
+    table: Table, columns: Sequence[str], label: str | None, as_text: Sequence[str], span: tuple[int, int]
+) -> Profile:
+    """`as_text` names columns of numbers whose distinct values are wanted too."""
+    numbers = [name for name in columns if table.holds_numbers(name) and name not in as_text]
+    texts = [name for name in columns if not table.holds_numbers(name) or name in as_text]
+    places = {name: i for i, name in enumerate(columns)}
+
+    def of(batch: Batch) -> Profile:
+        matrix, values, kept = batch.numbers, {}, np.ones(len(batch), bool)
+        if label:
+            labels = table.notation.cleaned(batch.others[label])
+            values[label], kept = _values(labels), labels.is_valid().to_numpy(zero_copy_only=False)
+        if texts:
+            matrix = np.empty((len(batch), len(columns)), order="F")
+            matrix[:, [places[name] for name in numbers]] = batch.numbers
+        for name in texts:
+            matrix[:, places[name]], words = table.notation.numbers(batch.others[name])
+            column = table.notation.cleaned(batch.others[name])
+            values[name] = _values(
+                column.filter(kept), column.filter(words & kept), batch.start + int((words & kept).argmax())
+            )
+        refuse_infinities(matrix, columns, table.name, batch.start)
+        return Profile(int(kept.sum()), Moments.of(matrix if kept.all() else matrix[kept]), values)
+
+    batches = table.batches(*span, batch_rows(len(columns)), numbers, [*texts, *([label] if label else [])])
+    nothing = {name: Values(0, {}) for name in [*texts, *([label] if label else [])]}
+    return functools.reduce(
+        Profile.__add__, map(of, batches), Profile(0, Moments.of(np.empty((0, len(columns)))), nothing)
+    )
+
+
+def _values(column: pa.Array, words: pa.Array | None = None, first_word: int = 0) -> Values:
+    filled, counts = column.drop_null(), None
+    if (
+        len(pc.unique(filled[: 4 * MOST_VALUES])) <= MOST_VALUES
+        and len(found := pc.value_counts(filled)) <= MOST_VALUES
+    ):
+        counts = dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True))
+    if words is None or not len(words):
+        return Values(len(filled), counts)
+    amounts = pc.sum(pc.match_substring_regex(words, NUMBER_LIKE)).as_py()
+    return Values(len(filled), counts, len(words), amounts, words[0].as_py(), first_word)
+
+
+def refuse_infinities(numbers: Array, names: Sequence[str], table: str, start: int) -> None:
+    if np.isinf(numbers).any():
+        row, column = np.argwhere(np.isinf(numbers))[0]
+        raise InputError(
+            f"{table}: column {names[column]!r} is infinite in row {start + row + 1:,}. "
+            "Replace the value, blank it so that it is imputed, or --ignore the column."
+        )

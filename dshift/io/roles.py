@@ -1,0 +1,94 @@
+"""What each column is for: a number, a category, or nothing that a distance can use."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from dshift.errors import InputError, listing
+from dshift.io.cells import identity_of
+from dshift.io.profile import MOST_VALUES, Profile, Values
+from dshift.io.schema import Feature, unreadable_number
+
+MOST_CATEGORIES = 50
+ID_NAME = re.compile(
+    r"(^|[\W_])(?i:id|uuid|key|index|number|date|timestamp)$|[a-z]I[Dd]$|^Unnamed: \d+$|^__index_level_"
+)
+DATE = re.compile(
+    r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}([ T].*)?|\d{1,2}:\d\d.*|(\d{1,2} )?[A-Za-z]{3,9}\.?( \d{1,2},)? \d{4}"
+)
+
+
+def assign_roles(
+    table: str, columns: Sequence[str], profile: Profile, categorical: Collection[str], insisted: Collection[str]
+) -> tuple[list[Feature], dict[str, str], list[str]]:
+    """The features, the columns set aside with why, and notices. Numbers that are `insisted` on are never ids."""
+    features, aside, notices, moments = [], {}, [], profile.moments
+    for i, name in enumerate(columns):
+        values, count = profile.values.get(name), int(moments.count[i])
+        if values is not None and (values.words or name in categorical):
+            if reason := _unusable(table, name, values, name in categorical):
+                aside[name] = reason
+                continue
+            features.append(_category(name, values))
+            if len(values.counts or ()) > MOST_CATEGORIES:
+                notices.append(f"Column {name!r} is encoded by its {MOST_CATEGORIES} commonest categories.")
+            if values.words < values.filled and name not in categorical:
+                notices.append(
+                    f"Column {name!r} is taken as categories, though {values.filled - values.words:,} of its cells are numbers."
+                )
+        elif not count:
+            aside[name] = "empty"
+        elif name not in insisted and _is_id(name, count, moments.least[i], moments.most[i]):
+            aside[name] = "an id or a date"
+        else:
+            features.append(
+                Feature(name, "number", (float(moments.mean[i]),), float(np.sqrt(moments.scatter[i] / count)))
+            )
+    return features, aside, notices
+
+
+def _is_id(name: str, count: int, least: float, most: float) -> bool:
+    """Named like one, and spanning enough whole numbers to tell many of the rows apart."""
+    return (
+        bool(ID_NAME.search(name)) and least.is_integer() and most.is_integer() and most - least >= max(10, count / 4)
+    )
+
+
+def _unusable(table: str, name: str, values: Values, asked: bool) -> str | None:
+    if asked:
+        if values.counts is None:
+            raise InputError(
+                f"{table}: --categorical {name!r} has over {MOST_VALUES:,} values. Bin it, or --ignore it."
+            )
+        return None if values.counts else "empty"
+    if DATE.fullmatch(values.example) and values.words > values.filled / 2:
+        return "a date or a time"
+    if values.filled - values.words + values.amounts > values.filled / 2:
+        if ID_NAME.search(name):
+            return "an id"
+        raise unreadable_number(
+            table, name, values.example, values.example_row, " If it holds categories, pass --categorical."
+        )
+    if values.counts is None or len(values.counts) > max(values.filled / 2, 5):
+        return "an id or free text"
+    if len(values.counts) == 1:
+        return "constant"
+    wordy = np.mean([len(str(value).split()) for value in values.counts]) >= 5
+    return "free text" if wordy or (len(values.counts) > MOST_CATEGORIES and ID_NAME.search(name)) else None
+
+
+def _category(name: str, values: Values) -> Feature:
+    counts: Counter[str] = Counter()
+    for value, count in (values.counts or {}).items():
+        counts[identity_of(value)] += count
+    kept = sorted(sorted(counts, key=lambda value: (-counts[value], value))[:MOST_CATEGORIES])
+    return Feature(name, "category", tuple(counts[value] / values.filled for value in kept), 1.0, tuple(kept))
+
+
+def aside_notice(aside: dict[str, str]) -> list[str]:
+    reasons: dict[str, list[str]] = {}
+    for name, reason in aside.items():
+        reasons.setdefault(reason, []).append(name)
+    return [f"Set aside as {reason}: {listing(names)}." for reason, names in reasons.items()]

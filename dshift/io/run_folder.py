@@ -1,0 +1,77 @@
+"""A run's folder. `result.json` is written last and in one step, so a run is there whole or not at all.
+
+No lock is taken, so a killed job resumes at once. Copies of one job write the same files with the
+same content, and different jobs keep apart by their fingerprints.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from dshift.errors import InputError
+from dshift.io.location import Location
+
+FORMAT = 1
+FINGERPRINT = re.compile(r"[0-9a-f]{20}")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    location: Location
+
+    @property
+    def result_file(self) -> Location:
+        return self.location / "result.json"
+
+    def work(self, fingerprint: str) -> Location:
+        return self.location / "work" / fingerprint
+
+    def model(self, fingerprint: str) -> Location:
+        return self.location / "models" / fingerprint
+
+    def result(self) -> dict[str, Any] | None:
+        if not self.result_file.exists():
+            return None
+        result = self.result_file.read_json()
+        if not isinstance(result, dict) or not FINGERPRINT.fullmatch(str(result.get("fingerprint"))):
+            raise InputError(f"{self.result_file} was not written by dshift. Use another folder.")
+        if result.get("format") != FORMAT:
+            raise InputError(
+                f"{self.location} has run format {result.get('format')}; this dshift reads {FORMAT}. Upgrade dshift."
+            )
+        return result
+
+    def finished(self, fingerprint: str, overwrite: bool) -> dict[str, Any] | None:
+        """The result, if this very work is done. Another's is in the way unless it may be overwritten."""
+        if self.location.exists() and not self.location.is_folder():
+            raise InputError(f"{self.location} is a file. Give --out a folder.")
+        result = self.result()
+        if result is not None and result["fingerprint"] != fingerprint and not overwrite:
+            raise InputError(
+                f"{self.location} holds a finished run of other inputs or settings. "
+                "Choose another --out, or replace it with --overwrite."
+            )
+        return result if result is not None and result["fingerprint"] == fingerprint else None
+
+    def commit(self, result: dict[str, Any]) -> None:
+        replaced = self.result()
+        self.result_file.write_json(result)
+        if replaced is not None and replaced["fingerprint"] != result["fingerprint"]:
+            self.model(replaced["fingerprint"]).remove()
+
+    def commit_with(self, result: dict[str, Any], draft: Location, place: Location) -> None:
+        """Commit with a file at a fixed place. The old result goes first, so that it never describes the new file."""
+        self.result_file.remove()
+        with place.writing() as path, draft.failing_to("read"):
+            draft.fs.get_file(draft.url, str(path))
+        self.result_file.write_json(result)
+
+    def unfinished(self) -> list[Location]:
+        return [folder for folder in (self.location / "work").children() if FINGERPRINT.fullmatch(folder.name)]
+
+    def clear_work(self, fingerprint: str | None = None) -> None:
+        """One attempt's work, or every attempt's; and the folders that this leaves empty."""
+        for folder in [self.work(fingerprint)] if fingerprint else self.unfinished():
+            folder.remove()
+        for folder in (self.location / "work", self.location / "models", self.location):
+            folder.remove_if_empty()

@@ -1,0 +1,34 @@
+"""Opening zarr stores, and arrays in which damage cannot pass unseen."""
+
+from typing import Any
+
+from zarr.storage import FsspecStore, LocalStore, WrapperStore
+
+from dshift.errors import StorageError
+from dshift.io.location import Location
+from dshift.io.records import checksum
+
+
+def store_at(location: Location, read_only: bool = True) -> Any:
+    if location.local:
+        return LocalStore(location.url, read_only=read_only)
+    return FsspecStore.from_url(location.url, storage_options=location.options, read_only=read_only)
+
+
+class StrictStore(WrapperStore[Any]):
+    """zarr reads a missing chunk as zeros, and does not say which chunk failed its checksum."""
+
+    def __init__(self, store: Any, name: str = "") -> None:
+        super().__init__(store)
+        self._name = name
+
+    async def get(self, key: str, prototype: Any, byte_range: Any = None) -> Any:
+        chunk = await super().get(key, prototype, byte_range)
+        if "/c/" in key:
+            content = b"" if chunk is None else chunk.to_bytes()
+            if len(content) <= 4 or checksum(content[:-4]) != content[-4:]:
+                fault = "missing" if chunk is None else "corrupt"
+                raise StorageError(
+                    f"The chunk {self._name}/{key} is {fault}. Restore it, or ingest again with --overwrite."
+                )
+        return chunk
