@@ -1,0 +1,156 @@
+"""The functions behind the commands."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dshift.errors import InputError
+from dshift.io import model_file
+from dshift.io.csv_layout import csv_options
+from dshift.io.inputs import GIVEN_LABELS, open_table
+from dshift.io.location import Location
+from dshift.io.run_folder import RunFolder
+from dshift.model import Csv, Model, Path, finished_selection
+from dshift.pipeline import reweight_run, selecting
+from dshift.pipeline.cluster_options import ClusterOptions
+from dshift.pipeline.settings import Settings
+from dshift.report.page import render
+
+
+def _labeled(source: Any, label: Any) -> tuple[Any, str | None]:
+    """The source with its labels, and the name of their column."""
+    if label is not None and not isinstance(label, str):
+        return (source, label), GIVEN_LABELS
+    return source, GIVEN_LABELS if isinstance(source, tuple) else label
+
+
+def request_of(
+    source: Any, label: Any, target: Any, target_labeled: Any, csv: Csv, **settings: Any
+) -> selecting.Request:
+    source, label = _labeled(source, label)
+    if label is None:
+        raise InputError("Name the source's label column with `label`, or pass the labels themselves.")
+    checked, reading = Settings(label, **settings), csv_options(csv)
+    given = {"source": source, "target": target, "labeled": target_labeled}
+    tables = {
+        role: open_table(data, role.replace("labeled", "labelled target"), reading, label)
+        for role, data in given.items()
+        if data is not None
+    }
+    return selecting.Request(tables, checked)
+
+
+def select(
+    source: Any,
+    label: Any = None,
+    *,
+    out: Path,
+    target: Any = None,
+    target_labeled: Any = None,
+    candidates: str | Sequence[str] = "auto",
+    rule: str = "auto",
+    k: int | None = None,
+    engine: str = "auto",
+    ignore: Sequence[str] = (),
+    categorical: Sequence[str] = (),
+    scale: str = "standard",
+    committee: int | None = None,
+    exhaustive: bool = False,
+    reweight: bool = False,
+    seed: int = 0,
+    overwrite: bool = False,
+    csv: Csv = None,
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+) -> Model:
+    """Pick the feature map under which source and target line up, and save the model in the folder `out`.
+
+    Each table is a path, a URL, a frame, an array or an AnnData. `label` is a column's name, or the labels
+    themselves; `target_labeled` has that column too, or is a pair of rows and labels. `csv` holds the reader
+    options, such as `{"separator": ";"}`. The other arguments are the options of `dshift select`.
+    """
+    request = request_of(
+        source,
+        label,
+        target,
+        target_labeled,
+        csv,
+        candidates=candidates,
+        rule=rule,
+        k=k,
+        engine=engine,
+        ignore=ignore,
+        categorical=categorical,
+        scale=scale,
+        committee=committee,
+        exhaustive=exhaustive,
+        reweight=reweight,
+        seed=seed,
+    )
+    selecting.select(
+        request, RunFolder(Location.of(out)), ClusterOptions(workers, memory_limit, scheduler), overwrite, render
+    )
+    return Model(out)
+
+
+def load(run: Path) -> Model:
+    """Open the model that `select` saved. Nothing is unpickled; a `python:` map is imported when it is first used."""
+    return Model(run)
+
+
+def ingest(
+    data: Any,
+    out: Path,
+    *,
+    label: str | None = None,
+    embeddings: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    csv: Csv = None,
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+) -> None:
+    """Copy a table into a checksummed zarr dataset, with `embeddings`: arrays that have a row for each of its rows."""
+    from dshift.pipeline.ingest import ingest  # zarr is slow to import
+
+    arrays = {name: open_table(array, f"embedding {name!r}") for name, array in (embeddings or {}).items()}
+    table = open_table(data, "input", csv_options(csv), label)
+    ingest(table, Location.of(out), label, arrays, overwrite, ClusterOptions(workers, memory_limit, scheduler))
+
+
+def reweight(
+    source: Any,
+    target: Any,
+    label: Any = None,
+    *,
+    out: Path,
+    discrete: Sequence[str] = (),
+    run: Path | None = None,
+    ignore: Sequence[str] = (),
+    categorical: Sequence[str] = (),
+    seed: int = 0,
+    overwrite: bool = False,
+    csv: Csv = None,
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+) -> dict[str, Any]:
+    """Write each source row's weight and accept flag to `out/weights.parquet`, and return `out/result.json`.
+
+    The ratio p_target / p_source is counted in the cells of the `discrete` columns, or else estimated by a
+    classifier: in every column, or under the φ̂ of `run`.
+    """
+    source, label = _labeled(source, label)
+    settings, reading, under = (
+        Settings(label, ignore=tuple(ignore), categorical=tuple(categorical), seed=seed),
+        csv_options(csv),
+        None,
+    )
+    if run is not None:
+        folder = RunFolder(Location.of(run))
+        fingerprint = finished_selection(folder)["fingerprint"]
+        under = fingerprint, model_file.load_model(folder.model(fingerprint))
+    tables = open_table(source, "source", reading, label), open_table(target, "target", reading)
+    columns = [discrete] if isinstance(discrete, str) else list(discrete)
+    options = ClusterOptions(workers, memory_limit, scheduler)
+    return reweight_run.reweight(*tables, settings, columns, under, RunFolder(Location.of(out)), options, overwrite)

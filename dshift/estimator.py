@@ -1,0 +1,231 @@
+"""scikit-learn estimators. They run the cluster job's own tasks, on threads of this process."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, TransformerMixin, clone
+from sklearn.utils import _safe_indexing, check_array, check_random_state, column_or_1d, get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, has_fit_parameter, validate_data
+
+from dshift.api import request_of
+from dshift.arrays import Array
+from dshift.errors import InputError
+from dshift.io.inputs import GIVEN_LABELS, open_table
+from dshift.io.location import Location
+from dshift.io.outputs import read_back
+from dshift.io.run_folder import RunFolder
+from dshift.model import Model
+from dshift.pipeline import reweight_run, selecting
+from dshift.pipeline.cluster_options import ClusterOptions
+from dshift.pipeline.settings import Settings
+
+_IN_PROCESS = ClusterOptions(in_process=True)
+_NUMBERS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
+
+
+@contextlib.contextmanager
+def _run_in_memory() -> Iterator[RunFolder]:
+    location = Location(f"memory://dshift-{uuid.uuid4().hex}")
+    try:
+        yield RunFolder(location)
+    finally:
+        location.remove()
+
+
+def _seed(random_state: Any) -> int:
+    return int(
+        random_state if isinstance(random_state, int | np.integer) else check_random_state(random_state).randint(2**31)
+    )
+
+
+def _is_frame(rows: Any) -> bool:
+    return hasattr(rows, "columns") and all(isinstance(name, str) for name in rows.columns)
+
+
+def _labels(y: Any) -> Array:
+    """With None for each missing one."""
+    import pandas as pd
+
+    if y is None:
+        raise InputError("This estimator requires y to be passed, but the target y is None.")
+    y = column_or_1d(y, warn=True)
+    missing = pd.isna(y)
+    check_classification_targets(np.array(y[~missing].tolist()) if y.dtype == object else y[~missing])
+    return np.where(missing, None, y) if y.dtype == object else y
+
+
+class _ShiftEstimator(BaseEstimator):
+    def _rows(self, rows: Any, reset: bool = False) -> Any:
+        """Frames keep their types and are matched by name; arrays are matched by position."""
+        if not _is_frame(rows) or not (reset or hasattr(self, "feature_names_in_")):
+            numbers = validate_data(self, rows, reset=reset, **_NUMBERS)
+            if not hasattr(self, "feature_names_in_"):
+                return numbers
+            return dict(zip(self.feature_names_in_, check_array(numbers, ensure_all_finite=False).T, strict=True))
+        return (
+            validate_data(self, rows, skip_check_array=True) if reset and not hasattr(rows, "map_partitions") else rows
+        )
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
+
+class ShiftClassifier(ClassifierMixin, TransformerMixin, _ShiftEstimator):
+    """k-NN under the feature map that best lines a source up with its target.
+
+    After Bhattacharjee, Rittler and Chaudhuri, "Beyond Discrepancy: A Closer Look at the Theory of
+    Distribution Shift". The parameters are the options of `dshift select`, with `random_state` for `--seed`.
+
+    Attributes:
+        classes_: The label values.
+        result_: What `dshift select` writes to `result.json`: the verdict, the candidates, the warnings.
+    """
+
+    def __init__(
+        self,
+        candidates: str | Sequence[str] = "auto",
+        *,
+        rule: str = "auto",
+        k: int | None = None,
+        engine: str = "auto",
+        scale: str = "standard",
+        committee: int | None = None,
+        exhaustive: bool = False,
+        reweight: bool = False,
+        random_state: Any = 0,
+    ) -> None:
+        self.candidates = candidates
+        self.rule = rule
+        self.k = k
+        self.engine = engine
+        self.scale = scale
+        self.committee = committee
+        self.exhaustive = exhaustive
+        self.reweight = reweight
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, X_target: Any = None, X_labeled: Any = None, y_labeled: Any = None) -> Self:
+        """`X` and `y` are the source, `X_target` is unlabelled target rows, and the last two are labelled ones."""
+        if (X_labeled is None) != (y_labeled is None):
+            raise InputError("X_labeled and y_labeled go together. Pass both, or neither.")
+        X, y = self._rows(X, reset=True), _labels(y)
+        check_consistent_length(X, y)
+        target = None if X_target is None else self._rows(X_target)
+        labeled = None if X_labeled is None else (self._rows(X_labeled), _labels(y_labeled))
+        settings = self.get_params()
+        settings["seed"] = _seed(settings.pop("random_state"))
+        with _run_in_memory() as run:
+            selecting.select(request_of(X, y, target, labeled, None, **settings), run, _IN_PROCESS, False, None)
+            self._model = Model(run.location.url)
+            self._model._detach()
+        self.result_ = self._model.result
+        self.classes_ = self._model.classes.astype(y.dtype if y.dtype.kind != "U" else str)
+        return self
+
+    def predict(self, X: Any) -> Array:
+        codes = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[codes]
+
+    def predict_proba(self, X: Any) -> Array:
+        check_is_fitted(self)
+        return self._model.predict_proba(self._rows(X))
+
+    def transform(self, X: Any) -> Array:
+        """Target rows under φ̂."""
+        check_is_fitted(self)
+        return self._model.transform(self._rows(X))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float32"]
+        return tags
+
+
+def _wrapped_has(method: str) -> Any:
+    return available_if(lambda self: hasattr(self.estimator, method))
+
+
+class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, _ShiftEstimator):
+    """Any classifier, trained on the source made to look like the target.
+
+    After Pagnoni, Gramatovici and Liu, "PAC Learning Guarantees Under Covariate Shift".
+
+    Args:
+        estimator: The classifier to train.
+        method: "rejection" trains on the accepted rows; "weights" passes every row with a `sample_weight`;
+            "auto" takes weights where the classifier's `fit` has them.
+        discrete: Names or positions of the columns in whose cells to count. By default a classifier
+            estimates the ratio in every column.
+
+    Attributes:
+        estimator_: The trained classifier.
+        weights_, accepted_: For each source row.
+        result_: The diagnostics of `dshift reweight`, or None if `fit` was given no target.
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        method: str = "auto",
+        discrete: Sequence[str | int] | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.method = method
+        self.discrete = discrete
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, X_target: Any = None) -> Self:
+        """With no `X_target` there is no shift to correct, and every weight is one."""
+        weighable = has_fit_parameter(self.estimator, "sample_weight")
+        if self.method not in ("auto", "rejection", "weights") or (self.method == "weights" and not weighable):
+            raise InputError(
+                f"method must be 'auto', 'rejection' or, if the estimator's fit takes sample_weight, 'weights'; not {self.method!r}."
+            )
+        rows, y = self._rows(X, reset=True), _labels(y)
+        check_consistent_length(rows, y)
+        self.weights_, self.accepted_, self.result_ = np.ones(len(y)), np.ones(len(y), bool), None
+        if X_target is not None:
+            source, target = open_table((rows, y), "source"), open_table(self._rows(X_target), "target")
+            discrete = [name if isinstance(name, str) else list(source.types)[name] for name in self.discrete or ()]
+            settings = Settings(GIVEN_LABELS, seed=_seed(self.random_state))
+            with _run_in_memory() as run:
+                self.result_ = reweight_run.reweight(source, target, settings, discrete, None, run, _IN_PROCESS, False)
+                written = read_back(run.location / "weights.parquet")
+            self.weights_, self.accepted_ = written["weight"].to_numpy(), written["accepted"].to_numpy()
+        if weighable and self.method != "rejection":
+            self.estimator_ = clone(self.estimator).fit(rows, y, sample_weight=self.weights_)
+        else:
+            self.estimator_ = clone(self.estimator).fit(
+                _safe_indexing(rows, np.flatnonzero(self.accepted_)), y[self.accepted_]
+            )
+        self.classes_ = self.estimator_.classes_
+        return self
+
+    def _fitted(self) -> Any:
+        check_is_fitted(self)
+        return self.estimator_
+
+    def predict(self, X: Any) -> Array:
+        return self._fitted().predict(X)
+
+    @_wrapped_has("predict_proba")
+    def predict_proba(self, X: Any) -> Array:
+        return self._fitted().predict_proba(X)
+
+    @_wrapped_has("decision_function")
+    def decision_function(self, X: Any) -> Array:
+        return self._fitted().decision_function(X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags = get_tags(self.estimator).input_tags
+        return tags

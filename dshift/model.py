@@ -1,0 +1,152 @@
+"""A finished run, for use from Python."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from os import PathLike
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from dshift.arrays import Array, spans
+from dshift.errors import InputError
+from dshift.io import model_file
+from dshift.io.csv_layout import csv_options
+from dshift.io.inputs import open_table
+from dshift.io.location import Location
+from dshift.io.run_folder import RunFolder
+from dshift.io.schema import Encoded
+from dshift.io.table import Table
+from dshift.pipeline import asking, predicting, survey
+from dshift.pipeline.cluster_options import ClusterOptions
+from dshift.pipeline.executor import executor_for
+from dshift.pipeline.predictor import Predictor, reader_of
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T")
+Path = str | PathLike[str]
+Csv = Mapping[str, Any] | None
+
+
+def finished_selection(run: RunFolder) -> dict[str, Any]:
+    result = run.result()
+    if result is None:
+        state = (
+            "is unfinished: rerun its select to resume it"
+            if run.unfinished()
+            else "holds no run: give the folder that select wrote"
+        )
+        raise InputError(f"{run.location} {state}.")
+    if result["kind"] != "select":
+        raise InputError(
+            f"{run.location} was written by {result['kind']}, and has no model. Give the folder that select wrote."
+        )
+    return result
+
+
+class Model:
+    """What `select` and `load` return. Its methods take a path, a URL, a frame, an array or an AnnData of target rows.
+
+    Attributes:
+        result: The content of `result.json`.
+        classes: The label values, in the order of `predict_proba`'s columns.
+    """
+
+    def __init__(self, run: Path) -> None:
+        folder = RunFolder(Location.of(run))
+        self.result = finished_selection(folder)
+        self._folder = folder.model(self.result["fingerprint"])
+        self._saved = model_file.load_model(self._folder)
+        self.classes: Array = pa.array(self._saved.classes.values).to_numpy(zero_copy_only=False)
+        self._files: dict[str, Any] | None = None
+        self._predictor: Predictor | None = None
+
+    def __repr__(self) -> str:
+        return f"<dshift model: {self.result['selected']['name']}, {self.result['verdict']}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_predictor": None}
+
+    def predict(self, data: Any, *, csv: Csv = None) -> Array:
+        """The label of each row."""
+        return self.classes[self.predict_proba(data, csv=csv).argmax(axis=1)]
+
+    def predict_proba(self, data: Any, *, csv: Csv = None) -> Array:
+        """Each class's share of the vote."""
+        predictor = self._ready()
+        return np.vstack(self._by_batch(self._open(data, csv), [], lambda encoded: predictor.predict(encoded).shares))
+
+    def predict_frame(self, data: Any, *, keep: Sequence[str] = (), csv: Csv = None) -> "pd.DataFrame":
+        """The columns in `keep`, then `prediction`, `confidence` and `supported`."""
+        table, predictor = self._open(data, csv), self._ready()
+        kept = predicting.kept_columns(table, keep)
+        schema = predicting.output_schema(self._saved, table, kept)
+
+        def label(encoded: Encoded) -> pa.Table:
+            return predicting.as_table(
+                self._saved, predictor.predict(encoded), [encoded.batch.others[n] for n in kept], schema
+            )
+
+        return pa.concat_tables(self._by_batch(table, kept, label)).to_pandas()
+
+    def transform(self, data: Any, *, csv: Csv = None) -> Array:
+        """The rows under φ̂."""
+        fitted, schema = self._saved.members[0].map, self._saved.schema
+
+        def embed(encoded: Encoded) -> Array:
+            return fitted.embed(schema.take(encoded.numbers, encoded.texts, fitted.inputs), "target")
+
+        return np.vstack(self._by_batch(self._open(data, csv), [], embed))
+
+    def write_predictions(
+        self,
+        data: Any,
+        out: Path,
+        *,
+        keep: Sequence[str] = (),
+        csv: Csv = None,
+        workers: int | None = None,
+        memory_limit: str | int | None = None,
+        scheduler: str | None = None,
+    ) -> dict[str, Any]:
+        """`dshift predict`: label any number of rows on a cluster. Returns the count, the unsupported share and warnings."""
+        options = ClusterOptions(workers, memory_limit, scheduler)
+        return predicting.predict(self._folder, self._open(data, csv), Location.of(out), keep, options)
+
+    def ask(self, rows: int, out: Path | None = None) -> Array:
+        """`dshift ask`: the positions, from zero, of the target rows most worth labelling. `out` gets the rows."""
+        positions = asking.rows_to_ask(self.result, self._folder, rows)
+        if out is not None:
+            asking.write_asked(self.result, self._folder, positions, Location.of(out))
+        return positions
+
+    def _open(self, data: Any, csv: Csv) -> Table:
+        table = open_table(data, "input", csv_options(csv))
+        survey.refuse_empty(table)
+        return table
+
+    def _detach(self) -> None:
+        """Read every file, so that the run's folder is needed no more."""
+        self._files = {name: reader_of(self._folder)(name) for name in self._saved.files}
+
+    def _ready(self) -> Predictor:
+        if self._predictor is None:
+            read = reader_of(self._folder) if self._files is None else self._files.__getitem__
+            self._predictor = Predictor(self._saved, read, ClusterOptions(workers=1).memory())
+        return self._predictor
+
+    def _by_batch(self, table: Table, others: Sequence[str], function: Callable[[Encoded], T]) -> list[T]:
+        def part(table: Table, span: tuple[int, int]) -> list[T]:
+            return [function(encoded) for encoded in self._saved.schema.read(table, span, others)]
+
+        with contextlib.ExitStack() as stack:
+            if not table.seekable:
+                table = table.stage(Location.of(stack.enter_context(tempfile.TemporaryDirectory())))
+            executor = stack.enter_context(executor_for(ClusterOptions(in_process=True), 0))
+            size = max(1024, -(-table.rows // (2 * executor.backend.slots)))
+            tasks = {str(span): partial(part, table, span) for span in spans(table.rows, size)}
+            return [answer for answers in executor.map("Labelling", tasks) for answer in answers]

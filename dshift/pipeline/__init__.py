@@ -1,0 +1,1 @@
+"""Plans, tasks, resuming and clusters: the only code that knows Dask."""

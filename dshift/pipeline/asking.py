@@ -1,0 +1,54 @@
+"""`ask`: the target rows most worth labelling, copied out for a person to label."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dshift.arrays import Array
+from dshift.errors import InputError
+from dshift.io import model_file, outputs, records
+from dshift.io.csv_layout import CsvOptions
+from dshift.io.inputs import open_table
+from dshift.io.location import Location
+from dshift.io.table import batch_rows
+from dshift.pipeline.columns import ASKED
+from dshift.pipeline.settings import check_count
+from dshift.selection.asking import most_worth_labelling
+
+
+def rows_to_ask(result: dict[str, Any], folder: Location, count: int) -> Array:
+    if "target" not in result["inputs"]:
+        raise InputError("This run was given no unlabelled rows to ask about. Run select again with --target.")
+    pool = records.load(folder / model_file.POOL, model_file.KINDS)
+    check_count("rows", count)
+    if count > len(pool.positions) < result["rows"]["target"]:
+        raise InputError(
+            f"--rows {count:,} is more than the {len(pool.positions):,} target rows that this run ranked. Ask for fewer."
+        )
+    return most_worth_labelling(pool, count, result["settings"]["seed"])
+
+
+def write_asked(result: dict[str, Any], folder: Location, positions: Array, out: Location) -> None:
+    """The rows as the target has them, after their row numbers and before a blank label."""
+    outputs.check_output(out, (".csv", ".parquet"))
+    given, label = result["inputs"]["target"], model_file.load_model(folder).label
+    if not given["url"]:
+        raise InputError(
+            "This run's target was in memory. Call ask(rows) without `out`, and index the target by its answer."
+        )
+    table = open_table(given["url"], "target", CsvOptions(**given["reading"] or {}))
+    if out == table.location or table.fingerprint() != given["fingerprint"]:
+        raise InputError(
+            f"{table.name} has changed since the run, or would be written over. Run select again, or choose another --out."
+        )
+    names = [name for name in table.types if name not in (table.find(label), ASKED)]
+    if table.partial_overlap:  # nobody labels a cell by reading its genes
+        names = [name for name in names if name in table.annotations]
+    found, ordered = [], np.sort(positions)
+    for batch in table.batches(0, ordered[-1] + 1, batch_rows(len(names)), [], names):
+        rows = ordered[(batch.start <= ordered) & (ordered < batch.start + len(batch))] - batch.start
+        found.append(pa.table({name: batch.others[name].take(rows) for name in names}))
+    asked = pa.concat_tables(found, promote_options="permissive").take(np.searchsorted(ordered, positions))
+    asked = asked.add_column(0, ASKED, pa.array(positions)).append_column(label, pa.nulls(len(positions), pa.string()))
+    outputs.write_tables(out, asked.schema, [asked], len(asked))

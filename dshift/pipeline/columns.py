@@ -1,0 +1,153 @@
+"""Which of the source's columns a run reads, and the candidates on them."""
+
+import hashlib
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from dshift.errors import InputError, listing
+from dshift.io.profile import Profile, readable
+from dshift.io.roles import aside_notice, assign_roles
+from dshift.io.schema import Feature, Schema
+from dshift.io.table import Table
+from dshift.maps.automatic import automatic_recipes
+from dshift.maps.recipe import NARROW_COLUMNS, Recipe
+from dshift.maps.specs import Spec, given_recipes, refuse_too_many, subset, text_column
+from dshift.pipeline.settings import Settings
+
+ASKED = "dshift_row"  # the column that `ask` adds
+MOST_AUTOMATIC_COLUMNS = 2000
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """Names as the source spells them."""
+
+    label: str | None
+    columns: list[str]  # to profile
+    pool: list[str]  # those that `auto`, `subsets`, `linear` and users' maps draw on
+    named: set[str]
+    categorical: list[str]
+    embeddings: list[str]
+    texts: list[str]
+    notices: list[str]
+
+
+def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -> Wanted:
+    label = source.require(settings.label, "the label") if settings.label else None
+    if label in source.embeddings:
+        raise InputError(f"--label {label!r} is a 2-D array. The labels must be one column.")
+    ignored = {source.require(name, "given to --ignore") for name in settings.ignore}
+    categorical = [source.require(name, "given to --categorical") for name in settings.categorical]
+    named, embeddings, texts, needs_pool = [], [], [], False
+    for spec in settings.specs:
+        names = [source.require(name, f"given in {spec}") for name in spec.names(source.find)]
+        if odd := [name for name in names if (name in source.embeddings) != (spec.kind == "embedding")]:
+            raise InputError(
+                f"{spec}: {odd[0]!r} is the wrong kind of array. The embeddings are {listing(source.embeddings)}."
+            )
+        (embeddings if spec.kind == "embedding" else named).extend(names)
+        read = [text_column(function) for function in spec.user_maps().values()]
+        texts += [source.require(name, f"the text that {spec} reads") for name in read if name]
+        needs_pool |= spec.kind in ("auto", "subsets", "linear") or None in read
+    if clash := [name for name in (*named, *texts, *embeddings) if name == label or name in ignored]:
+        raise InputError(
+            f"A candidate reads {listing(clash)}, which is the label or is ignored. Take it out of one of the two."
+        )
+    excluded = {label, ASKED, *ignored, *texts, *(source.annotations - set(categorical))}
+    pool, notices = [name for name in source.types if needs_pool and name not in excluded], []
+    if settings.automatic:
+        embeddings += [
+            name for name in source.embeddings if name not in ignored and all(table.find(name) for table in others)
+        ]
+    if source.partial_overlap and (absent := {name for name in pool if not all(table.find(name) for table in others)}):
+        pool = [name for name in pool if name not in absent]
+        notices.append(f"{len(absent):,} of the source's genes are not in the target, and were left out.")
+    notices += aside_notice({name: "neither numbers nor text" for name in pool if not readable(source, name)})
+    pool = [name for name in pool if readable(source, name)]
+    columns = [name for name in dict.fromkeys([*pool, *named]) if readable(source, name)]
+    return Wanted(
+        label,
+        columns,
+        pool,
+        set(named),
+        categorical,
+        list(dict.fromkeys(embeddings)),
+        list(dict.fromkeys(texts)),
+        notices,
+    )
+
+
+@dataclass(frozen=True)
+class Features:
+    schema: Schema
+    pool: tuple[str, ...]
+    notices: list[str]
+    certain: Schema  # without the columns that a glimpse left in doubt
+
+    @property
+    def wide(self) -> bool:
+        return sum(self.schema.by_name[name].kind == "number" for name in self.pool) > NARROW_COLUMNS
+
+
+def features_of(source: Table, wanted: Wanted, profile: Profile, settings: Settings, glimpse: bool = False) -> Features:
+    """With `glimpse`, the profile is of the first rows alone, so a column is given the benefit of any doubt."""
+    features, aside, notices = assign_roles(source.name, wanted.columns, profile, wanted.categorical, wanted.named)
+    if glimpse and profile.rows < source.rows:
+        doubted = [name for name, why in aside.items() if why in ("empty", "constant") or name in wanted.named]
+        features += [Feature(name, "number", (0.0,)) for name in doubted]
+    usable = {feature.name: feature for feature in features}
+    if unusable := sorted(wanted.named - set(usable)):
+        why = aside.get(unusable[0], "neither numbers nor text")
+        raise InputError(f"A candidate reads {unusable[0]!r}, which is {why}. Leave it out, or pass --categorical.")
+    pool = [name for name in wanted.pool if name in usable]
+    if len(pool) > MOST_AUTOMATIC_COLUMNS and {spec.kind for spec in settings.specs} <= {
+        "auto",
+        "columns",
+        "embedding",
+    }:
+        varied = set(sorted(pool, key=lambda name: -usable[name].deviation)[:MOST_AUTOMATIC_COLUMNS])
+        notices.append(f"Of {len(pool):,} columns, the {len(varied):,} that vary most were used.")
+        pool = [name for name in pool if name in varied]
+    kept = [usable[name] for name in dict.fromkeys([*pool, *(name for name in wanted.columns if name in wanted.named)])]
+    kept += [Feature(name, "embedding", (0.0,) * source.embeddings[name]) for name in wanted.embeddings]
+    kept += [Feature(name, "text", ()) for name in wanted.texts]
+    notices = [*wanted.notices, *aside_notice(aside), *notices]
+    if not kept:
+        raise InputError(
+            f"{source.name} has no column to learn from. {' '.join(notices)} If its cells ran together, pass --separator."
+        )
+    return Features(Schema(tuple(kept)), tuple(pool), notices, Schema(tuple(f for f in kept if f.name not in aside)))
+
+
+def candidates_of(source: Table, features: Features, settings: Settings, has_target: bool) -> list[Recipe]:
+    def spelled(name: str) -> str:
+        return source.require(name, "given to --candidates")
+
+    recipes: list[Recipe] = []
+    standardise = settings.scale == "standard"
+    for spec in settings.specs:
+        if spec.kind == "auto":
+            recipes += automatic_recipes(features.pool, features.wide, has_target) if features.pool else []
+            for feature in features.schema.features:
+                if feature.kind == "embedding":
+                    recipes += given_recipes(Spec("embedding", feature.name), (), spelled, standardise, settings.seed)
+        elif spec.kind == "columns":
+            recipes.append(subset(tuple(dict.fromkeys(map(spelled, spec.names(source.find)))), standardise))
+        else:
+            recipes += given_recipes(spec, features.pool, spelled, standardise, settings.seed)
+    recipes = list({recipe.name: recipe for recipe in recipes}.values())
+    refuse_too_many(len(recipes), "--candidates")
+    return recipes
+
+
+def user_code_marks(settings: Settings) -> list[str]:
+    """So that an edit to a user's module counts as a change of settings."""
+    marks = []
+    for spec in settings.specs:
+        if spec.user_maps():
+            module = sys.modules[spec.argument.partition(":")[0]]
+            file = getattr(module, "__file__", None)
+            marks.append(hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else "")
+    return marks

@@ -1,0 +1,62 @@
+"""Copying a table into a dataset, a span of chunks to a task."""
+
+import functools
+from collections.abc import Mapping
+from functools import partial
+
+from dshift.errors import InputError
+from dshift.io import dataset
+from dshift.io.cells import is_text
+from dshift.io.location import Location
+from dshift.io.profile import Profile, profile_span, readable
+from dshift.io.roles import ID_NAME
+from dshift.io.table import Table
+from dshift.pipeline.executor import Executor
+from dshift.pipeline.rows import part_spans
+
+
+def copy_table(
+    executor: Executor,
+    table: Table,
+    out: Location,
+    label: str | None,
+    extra: Mapping[str, Table],
+    generation: str,
+    work: Location,
+) -> None:
+    if not table.rows:
+        raise InputError(f"{table.name} has no rows.")
+    for name, other in extra.items():
+        if other.rows != table.rows or not all(map(other.holds_numbers, other.types)):
+            raise InputError(
+                f"--embedding {name!r} must be a .npy, zarr or Parquet array of numbers with {table.rows:,} rows; it has {other.rows:,}."
+            )
+    columns = [
+        name for name in table.types if name != label and name not in table.annotations and readable(table, name)
+    ]
+    spans = part_spans(table.rows, len(table.types) + sum(table.embeddings.values()))
+    tasks = {str(start): partial(profile_span, table, columns, None, (), (start, stop)) for start, stop in spans}
+    profile = functools.reduce(Profile.__add__, executor.map("Profiling", tasks, work / "profile"))
+    numbers = {}
+    for i, name in enumerate(columns):
+        kind, text = dataset.stored_type(table.types[name]), is_text(table.types[name])
+        exact = not max(-profile.moments.least[i], profile.moments.most[i]) > 2**53 or kind in ("float", "double")
+        if exact and not (text and (profile.values[name].words or ID_NAME.search(name))):  # ids keep their zeros
+            numbers[name] = "double" if kind == "string" else kind
+    manifest = dataset.Manifest(
+        generation=generation,
+        rows=table.rows,
+        order=list(table.types),
+        numbers=numbers,
+        others={name: dataset.stored_type(kind) for name, kind in table.types.items() if name not in numbers},
+        embeddings=table.embeddings | {name: len(other.types) for name, other in extra.items()},
+        annotations=sorted(table.annotations | ({label} if label else set())),
+        key=table.key,
+        partial_overlap=table.partial_overlap,
+        typed=table.typed,
+    )
+    dataset.create(out, manifest)
+    spans = part_spans(table.rows, len(manifest.order) + sum(manifest.embeddings.values()))
+    writes = {str(span[0]): partial(dataset.write_span, out, manifest, table, dict(extra), span) for span in spans}
+    executor.map("Writing chunks", writes, work / "chunks")
+    dataset.commit(out, manifest)

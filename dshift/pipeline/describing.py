@@ -1,0 +1,46 @@
+"""The task that looks at the data for people: pictures, shifted columns, leaks, and rows worth labelling."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from dshift.io import records
+from dshift.io.location import Location
+from dshift.io.model_file import POOL
+from dshift.maps.feature_map import FeatureMap
+from dshift.maps.recipe import Recipe
+from dshift.pipeline import checkpoints
+from dshift.pipeline.saving import member_file
+from dshift.pipeline.study import Study
+from dshift.selection import description
+from dshift.selection.asking import pool_of
+from dshift.selection.evidence import source_index
+
+POOL_VOTERS = 3  # of the committee, and as many rivals
+POOL_K = 15
+
+
+def describe(study: Study, seats: int, rivals: Sequence[Recipe], model: Location) -> dict[str, Any]:
+    maps: list[FeatureMap] = [checkpoints.load(member_file(study, i)).map for i in range(min(seats, POOL_VOTERS))]
+    views: dict[str, Any] = {
+        "after": description.after(maps[0], study.sample(maps[0].inputs)),
+        "before": None,
+        "shifts": [],
+        "leaks": {},
+    }
+    if columns := [feature.name for feature in study.schema.features if feature.kind in ("number", "category")]:
+        sample, layout = study.sample(columns), study.layout(columns)
+        views |= {
+            "before": description.before(sample),
+            "shifts": description.column_shifts(sample, layout),
+            "leaks": description.leaks(sample, layout),
+        }
+    if study.target:
+        maps += [recipe.fit(study.sample(recipe.inputs)) for recipe in rivals[:POOL_VOTERS]]
+        shares, places = [], []
+        for fitted in maps:
+            own = study.sample(fitted.inputs)
+            places.append(fitted.embed(own.target, "target"))
+            shares.append(source_index(fitted.embed(own.source, "source"), own).vote(places[-1], POOL_K).shares)
+        rows = sample.target if columns else places[0]
+        records.save(model / POOL, pool_of(study.blocks()["target"].positions[: len(rows)], rows, shares))
+    return views

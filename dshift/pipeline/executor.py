@@ -1,0 +1,102 @@
+"""Running a stage's tasks, in this process or on a Dask cluster, with progress and checkpoints."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any, Protocol, TypeVar
+
+from threadpoolctl import threadpool_limits
+
+from dshift.io.location import Location
+from dshift.pipeline.checkpoints import Checkpointed
+from dshift.pipeline.cluster_options import ClusterOptions
+from dshift.pipeline.held import release
+
+T = TypeVar("T")
+log = logging.getLogger("dshift")
+
+SMALL_CELLS = 2_000_000  # below this, starting workers takes longer than the work
+
+
+class Backend(Protocol):
+    slots: int  # tasks at once
+    memory: int  # bytes for each
+    remote: bool
+
+    def run(self, calls: Sequence[Callable[[], Any]]) -> Iterator[tuple[int, Any]]:
+        """Each call's place and answer, as it ends."""
+
+    def require(self, locations: Sequence[Location]) -> None:
+        """Fail unless every worker sees these."""
+
+
+class Threads:
+    """The kernels release the GIL, so threads do for small data."""
+
+    remote = False
+
+    def __init__(self, options: ClusterOptions) -> None:
+        self.slots, self.memory = options.worker_count(), options.memory()
+
+    def run(self, calls: Sequence[Callable[[], Any]]) -> Iterator[tuple[int, Any]]:
+        pool = ThreadPoolExecutor(self.slots)
+        try:
+            futures = {pool.submit(call): i for i, call in enumerate(calls)}
+            for future in as_completed(futures):
+                yield futures[future], future.result()
+        except Exception:
+            pool.shutdown(cancel_futures=True)  # nothing may still be writing when the caller tidies up
+            raise
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def require(self, locations: Sequence[Location]) -> None:
+        """These threads see what the caller sees."""
+
+
+class Executor:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.timings: dict[str, float] = {}
+        self.listeners: list[Callable[[str, int, int], None]] = []
+
+    def map(self, stage: str, tasks: Mapping[str, Callable[[], T]], keep: Location | None = None) -> list[T]:
+        """The tasks' answers in order. With `keep`, each is stored there under its key, and never computed twice."""
+        calls = [Checkpointed(keep / f"{key}.npz", call) if keep else call for key, call in tasks.items()]
+        answers: list[Any] = [None] * len(calls)
+        start = time.perf_counter()
+        if calls:
+            self._report(stage, 0, len(calls))
+        for done, (place, answer) in enumerate(self.backend.run(calls), 1):
+            answers[place] = answer
+            self._report(stage, done, len(calls))
+        self.timings[stage] = round(self.timings.get(stage, 0) + time.perf_counter() - start, 3)
+        return answers
+
+    def one(self, stage: str, call: Callable[[], T], keep: Location | None = None) -> T:
+        return self.map(stage, {"only": call}, keep)[0]
+
+    def _report(self, stage: str, done: int, total: int) -> None:
+        log.info("%s: %d/%d", stage, done, total, extra={"stage": stage, "done": done, "total": total})
+        for listener in self.listeners:
+            listener(stage, done, total)
+
+
+@contextlib.contextmanager
+def executor_for(options: ClusterOptions, cells: int) -> Iterator[Executor]:
+    """`cells` is the job's size, by which a small one is kept in this process unless a cluster is asked for."""
+    if options.in_process or (cells < SMALL_CELLS and not options.asked_for):
+        import scipy.optimize  # noqa: F401 - its own BLAS must be loaded to be limited
+
+        try:
+            with threadpool_limits(1):  # the tasks are the parallelism, here as on a cluster
+                yield Executor(Threads(options))
+        finally:
+            release()
+        return
+    from dshift.pipeline.cluster import dask_backend  # slow to import
+
+    with dask_backend(options) as backend:
+        yield Executor(backend)

@@ -1,0 +1,159 @@
+"""`predict`: label a table a part to a task, then join the parts into one output."""
+
+import logging
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dshift.arrays import spans
+from dshift.errors import InputError, StorageError, listing
+from dshift.io import model_file, outputs
+from dshift.io.location import Location
+from dshift.io.model_file import SavedModel
+from dshift.io.run_folder import RunFolder
+from dshift.io.table import Table
+from dshift.pipeline import survey
+from dshift.pipeline.attempt import attempt
+from dshift.pipeline.cluster_options import ClusterOptions
+from dshift.pipeline.executor import executor_for
+from dshift.pipeline.held import held
+from dshift.pipeline.predictor import Predictor, reader_of
+from dshift.pipeline.settings import fingerprint_of, versions
+from dshift.pipeline.staging import staged
+from dshift.selection.classifier import Prediction
+
+log = logging.getLogger("dshift")
+
+OUTPUTS = ("prediction", "confidence", "supported")
+RECEIPT_FORMAT = 1
+
+
+def kept_columns(table: Table, keep: Sequence[str]) -> list[str]:
+    names = list(
+        dict.fromkeys([*([table.key] if table.key else []), *(table.require(name, "given to --keep") for name in keep)])
+    )
+    if clash := [name for name in names if name in OUTPUTS or name in table.embeddings]:
+        raise InputError(
+            f"--keep {listing(clash)} is an embedding, or has the name of an output column. Leave it out, or rename it."
+        )
+    return names
+
+
+def output_schema(model: SavedModel, table: Table, keep: Sequence[str]) -> pa.Schema:
+    own = zip(OUTPUTS, (pa.array(model.classes.values).type, pa.float64(), pa.bool_()), strict=True)
+    return pa.schema([*((name, table.types[name]) for name in keep), *own])
+
+
+def as_table(model: SavedModel, found: Prediction, kept: Sequence[pa.Array], schema: pa.Schema) -> pa.Table:
+    columns = [*kept, model.classes.decode(found.codes), found.shares.max(axis=1).round(6), found.supported]
+    return pa.table(columns, schema.names).cast(schema)
+
+
+@dataclass(frozen=True)
+class _Labelling:
+    model: Location
+    table: Table
+    keep: list[str]
+    schema: pa.Schema
+    memory: int
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def part(self, span: tuple[int, int], out: Location) -> tuple[int, dict[str, int], dict[str, int]]:
+        """Write one part. Returns its unsupported rows, and its imputed and unseen cells."""
+        predictor = held(
+            "model",
+            self.token,
+            lambda: Predictor(model_file.load_model(self.model), reader_of(self.model), self.memory),
+        )
+        unsupported, imputed, unseen = [], Counter[str](), Counter[str]()
+
+        def tables() -> Iterator[pa.Table]:
+            for encoded in predictor.model.schema.read(self.table, span, self.keep):
+                found = predictor.predict(encoded)
+                unsupported.append(int(np.sum(~found.supported)))
+                imputed.update(encoded.imputed)
+                unseen.update(encoded.unseen)
+                yield as_table(predictor.model, found, [encoded.batch.others[name] for name in self.keep], self.schema)
+
+        outputs.write_tables(out, self.schema, [pa.concat_tables(tables())], span[1] - span[0])
+        return sum(unsupported), dict(imputed), dict(unseen)
+
+
+def receipt_of(out: Location) -> Location:
+    return out.sibling(f"{out.name}.json")
+
+
+def predict(
+    folder: Location,
+    table: Table,
+    out: Location,
+    keep: Sequence[str],
+    options: ClusterOptions,
+    overwrite: bool | None = None,
+) -> dict[str, Any]:
+    """A job sets `overwrite`, and gets a receipt beside the output by which a rerun knows that it is done."""
+    model = model_file.load_model(folder)
+    outputs.check_output(out)
+    if out == table.location:
+        raise InputError(f"--out {out} is the input. Choose another path.")
+    survey.refuse_empty(table)
+    model.schema.spellings(table)
+    keep = kept_columns(table, keep)
+    fingerprint = fingerprint_of("predict", folder.name, table.fingerprint(), table.reading, keep)
+    scratch = RunFolder(out.sibling(f".{out.name}.dshift"))
+
+    def finished() -> dict[str, Any] | None:
+        if overwrite is None or not (receipt_of(out).exists() and out.exists()):
+            return None
+        receipt = receipt_of(out).read_json()
+        return (
+            receipt if (receipt.get("fingerprint"), receipt.get("output")) == (fingerprint, out.fingerprint()) else None
+        )
+
+    if receipt := finished():
+        log.info("%s is finished already", out)
+        scratch.clear_work(fingerprint)
+        return receipt
+    if overwrite is False and out.exists() and not scratch.work(fingerprint).exists() and not finished():
+        raise InputError(f"{out} holds predictions for other inputs. Choose another path, or set overwrite.")
+    cells = 10 * table.rows * len(model.members) + sum(map(len, model.rows)) * 10_000
+    try:
+        with (
+            executor_for(options, cells) as executor,
+            attempt(scratch, fingerprint, executor, [table.location, folder]) as work,
+        ):
+            table = staged(executor, table, work / "input")
+            labelling = _Labelling(folder, table, keep, output_schema(model, table, keep), executor.backend.memory)
+            size = min(2**18, max(2**12, 1 << (table.rows // 32).bit_length()))
+            files = {span: work / "parts" / f"{span[0]}.parquet" for span in spans(table.rows, size)}
+            tasks = {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
+            counted = executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts")
+            executor.one(
+                "Writing predictions",
+                partial(outputs.join_files, out, labelling.schema, list(files.values()), table.rows),
+            )
+            imputed, unseen = (sum((Counter(part[i]) for part in counted), Counter()) for i in (1, 2))
+            receipt = {
+                "format": RECEIPT_FORMAT,
+                "fingerprint": fingerprint,
+                "model": folder.name,
+                "rows": table.rows,
+                "unsupported_share": sum(part[0] for part in counted) / max(table.rows, 1),
+                "warnings": survey.cell_notices(table.name, imputed, unseen),
+                "versions": versions(),
+                "timings": executor.timings,
+            }
+            if overwrite is not None:
+                receipt_of(out).write_json(receipt | {"output": out.fingerprint()})
+            return receipt
+    except StorageError:
+        if receipt := finished():  # a copy of this job finished first, and cleared the work away
+            scratch.clear_work(fingerprint)
+            return receipt
+        raise

@@ -1,0 +1,25 @@
+"""Putting a table where every worker can read any range of it."""
+
+from functools import partial
+
+from dshift.io.location import Location
+from dshift.io.table import Table
+from dshift.pipeline.cluster_options import ClusterOptions
+from dshift.pipeline.executor import Executor, Threads
+
+
+def staged(executor: Executor, table: Table, folder: Location) -> Table:
+    if not table.seekable:
+        return (
+            executor.one(f"Reading {table.name}", partial(table.stage, folder))
+            if table.location
+            else table.stage(folder)
+        )
+    if table.location or not executor.backend.remote:
+        return table
+    from dshift.io import dataset  # zarr is slow to import
+    from dshift.pipeline.copying import copy_table
+
+    if dataset.read_manifest(folder) is None:
+        copy_table(Executor(Threads(ClusterOptions())), table, folder, None, {}, "data", folder / "work")
+    return dataset.open_zarr(folder, table.name)

@@ -1,0 +1,158 @@
+"""The passes that come before any candidate: a profile of the source, and a bounded sample of each table."""
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from dshift.errors import InputError, listing
+from dshift.io import records
+from dshift.io.cells import is_number, is_text, loosely
+from dshift.io.classes import UNLABELED, Classes
+from dshift.io.location import Location
+from dshift.io.profile import MOST_VALUES, Profile, profile_span
+from dshift.io.schema import Schema
+from dshift.io.table import Table, batch_rows
+from dshift.pipeline import checkpoints
+from dshift.pipeline.columns import Wanted
+from dshift.pipeline.executor import Executor
+from dshift.pipeline.rows import Block, Part, Rows, part_spans
+
+
+def refuse_empty(table: Table, mend: str = "Check the export that made it.") -> None:
+    if not table.rows:
+        raise InputError(f"{table.name} has no rows. {mend}")
+
+
+def glimpse(source: Table, wanted: Wanted) -> Profile:
+    """A profile of the first rows, enough to plan by."""
+    stop = min(source.rows, batch_rows(len(wanted.columns)))
+    return profile_span(source, wanted.columns, None, wanted.categorical, (0, stop))
+
+
+def profiled(
+    executor: Executor, table: Table, wanted: Wanted, load: int, keep: Location
+) -> tuple[Profile, tuple[Part, ...]]:
+    refuse_empty(table)
+    if wanted.label and not (is_number(table.types[wanted.label]) or is_text(table.types[wanted.label])):
+        raise InputError(
+            f"The label {wanted.label!r} of {table.name} has type {table.types[wanted.label]}. Store it as text."
+        )
+    spans = part_spans(table.rows, load)
+    tasks = {
+        str(span[0]): partial(profile_span, table, wanted.columns, wanted.label, wanted.categorical, span)
+        for span in spans
+    }
+    found = executor.map(f"Profiling {table.name}", tasks, keep)
+    firsts = itertools.accumulate((profile.rows for profile in found), initial=0)
+    return functools.reduce(Profile.__add__, found), tuple(
+        Part(*span, first) for span, first in zip(spans, firsts, strict=False)
+    )
+
+
+def label_counts(table: Table, label: str, profile: Profile) -> dict[Any, int]:
+    counts = profile.values[label].counts
+    measured = (
+        counts and len(counts) > max(20, profile.rows / 2) and all(_is_fraction(value) for value in list(counts)[:3])
+    )
+    if counts is None or measured:
+        raise InputError(
+            f"The label {label!r} of {table.name} has over {len(counts or ()) or MOST_VALUES:,} values, so it is continuous "
+            "or an id. Name the column of classes with --label, or bin this one."
+        )
+    if not counts:
+        raise InputError(
+            f"The label {label!r} of {table.name} is blank in every row. Fill it in, or name another with --label."
+        )
+    if any(isinstance(value, float) and abs(value) == float("inf") for value in counts):
+        raise InputError(f"The label {label!r} of {table.name} is infinite in some rows. Mend or blank them.")
+    return counts
+
+
+def _is_fraction(value: object) -> bool:
+    try:
+        return not float(str(value)).is_integer()
+    except ValueError:
+        return False
+
+
+def label_notices(table: Table, counts: dict[Any, int]) -> list[str]:
+    notices = []
+    if left_out := table.rows - sum(counts.values()):
+        notices.append(f"{left_out:,} rows of {table.name} have no label and were left out.")
+    spellings = Counter(loosely(str(value)) for value in counts)
+    if alike := sorted(str(value) for value in counts if spellings[loosely(str(value))] > 1):
+        notices.append(
+            f"The labels {listing(alike)} differ only in case or spaces, and were kept as different classes."
+        )
+    return notices
+
+
+def with_target_classes(classes: Classes, table: Table, counts: dict[Any, int]) -> tuple[Classes, list[str]]:
+    found = list(counts)
+    new = [value for value, code in zip(found, classes.code_of(found), strict=True) if code == UNLABELED]
+    extended = classes.extended(found)
+    if len(new) == len(found) or UNLABELED in extended.code_of(found):
+        raise InputError(
+            f"{table.name} has the labels {listing(new)}, but the source has {listing(classes.values)}. Spell them alike."
+        )
+    return extended, [f"The classes {listing(new)} occur only in the target's labels."] if new else []
+
+
+def gather(
+    executor: Executor, tables: dict[str, tuple[Rows, int]], schema: Schema, work: Location
+) -> tuple[dict[str, Any], list[str]]:
+    """Store the first rows of each table's seeded order as `sample.npz`. Returns counts of imputed cells, and notices."""
+    tasks = {
+        f"{role}-{part.start}": partial(
+            _gather_part, rows, schema, size, part, work / "pieces" / f"{role}-{part.start}.npz"
+        )
+        for role, (rows, size) in tables.items()
+        for part in rows.parts
+    }
+    counted = dict(zip(tasks, executor.map("Sampling", tasks, work / "counts"), strict=True))
+    pieces = {
+        role: [work / "pieces" / f"{role}-{part.start}.npz" for part in rows.parts]
+        for role, (rows, _) in tables.items()
+    }
+    executor.one("Merging the sample", partial(_merge, pieces, work / "sample.npz"), work / "merged")
+    imputed, notices = {}, []
+    for role, (rows, _) in tables.items():
+        own = [counted[f"{role}-{part.start}"] for part in rows.parts]
+        missing, unseen = (sum((Counter(pair[i]) for pair in own), Counter()) for i in (0, 1))
+        imputed[role] = dict(missing)
+        notices += cell_notices(rows.table.name, missing, unseen)
+    return imputed, notices
+
+
+def cell_notices(table: str, imputed: Counter[str], unseen: Counter[str]) -> list[str]:
+    def worst(counts: Counter[str]) -> str:
+        more = ", …" if len(counts) > 5 else ""
+        return ", ".join(f"{name!r} {count:,}" for name, count in counts.most_common(5)) + more
+
+    notices = []
+    if imputed:
+        notices.append(f"{imputed.total():,} missing cells of {table} were imputed from the source ({worst(imputed)}).")
+    if unseen:
+        notices.append(
+            f"{unseen.total():,} cells of {table} hold a category that is rare in the source, or absent ({worst(unseen)})."
+        )
+    return notices
+
+
+def _gather_part(
+    rows: Rows, schema: Schema, size: int, part: Part, piece: Location
+) -> tuple[dict[str, int], dict[str, int]]:
+    blocks, imputed, unseen = [], Counter[str](), Counter[str]()
+    for block, encoded in rows.scan_counting(schema, 0, size, [part]):
+        blocks.append(block)
+        imputed += encoded.imputed
+        unseen += encoded.unseen
+    records.save(piece, Block.in_order(blocks))
+    return dict(imputed), dict(unseen)
+
+
+def _merge(pieces: dict[str, Sequence[Location]], out: Location) -> None:
+    records.save(out, {role: Block.in_order(map(checkpoints.load, files)) for role, files in pieces.items()})

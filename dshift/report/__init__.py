@@ -1,0 +1,1 @@
+"""The report for people, drawn from the stored result alone."""

@@ -1,0 +1,2 @@
+def render(r):
+    return r["fingerprint"].encode()
