@@ -12,6 +12,7 @@ from dshift.io.run_folder import RunFolder
 from dshift.model import Csv, Model, Path, finished_selection
 from dshift.pipeline import reweight_run, selecting
 from dshift.pipeline.cluster_options import ClusterOptions
+from dshift.pipeline.request import Request
 from dshift.pipeline.settings import Settings
 from dshift.report.page import render
 
@@ -23,9 +24,7 @@ def _labeled(source: Any, label: Any) -> tuple[Any, str | None]:
     return source, GIVEN_LABELS if isinstance(source, tuple) else label
 
 
-def request_of(
-    source: Any, label: Any, target: Any, target_labeled: Any, csv: Csv, **settings: Any
-) -> selecting.Request:
+def request_of(source: Any, label: Any, target: Any, target_labeled: Any, csv: Csv, **settings: Any) -> Request:
     source, label = _labeled(source, label)
     if label is None:
         raise InputError("Name the source's label column with `label`, or pass the labels themselves.")
@@ -36,7 +35,7 @@ def request_of(
         for role, data in given.items()
         if data is not None
     }
-    return selecting.Request(tables, checked)
+    return Request(tables, checked)
 
 
 def select(

@@ -69,6 +69,15 @@ class RunFolder:
     def unfinished(self) -> list[Location]:
         return [folder for folder in (self.location / "work").children() if FINGERPRINT.fullmatch(folder.name)]
 
+    def status(self) -> dict[str, Any]:
+        files = [work / "status.json" for work in self.unfinished()]
+        result, attempts = self.result(), [file.read_json() for file in files if file.exists()]
+        if result is None and not attempts:
+            raise InputError(
+                f"{self.location} holds no run, finished or started. Give the folder that was passed to --out."
+            )
+        return {"result": result, "unfinished": sorted(attempts, key=lambda status: status["updated"])}
+
     def clear_work(self, fingerprint: str | None = None) -> None:
         """One attempt's work, or every attempt's; and the folders that this leaves empty."""
         for folder in [self.work(fingerprint)] if fingerprint else self.unfinished():

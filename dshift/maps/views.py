@@ -28,7 +28,8 @@ class View:
 
     def then_target(self, step: Step) -> "View":
         return View(
-            self.indicators, self.wide,
+            self.indicators,
+            self.wide,
             self.source_chain,
             (*self.target_chain, step),
             self.source,

@@ -57,11 +57,3 @@ def attempt(run: RunFolder, fingerprint: str, executor: Executor, inputs: list[L
     finally:
         executor.listeners.remove(status)
     run.clear_work()
-
-
-def status_of(run: RunFolder) -> dict[str, Any]:
-    result = run.result()
-    attempts = [(work / "status.json").read_json() for work in run.unfinished() if (work / "status.json").exists()]
-    if result is None and not attempts:
-        raise InputError(f"{run.location} holds no run, finished or started. Give the folder that was passed to --out.")
-    return {"result": result, "unfinished": sorted(attempts, key=lambda status: status["updated"])}

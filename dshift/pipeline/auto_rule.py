@@ -175,6 +175,7 @@ def choose(
         )
         # Every candidate may be seated here: the race, too, has seen the labels.
         mistakes = committee.nested_guesses(evidence, contraction - standings.losses, truth, size) != truth
+    evidence = [committee.as_voting(found, share) for found, share in zip(evidence, label_shares, strict=True)]
     verdict = judge(evidence, scored, seats[0].candidate, risks, truth, wide)
     source_error = float(sum(seat.weight * standings.errors[seat.candidate, 0] for seat in seats))
     error = (

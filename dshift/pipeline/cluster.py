@@ -4,17 +4,18 @@ import contextlib
 import importlib.metadata
 import itertools
 import logging
+import queue
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
 import dask
 from dask.sizeof import sizeof
-from distributed import Client, KilledWorker, LocalCluster, Security, wait
+from distributed import Client, KilledWorker, LocalCluster, Security
+from distributed.comm import CommClosedError
 
 from dshift.errors import ClusterError, InputError
 from dshift.io.location import Location, without_secrets
@@ -98,29 +99,31 @@ class DaskBackend:
                 )
 
     def run(self, calls: Sequence[Callable[[], Any]]) -> Iterator[tuple[int, Any]]:
-        waiting, running, seen_worker = iter(enumerate(calls)), dict[Any, int](), time.monotonic()
+        waiting, running, idle = iter(enumerate(calls)), dict[Any, int](), 0
+        ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
         try:
             while True:
                 # A bounded window keeps the driver and the scheduler flat however many tasks there are.
                 for place, call in itertools.islice(waiting, max(64, 8 * self.slots) - len(running)):
-                    running[self.client.submit(Sized, call, pure=False)] = place
+                    future = self.client.submit(Sized, call, pure=False)
+                    future.add_done_callback(ended.put)
+                    running[future] = place
                 if not running:
                     return
                 try:
-                    done = wait(list(running), timeout=2, return_when="FIRST_COMPLETED").done
-                except TimeoutError:
-                    done = ()
-                for future in done:
-                    yield running.pop(future), future.result().answer
-                if done or self.client.nthreads():
-                    seen_worker = time.monotonic()
-                elif time.monotonic() - seen_worker > self.patience:
-                    raise ClusterError(f"The cluster has had no worker for {self.patience:g} s. Rerun to resume.")
+                    future = ended.get(timeout=2)
+                except queue.Empty:
+                    idle = 0 if self.client.nthreads() else idle + 2
+                    if idle > self.patience:
+                        raise ClusterError(f"The cluster has had no worker for {idle} s. Rerun to resume.") from None
+                    continue
+                answer = future.result().answer
+                yield running.pop(future), answer
         except KilledWorker as error:
             raise ClusterError(
                 "One task killed several workers, most likely by memory. Raise --memory-limit and rerun."
             ) from error
-        except CancelledError as error:
+        except (CancelledError, CommClosedError) as error:
             raise ClusterError("The scheduler went away. Rerun to resume.") from error
         finally:
             if running and self.client.status == "running":

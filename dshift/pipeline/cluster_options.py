@@ -21,8 +21,13 @@ class ClusterOptions:
 
     def __post_init__(self) -> None:
         check_count("workers", self.workers, most=10_000)
-        if self.memory_limit is not None and self.memory() <= 0:
-            raise InputError(f"--memory-limit {self.memory_limit!r} is no size. Write one such as 4GiB.")
+        if (self.slurm or self.memory_limit is not None) and self.memory() <= 0:
+            given = (
+                f"cluster.slurm.memory {self.slurm['memory']!r}"
+                if self.slurm
+                else f"--memory-limit {self.memory_limit!r}"
+            )
+            raise InputError(f"{given} is no size. Write one such as 4GiB.")
 
     @property
     def address(self) -> str | None:

@@ -40,7 +40,7 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         raise InputError(f"--label {label!r} is a 2-D array. The labels must be one column.")
     ignored = {source.require(name, "given to --ignore") for name in settings.ignore}
     categorical = [source.require(name, "given to --categorical") for name in settings.categorical]
-    named, embeddings, texts, needs_pool = [], [], [], False
+    named, embeddings, texts, needs_pool = [], [], [], settings.reweight
     for spec in settings.specs:
         names = [source.require(name, f"given in {spec}") for name in spec.names(source.find)]
         if odd := [name for name in names if (name in source.embeddings) != (spec.kind == "embedding")]:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -30,6 +31,9 @@ class Backend(Protocol):
 
     def require(self, locations: Sequence[Location]) -> None:
         """Fail unless every worker sees these."""
+
+
+_shared: ContextVar[tuple[contextlib.ExitStack, list[Backend]] | None] = ContextVar("cluster", default=None)
 
 
 class Threads:
@@ -98,5 +102,16 @@ def executor_for(options: ClusterOptions, cells: int) -> Iterator[Executor]:
         return
     from dshift.pipeline.cluster import dask_backend  # slow to import
 
-    with dask_backend(options) as backend:
-        yield Executor(backend)
+    with contextlib.ExitStack() as own:
+        stack, started = _shared.get() or (own, [])
+        if not started:
+            started.append(stack.enter_context(dask_backend(options)))
+        yield Executor(started[0])
+
+
+@contextlib.contextmanager
+def one_cluster() -> Iterator[None]:
+    """Within this, the first step that needs a cluster starts it and the later ones share it."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_shared.reset, _shared.set((stack, [])))
+        yield

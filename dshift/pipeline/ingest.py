@@ -34,7 +34,7 @@ def ingest(
     generation = fingerprint_of("ingest", table.fingerprint(), table.reading, label, extras)
     present = dataset.read_manifest(out)
     if present and present.generation == generation and not (overwrite and _damaged(out)):
-        log.info("%s is up to date", out)
+        log.info("%s is finished already", out)
         return
     if present and not overwrite:
         raise InputError(f"{out} holds a dataset of other inputs. Choose another path, or replace it with --overwrite.")

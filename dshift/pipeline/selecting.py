@@ -3,7 +3,7 @@
 import datetime
 import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -13,20 +13,18 @@ from dshift.io.classes import Classes
 from dshift.io.location import Location
 from dshift.io.parquet import ParquetTable
 from dshift.io.run_folder import RunFolder
-from dshift.io.table import Table
-from dshift.maps.recipe import Recipe
 from dshift.maps.specs import subset
-from dshift.neighbors.cells import require_faiss
 from dshift.pipeline import auto_rule, paper_rules, result, saving, survey
 from dshift.pipeline.attempt import attempt
 from dshift.pipeline.cluster_options import ClusterOptions
-from dshift.pipeline.columns import ASKED, Features, Wanted, candidates_of, features_of, user_code_marks, wanted_columns
+from dshift.pipeline.columns import ASKED, Features, Wanted, features_of, user_code_marks
 from dshift.pipeline.describing import describe
 from dshift.pipeline.executor import Executor, executor_for
-from dshift.pipeline.plan import Plan, index_memory, plan_of
+from dshift.pipeline.plan import index_memory
+from dshift.pipeline.request import Request, plan_ahead
 from dshift.pipeline.reweighting import Space, weigh_source
 from dshift.pipeline.rows import Rows
-from dshift.pipeline.settings import Settings, fingerprint_of, versions
+from dshift.pipeline.settings import fingerprint_of, versions
 from dshift.pipeline.staging import staged
 from dshift.pipeline.study import Study
 from dshift.selection.column_search import search_columns
@@ -34,48 +32,6 @@ from dshift.selection.column_search import search_columns
 log = logging.getLogger("dshift")
 
 LEAST_SEARCHED_ROWS = 60
-
-
-@dataclass(frozen=True)
-class Request:
-    tables: dict[str, Table]  # "source", and perhaps "target" and "labeled"
-    settings: Settings
-
-    @property
-    def source(self) -> Table:
-        return self.tables["source"]
-
-    @property
-    def others(self) -> list[Table]:
-        return [table for role, table in self.tables.items() if role != "source"]
-
-    def wanted(self) -> Wanted:
-        return wanted_columns(self.source, self.others, self.settings)
-
-    def plan(self, features: Features, rows: int, classes: int, limit: int) -> tuple[list[Recipe], Plan]:
-        recipes = candidates_of(self.source, features, self.settings, bool(self.others))
-        return recipes, plan_of(recipes, features.schema, rows, len(self.tables), classes, self.settings, limit)
-
-
-def plan_ahead(request: Request, options: ClusterOptions) -> tuple[Plan, int]:
-    """The plan from the source's first rows, and the width of what will be read. Most bad input ends here."""
-    settings, tables = request.settings, request.tables
-    if (settings.reweight or settings.rule == "contraction") and "target" not in tables:
-        asking = "--reweight" if settings.reweight else "--rule contraction"
-        raise InputError(f"{asking} needs unlabelled target rows. Give --target.")
-    if settings.rule == "target-risk" and "labeled" not in tables:
-        raise InputError("--rule target-risk needs labelled target rows. Give --target-labeled.")
-    if settings.engine == "faiss":
-        require_faiss()
-    for table in tables.values():
-        survey.refuse_empty(table)
-    wanted = request.wanted()
-    if "labeled" in tables:
-        tables["labeled"].require(wanted.label or "", "the label")
-    features = features_of(request.source, wanted, survey.glimpse(request.source, wanted), settings, glimpse=True)
-    for table in request.others:
-        features.certain.spellings(table)
-    return request.plan(features, request.source.rows, 2, options.memory())[1], features.schema.load
 
 
 def select(

@@ -38,7 +38,7 @@ def search_columns(sample: Sample, layout: Mapping[str, Array], best: int = 2) -
         near = max(np.quantile(votes.nearest, 0.95), 0.01)
         return np.mean(index.vote(target[:, places], 1).nearest <= near) / 4 - brier
 
-    names = _screen(source, labels, sample.classes, layout)
+    names = _screen(source, labels, layout)
     scores = {(name,): score((name,)) for name in names}
     frontier = list(itertools.combinations(names, 2))  # every pair: two columns may tell what neither tells alone
     for _ in range(2, MOST_COLUMNS + 1):
@@ -55,10 +55,16 @@ def search_columns(sample: Sample, layout: Mapping[str, Array], best: int = 2) -
     return [subset for subset in ranked if len(subset) < len(layout)][:best]
 
 
-def _screen(source: Array, labels: Array, classes: int, layout: Mapping[str, Array]) -> list[str]:
-    """The columns whose mean or mean size differs most between the classes."""
-    one_hot = np.eye(classes)[labels]
-    sizes = np.maximum(one_hot.sum(axis=0), 1)[:, None]
-    between = sum(((one_hot.T @ (x - x.mean(axis=0))) ** 2 / sizes).sum(axis=0) for x in (source, np.abs(source)))
-    kept = set(sorted(layout, key=lambda name: -between[layout[name]].max())[:SCREENED])
+def _screen(source: Array, labels: Array, layout: Mapping[str, Array]) -> list[str]:
+    """The columns whose means differ most between the classes, and those whose products with some column do."""
+    centred = source - source.mean(axis=0)
+    by_class = [centred[labels == label] for label in np.unique(labels)]
+    overall = centred.T @ centred / len(centred)
+    alone = np.sum([len(rows) * rows.mean(axis=0) ** 2 for rows in by_class], axis=0)
+    paired = sum((len(rows) * (rows.T @ rows / len(rows) - overall) ** 2 for rows in by_class), np.zeros(1)).max(axis=1)
+
+    def best_first(strength: Array) -> list[str]:
+        return sorted(layout, key=lambda name: -strength[layout[name]].max())
+
+    kept = list(dict.fromkeys(best_first(paired)[: SCREENED // 4] + best_first(alone)))[:SCREENED]
     return [name for name in layout if name in kept]

@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dshift.arrays import Array
 from dshift.selection.evidence import Evidence, TargetEvidence
-from dshift.selection.labeled import FOLDS, folds_of
+from dshift.selection.labeled import FOLDS, LABEL_SHARES, folds_of
 
 AUTOMATIC_COMMITTEE = 9
-LABEL_SHARES = (0.0, 0.25, 0.5, 1.0)  # of a member's vote that labelled target rows may cast
 LEAST_WEIGHT = 0.05  # of a member, relative to φ̂
 
 
@@ -65,6 +64,14 @@ def label_scores(evidence: Sequence[Evidence], truth: Array, without: int | None
             scores[i] = math.sqrt(len(rows) / 25) * (fit.max() - found.labels.untuned_mistakes[rows].mean() / 10)
             shares[i] = LABEL_SHARES[fit.argmax()]
     return scores, shares
+
+
+def as_voting(evidence: Evidence, label_share: float) -> Evidence:
+    """The evidence, with the guesses that the candidate makes once the labelled rows have their share of the vote."""
+    if not (evidence.target and evidence.labels):
+        return evidence
+    guesses = evidence.labels.guesses[LABEL_SHARES.index(label_share)]
+    return replace(evidence, target=replace(evidence.target, guesses=guesses))
 
 
 def seat(scores: Array, label_shares: Array, size: int, labeled: bool) -> list[Seat]:

@@ -10,7 +10,7 @@ from dshift.arrays import Array
 from dshift.maps.feature_map import FeatureMap
 from dshift.maps.recipe import Recipe, Sample
 from dshift.neighbors.index import Index, Votes, index_of
-from dshift.selection.labeled import FOLDS, folds_of, labeled_shares
+from dshift.selection.labeled import FOLDS, LABEL_SHARES, folds_of, labeled_shares
 from dshift.selection.loss import HeldOut, Mistakes, balancing, choose_k, k_ladder
 
 PROBE_ROWS = 1000
@@ -32,6 +32,7 @@ class LabelEvidence:
     from_source: Array
     from_labeled: Array
     untuned_mistakes: Array  # of the plain vote, which saw no target label at all
+    guesses: Array  # on the probe rows, for each of LABEL_SHARES
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,19 @@ def weigh(recipe: Recipe, sample: Sample, k: int | None) -> Evidence:
     target = labels = None
     if index:
         tuned = tuned_map(recipe, fitted, sample, np.arange(len(sample.labeled)))
-        probe = index.vote(tuned.embed(sample.seen_target[:PROBE_ROWS], "target"), k)
+        probed = tuned.embed(sample.seen_target[:PROBE_ROWS], "target")
+        probe = index.vote(probed, k)
         target = TargetEvidence(
             coverage=min(1.0, float(np.mean(probe.nearest <= near)) / 0.95),
             margin=float(np.quantile(probe.nearest, 0.9)) / spread,
             guesses=probe.winner.astype(np.int16),
             confidence=probe.shares.max(axis=1).astype(np.float16),
         )
-        labels = _cross_validate(recipe, fitted, sample, index, k) if len(sample.labeled) else None
+        if len(sample.labeled):
+            voters = index_of(tuned.embed(sample.labeled, "target"), sample.labeled_labels, sample.classes)
+            shares = labeled_shares(voters, probed)
+            guesses = np.array([((1 - own) * probe.shares + own * shares).argmax(axis=1) for own in LABEL_SHARES])
+            labels = LabelEvidence(*_cross_validate(recipe, fitted, sample, index, k), guesses.astype(np.int16))
     margin = _margin(points[np.concatenate([held for _, held in folds])], votes.winner) / spread
     mistakes = Mistakes(*np.packbits(Mistakes.by_row(votes, scored.labels, scored.balance), axis=1))
     return Evidence(points.shape[1], k, mistakes, votes.winner.astype(np.int16), margin, radius, target, labels)
@@ -116,7 +122,7 @@ def _margin(points: Array, guesses: Array) -> float:
     return float(np.quantile(gaps, 0.05)) if len(gaps) else 0.0
 
 
-def _cross_validate(recipe: Recipe, fitted: FeatureMap, sample: Sample, index: Index, k: int) -> LabelEvidence:
+def _cross_validate(recipe: Recipe, fitted: FeatureMap, sample: Sample, index: Index, k: int) -> tuple[Array, ...]:
     truth, folds = sample.labeled_labels, folds_of(sample.labeled_labels)
     untuned = fitted.embed(sample.labeled, "target")
     plain = index.vote(untuned, k)
@@ -136,4 +142,4 @@ def _cross_validate(recipe: Recipe, fitted: FeatureMap, sample: Sample, index: I
         from_labeled[outer, hidden] = labeled_shares(
             index_of(points[known], truth[known], sample.classes), points[hidden]
         )
-    return LabelEvidence(from_source.astype(np.float16), from_labeled.astype(np.float16), plain.winner != truth)
+    return from_source.astype(np.float16), from_labeled.astype(np.float16), plain.winner != truth

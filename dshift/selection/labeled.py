@@ -8,6 +8,7 @@ from dshift.arrays import Array
 from dshift.neighbors.index import Index
 
 FOLDS = 5
+LABEL_SHARES = (0.0, 0.25, 0.5, 1.0)  # of a member's vote that labelled target rows may cast
 
 
 def folds_of(labels: Array) -> Array:

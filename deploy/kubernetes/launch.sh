@@ -1,0 +1,14 @@
+#!/bin/sh
+# A DaskJob has no schedule, and applying a finished one does nothing. So each night's pod makes a
+# new one and waits for its end, which is what lets `concurrencyPolicy: Forbid` keep nights apart.
+set -eu
+manifest="$(dirname "$0")/daskjob.yaml"
+kubectl delete --ignore-not-found --cascade="${CASCADE:-foreground}" -f "$manifest"
+kubectl create -f "$manifest"
+while :; do
+    case "$(kubectl get -f "$manifest" -o 'jsonpath={.status.jobStatus}')" in
+        Successful) exit 0 ;;
+        Failed) kubectl logs dshift-runner --tail=20 || true; exit 1 ;;
+    esac
+    sleep "${POLL_SECONDS:-15}"
+done

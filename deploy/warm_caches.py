@@ -1,0 +1,10 @@
+"""Compile every kernel once, so that no job pays for it. Numba compiles again on another kind of CPU."""
+
+import numpy as np
+
+from dshift import ShiftClassifier
+
+rng = np.random.default_rng(0)
+X, target = rng.normal(size=(2, 5000, 24))
+for settings in ({}, {"reweight": True}, {"candidates": "subsets:24", "engine": "pynndescent"}):
+    ShiftClassifier(**settings).fit(X, X[:, 0] > 0, X_target=target).predict(target[:100])

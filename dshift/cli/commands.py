@@ -1,0 +1,230 @@
+"""The commands that work on users' data. Each imports what it needs late, so that `--help` is quick."""
+
+import datetime
+from typing import Annotated
+
+from typer import Argument, Option
+
+import dshift
+from dshift.cli import display
+from dshift.cli import options as o
+from dshift.cli.logs import start_log
+from dshift.errors import InputError
+from dshift.io.location import Location
+from dshift.io.run_folder import RunFolder
+
+Run = Annotated[str, Argument(metavar="RUN", help="The folder that select wrote.")]
+Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, NumPy, zarr or AnnData.")]
+
+
+def ingest(
+    data: Input,
+    out: Annotated[str, Argument(metavar="OUT.zarr")],
+    label: Annotated[str | None, Option(metavar="COL", help="Keep this column's values as they are typed.")] = None,
+    embedding: Annotated[
+        list[str] | None, Option(metavar="NAME=ARRAY", help="Store this array beside the rows.")
+    ] = None,
+    overwrite: o.Overwrite = False,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    thousands: o.Thousands = None,
+    encoding: o.Encoding = "utf-8",
+    header: o.Header = None,
+    skip_rows: o.SkipRows = None,
+    missing: o.Missing = None,
+    workers: o.Workers = None,
+    memory_limit: o.MemoryLimit = None,
+    scheduler: o.Scheduler = None,
+    log_format: o.LogFormat = "text",
+) -> None:
+    """Copy a table into a chunked, checksummed zarr dataset."""
+    given = dict(locals())
+    start_log(log_format)
+    arrays = {name: path for name, _, path in (text.partition("=") for text in embedding or ())}
+    if not all(arrays) or not all(arrays.values()):
+        raise InputError("--embedding takes NAME=ARRAY, as in --embedding text=vectors.npy.")
+    dshift.ingest(
+        data, out, label=label, embeddings=arrays, overwrite=overwrite, csv=o.csv_of(given), **o.cluster_of(given)
+    )
+    display.say(f"Dataset: {out}")
+
+
+def select(
+    source: o.Source,
+    label: o.Label,
+    out: Annotated[str, Option(metavar="RUN", help="The folder for the model, the result and the report.")],
+    target: Annotated[str | None, Option(metavar="PATH", help="Unlabelled target rows.")] = None,
+    target_labeled: Annotated[str | None, Option(metavar="PATH", help="Labelled target rows.")] = None,
+    candidates: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SPEC",
+            help="`auto` (the default), `subsets:K`, `columns:a,b`, `linear:K`, `embedding:NAME` or `python:module:attribute`.",
+        ),
+    ] = None,
+    rule: Annotated[str, Option(help="auto, source-margin, contraction or target-risk.")] = "auto",
+    k: Annotated[int | None, Option("--k", help="Neighbours in a vote. Default: chosen by the rule.")] = None,
+    engine: Annotated[str, Option(help="auto, exact, pynndescent or faiss.")] = "auto",
+    ignore: o.Ignore = None,
+    categorical: o.Categorical = None,
+    scale: Annotated[str, Option(help="`none` leaves given columns unstandardised.")] = "standard",
+    committee: Annotated[
+        int | None, Option(help="The most maps that vote. Default: 9 for `auto` candidates, else 1.")
+    ] = None,
+    exhaustive: Annotated[
+        bool, Option("--exhaustive", help="Score every candidate on every row, with no racing.")
+    ] = False,
+    reweight: Annotated[bool, Option("--reweight", help="Weight source rows by p_target / p_source.")] = False,
+    seed: o.Seed = 0,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, and do nothing.")] = False,
+    overwrite: o.Overwrite = False,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    thousands: o.Thousands = None,
+    encoding: o.Encoding = "utf-8",
+    header: o.Header = None,
+    skip_rows: o.SkipRows = None,
+    missing: o.Missing = None,
+    workers: o.Workers = None,
+    memory_limit: o.MemoryLimit = None,
+    scheduler: o.Scheduler = None,
+    log_format: o.LogFormat = "text",
+) -> None:
+    """Pick the feature map under which source and target line up, and save the model."""
+    given = dict(locals())
+    start_log(log_format)
+    names = ("rule", "k", "engine", "ignore", "categorical", "scale", "committee", "exhaustive", "reweight", "seed")
+    settings = {name: given[name] for name in names} | {"candidates": candidates or "auto", "csv": o.csv_of(given)}
+    if dry_run:
+        from dshift.api import request_of
+        from dshift.pipeline.cluster_options import ClusterOptions
+        from dshift.pipeline.request import plan_ahead
+
+        display.plan(
+            plan_ahead(
+                request_of(source, label, target, target_labeled, **settings), ClusterOptions(**o.cluster_of(given))
+            )[0]
+        )
+        return
+    model = dshift.select(
+        source,
+        label,
+        out=out,
+        target=target,
+        target_labeled=target_labeled,
+        overwrite=overwrite,
+        **settings,
+        **o.cluster_of(given),
+    )
+    display.selection(model.result, out)
+
+
+def predict(
+    run: Run,
+    data: Input,
+    out: Annotated[str, Option(metavar="FILE", help="A .parquet, .csv or .zarr to write.")],
+    keep: Annotated[list[str] | None, Option(metavar="COL", help="Copy this column into the output.")] = None,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    thousands: o.Thousands = None,
+    encoding: o.Encoding = "utf-8",
+    header: o.Header = None,
+    skip_rows: o.SkipRows = None,
+    missing: o.Missing = None,
+    workers: o.Workers = None,
+    memory_limit: o.MemoryLimit = None,
+    scheduler: o.Scheduler = None,
+    log_format: o.LogFormat = "text",
+) -> None:
+    """Label target rows with a saved model."""
+    given = dict(locals())
+    start_log(log_format)
+    done = dshift.load(run).write_predictions(data, out, keep=keep or (), csv=o.csv_of(given), **o.cluster_of(given))
+    display.warn(done["warnings"])
+    display.say(
+        f"Labelled {done['rows']:,} rows, of which {done['unsupported_share']:.1%} lie far from the source: {out}"
+    )
+
+
+def ask(
+    run: Run,
+    rows: Annotated[int, Option(help="How many rows you can label.")],
+    out: Annotated[str, Option(metavar="FILE.csv")],
+    overwrite: o.Overwrite = False,
+) -> None:
+    """Write the target rows most worth labelling next."""
+    asked = dshift.load(run).ask(rows, out, overwrite=overwrite)
+    display.say(
+        f"Wrote {len(asked):,} rows to {out}. Fill in its last column, and pass it to select as --target-labeled."
+    )
+
+
+def reweight(
+    source: o.Source,
+    target: Annotated[str, Option(metavar="PATH", help="Unlabelled target rows.")],
+    label: o.Label,
+    out: Annotated[str, Option(metavar="DIR", help="The folder for weights.parquet and result.json.")],
+    discrete: Annotated[
+        list[str] | None, Option(metavar="COL", help="Count rows in the cells of these columns.")
+    ] = None,
+    run: Annotated[str | None, Option("--run", metavar="RUN", help="Estimate the ratio under this run's map.")] = None,
+    ignore: o.Ignore = None,
+    categorical: o.Categorical = None,
+    seed: o.Seed = 0,
+    overwrite: o.Overwrite = False,
+    separator: o.Separator = None,
+    decimal: o.Decimal = None,
+    thousands: o.Thousands = None,
+    encoding: o.Encoding = "utf-8",
+    header: o.Header = None,
+    skip_rows: o.SkipRows = None,
+    missing: o.Missing = None,
+    workers: o.Workers = None,
+    memory_limit: o.MemoryLimit = None,
+    scheduler: o.Scheduler = None,
+    log_format: o.LogFormat = "text",
+) -> None:
+    """Weight and sample the source so that it looks like the target."""
+    given = dict(locals())
+    start_log(log_format)
+    lists = {name: given[name] or () for name in ("discrete", "ignore", "categorical")}
+    result = dshift.reweight(
+        source,
+        target,
+        label,
+        out=out,
+        run=run,
+        seed=seed,
+        overwrite=overwrite,
+        csv=o.csv_of(given),
+        **lists,
+        **o.cluster_of(given),
+    )
+    display.weighting(result, out)
+
+
+def run(
+    job: Annotated[str, Argument(metavar="JOB.toml")],
+    date: Annotated[
+        datetime.datetime | None, Option(formats=["%Y-%m-%d"], help="What {date} stands for. Default: today.")
+    ] = None,
+    overwrite: o.Overwrite = False,
+    workers: o.Workers = None,
+    memory_limit: o.MemoryLimit = None,
+    scheduler: o.Scheduler = None,
+    log_format: o.LogFormat = "text",
+) -> None:
+    """Run a job file: ingest, select, predict, then its gates. A rerun does only what is missing."""
+    given = dict(locals())
+    start_log(log_format)
+    from dshift.jobs import read_job, run_job
+
+    result = run_job(
+        read_job(Location.of(job), date.date() if date else datetime.date.today()), overwrite, **o.cluster_of(given)
+    )
+    display.say(f"Done: {result['selected']['name']}, {result['verdict']}" if result else "Done")
+
+
+def status(run: Run) -> None:
+    """Say where a run stands."""
+    display.status(RunFolder(Location.of(run)).status())

@@ -1,0 +1,103 @@
+"""Results on stdout, for people."""
+
+import logging
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from dshift.bounds import Bound
+from dshift.cli.logs import printable
+from dshift.report import words
+
+if TYPE_CHECKING:
+    from dshift.pipeline.plan import Plan
+
+SHOWN = 10
+
+
+def say(text: str) -> None:
+    print(printable(text))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        logging.getLogger("dshift").warning("%s", warning)
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for header in headers:
+        table.add_column(header, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def selection(result: dict[str, Any], run: str | None) -> None:
+    candidates = result["candidates"]
+    columns = [
+        key
+        for key in ("source_loss", "source_margin", "target_margin", "coverage", "target_risk")
+        if candidates[0][key] is not None
+    ]
+    rows = [[c["name"], *(words.figure(c[key]) for key in columns), words.fate(c, result)] for c in candidates[:SHOWN]]
+    _table(["candidate", *(key.replace("_", " ") for key in columns), ""], rows)
+    if len(candidates) > SHOWN:
+        say(f"… and {len(candidates) - SHOWN:,} more")
+    warn(result["warnings"])
+    voters = len(result["committee"])
+    say(f"\nSelected: {result['selected']['name']}" + (f", in a committee of {voters}" if voters > 1 else ""))
+    say(f"Verdict: {result['verdict']}. {result['verdict_reason']}\nNext: {words.next_step(result)}")
+    say(f"Target error: {words.error_range(result['target_error'])}. {result['target_error']['note']}")
+    if run:
+        say(f"Report: {run.rstrip('/')}/report.html")
+
+
+def plan(found: "Plan") -> None:
+    mib = 2**20
+    say(f"Candidates: {len(found.candidates):,}")
+    for name in found.candidates[:200]:
+        say(f"  {name}")
+    if len(found.candidates) > 200:
+        say(f"  … and {len(found.candidates) - 200:,} more")
+    say(f"Source rows in each round, at most: {', '.join(f'{rows:,}' for rows in found.rounds)}")
+    say(f"Tasks, at most: about {found.tasks:,}")
+    say(
+        f"Projected memory of each worker: {found.projected_memory / mib:,.0f} MiB of {found.memory_limit / mib:,.0f} MiB"
+    )
+    say(f"Shards of the largest index: {found.shards}")
+
+
+def weighting(result: dict[str, Any], out: str) -> None:
+    warn(result["warnings"])
+    say(f"Ratio estimated by: {result['method']}\nWeight ratio w: {result['weight_ratio']:.3g}")
+    say(
+        f"Total variation: {result['total_variation']:.3f} before sampling, {result['total_variation_after']:.3f} after"
+    )
+    say(f"Target mass outside the source's support: {result['unsupported_mass']:.1%}")
+    say(f"Rows: {result['rows']:,}; effective {result['effective_rows']:,.0f}; accepted {result['accepted_rows']:,}")
+    say(f"Weights: {out.rstrip('/')}/weights.parquet")
+
+
+def bounds(found: Sequence[Bound]) -> None:
+    for bound in found:
+        value = f"{bound.value:,.0f}" if 1000 <= bound.value < 1e9 else f"{bound.value:.4g}"
+        say(
+            f"{bound.name}: {value}{'  (vacuous)' if bound.vacuous else ''}\n  {bound.formula}. Assumes {bound.assumes}."
+        )
+
+
+def status(found: dict[str, Any]) -> None:
+    if result := found["result"]:
+        detail = f": {result['selected']['name']}, {result['verdict']}" if result["kind"] == "select" else ""
+        say(f"finished in {sum(result['timings'].values()):.0f} s{detail}")
+    for attempt in found["unfinished"]:
+        state = f"failed ({attempt['error']})" if attempt["error"] else "unfinished (running, or killed)"
+        say(
+            f"{state}: {attempt['stage']}, {attempt['done']} of {attempt['total']} tasks at {attempt['updated']}. Rerun it to resume."
+        )

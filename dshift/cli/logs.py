@@ -1,0 +1,90 @@
+"""The log on stderr: bars on a terminal, plain lines off one, or JSON lines."""
+
+import datetime
+import json
+import logging
+import os
+import sys
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from dshift.errors import InputError
+from dshift.io.location import without_secrets
+
+log = logging.getLogger("dshift")
+
+LINE_SECONDS = 5.0
+
+
+def printable(text: str) -> str:
+    """Names from users' files must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in without_secrets(text))
+
+
+class Lines(logging.Handler):
+    """A stage gets a line when it starts, when it ends, and now and then between."""
+
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self.as_json, self._last = as_json, 0.0
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = {name: vars(record)[name] for name in ("stage", "done", "total", "status") if name in vars(record)}
+        if 0 < fields.get("done", 0) < fields.get("total", 0) and time.monotonic() - self._last < LINE_SECONDS:
+            return
+        self._last, now = time.monotonic(), datetime.datetime.now(datetime.UTC)
+        message, level = printable(self.format(record)), record.levelname.lower()
+        if self.as_json:
+            line = json.dumps(
+                {"time": now.isoformat(timespec="milliseconds"), "level": level, "message": message, **fields}
+            )
+        else:
+            line = f"{now.astimezone():%H:%M:%S} {message}" if level == "info" else f"{level}: {message}"
+        print(line, file=sys.stderr, flush=True)
+
+
+class Bars(Lines):
+    def __init__(self) -> None:
+        super().__init__(as_json=False)
+        self._progress: Progress | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        fields = vars(record)
+        if "stage" not in fields:
+            self.close()
+            super().emit(record)
+            return
+        if self._progress is None:
+            columns = (
+                TextColumn("{task.description}", markup=False),
+                BarColumn(),
+                MofNCompleteColumn(),
+                TimeElapsedColumn(),
+            )
+            self._progress = Progress(
+                *columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False
+            )
+            self._progress.add_task(printable(fields["stage"])[:44].ljust(44), total=fields["total"])
+            self._progress.start()
+        self._progress.update(self._progress.task_ids[0], completed=fields["done"])
+        if fields["done"] == fields["total"]:
+            self.close()
+
+    def close(self) -> None:
+        if self._progress:
+            self._progress.stop()
+        self._progress = None
+
+
+def start_log(form: str) -> None:
+    if form not in ("text", "json"):
+        raise InputError(f"--log-format must be text or json, not {form!r}.")
+    log.handlers = [Bars() if form == "text" and sys.stderr.isatty() else Lines(form == "json")]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    # What goes wrong on a cluster reaches the user as one message of dshift's own.
+    for library in ("distributed", "dask_jobqueue", "tornado", "asyncio"):
+        logging.getLogger(library).handlers, logging.getLogger(library).propagate = [logging.NullHandler()], False
+    os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")

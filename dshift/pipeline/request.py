@@ -1,0 +1,55 @@
+"""A request to `select`, and the checks and the plan that come before any work."""
+
+from dataclasses import dataclass
+
+from dshift.errors import InputError
+from dshift.io.table import Table
+from dshift.maps.recipe import Recipe
+from dshift.neighbors.cells import require_faiss
+from dshift.pipeline import survey
+from dshift.pipeline.cluster_options import ClusterOptions
+from dshift.pipeline.columns import Features, Wanted, candidates_of, features_of, wanted_columns
+from dshift.pipeline.plan import Plan, plan_of
+from dshift.pipeline.settings import Settings
+
+
+@dataclass(frozen=True)
+class Request:
+    tables: dict[str, Table]  # "source", and perhaps "target" and "labeled"
+    settings: Settings
+
+    @property
+    def source(self) -> Table:
+        return self.tables["source"]
+
+    @property
+    def others(self) -> list[Table]:
+        return [table for role, table in self.tables.items() if role != "source"]
+
+    def wanted(self) -> Wanted:
+        return wanted_columns(self.source, self.others, self.settings)
+
+    def plan(self, features: Features, rows: int, classes: int, limit: int) -> tuple[list[Recipe], Plan]:
+        recipes = candidates_of(self.source, features, self.settings, bool(self.others))
+        return recipes, plan_of(recipes, features.schema, rows, len(self.tables), classes, self.settings, limit)
+
+
+def plan_ahead(request: Request, options: ClusterOptions) -> tuple[Plan, int]:
+    """The plan from the source's first rows, and the width of what will be read. Most bad input ends here."""
+    settings, tables = request.settings, request.tables
+    if (settings.reweight or settings.rule == "contraction") and "target" not in tables:
+        asking = "--reweight" if settings.reweight else "--rule contraction"
+        raise InputError(f"{asking} needs unlabelled target rows. Give --target.")
+    if settings.rule == "target-risk" and "labeled" not in tables:
+        raise InputError("--rule target-risk needs labelled target rows. Give --target-labeled.")
+    if settings.engine == "faiss":
+        require_faiss()
+    for table in tables.values():
+        survey.refuse_empty(table)
+    wanted = request.wanted()
+    if "labeled" in tables:
+        tables["labeled"].require(wanted.label or "", "the label")
+    features = features_of(request.source, wanted, survey.glimpse(request.source, wanted), settings, glimpse=True)
+    for table in request.others:
+        features.certain.spellings(table)
+    return request.plan(features, request.source.rows, 2, options.memory())[1], features.schema.load

@@ -1,0 +1,143 @@
+"""Made-up problems, independent answers, and ways to run the command."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+DSHIFT = [sys.executable, "-m", "dshift"]
+
+
+def figure1(panel, rows, seed=0):
+    """The paper's Figure 1: a source and a target with columns x and y, of which y is always right."""
+    rng = np.random.default_rng(seed)
+
+    def domain(shifted):
+        c, u, v = rng.integers(2, size=rows), rng.random(rows), rng.random(rows)
+        x = {"a": u + 7 * shifted, "b": u + 4 * c + 12 * shifted, "c": u + 2 * (1 - c if shifted else c)}[panel]
+        return pd.DataFrame({"x": x, "y": v + 2 * c, "label": c})
+
+    return domain(False), domain(True)
+
+
+def planted(rows, seed=0, shifted=False, columns=5):
+    """The label is the sign of f0·f1, with 5% noise. f2 gives it away too, but moves in the target."""
+    rng = np.random.default_rng([seed, shifted])
+    X = rng.normal(size=(rows, columns))
+    label = (X[:, 0] * X[:, 1] > 0) ^ (rng.random(rows) < 0.05)
+    X[:, 2] += 3 * label + 12 * shifted
+    return pd.DataFrame(X, columns=[f"f{i}" for i in range(columns)]).assign(label=np.where(label, "yes", "no"))
+
+
+def blobs(rows, seed=0, shift=0.0):
+    """Three classes that any sound method separates, in four columns."""
+    rng = np.random.default_rng(seed)
+    label = rng.integers(3, size=rows)
+    X = rng.normal(size=(rows, 4)) + 6 * np.eye(4)[label] + shift
+    return pd.DataFrame(X.round(3), columns=list("abcd")).assign(label=label)
+
+
+def features(frame):
+    return frame.drop(columns="label")
+
+
+def brute_force(X, y, Q, k, classes, weights=None):
+    """Counts, winners and the two distances by Definition 12, for rows that stand in their order."""
+    X, Q = X.astype(np.float32), Q.astype(np.float32)
+    squared = np.zeros((len(Q), len(X)), np.float32)
+    for column in range(X.shape[1]):
+        squared += (Q[:, column, None] - X[:, column]) ** 2
+    nearest = np.argsort(squared, axis=1, kind="stable")[:, :k]
+    counts = np.array([np.bincount(y[row], None if weights is None else weights[row], classes) for row in nearest])
+    winners = [next(c for c in y[row] if count[c] == count.max()) for row, count in zip(nearest, counts, strict=True)]
+    distances = np.sqrt(np.take_along_axis(squared, nearest, axis=1))
+    return counts, np.array(winners), distances[:, 0], distances[:, -1]
+
+
+def dshift(*words, status=0, **options):
+    done = subprocess.run([*DSHIFT, *map(str, words)], capture_output=True, text=True, timeout=240, **options)
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def result_of(run):
+    return json.loads(Path(run, "result.json").read_text())
+
+
+def decisions(result):
+    """All of a result that must repeat exactly."""
+    return {key: result[key] for key in ("selected", "candidates", "committee", "verdict", "target_error", "classes")}
+
+
+def absent(what):
+    (pytest.fail if os.environ.get("DSHIFT_TEST_EVERYTHING") else pytest.skip)(f"{what} is not installed")
+
+
+def need(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            absent(program)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (answer := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return answer
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def write_job(path, data, out, extra=""):
+    """A job with every stage, on the files of the `job_data` fixture."""
+    path.write_text(f"""
+[[ingest]]
+input = "{data}/source.parquet"
+out = "{out}/source.zarr"
+label = "label"
+
+[select]
+source = "{out}/source.zarr"
+target = "{data}/target.parquet"
+label = "label"
+candidates = ["subsets:2"]
+exhaustive = true
+out = "{out}/run"
+
+[predict]
+input = "{data}/target.parquet"
+out = "{out}/predictions.parquet"
+{extra}
+""")
+    return path
+
+
+def start_until(job, stage, *options, done=0):
+    """Start a job, and return its process once that many tasks of a stage are done."""
+    argv = [*DSHIFT, "run", str(job), "--log-format", "json", *map(str, options)]
+    process = subprocess.Popen(argv, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
+    for line in process.stderr:
+        record = json.loads(line)
+        if record.get("stage", "").startswith(stage) and record["done"] >= done:
+            return process
+    raise AssertionError(f"the job ended with {process.wait()} before {stage}: {line}")

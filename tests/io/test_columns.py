@@ -1,0 +1,86 @@
+"""What becomes of each kind of column."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dshift
+from tests.helpers import blobs, decisions, planted
+
+
+def test_missing_cells_are_imputed_from_the_source_and_counted(tmp_path):
+    source, target = blobs(200), blobs(50, seed=1, shift=3).astype({"a": object})
+    source.loc[:6, "a"] = np.nan
+    target.loc[:2, "a"] = ["", "NA", "?"]
+    target.to_csv(tmp_path / "t.csv", index=False)
+    model = dshift.select(source, "label", target=tmp_path / "t.csv", candidates="columns:a", out=tmp_path / "run")
+    assert model.result["imputed"] == {"source": {"a": 7}, "target": {"a": 3}}
+    expected = (np.array([source.a.mean()] * 3 + target.a[3:].tolist()) - source.a.mean()) / source.a.std(ddof=0)
+    np.testing.assert_allclose(model.transform(tmp_path / "t.csv")[:, 0], expected, atol=1e-5)
+
+
+def test_a_subset_takes_a_category_whole(tmp_path):
+    source = blobs(300).assign(colour=lambda frame: pd.Categorical(np.array(["red", "green", "blue"])[frame.label]))
+    model = dshift.select(source, "label", candidates="subsets:1", out=tmp_path / "run")
+    assert model.result["selected"]["columns"] == ["colour"] and len(model.result["candidates"]) == 5
+    target = pd.DataFrame({"colour": [" RED", "blue", "mauve"]})
+    found = model.predict_frame(target)
+    assert found.prediction[:2].tolist() == [0, 2] and found.supported.tolist() == [True, True, False]
+    assert "rare in the source, or absent" in model.write_predictions(target, tmp_path / "p.csv")["warnings"][0]
+
+
+def test_numbers_are_categories_only_on_request(tmp_path):
+    source = blobs(300).assign(code=lambda frame: frame.label * 10)
+    for name, asked, width in (("numbers", [], 1), ("categories", ["code"], 3)):
+        model = dshift.select(source, "label", candidates="columns:code", categorical=asked, out=tmp_path / name)
+        assert model.transform(source).shape[1] == width
+
+
+def test_ids_dates_and_free_text_are_set_aside_with_a_notice(tmp_path):
+    plain = blobs(200)
+    days = pd.date_range("2024-01-01", periods=200)
+    source = plain.assign(
+        patient_id=np.arange(200) + 5000,
+        code=[f"P{i}" for i in range(200)],
+        day=days,
+        typed=days.strftime("%d/%m/%Y"),
+        remark=[f"seen on ward {i % 3} and sent home" for i in range(200)],
+    )
+    model, expected = (
+        dshift.select(rows, "label", candidates="subsets:2", out=tmp_path / str(i))
+        for i, rows in enumerate((source, plain))
+    )
+    assert decisions(model.result) == decisions(expected.result)
+    assert all(
+        repr(name) in " ".join(model.result["warnings"]) for name in ("patient_id", "code", "day", "typed", "remark")
+    )
+
+
+def test_a_leak_is_warned_of(tmp_path):
+    source = (
+        planted(2000).drop(columns="f2").assign(refund=lambda frame: np.where(frame.label == "yes", frame.f3**2 + 1, 0))
+    )
+    warnings = [
+        dshift.select(source, "label", candidates="subsets:2", ignore=ignored, out=tmp_path / str(len(ignored))).result[
+            "warnings"
+        ]
+        for ignored in ([], ["refund"])
+    ]
+    assert "leak: 'refund'" in warnings[0][0] and not warnings[1]
+
+
+def test_labels_in_the_target_are_never_read(tmp_path):
+    source, target = planted(600), planted(300, shifted=True)
+    results = [
+        decisions(dshift.select(source, "label", target=rows, out=tmp_path / str(i)).result)
+        for i, rows in enumerate((target, target.drop(columns="label"), target.assign(label=np.inf)))
+    ]
+    assert results[0] == results[1] == results[2]
+
+
+def test_a_fault_late_in_the_target_names_its_cell(tmp_path):
+    target = blobs(70_000, seed=1)
+    target.loc[69_000, "c"] = -np.inf
+    with pytest.raises(ValueError, match="column 'c' is infinite in row 69,001"):
+        dshift.select(blobs(200), "label", target=target, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()

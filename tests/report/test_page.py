@@ -1,0 +1,75 @@
+"""The report in a real browser."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+from playwright.sync_api import sync_playwright
+
+import dshift
+from dshift.report.page import render
+from tests.helpers import blobs, figure1, need
+
+HOSTILE = "<img src=x onerror=alert(1)></script>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    need("chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest.fixture
+def visit(browser):
+    page, events, visited = browser.new_page(viewport={"width": 420, "height": 800}), [], []
+    page.on("request", lambda request: events.append(request.url))
+    for kind in ("pageerror", "dialog", "console"):
+        page.on(kind, events.append)
+
+    def go(path):
+        visited.append(path.as_uri())
+        page.goto(path.as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") <= 420
+        return page
+
+    yield go
+    assert events == visited  # nothing else was loaded, and nothing went wrong
+
+
+def test_it_shows_the_result_and_users_names_stay_text(visit, tmp_path):
+    source, target = (
+        frame.rename(columns={"y": HOSTILE}).replace({"label": {0: "<b>no</b>", 1: "yes"}})
+        for frame in figure1("b", 600)
+    )
+    dshift.select(source, "label", target=target, target_labeled=target[:30], candidates="subsets:1", out=tmp_path)
+    page = visit(tmp_path / "report.html")
+    assert page.inner_text("#verdict") == "decided-by-labels" and page.inner_text("#selected") == f"columns:{HOSTILE}"
+    assert page.inner_text("#error").startswith("0.0% (0.0% to 9.5%)")
+    assert page.locator("#shifts tbody td").first.inner_text() == "x" and "<b>no</b>" in page.inner_text("#classes")
+    assert page.locator("#trade-off circle").count() == 2 and page.locator("circle.target").count() == 600
+    assert page.locator("img, b").count() == 0 and HOSTILE in page.inner_text("#warnings")
+
+
+@pytest.mark.parametrize("rule", ["auto", "source-margin", "contraction", "target-risk"])
+def test_every_rule_has_a_page(rule, visit, tmp_path):
+    extra = {"contraction": {"target": blobs(90)}, "target-risk": {"target_labeled": blobs(20)}}.get(rule, {})
+    result = dshift.select(blobs(300), "label", rule=rule, out=tmp_path, **extra).result
+    assert visit(tmp_path / "report.html").locator("#candidates tbody tr").count() == len(result["candidates"])
+
+
+def test_five_thousand_candidates_stay_usable(visit, tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(40, 101))).add_prefix("g").assign(label=[0, 1] * 20)
+    result = dshift.select(table, "label", target=table, candidates="subsets:1", out=tmp_path).result
+    result["candidates"] = [
+        row | {"name": f"{row['name']}/{copy}"} for copy in range(50) for row in result["candidates"]
+    ]
+    (tmp_path / "huge.html").write_bytes(render(result))
+    page = visit(tmp_path / "huge.html")
+    rows = page.locator("#candidates tbody tr:not([hidden])")
+    assert rows.count() == 25 and page.inner_text("#shown") == "25 of 5,050"
+    page.click("#more")
+    assert rows.count() == 100
+    page.fill("#filter", "G100/49")
+    assert rows.count() == 1 and "g100/49" in rows.inner_text()

@@ -1,0 +1,102 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from dshift import ReweightedClassifier, ShiftClassifier
+from tests.helpers import blobs, decisions, features, planted
+
+
+@parametrize_with_checks([ShiftClassifier(), ReweightedClassifier(LogisticRegression())])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.fixture(scope="module")
+def model():
+    source, target = blobs(600), blobs(300, seed=1, shift=0.5)
+    return ShiftClassifier().fit(
+        features(source),
+        source.label,
+        X_target=features(target),
+        X_labeled=features(target)[:20],
+        y_labeled=target.label[:20],
+    )
+
+
+def test_columns_in_another_order_or_missing(model):
+    target = features(blobs(50, seed=2))
+    np.testing.assert_array_equal(model.predict_proba(target[list("dcba")]), model.predict_proba(target))
+    with pytest.raises(ValueError, match="no column 'b'"):
+        model.predict(target.drop(columns="b"))
+
+
+def test_a_prediction_does_not_depend_on_its_batch(model):
+    target = features(blobs(40, seed=2, shift=2))
+    alone = np.vstack([model.predict_proba(target[i : i + 1]) for i in range(40)])
+    np.testing.assert_array_equal(model.predict_proba(pd.concat([target, target * 100]))[:40], alone)
+
+
+def test_it_survives_pickling(model):
+    target = features(blobs(50, seed=2))
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict_proba(target), model.predict_proba(target))
+
+
+@pytest.mark.parametrize("values", [("no", "yes"), (False, True), (-1, 1), (2.0, 7.0), ("None", "é")])
+def test_labels_come_back_as_given(values):
+    source = blobs(200)
+    y = np.array(values)[(source.label == 0).astype(int)]
+    found = ShiftClassifier("subsets:1").fit(features(source), y).predict(features(source))
+    assert found.dtype == y.dtype and np.mean(found == y) > 0.98
+
+
+def test_missing_labels_are_no_class():
+    source = blobs(300)
+    y = source.label.map({0: "a", 1: "b", 2: None})
+    model = ShiftClassifier("subsets:2").fit(features(source), y)
+    assert set(model.predict(features(source))) == {"a", "b"}
+    assert model.result_["rows"]["source"] == y.notna().sum()
+
+
+def test_classes_absent_from_the_sample_the_target_or_the_source():
+    source = blobs(30_000).sort_values("label")
+    source.iloc[-1] = [50, 50, 50, 50, 7]
+    target = blobs(400, seed=1).query("label != 1")
+    target.loc[target.index[:30], list("abcd")] -= 40
+    target.loc[target.index[:30], "label"] = 9
+    model = ShiftClassifier("subsets:4", k=1).fit(
+        features(source), source.label, X_labeled=features(target)[10:90], y_labeled=target.label[10:90]
+    )
+    assert model.classes_.tolist() == [0, 1, 2, 7, 9]
+    assert model.score(features(target), target.label) > 0.97 and model.predict(features(target)[:1]) == [9]
+    assert ShiftClassifier("subsets:4", k=1).fit(features(source), source.label).predict(features(source)[-1:]) == [7]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int8, np.uint16, ">f8"])
+def test_unusual_and_read_only_arrays(dtype):
+    source = blobs(300)
+    X = (features(source).to_numpy() * 4 + 30).round()
+    odd = X.astype(dtype)
+    odd.flags.writeable = False
+    found, expected = (ShiftClassifier("subsets:3").fit(rows, source.label).predict_proba(rows) for rows in (odd, X))
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_a_rerun_gives_the_same_answer_and_another_seed_does_not():
+    source, target = planted(800), planted(300, shifted=True)
+    first, second, third = (
+        ShiftClassifier(random_state=s).fit(features(source), source.label, X_target=features(target))
+        for s in (3, 3, 4)
+    )
+    assert decisions(first.result_) == decisions(second.result_) != decisions(third.result_)
+
+
+def test_answers_do_not_change_where_one_exact_engine_hands_over_to_the_other():
+    rng = np.random.default_rng(0)
+    X, y, Q = rng.integers(2, size=(900, 16)), rng.integers(2, size=900), rng.integers(2, size=(200, 16))
+    padded = [np.pad(rows, ((0, 0), (0, 1))) for rows in (X, Q)]
+    tree = ShiftClassifier("subsets:16", k=10).fit(X, y).predict_proba(Q)
+    np.testing.assert_array_equal(ShiftClassifier("subsets:17", k=10).fit(padded[0], y).predict_proba(padded[1]), tree)
