@@ -30,13 +30,15 @@ def command(*words):
 
 
 def watched(argv):
-    """Run a process; return its seconds, its own peak memory, its whole tree's peak in GiB, and its log."""
+    """Run a process; return its seconds, its own peak memory, its tree's peak in GiB, and the workers started."""
     with tempfile.TemporaryFile("w+") as log:
         start, process = time.perf_counter(), psutil.Popen(argv, stdout=log, stderr=log)
-        own = tree = 0
+        own, tree, workers = 0, 0, set()
         while True:
             try:
-                sizes = [p.memory_info().rss for p in [process, *process.children(recursive=True)]]
+                family = [process, *process.children(recursive=True)]
+                workers |= {member.pid for member in family if "spawn_main" in " ".join(member.cmdline())}
+                sizes = [member.memory_info().rss for member in family]
                 own, tree = max(own, sizes[0]), max(tree, sum(sizes))
                 status = process.wait(0.1)
                 break
@@ -47,4 +49,4 @@ def watched(argv):
         text = log.read()
     if status:
         raise SystemExit(f"{argv} failed:\n{text}")
-    return seconds, own / 2**30, tree / 2**30, text
+    return seconds, own / 2**30, tree / 2**30, len(workers)

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import logging
 import os
 import pty
 import re
@@ -66,7 +67,8 @@ def test_bad_input_gets_one_message_and_leaves_nothing(words, message, files, mo
     before = sorted(files.iterdir())
     monkeypatch.setattr(sys, "argv", f"dshift select --source good.csv --label label --out run {words}".split())
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("logging.root.manager.loggerDict", {})
+    for name, value in {"handlers": [], "propagate": True, "level": 0}.items():  # so that they are put back
+        monkeypatch.setattr(logging.getLogger("dshift"), name, value)
     with pytest.raises(SystemExit) as stop:
         main()
     errors = [line for line in capsys.readouterr().err.splitlines() if not line[:2].isdigit()]

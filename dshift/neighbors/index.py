@@ -131,7 +131,7 @@ class WholeIndex(Index):
     def __init__(self, points: Points, classes: int, engine: Callable[[Array], Engine] = exact_engine) -> None:
         points = points.in_order()
         self.size, self.classes = len(points), classes
-        self.labels, self.weights = points.labels.astype(np.int32), points.weights
+        self.labels, self.weights = points.labels.astype(np.min_scalar_type(classes)), points.weights
         self.engine = engine(np.require(points.coordinates, np.float32, ["C", "W"]))
 
     def neighbors(self, queries: Array, k: int) -> Neighbors:

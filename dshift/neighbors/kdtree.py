@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.neighbors.keys import NO_BOUND, Scalar, at, keep_smallest, kernel, make_key, squared_of
+from dshift.neighbors.keys import NO_BOUND, Scalar, at, inlined, keep_smallest, kernel, make_key, squared_of
 from dshift.neighbors.simd import LANES, distances_within, lowest_lane
 
 START, STOP, CHILD = range(3)  # a node's rows, and its first child (the second follows it) or one of:
@@ -128,7 +128,7 @@ def _grow(columns: Array, rows: Array, leaf_rows: int) -> tuple[Array, Array, in
     return nodes[:used], boxes[:used], depth
 
 
-@kernel
+@inlined
 def _to_box(boxes: Array, node: Scalar, queries: Array, query: Scalar) -> Scalar:
     """Summed as distances to rows are, so that rounding never lifts it above one of them."""
     squared = np.float32(0)
@@ -161,7 +161,7 @@ def _search(columns: Array, rows: Array, nodes: Array, boxes: Array, depth: int,
             # The last query's neighbours lie within this, by the triangle inequality and a margin for rounding.
             step = _step(queries, query)
             bound = np.float32((step + np.sqrt(squared_of(found[k - 1]))) ** 2 * 1.001 + 1e-36)
-        count, cut_at = 0, k + k // 4
+        count, cut_at = 0, k + k // 2
         stack[0], stack_gaps[0], top = 0, 0, 1 if step > 0 else 0  # a repeated query keeps the last answer
         while top:
             top -= 1
@@ -188,7 +188,7 @@ def _search(columns: Array, rows: Array, nodes: Array, boxes: Array, depth: int,
                     mask &= mask - 1
                 if count >= cut_at:
                     keep_smallest(found, count, k)
-                    count, cut_at, bound = k, 2 * k, squared_of(found[k - 1])
+                    count, cut_at, bound = k, k + k // 2, squared_of(found[k - 1])
         if count:
             keep_smallest(found, count, k)
         for i in range(k):

@@ -16,6 +16,7 @@ from dshift.arrays import Array
 Scalar = Any
 
 kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
+inlined = numba.njit(inline="always", error_model="numpy")  # a call would count references to its arrays
 at = np.uint64  # an unsigned index spares numba its check for negative ones
 
 NO_BOUND = np.float32(np.inf)

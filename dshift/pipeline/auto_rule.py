@@ -79,11 +79,7 @@ def _score(study: Study, recipe: Recipe, size: int, share: tuple[int, int]) -> t
     index, k = study.index(fitted, 0, size, held_out=False), study.settings.k
     if k is None:
         ks = k_ladder(index.size)
-        k = ks[
-            choose_k(
-                ks, index.ladder(fitted.embed(sample.source[tuning], "source"), ks), sample.labels[tuning], balance
-            )
-        ]
+        k = ks[choose_k(index.ladder(fitted.embed(sample.source[tuning], "source"), ks), held_out(sample))]
     wrong = np.zeros((2, -(-(share[1] - share[0]) // 4)), bool)
     for points in regrouped(study.points(fitted, *share, held_out=True)):
         wrong[:, (points.ranks - share[0]) // 4] = Mistakes.by_row(

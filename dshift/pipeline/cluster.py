@@ -6,6 +6,7 @@ import itertools
 import logging
 import queue
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -33,6 +34,9 @@ OWN_CLUSTER = {
     "distributed.worker.profile.enabled": False,
     "distributed.nanny.pre-spawn-environ.NUMBA_NUM_THREADS": 1,
     "distributed.nanny.pre-spawn-environ.ARROW_DEFAULT_MEMORY_POOL": "system",
+    # With Dask's own setting, glibc hands every block of queries back to the kernel and faults it in again.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**25,
+    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**23,
     "distributed.scheduler.http.routes": [],
     "distributed.worker.http.routes": [],
 }
@@ -186,6 +190,16 @@ def _local(options: ClusterOptions, security: Security) -> Iterator[Any]:
         yield cluster
 
 
+def _check_with_slurm(script: str) -> None:
+    """dask-jobqueue would only log a refusal, and then wait for workers that never come."""
+    try:
+        trial = subprocess.run(["sbatch", "--test-only"], input=script, capture_output=True, text=True)
+    except FileNotFoundError as error:
+        raise ClusterError("sbatch is not on PATH. Run a job with [cluster.slurm] on a node of the cluster.") from error
+    if trial.returncode:
+        raise ClusterError(f"Slurm refused the workers' job: {trial.stderr.strip()}. Check [cluster.slurm].")
+
+
 @contextlib.contextmanager
 def _slurm(options: ClusterOptions, security: Security) -> Iterator[Any]:
     handler = signal.getsignal(signal.SIGINT)
@@ -215,11 +229,8 @@ def _slurm(options: ClusterOptions, security: Security) -> Iterator[Any]:
     except (OSError, ValueError, RuntimeError) as error:
         raise ClusterError(f"Cannot start the Slurm cluster: {error}") from error
     with cluster:
+        _check_with_slurm(cluster.job_script())
         cluster.scale(options.workers or 1)
-        try:
-            cluster.sync(cluster._correct_state)  # or a refused sbatch would only be logged
-        except (OSError, RuntimeError) as error:
-            raise ClusterError(f"Slurm refused the workers' job: {error}") from error
         yield cluster
 
 

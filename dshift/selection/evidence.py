@@ -75,7 +75,7 @@ def weigh(recipe: Recipe, sample: Sample, k: int | None) -> Evidence:
         seen = recipe.fit(sample, indexed).embed(sample.source, "source") if recipe.supervised else points
         ladders.append(source_index(seen, sample, indexed).ladder(seen[held], ks))
     ladder = [Votes(*map(np.concatenate, zip(*rung, strict=True))) for rung in zip(*ladders, strict=True)]
-    rung = choose_k(ks, ladder, scored.labels, scored.balance)
+    rung = choose_k(ladder, scored)
     votes, k = ladder[rung], ks[rung]
 
     spread = _spread(points)

@@ -23,12 +23,13 @@ def balancing(labels: Array, classes: int) -> Array:
     return 1 / (np.bincount(labels, minlength=classes) + 10.0)
 
 
-def choose_k(ks: list[int], ladder: list[Votes], labels: Array, balance: Array) -> int:
+def choose_k(ladder: list[Votes], scored: "HeldOut") -> int:
     """The place in the ladder of the largest k whose Brier score is within a standard error of the best.
 
     A larger vote is steadier under shift, and near-duplicate rows flatter a small one.
     """
-    weights = 1 + balance[labels] / balance[labels].mean()
+    labels, balance = scored.labels, scored.balance
+    weights = (1 + balance[labels] / balance[labels].mean()) * (1 if scored.weights is None else scored.weights)
     truth = np.eye(len(balance))[labels]
     briers = np.array([weights * ((votes.shares - truth) ** 2).sum(axis=1) for votes in ladder])
     excess = briers - briers[briers.mean(axis=1).argmin()]

@@ -10,6 +10,7 @@ from dshift.selection.evidence import Evidence
 from dshift.selection.loss import HeldOut
 
 LOSS_SLACK = 0.02
+STAND_IN = 0.25
 LEAST_COVERAGE = 0.5
 NEAR = 0.5  # in many dimensions a target can be uncovered, yet within this share of the source's spread
 DISAGREEMENT = 0.1  # on the target, beyond that on the source, where it is only noise
@@ -29,16 +30,19 @@ def judge(
 ) -> Verdict:
     """`label_mistakes` has a row for each candidate, and a column for each of the target's labels in `truth`."""
     losses = np.array([held.row_losses(found.mistakes).sum() for found in evidence])
-    least = held.row_losses(evidence[int(losses.argmin())].mistakes)
-    noise = np.array([(held.row_losses(found.mistakes) - least).std() for found in evidence]) * np.sqrt(len(least))
-    preserves = losses <= losses.min() + LOSS_SLACK + 2 * noise
-    informative = losses.min() + 2 * least.std() * np.sqrt(len(least)) < held.chance_loss()
+    least, chance = held.row_losses(evidence[int(losses.argmin())].mistakes), held.chance_loss()
+    informative = losses.min() + 2 * least.std() * np.sqrt(len(least)) < chance
+    preserves = _as_good_as(int(losses.argmin()), evidence, held, losses)
+    # The source's best maps may lean on a column that moves. One that keeps most of their gain can stand in.
+    useful = preserves | (losses <= losses.min() + STAND_IN * (chance - losses.min()))
     targets = [found.target for found in evidence if found.target]
     coverage = np.array([target.coverage for target in targets] or [1.0] * len(evidence))
-    contracts = (coverage >= LEAST_COVERAGE) & (coverage >= coverage[preserves].max() - 0.3)
+    contracts = (coverage >= LEAST_COVERAGE) & (coverage >= coverage[useful].max() - 0.3)
     if wide and targets:
         contracts |= np.array([target.margin <= NEAR for target in targets])
-    fates = np.where(preserves, np.where(contracts, "survives", "target-uncovered"), "source-loss")
+    reference = int(np.where(useful & contracts, losses, losses + 1).argmin())
+    fits = _as_good_as(reference, evidence, held, losses)
+    fates = np.where(fits, np.where(contracts, "survives", "target-uncovered"), "source-loss")
     if label_mistakes is not None:
         # The labels overrule the other tests: a map that they favour stays, whatever its source loss.
         as_good = label_mistakes.sum(axis=1) <= label_mistakes[chosen].sum()
@@ -73,6 +77,12 @@ def judge(
     return verdict(
         "decided-by-unlabeled", "The candidates that classify the source well and bring the target near it agree."
     )
+
+
+def _as_good_as(reference: int, evidence: Sequence[Evidence], held: HeldOut, losses: Array) -> Array:
+    own = held.row_losses(evidence[reference].mistakes)
+    noise = np.array([(held.row_losses(found.mistakes) - own).std() for found in evidence]) * np.sqrt(len(own))
+    return losses <= losses[reference] + LOSS_SLACK + 2 * noise
 
 
 def _disagreement(evidence: Sequence[Evidence], chosen: int) -> Array:

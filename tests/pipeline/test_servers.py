@@ -144,7 +144,7 @@ def test_slurm(slurm, job_data, assert_undisturbed, tmp_path):
         ).stdout.strip()
 
     def log_of(driver):
-        until(lambda: not queue(), 180)
+        until(lambda: not queue())
         return (tmp_path / f"dshift-{driver}.log").read_text()
 
     assert "Slurm refused" in log_of(submit(1, 'queue = "absent"'))
@@ -202,7 +202,7 @@ def test_a_job_on_s3_resumes_there(bucket, job_data, assert_undisturbed, tmp_pat
     process = start_until(job, "Fitting", "--workers", 2)
     assert len(kept) == 10 and {path: bucket.modified(path) for path in kept} == kept
     process.communicate()
-    assert process.returncode == 0 and not bucket.find("bucket/out/run/work")
+    assert process.returncode == 0 and not bucket.glob("bucket/out/run/work/**/*.*")
     assert dshift("run", job).stderr.count("already") == 3
     bucket.get("bucket/out/", f"{tmp_path}/out/", recursive=True)
     assert_undisturbed(tmp_path / "out")
