@@ -1,5 +1,6 @@
 """What the benchmarks share: data, clocks and a way to run the command as users do."""
 
+import contextlib
 import sys
 import tempfile
 import time
@@ -34,16 +35,13 @@ def watched(argv):
     with tempfile.TemporaryFile("w+") as log:
         start, process = time.perf_counter(), psutil.Popen(argv, stdout=log, stderr=log)
         own, tree, workers = 0, 0, set()
-        while True:
-            try:
+        while (status := process.poll()) is None:
+            with contextlib.suppress(psutil.NoSuchProcess):
                 family = [process, *process.children(recursive=True)]
                 workers |= {member.pid for member in family if "spawn_main" in " ".join(member.cmdline())}
                 sizes = [member.memory_info().rss for member in family]
                 own, tree = max(own, sizes[0]), max(tree, sum(sizes))
-                status = process.wait(0.1)
-                break
-            except (psutil.TimeoutExpired, psutil.NoSuchProcess):
-                continue
+            time.sleep(0.1)
         seconds = time.perf_counter() - start
         log.seek(0)
         text = log.read()

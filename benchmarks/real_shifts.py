@@ -1,0 +1,135 @@
+"""On real pairs: how honest the error estimates are, what `ask` gains, and what each part of `auto` earns."""
+
+import argparse
+import contextlib
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pairs
+import pandas as pd
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import dshift
+from dshift.maps import automatic
+from dshift.pipeline import auto_rule
+from dshift.selection.column_search import search_columns
+
+LABELS = 25
+REGIMES = ("source only", "unlabeled", "25 labels")
+
+
+def fit(task, regime, labeled=slice(LABELS), **settings):
+    shown = {"X_target": task.shown} if regime != "source only" else {}
+    if regime == "25 labels":
+        shown |= {"X_labeled": task.shown[labeled], "y_labeled": task.shown_labels[labeled]}
+    return dshift.ShiftClassifier(**settings).fit(task.X, task.y, **shown)
+
+
+def accuracy(model, task):
+    return 100 * model.score(task.test, task.test_labels)
+
+
+def honesty(data, pair, seed):
+    task, row = pairs.split(data, pair, seed), {}
+    with tempfile.TemporaryDirectory() as run:
+        unlabeled = dshift.select(task.X, task.y, target=task.shown, out=run)
+        asked, missed = unlabeled.ask(LABELS), np.mean(unlabeled.predict(task.test) != task.test_labels)
+    model = fit(task, "25 labels")
+    row["random labels"], row["asked labels"] = accuracy(model, task), accuracy(fit(task, "25 labels", asked), task)
+    for name, result, truth in (("labels", model.result_, 1 - row["random labels"] / 100), ("none", unlabeled.result, missed)):
+        error = result["target_error"]
+        row[f"{name}: interval covers"] = 100 * (error["low"] <= truth <= error["high"])
+        row[f"{name}: interval width"] = 100 * (error["high"] - error["low"])
+        row[f"{name}: mean absolute error"] = 100 * abs(error["estimate"] - truth)
+        row[f"{name}: bias"] = 100 * (error["estimate"] - truth)
+    return row
+
+
+def without(word):
+    return patch.multiple(automatic, **{name: [r for r in getattr(automatic, name) if not word(" ".join(r))] for name in ("NARROW", "WIDE")})
+
+
+ABLATIONS = {
+    "everything": contextlib.nullcontext,
+    "no committee": lambda: patch("dshift.selection.committee.AUTOMATIC_COMMITTEE", 1),
+    "no column search": lambda: patch("dshift.pipeline.selecting.LEAST_SEARCHED_ROWS", np.inf),
+    "no per-domain scaling": lambda: without(lambda name: "per-domain" in name),
+    "no CORAL": lambda: without(lambda name: "coral" in name),
+    "no Hellinger views": lambda: without(lambda name: "hellinger" in name),
+    "no compressed views": lambda: without(lambda name: "compressed" in name),
+    "no logits": lambda: without(lambda name: "logits" in name),
+    "no LDA": lambda: without(lambda name: name.endswith(" lda")),
+    "no shift-LDA": lambda: without(lambda name: "shift-lda" in name),
+    "no self-training": lambda: without(lambda name: "self-trained" in name),
+    "no agreement or coverage": lambda: patch("dshift.selection.committee.contraction_scores", lambda found, *_: np.zeros(len(found))),
+    "no voting labels": lambda: patch("dshift.selection.committee.LABEL_SHARES", (0.0,)),
+}
+
+
+def remembered(function, key):
+    """A candidate's evidence, like the column search, is the same in every ablation."""
+    answers = {}
+
+    def call(*args):
+        if key(*args) not in answers:
+            answers[key(*args)] = function(*args)
+        return answers[key(*args)]
+
+    return call
+
+
+def ablation(data, pair, seed):
+    task, row = pairs.split(data, pair, seed), {}
+    for regime in REGIMES:
+        with (
+            patch.object(auto_rule, "weigh", remembered(auto_rule.weigh, lambda recipe, *_: recipe.name)),
+            patch("dshift.pipeline.selecting.search_columns", remembered(search_columns, lambda *_: None)),
+            patch("dshift.pipeline.selecting.describe", lambda *_: {"leaks": {}}),
+        ):
+            for name, change in ABLATIONS.items():
+                with change():
+                    row[name, regime] = accuracy(fit(task, regime), task)
+    return row
+
+
+def unlisted(data, pair, seed):
+    task = pairs.split(data, pair, seed)
+    peer = make_pipeline(StandardScaler(), LogisticRegression(max_iter=500))
+    row = {"logistic regression": accuracy(peer.fit(task.X, task.y), task)}
+    weights = np.r_[np.ones(len(task.y)), np.full(LABELS, len(task.y) / 5 / LABELS)]
+    peer.fit(np.r_[task.X, task.shown[:LABELS]], np.r_[task.y, task.shown_labels[:LABELS]], logisticregression__sample_weight=weights)
+    return row | {"pooled logistic regression": accuracy(peer, task)} | {r: accuracy(fit(task, r), task) for r in REGIMES}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("part", choices=["honesty", "ablation", "unlisted"])
+    parser.add_argument("--seeds", type=int, default=1)
+    args = parser.parse_args()
+    chosen = (pairs.unlisted if args.part == "unlisted" else pairs.listed)(args.data)
+    cases = [(pair, seed) for pair in chosen for seed in range(args.seeds)]
+    with ProcessPoolExecutor() as pool:
+        rows = list(pool.map(partial(globals()[args.part], args.data), *zip(*cases, strict=True)))
+    table = pd.DataFrame(rows, [pair[0] for pair, _ in cases])
+    print(f"{len(cases)} cases")
+    if args.part != "ablation":
+        print(table.groupby(level=0).mean().T.assign(mean=table.mean()).round(1).to_string())
+        return
+    table.columns = pd.MultiIndex.from_tuples(table.columns)
+    print(table.mean().unstack().loc[list(ABLATIONS), list(REGIMES)].round(1).to_string())
+    change = table.T.groupby(level=0, sort=False).mean().T
+    change = change.sub(change["everything"], axis=0)
+    left_out = pd.DataFrame({family: change.drop(family).mean() for family in set(change.index)})
+    print("\nMean change over the regimes, with each family left out in turn:")
+    print(left_out.agg(["min", "max"], axis=1).round(2).to_string())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+from dshift.jobs import Job
+from tests.helpers import ROOT, dshift
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES[1:] if BLOCK.search(page.read_text())], ids=lambda p: p.name)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, code in BLOCK.findall(page.read_text()):
+        if language == "python":
+            exec(code, names)
+        elif language == "toml":
+            Job.model_validate(tomllib.loads(code))
+        else:
+            for line in code.splitlines():
+                dshift(*shlex.split(line)[1:])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_ci_calls_the_readmes_test_command():
+    command = re.search(r"^python3 .*pytest", PAGES[0].read_text(), re.MULTILINE)[0]
+    assert command in (ROOT / ".ci" / "run").read_text()
+
+
+def test_the_theorems_are_drawn(tmp_path):
+    argv = [sys.executable, ROOT / "benchmarks" / "theorems.py", "--seeds", "1", "--out", tmp_path / "figure.png"]
+    printed = subprocess.run(argv, capture_output=True, text=True, check=True).stdout
+    assert "needs-unlabeled 1/1" in printed and "needs-labels 1/1" in printed and (tmp_path / "figure.png").exists()
