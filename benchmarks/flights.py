@@ -67,9 +67,8 @@ def search(data, scratch):
         seconds, results[name] = select(data, scratch / name, "--candidates", "subsets:3", *words)
         print(f"{name}: {seconds:.1f} s, {theirs / seconds:.0f}x, {results[name]['selected']['name']}", flush=True)
     scores = {candidate["name"]: candidate["score"] for candidate in results["exhaustive"]["candidates"]}
-    print(
-        f"the raced pick is {100 * (max(scores.values()) - scores[results['raced']['selected']['name']]):.2f} points behind"
-    )
+    behind = max(scores.values()) - scores[results["raced"]["selected"]["name"]]
+    print(f"the raced pick is {100 * behind:.2f} points behind")
 
 
 def main():

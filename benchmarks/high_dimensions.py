@@ -45,7 +45,9 @@ def compare(width, rows, queries, engine):
     exact, truth = timed(lambda: index_of(X, y, 2).vote(checked, K).winner)
     seconds, (audit, found) = timed(ours, engine or choose_engine(rows, width, queries), X, y, Q)
     agreement = np.mean(found[-CHECKED:] == truth)
-    print(f"K={width}: dshift ({audit.engine}) {seconds:.1f} s at agreement {agreement:.4f}; exact {exact * scale:.0f} s")
+    print(
+        f"K={width}: dshift ({audit.engine}) {seconds:.1f} s at agreement {agreement:.4f}; exact {exact * scale:.0f} s"
+    )
     if engine:
         return
     peers = {

@@ -42,7 +42,10 @@ def honesty(data, pair, seed):
         asked, missed = unlabeled.ask(LABELS), np.mean(unlabeled.predict(task.test) != task.test_labels)
     model = fit(task, "25 labels")
     row["random labels"], row["asked labels"] = accuracy(model, task), accuracy(fit(task, "25 labels", asked), task)
-    for name, result, truth in (("labels", model.result_, 1 - row["random labels"] / 100), ("none", unlabeled.result, missed)):
+    for name, result, truth in (
+        ("labels", model.result_, 1 - row["random labels"] / 100),
+        ("none", unlabeled.result, missed),
+    ):
         error = result["target_error"]
         row[f"{name}: interval covers"] = 100 * (error["low"] <= truth <= error["high"])
         row[f"{name}: interval width"] = 100 * (error["high"] - error["low"])
@@ -52,7 +55,10 @@ def honesty(data, pair, seed):
 
 
 def without(word):
-    return patch.multiple(automatic, **{name: [r for r in getattr(automatic, name) if not word(" ".join(r))] for name in ("NARROW", "WIDE")})
+    return patch.multiple(
+        automatic,
+        **{name: [r for r in getattr(automatic, name) if not word(" ".join(r))] for name in ("NARROW", "WIDE")},
+    )
 
 
 ABLATIONS = {
@@ -67,7 +73,9 @@ ABLATIONS = {
     "no LDA": lambda: without(lambda name: name.endswith(" lda")),
     "no shift-LDA": lambda: without(lambda name: "shift-lda" in name),
     "no self-training": lambda: without(lambda name: "self-trained" in name),
-    "no agreement or coverage": lambda: patch("dshift.selection.committee.contraction_scores", lambda found, *_: np.zeros(len(found))),
+    "no agreement or coverage": lambda: patch(
+        "dshift.selection.committee.contraction_scores", lambda found, *_: np.zeros(len(found))
+    ),
     "no voting labels": lambda: patch("dshift.selection.committee.LABEL_SHARES", (0.0,)),
 }
 
@@ -103,8 +111,14 @@ def unlisted(data, pair, seed):
     peer = make_pipeline(StandardScaler(), LogisticRegression(max_iter=500))
     row = {"logistic regression": accuracy(peer.fit(task.X, task.y), task)}
     weights = np.r_[np.ones(len(task.y)), np.full(LABELS, len(task.y) / 5 / LABELS)]
-    peer.fit(np.r_[task.X, task.shown[:LABELS]], np.r_[task.y, task.shown_labels[:LABELS]], logisticregression__sample_weight=weights)
-    return row | {"pooled logistic regression": accuracy(peer, task)} | {r: accuracy(fit(task, r), task) for r in REGIMES}
+    peer.fit(
+        np.r_[task.X, task.shown[:LABELS]],
+        np.r_[task.y, task.shown_labels[:LABELS]],
+        logisticregression__sample_weight=weights,
+    )
+    return (
+        row | {"pooled logistic regression": accuracy(peer, task)} | {r: accuracy(fit(task, r), task) for r in REGIMES}
+    )
 
 
 def main():

@@ -56,7 +56,10 @@ def known_ratio():
         seconds, weights = timed(weigh, X, y, target[0])
         weights = weights / weights.mean()
         closed = (LogisticRegression().fit(X, y, sample_weight=weights).score(*test) - plain) / (best - plain)
-        print(f"{name}: mean weight error {np.abs(weights - truth).mean():.3f}, {seconds:.2f} s, {closed:.0%} of the gap closed")
+        print(
+            f"{name}: mean weight error {np.abs(weights - truth).mean():.3f}, {seconds:.2f} s, {closed:.0%} of "
+            "the gap closed"
+        )
 
 
 def real_pairs(data):
@@ -71,7 +74,10 @@ def real_pairs(data):
         except ValueError as error:
             row["note"] = str(error)[:25]
             continue
-        row |= {"reweighted": 100 * model.score(test, task.test_labels), "unsupported": model.result_["unsupported_mass"]}
+        row |= {
+            "reweighted": 100 * model.score(test, task.test_labels),
+            "unsupported": model.result_["unsupported_mass"],
+        }
     table = pd.DataFrame.from_dict(rows, orient="index")
     print(table.round(2).to_string())
     done = table.dropna(subset="reweighted")

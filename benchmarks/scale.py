@@ -61,10 +61,10 @@ def workers(scratch):
         "columns:c2,c3,c4,c5",
     )
     watched(command("select", *words, "--k", 201, "--out", scratch / "four"))
-    target = planted(scratch / "target", 4 * 10**6, 6, shift=0.5)
+    target = planted(scratch / "target", 3 * 10**6, 6, shift=0.5)
     predict = ("predict", scratch / "four", target, "--out", scratch / "p.parquet", "--workers")
     one, two = (watched(command(*predict, count))[0] for count in (1, 2))
-    print(f"predict 4M rows: {one:.1f} s on one worker, {two:.1f} s on two, {one / two:.2f}x")
+    print(f"predict 3M rows: {one:.1f} s on one worker, {two:.1f} s on two, {one / two:.2f}x")
 
 
 def resume(scratch):
@@ -79,7 +79,8 @@ def resume(scratch):
         json.loads((scratch / run / "result.json").read_text())["candidates"] for run in ("whole", "killed")
     )
     print(
-        f"whole {whole:.1f} s; rerun after a kill at 60%: {rerun:.1f} s, {rerun / whole:.0%}; the same: {first == second}"
+        f"whole {whole:.1f} s; rerun after a kill at 60%: {rerun:.1f} s, {rerun / whole:.0%}; the same: "
+        f"{first == second}"
     )
 
 

@@ -38,7 +38,9 @@ def convergence(seeds):
         return 1 - model.score(T[1000:], t[1000:])
 
     sizes = (20, 50, 150, 500, 2000, 8000)
-    curves = {title: [np.mean([risk(n, s, *how) for s in range(seeds)]) for n in sizes] for title, how in regimes.items()}
+    curves = {
+        title: [np.mean([risk(n, s, *how) for s in range(seeds)]) for n in sizes] for title, how in regimes.items()
+    }
     return pd.DataFrame(curves | {"Bayes risk": NOISE}, pd.Index(sizes, name="source rows"))
 
 
@@ -76,7 +78,11 @@ def labels_needed(seeds):
 
     sizes = (4, 8, 16, 32, 128, 512, 2048)
     names = ["Algorithm 1", "1-NN on the target alone", "the same, told the right columns"]
-    return pd.DataFrame([np.mean([errors(m, s) for s in range(seeds)], axis=0) for m in sizes], pd.Index(sizes, name="target labels"), names)
+    return pd.DataFrame(
+        [np.mean([errors(m, s) for s in range(seeds)], axis=0) for m in sizes],
+        pd.Index(sizes, name="target labels"),
+        names,
+    )
 
 
 def sampling_cost(seeds):
@@ -101,7 +107,10 @@ def left_right(seeds, points=1000):
         return 1 - model.score(target[:, None], side[target])
 
     sizes = np.array([30, 100, 300, 1000, 3000, 6000])
-    curves = {name: [np.mean([error(n, s, flag) for s in range(seeds)]) for n in sizes] for name, flag in (("no shift", False), ("w = 2", True))}
+    curves = {
+        name: [np.mean([error(n, s, flag) for s in range(seeds)]) for n in sizes]
+        for name, flag in (("no shift", False), ("w = 2", True))
+    }
     curves["½(1 − 1/n)ᵏ"] = (1 - 1 / points) ** sizes / 2
     return pd.DataFrame(curves, pd.Index(sizes, name=f"source rows k, of n = {points} points"))
 
@@ -125,7 +134,9 @@ def main():
         if experiment is twins:
             table.plot.bar(ax=ax, stacked=True, rot=0)
         else:
-            table.plot(ax=ax, logx=True, logy=experiment is sampling_cost, style=["o-"] * (table.shape[1] - 1) + ["k--"])
+            table.plot(
+                ax=ax, logx=True, logy=experiment is sampling_cost, style=["o-"] * (table.shape[1] - 1) + ["k--"]
+            )
         ax.set(title=title, ylabel=measure)
     axes.flat[-1].remove()
     figure.savefig(args.out, dpi=80)

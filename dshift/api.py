@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dshift.errors import InputError
+from dshift.errors import InputError, as_names
 from dshift.io import model_file
 from dshift.io.csv_layout import csv_options
 from dshift.io.inputs import GIVEN_LABELS, open_table
@@ -19,6 +19,8 @@ from dshift.report.page import render
 
 def _labeled(source: Any, label: Any) -> tuple[Any, str | None]:
     """The source with its labels, and the name of their column."""
+    if isinstance(label, int):
+        label = f"column{label}"
     if label is not None and not isinstance(label, str):
         return (source, label), GIVEN_LABELS
     return source, GIVEN_LABELS if isinstance(source, tuple) else label
@@ -141,7 +143,7 @@ def reweight(
     """
     source, label = _labeled(source, label)
     settings, reading, under = (
-        Settings(label, ignore=tuple(ignore), categorical=tuple(categorical), seed=seed),
+        Settings(label, ignore=as_names(ignore), categorical=as_names(categorical), seed=seed),
         csv_options(csv),
         None,
     )
@@ -150,6 +152,7 @@ def reweight(
         fingerprint = finished_selection(folder)["fingerprint"]
         under = fingerprint, model_file.load_model(folder.model(fingerprint))
     tables = open_table(source, "source", reading, label), open_table(target, "target", reading)
-    columns = [discrete] if isinstance(discrete, str) else list(discrete)
     options = ClusterOptions(workers, memory_limit, scheduler)
-    return reweight_run.reweight(*tables, settings, columns, under, RunFolder(Location.of(out)), options, overwrite)
+    return reweight_run.reweight(
+        *tables, settings, as_names(discrete), under, RunFolder(Location.of(out)), options, overwrite
+    )

@@ -79,7 +79,7 @@ def target_labels(dimension: float, source_rows: int, epsilon: float, delta: flo
     """Labels with which Algorithm 1 comes within ε of the Bayes risk ([BRC] Theorem 7), up to an unknown constant."""
     _check(0, math.inf, dimension=dimension, constant=constant)
     _check(1, math.inf, source_rows=source_rows)
-    _check(0, 1, ends=False, epsilon=epsilon, delta=delta)
+    _check(1e-12, 1, ends=False, epsilon=epsilon, delta=delta)
     return _rows(
         "target labels (Theorem 7)",
         constant * (dimension * math.log(source_rows + dimension) + math.log(1 / delta)) / epsilon**2,
@@ -92,7 +92,7 @@ def target_labels(dimension: float, source_rows: int, epsilon: float, delta: flo
 def target_labels_finite(candidates: int, epsilon: float, delta: float) -> Bound:
     """Labels with which Algorithm 1 comes within ε of the best candidate, by Hoeffding and a union bound."""
     _check(1, math.inf, candidates=candidates)
-    _check(0, 1, ends=False, epsilon=epsilon, delta=delta)
+    _check(1e-12, 1, ends=False, epsilon=epsilon, delta=delta)
     return _rows(
         "target labels (finite Φ)",
         2 * math.log(2 * candidates / delta) / epsilon**2,
@@ -132,10 +132,10 @@ def discrepancy(source_errors: Sequence[float], target_errors: Sequence[float]) 
 def estimation_rows(cells: int, weight_ratio: float, epsilon: float, delta: float) -> Bound:
     """m₁: rows of each domain after which accepted rows are within ε of the target ([PGL] Lemma 1)."""
     _check(1, math.inf, cells=cells, weight_ratio=weight_ratio)
-    _check(0, 1, ends=False, epsilon=epsilon, delta=delta)
+    _check(1e-12, 1, ends=False, epsilon=epsilon, delta=delta)
     return _rows(
         "m₁, rows to estimate the ratio",
-        math.log(4 * cells / delta) * 2**11 * cells * weight_ratio**2 / epsilon**3,
+        math.log(4 * cells / delta) * 2**11 * cells * weight_ratio * weight_ratio / epsilon**3,
         "2¹¹·n·w²·ln(4n/δ) / ε³",
         "n cells, and p_target ≤ w·p_source. A worst case: real needs are far smaller",
     )
@@ -149,7 +149,7 @@ def rejection_rows(accepted_rows: int, weight_ratio: float, delta: float) -> Bou
     chernoff = weight_ratio * (accepted_rows + tail + math.sqrt(tail**2 + 2 * accepted_rows * tail))
     return _rows(
         "m₂, rows to sample from",
-        accepted_rows * weight_ratio**2 * tail,
+        accepted_rows * weight_ratio * weight_ratio * tail,
         "m′·w²·ln(4/δ)",
         f"p_target ≤ w·p_source. Rows are accepted at the rate 1/w, not 1/w², so {chernoff:,.0f} suffice",
     )
@@ -158,10 +158,11 @@ def rejection_rows(accepted_rows: int, weight_ratio: float, delta: float) -> Bou
 def chebyshev_support(deviation: float, epsilon: float) -> Bound:
     """The width of a range about the mean that holds all but ε/2 of a distribution ([PGL] section 4.1)."""
     _check(0, math.inf, deviation=deviation)
-    _check(0, 1, ends=False, epsilon=epsilon)
+    _check(1e-12, 1, ends=False, epsilon=epsilon)
     return _rows(
         "n, cells that matter",
         2 * deviation * math.sqrt(2 / epsilon),
         "2s·√(2/ε)",
-        "whole-number values with deviation at most s. It is for one domain: two with different means need twice as many",
+        "whole-number values with deviation at most s. It is for one domain: two with different means need twice "
+        "as many",
     )

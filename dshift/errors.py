@@ -41,3 +41,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     known = list(known)
     close = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"It has {listing(known)}."
+
+
+def as_names(given: str | Iterable[str] | None) -> tuple[str, ...]:
+    """One name is not a list of its letters."""
+    return (given,) if isinstance(given, str) else tuple(() if given is None else given)

@@ -47,6 +47,13 @@ def _is_frame(rows: Any) -> bool:
     return hasattr(rows, "columns") and all(isinstance(name, str) for name in rows.columns)
 
 
+def _eager(rows: Any) -> Any:
+    """What scikit-learn's own checks can measure."""
+    if hasattr(rows, "column_names"):  # an Arrow table
+        return rows.to_pandas()
+    return rows.collect() if hasattr(rows, "collect") else rows
+
+
 def _labels(y: Any) -> Array:
     """With None for each missing one."""
     import pandas as pd
@@ -56,12 +63,16 @@ def _labels(y: Any) -> Array:
     y = column_or_1d(y, warn=True)
     missing = pd.isna(y)
     check_classification_targets(np.array(y[~missing].tolist()) if y.dtype == object else y[~missing])
-    return np.where(missing, None, y) if y.dtype == object else y
+    if y.dtype == object:
+        y = y.copy()
+        y[missing] = None
+    return y
 
 
 class _ShiftEstimator(BaseEstimator):
     def _rows(self, rows: Any, reset: bool = False) -> Any:
         """Frames keep their types and are matched by name; arrays are matched by position."""
+        rows = _eager(rows)
         if not _is_frame(rows) or not (reset or hasattr(self, "feature_names_in_")):
             numbers = validate_data(self, rows, reset=reset, **_NUMBERS)
             if not hasattr(self, "feature_names_in_"):
@@ -126,7 +137,9 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, _ShiftEstimator):
             self._model = Model(run.location.url)
             self._model._detach()
         self.result_ = self._model.result
-        self.classes_ = self._model.classes.astype(y.dtype if y.dtype.kind != "U" else str)
+        classes = self._model.classes
+        narrowed = classes.astype(str if y.dtype.kind == "U" else y.dtype)
+        self.classes_ = narrowed if np.array_equal(narrowed, classes) else classes  # the target may add a class
         return self
 
     def predict(self, X: Any) -> Array:
@@ -188,14 +201,16 @@ class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, _ShiftEstimator)
         weighable = has_fit_parameter(self.estimator, "sample_weight")
         if self.method not in ("auto", "rejection", "weights") or (self.method == "weights" and not weighable):
             raise InputError(
-                f"method must be 'auto', 'rejection' or, if the estimator's fit takes sample_weight, 'weights'; not {self.method!r}."
+                "method must be 'auto', 'rejection' or, if the estimator's fit takes sample_weight, 'weights'; "
+                f"not {self.method!r}."
             )
         rows, y = self._rows(X, reset=True), _labels(y)
         check_consistent_length(rows, y)
         self.weights_, self.accepted_, self.result_ = np.ones(len(y)), np.ones(len(y), bool), None
         if X_target is not None:
             source, target = open_table((rows, y), "source"), open_table(self._rows(X_target), "target")
-            discrete = [name if isinstance(name, str) else list(source.types)[name] for name in self.discrete or ()]
+            names = dict(enumerate(list(source.types)[:-1]))
+            discrete = [names.get(name, str(name)) for name in np.array(self.discrete or (), object).ravel()]
             settings = Settings(GIVEN_LABELS, seed=_seed(self.random_state))
             with _run_in_memory() as run:
                 self.result_ = reweight_run.reweight(source, target, settings, discrete, None, run, _IN_PROCESS, False)
@@ -210,20 +225,22 @@ class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, _ShiftEstimator)
         self.classes_ = self.estimator_.classes_
         return self
 
-    def _fitted(self) -> Any:
+    def _call(self, method: str, X: Any) -> Array:
         check_is_fitted(self)
-        return self.estimator_
+        names = list(getattr(self, "feature_names_in_", ()))
+        by_name = names and _is_frame(X) and set(names) <= set(X.columns)
+        return getattr(self.estimator_, method)(X[names] if by_name else X)
 
     def predict(self, X: Any) -> Array:
-        return self._fitted().predict(X)
+        return self._call("predict", X)
 
     @_wrapped_has("predict_proba")
     def predict_proba(self, X: Any) -> Array:
-        return self._fitted().predict_proba(X)
+        return self._call("predict_proba", X)
 
     @_wrapped_has("decision_function")
     def decision_function(self, X: Any) -> Array:
-        return self._fitted().decision_function(X)
+        return self._call("decision_function", X)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

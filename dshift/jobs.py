@@ -34,7 +34,7 @@ Verdict = Literal[
     "needs-labels",
     "no-candidate-fits",
 ]
-PLACEHOLDER = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}|\{date([-+]\d+)?(?::([^}]+))?\}")
+PLACEHOLDER = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}|\{date([-+]\d{1,4})?(?::([^}]+))?\}")
 
 
 class Section(BaseModel):
@@ -79,12 +79,12 @@ class Predict(Section):
 
 class Gates(Section):
     verdict: list[Verdict] | None = None
-    max_unsupported: float | None = Field(None, ge=0, le=1)
-    max_error: float | None = Field(None, ge=0, le=1)
+    max_unsupported: float | None = Field(default=None, ge=0, le=1)
+    max_error: float | None = Field(default=None, ge=0, le=1)
 
 
 class Slurm(Section):
-    cores: int = Field(1, ge=1)
+    cores: int = Field(default=1, ge=1)
     memory: str = "4GiB"
     walltime: str = "01:00:00"
     queue: str | None = None
@@ -106,7 +106,7 @@ class Cluster(Section):
     workers: int | None = None
     memory_limit: str | None = None
     scheduler: str | None = None
-    timeout: float | None = Field(None, gt=0)
+    timeout: float | None = Field(default=None, gt=0)
     host: str = "127.0.0.1"
     slurm: Slurm | None = None
     tls: Tls | None = None
@@ -124,7 +124,7 @@ class Csv(Section):
     thousands: str | None = None
     encoding: str = "utf-8"
     header: bool | None = None
-    skip_rows: int | None = Field(None, ge=0)
+    skip_rows: int | None = Field(default=None, ge=0)
     missing: list[str] = []
 
 
@@ -257,6 +257,7 @@ def breached(gates: Gates, result: dict[str, Any], receipt: dict[str, Any] | Non
         breaches.append(f"the estimated error {error:.3f} is over gates.max_error = {gates.max_error:g}")
     if receipt and gates.max_unsupported is not None and receipt["unsupported_share"] > gates.max_unsupported:
         breaches.append(
-            f"the unsupported share {receipt['unsupported_share']:.3f} is over gates.max_unsupported = {gates.max_unsupported:g}"
+            f"the unsupported share {receipt['unsupported_share']:.3f} is over gates.max_unsupported = "
+            f"{gates.max_unsupported:g}"
         )
     return breaches

@@ -113,7 +113,7 @@ class Model:
         memory_limit: str | int | None = None,
         scheduler: str | None = None,
     ) -> dict[str, Any]:
-        """`dshift predict`: label any number of rows on a cluster. Returns the count, the unsupported share and warnings."""
+        """`dshift predict`: label any number of rows on a cluster. Returns a summary, with any warnings."""
         options = ClusterOptions(workers, memory_limit, scheduler)
         return predicting.predict(self._folder, self._open(data, csv), Location.of(out), keep, options)
 

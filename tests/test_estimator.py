@@ -45,7 +45,7 @@ def test_it_survives_pickling(model):
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict_proba(target), model.predict_proba(target))
 
 
-@pytest.mark.parametrize("values", [("no", "yes"), (False, True), (-1, 1), (2.0, 7.0), ("None", "é")])
+@pytest.mark.parametrize("values", [("no", "yes"), (False, True), (-1, 1), (2.0, 7.0), ("None", "é"), ("NA", " a")])
 def test_labels_come_back_as_given(values):
     source = blobs(200)
     y = np.array(values)[(source.label == 0).astype(int)]

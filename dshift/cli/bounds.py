@@ -15,7 +15,7 @@ def _from_run(run: str) -> tuple[dict[str, Any], list[b.Bound]]:
     result = RunFolder(Location.of(run)).result()
     if result is None:
         raise InputError(f"{run} holds no finished run. Give a folder that select or reweight wrote.")
-    known, measured = {}, []
+    known, measured = dict[str, Any](), []
     if weighting := (result if result["kind"] == "reweight" else result["weighting"]):
         covered = weighting["unsupported_mass"] <= 0.02
         known |= {

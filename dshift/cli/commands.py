@@ -1,7 +1,7 @@
 """The commands that work on users' data. Each imports what it needs late, so that `--help` is quick."""
 
 import datetime
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -59,7 +59,8 @@ def select(
         list[str] | None,
         Option(
             metavar="SPEC",
-            help="`auto` (the default), `subsets:K`, `columns:a,b`, `linear:K`, `embedding:NAME` or `python:module:attribute`.",
+            help="`auto` (the default), `subsets:K`, `columns:a,b`, `linear:K`, `embedding:NAME` or "
+            "`python:module:attribute`.",
         ),
     ] = None,
     rule: Annotated[str, Option(help="auto, source-margin, contraction or target-risk.")] = "auto",
@@ -94,7 +95,10 @@ def select(
     given = dict(locals())
     start_log(log_format)
     names = ("rule", "k", "engine", "ignore", "categorical", "scale", "committee", "exhaustive", "reweight", "seed")
-    settings = {name: given[name] for name in names} | {"candidates": candidates or "auto", "csv": o.csv_of(given)}
+    settings: dict[str, Any] = {name: given[name] for name in names} | {
+        "candidates": candidates or "auto",
+        "csv": o.csv_of(given),
+    }
     if dry_run:
         from dshift.api import request_of
         from dshift.pipeline.cluster_options import ClusterOptions
@@ -187,7 +191,7 @@ def reweight(
     """Weight and sample the source so that it looks like the target."""
     given = dict(locals())
     start_log(log_format)
-    lists = {name: given[name] or () for name in ("discrete", "ignore", "categorical")}
+    lists: dict[str, Any] = {name: given[name] or () for name in ("discrete", "ignore", "categorical")}
     result = dshift.reweight(
         source,
         target,

@@ -68,7 +68,8 @@ def plan(found: "Plan") -> None:
     say(f"Source rows in each round, at most: {', '.join(f'{rows:,}' for rows in found.rounds)}")
     say(f"Tasks, at most: about {found.tasks:,}")
     say(
-        f"Projected memory of each worker: {found.projected_memory / mib:,.0f} MiB of {found.memory_limit / mib:,.0f} MiB"
+        f"Projected memory of each worker: {found.projected_memory / mib:,.0f} MiB of "
+        f"{found.memory_limit / mib:,.0f} MiB"
     )
     say(f"Shards of the largest index: {found.shards}")
 
@@ -88,7 +89,8 @@ def bounds(found: Sequence[Bound]) -> None:
     for bound in found:
         value = f"{bound.value:,.0f}" if 1000 <= bound.value < 1e9 else f"{bound.value:.4g}"
         say(
-            f"{bound.name}: {value}{'  (vacuous)' if bound.vacuous else ''}\n  {bound.formula}. Assumes {bound.assumes}."
+            f"{bound.name}: {value}{'  (vacuous)' if bound.vacuous else ''}\n  {bound.formula}. Assumes "
+            f"{bound.assumes}."
         )
 
 
@@ -99,5 +101,6 @@ def status(found: dict[str, Any]) -> None:
     for attempt in found["unfinished"]:
         state = f"failed ({attempt['error']})" if attempt["error"] else "unfinished (running, or killed)"
         say(
-            f"{state}: {attempt['stage']}, {attempt['done']} of {attempt['total']} tasks at {attempt['updated']}. Rerun it to resume."
+            f"{state}: {attempt['stage']}, {attempt['done']} of {attempt['total']} tasks at {attempt['updated']}. "
+            "Rerun it to resume."
         )

@@ -78,13 +78,18 @@ class Notation:
         """The column as floats, NaN where there is no number, and which cells held something else."""
         if is_number(column.type) or pa.types.is_null(column.type):
             return as_floats(column), np.zeros(len(column), bool)
-        text = self.cleaned(column.cast(pa.string()))
+        numbers, words = self._parse(self.cleaned(column.cast(pa.string())))
+        if own := [mark for mark in self.missing if mark not in MISSING]:  # -999 also marks -999.0
+            numbers = np.where(np.isin(numbers, self._parse(pa.array(own))[0]), np.nan, numbers)
+        return numbers, words
+
+    def _parse(self, text: pa.Array) -> tuple[Array, Array]:
         if self.thousands:
             text = pc.replace_substring(text, self.thousands, "")
         if self.decimal != ".":  # a point is then no part of a number
             text = pc.replace_substring(pc.replace_substring(text, ".", "!"), self.decimal, ".")
         try:
-            return as_floats(text), np.zeros(len(column), bool)
+            return as_floats(text), np.zeros(len(text), bool)
         except pa.ArrowInvalid:
             for word, digit in (("true", "1"), ("false", "0")):
                 text = pc.if_else(pc.equal(pc.utf8_lower(text), word), digit, text)

@@ -9,9 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import Array
-from dshift.io.cells import identity_of
+from dshift.io.cells import identity_of, is_number, is_text
 
 UNLABELED = -1
+
+
+def can_label(kind: pa.DataType) -> bool:
+    return is_text(kind) or (is_number(kind) and not pa.types.is_decimal(kind))
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,8 @@ class Classes:
         """With the values that are no class yet, if they are of the classes' own type."""
         kind = type(self.values[0])
         new = {value for value, code in zip(found, self.code_of(found), strict=True) if code == UNLABELED}
-        fitting = {kind(value) for value in new if kind is str or type(value) is kind or _round_trips(kind, str(value))}
+        fitting = {kind(value) for value in new if kind is str or type(value) is kind}
+        fitting |= {kind(text) for text in map(identity_of, new) if kind in (int, float) and _round_trips(int, text)}
         return Classes(tuple(sorted({*self.values, *fitting})))
 
     def encode(self, column: pa.Array) -> Array:

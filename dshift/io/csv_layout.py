@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from dshift.errors import InputError, suggestion
+from dshift.errors import InputError, as_names, suggestion
 from dshift.io.cells import MISSING, Notation
 from dshift.io.table import default_names, distinct_names
 
@@ -27,7 +27,7 @@ class CsvOptions:
     missing: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "missing", tuple(self.missing))
+        object.__setattr__(self, "missing", as_names(self.missing))
         if self.separator in ("tab", "\\t"):
             object.__setattr__(self, "separator", "\t")
         for name in ("separator", "decimal", "thousands"):

@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import IO
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ from dshift.errors import InputError
 from dshift.io.csv_layout import CsvOptions, layout_of
 from dshift.io.location import Location
 from dshift.io.parquet import ParquetTable
-from dshift.io.table import Batch, Table, rebatch
+from dshift.io.table import ASKED, Batch, Table, rebatch
 
 HEAD_LINES = 200
 BLOCK_BYTES = 2**22
@@ -28,6 +29,11 @@ class CsvTable(Table):
 
     def __init__(self, location: Location, options: CsvOptions) -> None:
         self.location, self.name, self._options = location, str(location), options
+        with self._opened() as content:
+            if ASKED.encode() in content.read(len(ASKED) + 4):  # `ask` wrote it, however the user's files are laid out
+                self._options = options = replace(
+                    options, separator=None, encoding="utf-8", header=True, skip_rows=None
+                )
         with self._opened() as content:
             text = io.TextIOWrapper(content, options.encoding)
             lines = [line.lstrip("\ufeff") for line in itertools.islice(text, HEAD_LINES + (options.skip_rows or 0))]

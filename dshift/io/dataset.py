@@ -104,7 +104,7 @@ def write_span(
         for name in parsed:
             blocks["X"][:, places[name]] = table.notation.numbers(batch.others[name])[0]
         for i, (name, kind) in enumerate(manifest.others.items()):
-            column = table.notation.cleaned(_stored(batch.others[name], kind))
+            column = table.exact_values(_stored(batch.others[name], kind))
             blank = pa.scalar("" if kind == "string" else 0).cast(column.type)
             blocks[f"columns/{i}"] = column.fill_null(blank).to_numpy(zero_copy_only=False)
             blocks[f"missing/{i}"] = column.is_null().to_numpy(zero_copy_only=False)

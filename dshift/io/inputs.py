@@ -29,9 +29,14 @@ def open_table(data: Any, role: str, csv: CsvOptions | None = None, label: str |
     data, labels = data if isinstance(data, tuple) else (data, None)
     if labels is not None and isinstance(data, str | os.PathLike):
         raise InputError(f"The labels of {data} must be one of its columns. Pass that column's name as `label`.")
-    return _from_memory(
-        data, None if labels is None else arrow_column(np.asarray(labels)), label or GIVEN_LABELS, f"the {role}"
-    )
+    return _from_memory(data, None if labels is None else _label_column(labels), label or GIVEN_LABELS, f"the {role}")
+
+
+def _label_column(labels: Any) -> Any:
+    labels = np.asarray(labels)
+    if labels.ndim == 0 or labels.size != len(labels):
+        raise InputError(f"The labels must be a column's name, or one value for each row; not of shape {labels.shape}.")
+    return arrow_column(labels.ravel())
 
 
 def _from_storage(location: Location, csv: CsvOptions) -> Table:
@@ -69,7 +74,9 @@ def _from_memory(data: Any, labels: Any, label: str, name: str) -> Table:
         if labels is not None and len(labels) != len(frame):
             raise InputError(f"{name} has {len(frame):,} rows but {len(labels):,} labels.")
         return FrameTable(frame if labels is None else frame.append_column(label, labels), name)
-    if hasattr(data, "tocsr"):
+    if isinstance(data, np.ma.MaskedArray):
+        data = np.ma.filled(data.astype(float), np.nan)
+    elif hasattr(data, "tocsr"):
         data = data.tocsr()
     elif hasattr(data, "compute_chunk_sizes") and np.isnan(data.shape).any():
         data = data.compute_chunk_sizes()

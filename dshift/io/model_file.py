@@ -32,7 +32,7 @@ class SavedModel:
 
     @property
     def files(self) -> list[str]:
-        return [name for names in (*self.rows, self.engines) for name in names if name]
+        return [*(name for names in self.rows for name in names), *filter(None, self.engines)]
 
 
 # The names and fields of these classes are the stored format: a change to any needs a new FORMAT.

@@ -74,6 +74,7 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
 
 def _write_zarr(out: Location, schema: pa.Schema, tables: Iterable[pa.Table], rows: int) -> None:
     import zarr
+    import zarr.codecs
 
     if odd := [name for name in schema.names if "/" in name or name.startswith((".", "__"))]:
         raise InputError(f"zarr cannot name an array {odd[0]!r}. Write Parquet or CSV instead.")

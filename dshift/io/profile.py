@@ -14,6 +14,7 @@ from dshift.errors import InputError
 from dshift.io.cells import NUMBER_LIKE, is_text
 from dshift.io.table import Batch, Table, batch_rows
 
+LARGEST = 1e50  # so that no square or product of cells overflows
 MOST_VALUES = 1000  # of a category or a label
 
 
@@ -58,6 +59,7 @@ class Values:
     amounts: int = 0  # those of them that look like one
     example: str = ""  # the first such cell, and its row
     example_row: int = 0
+    padded: bool = False  # whether some cell has leading zeros, as codes do
 
     def __add__(self, other: "Values") -> "Values":
         counts = None
@@ -66,7 +68,9 @@ class Values:
         first = self if self.words else other
         sums = (self.words + other.words, self.amounts + other.amounts)
         kept = counts if len(counts or ()) <= MOST_VALUES else None
-        return Values(self.filled + other.filled, kept, *sums, first.example, first.example_row)
+        return Values(
+            self.filled + other.filled, kept, *sums, first.example, first.example_row, self.padded or other.padded
+        )
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ def profile_span(
     def of(batch: Batch) -> Profile:
         matrix, values, kept = batch.numbers, {}, np.ones(len(batch), bool)
         if label:
-            labels = table.notation.cleaned(batch.others[label])
+            labels = table.exact_values(batch.others[label])
             values[label], kept = _values(labels), labels.is_valid().to_numpy(zero_copy_only=False)
         if texts:
             matrix = np.empty((len(batch), len(columns)), order="F")
@@ -106,7 +110,7 @@ def profile_span(
             values[name] = _values(
                 column.filter(kept), column.filter(words & kept), batch.start + int((words & kept).argmax())
             )
-        refuse_infinities(matrix, columns, table.name, batch.start)
+        refuse_huge(matrix, columns, table.name, batch.start)
         return Profile(int(kept.sum()), Moments.of(matrix if kept.all() else matrix[kept]), values)
 
     batches = table.batches(*span, batch_rows(len(columns)), numbers, [*texts, *([label] if label else [])])
@@ -124,15 +128,19 @@ def _values(column: pa.Array, words: pa.Array | None = None, first_word: int = 0
     ):
         counts = dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True))
     if words is None or not len(words):
-        return Values(len(filled), counts)
+        padded = (
+            words is not None and is_text(column.type) and pc.any(pc.match_substring_regex(filled, r"^0\d")).as_py()
+        )
+        return Values(len(filled), counts, padded=bool(padded))
     amounts = pc.sum(pc.match_substring_regex(words, NUMBER_LIKE)).as_py()
     return Values(len(filled), counts, len(words), amounts, words[0].as_py(), first_word)
 
 
-def refuse_infinities(numbers: Array, names: Sequence[str], table: str, start: int) -> None:
-    if np.isinf(numbers).any():
-        row, column = np.argwhere(np.isinf(numbers))[0]
+def refuse_huge(numbers: Array, names: Sequence[str], table: str, start: int) -> None:
+    if (huge := np.abs(numbers) > LARGEST).any():
+        row, column = np.argwhere(huge)[0]
+        size = "infinite" if np.isinf(numbers[row, column]) else f"beyond ±{LARGEST:g}"
         raise InputError(
-            f"{table}: column {names[column]!r} is infinite in row {start + row + 1:,}. "
+            f"{table}: column {names[column]!r} is {size} in row {start + row + 1:,}. "
             "Replace the value, blank it so that it is imputed, or --ignore the column."
         )

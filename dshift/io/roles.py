@@ -7,16 +7,17 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from dshift.errors import InputError, listing
-from dshift.io.cells import identity_of
+from dshift.io.cells import identity_of, loosely
 from dshift.io.profile import MOST_VALUES, Profile, Values
 from dshift.io.schema import Feature, unreadable_number
 
 MOST_CATEGORIES = 50
 ID_NAME = re.compile(
-    r"(^|[\W_])(?i:id|uuid|key|index|number|date|timestamp)$|[a-z]I[Dd]$|^Unnamed: \d+$|^__index_level_"
+    r"(^|[\W_])(?i:id|uuid|key|number|date|timestamp)$|[a-z]I[Dd]$|^index$|^Unnamed: \d+$|^__index_level_"
 )
 DATE = re.compile(
-    r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}([ T].*)?|\d{1,2}:\d\d.*|(\d{1,2} )?[A-Za-z]{3,9}\.?( \d{1,2},)? \d{4}"
+    r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}([ T].*)?"
+    r"|\d{1,2}:\d\d.*|(\d{1,2} )?[A-Za-z]{3,9}\.?( \d{1,2},)? \d{4}"
 )
 
 
@@ -36,12 +37,13 @@ def assign_roles(
                 notices.append(f"Column {name!r} is encoded by its {MOST_CATEGORIES} commonest categories.")
             if values.words < values.filled and name not in categorical:
                 notices.append(
-                    f"Column {name!r} is taken as categories, though {values.filled - values.words:,} of its cells are numbers."
+                    f"Column {name!r} is taken as categories, though {values.filled - values.words:,} of its "
+                    "cells are numbers."
                 )
         elif not count:
             aside[name] = "empty"
         elif name not in insisted and _is_id(name, count, moments.least[i], moments.most[i]):
-            aside[name] = "an id or a date"
+            aside[name] = "an id or a date, going by its name (rename it if it is neither)"
         else:
             features.append(
                 Feature(name, "number", (float(moments.mean[i]),), float(np.sqrt(moments.scatter[i] / count)))
@@ -81,8 +83,10 @@ def _unusable(table: str, name: str, values: Values, asked: bool) -> str | None:
 
 def _category(name: str, values: Values) -> Feature:
     counts: Counter[str] = Counter()
+    spellings = {loosely(str(value)) for value in values.counts or ()}
+    distinct = len(set(map(identity_of, spellings))) == len(spellings)  # else 1.1 and 1.10 are two codes
     for value, count in (values.counts or {}).items():
-        counts[identity_of(value)] += count
+        counts[identity_of(value) if distinct else loosely(str(value))] += count
     kept = sorted(sorted(counts, key=lambda value: (-counts[value], value))[:MOST_CATEGORIES])
     return Feature(name, "category", tuple(counts[value] / values.filled for value in kept), 1.0, tuple(kept))
 

@@ -61,7 +61,11 @@ class RunFolder:
 
     def commit_with(self, result: dict[str, Any], draft: Location, place: Location) -> None:
         """Commit with a file at a fixed place. The old result goes first, so that it never describes the new file."""
+        replaced = self.result()
         self.result_file.remove()
+        if replaced is not None and replaced["kind"] == "select":
+            self.model(replaced["fingerprint"]).remove()
+            (self.location / "report.html").remove()
         with place.writing() as path, draft.failing_to("read"):
             draft.fs.get_file(draft.url, str(path))
         self.result_file.write_json(result)

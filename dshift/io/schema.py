@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from dshift.arrays import Array
 from dshift.errors import InputError
-from dshift.io.cells import identity_of
-from dshift.io.profile import refuse_infinities
+from dshift.io.cells import identity_of, loosely
+from dshift.io.profile import LARGEST, refuse_huge
 from dshift.io.table import Batch, Table, batch_rows
 
 
@@ -48,6 +48,7 @@ class Encoded:
 @dataclass(frozen=True)
 class Schema:
     features: tuple[Feature, ...]
+    unnamed_widths: tuple[int, ...] = ()  # that a table may have, if the source's columns were known by position
 
     @cached_property
     def by_name(self) -> dict[str, Feature]:
@@ -80,7 +81,7 @@ class Schema:
         return self.width + 256 * sum(feature.kind == "text" for feature in self.features)
 
     def only(self, names: Sequence[str]) -> "Schema":
-        return Schema(tuple(self.by_name[name] for name in dict.fromkeys(names)))
+        return Schema(tuple(self.by_name[name] for name in dict.fromkeys(names)), self.unnamed_widths)
 
     def take(self, numbers: Array, texts: dict[str, Array], inputs: Sequence[str]) -> Array:
         """What a map with these inputs reads, out of rows encoded by this schema."""
@@ -91,6 +92,11 @@ class Schema:
 
     def spellings(self, table: Table) -> list[str]:
         """The table's own name for each feature."""
+        if self.unnamed_widths and table.unnamed_width not in (0, *self.unnamed_widths):
+            raise InputError(
+                f"{table.name} has {table.unnamed_width} unnamed columns, but the source has {self.unnamed_widths[0]}. "
+                "They are matched by position: give both tables the same columns, or name them."
+            )
         names = [table.require(f.name, "the source has it: add it, or select with --ignore") for f in self.features]
         for feature, name in zip(self.features, names, strict=True):
             width = table.embeddings.get(name)
@@ -112,8 +118,8 @@ class Schema:
                 encoded.numbers[:, places] = batch.numbers
             for name, feature in rest.items():
                 self._encode(table, name, feature, encoded)
-            if not np.isfinite(encoded.numbers).all():
-                refuse_infinities(encoded.numbers, names, table.name, batch.start)
+            if not (np.abs(encoded.numbers) <= LARGEST).all():
+                refuse_huge(encoded.numbers, names, table.name, batch.start)
                 missing = np.isnan(encoded.numbers)
                 np.copyto(encoded.numbers, self.mean, where=missing)
                 counts = missing.sum(axis=0)
@@ -136,7 +142,13 @@ class Schema:
             known = {category: i for i, category in enumerate(feature.categories)}
             unseen, missing = feature.width, feature.width + 1
             codes = np.array(
-                [*(known.get(identity_of(value), unseen) for value in cells.dictionary.to_pylist()), missing]
+                [
+                    *(
+                        known.get(loosely(str(value)), known.get(identity_of(value), unseen))
+                        for value in cells.dictionary.to_pylist()
+                    ),
+                    missing,
+                ]
             )
             codes = codes[cells.indices.fill_null(-1).to_numpy()]
             rows = np.vstack([np.eye(feature.width + 1, feature.width), np.full(feature.width, np.nan)])

@@ -1,6 +1,7 @@
 """The one interface to every kind of input."""
 
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,12 +11,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dshift.arrays import Array, spans
 from dshift.errors import InputError, listing, suggestion
-from dshift.io.cells import Notation, as_floats, is_number, loosely
+from dshift.io.cells import Notation, as_floats, is_number, is_text, loosely
 from dshift.io.location import Location
 
+ASKED = "dshift_row"  # the column that `ask` adds
 BATCH_CELLS = 2**21
 BATCH_ROWS = 2**16
 
@@ -78,6 +81,19 @@ class Table(ABC):
 
     def width(self, names: Iterable[str]) -> int:
         return sum(self.embeddings.get(name, 1) for name in names)
+
+    @cached_property
+    def unnamed_width(self) -> int:
+        """How many columns it has, if they are known by position alone; else zero."""
+        width = next(i for i in itertools.count() if f"column{i}" not in self.types)
+        return width if set(self.types) - set(default_names(width)) <= self.annotations else 0
+
+    def exact_values(self, column: pa.Array) -> pa.Array:
+        """For labels and ids, with missing cells null. Outside a CSV file, text such as "NA" means what it says."""
+        if self.typed or not is_text(column.type):
+            return self.notation.cleaned(column)
+        column = column.cast(pa.string())
+        return pc.if_else(pc.equal(column, ""), None, column)
 
     def holds_numbers(self, name: str) -> bool:
         return name in self.types and is_number(self.types[name])

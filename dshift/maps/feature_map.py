@@ -77,7 +77,7 @@ class FeatureMap:
         points = apply(self.source if domain == "source" else self.target, rows)
         if self.limits is not None:
             points = np.column_stack([points, _overshoot(rows, self.limits)])
-        return np.clip(points, -LARGEST_COORDINATE, LARGEST_COORDINATE).astype(np.float32)
+        return np.clip(np.nan_to_num(points), -LARGEST_COORDINATE, LARGEST_COORDINATE).astype(np.float32)
 
 
 def _overshoot(rows: Array, limits: Array) -> Array:

@@ -7,10 +7,10 @@ the few that pass. Numba's own vectoriser cannot produce such a mask.
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which numba supplies
 LANES = 32
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 

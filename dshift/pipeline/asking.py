@@ -11,8 +11,7 @@ from dshift.io import model_file, outputs, records
 from dshift.io.csv_layout import CsvOptions
 from dshift.io.inputs import open_table
 from dshift.io.location import Location
-from dshift.io.table import batch_rows
-from dshift.pipeline.columns import ASKED
+from dshift.io.table import ASKED, batch_rows
 from dshift.pipeline.settings import check_count
 from dshift.selection.asking import most_worth_labelling
 
@@ -24,7 +23,8 @@ def rows_to_ask(result: dict[str, Any], folder: Location, count: int) -> Array:
     check_count("rows", count)
     if count > len(pool.positions) < result["rows"]["target"]:
         raise InputError(
-            f"--rows {count:,} is more than the {len(pool.positions):,} target rows that this run ranked. Ask for fewer."
+            f"--rows {count:,} is more than the {len(pool.positions):,} target rows that this run ranked. Ask for "
+            "fewer."
         )
     return most_worth_labelling(pool, count, result["settings"]["seed"])
 
@@ -42,7 +42,8 @@ def write_asked(result: dict[str, Any], folder: Location, positions: Array, out:
     table = open_table(given["url"], "target", CsvOptions(**given["reading"] or {}))
     if out == table.location or table.fingerprint() != given["fingerprint"]:
         raise InputError(
-            f"{table.name} has changed since the run, or would be written over. Run select again, or choose another --out."
+            f"{table.name} has changed since the run, or would be written over. Run select again, or choose "
+            "another --out."
         )
     names = [name for name in table.types if name not in (table.find(label), ASKED)]
     if table.partial_overlap:  # nobody labels a cell by reading its genes

@@ -20,7 +20,7 @@ from dshift.selection.loss import HeldOut, Mistakes, balancing, choose_k, k_ladd
 from dshift.selection.target_error import from_assumption, from_labels
 from dshift.selection.verdict import judge
 
-AFFORDABLE = 60.0  # nominal CPU seconds on the whole source, past which a member must not be far dearer than φ̂
+AFFORDABLE = 20.0  # nominal CPU seconds on the whole source, past which a member must not be much dearer than φ̂
 
 
 def weigh_all(executor: Executor, study: Study, recipes: Sequence[Recipe]) -> tuple[list[Evidence], HeldOut, Array]:
@@ -114,6 +114,11 @@ class _Standings:
         return self.scored.row_losses(self.mistakes[candidate])
 
 
+def _costs(study: Study, recipes: Sequence[Recipe], evidence: Sequence[Evidence], rows: int) -> Array:
+    widths = [study.schema.only(recipe.inputs).load for recipe in recipes]
+    return np.array([race.cost(rows, width, found.dimensions) for width, found in zip(widths, evidence, strict=True)])
+
+
 def _race(
     executor: Executor,
     study: Study,
@@ -127,7 +132,7 @@ def _race(
     for rows in plan.rounds[1:]:
         runners = list(range(len(recipes)))
         if not study.settings.exhaustive:
-            costs = [race.cost(rows, found.dimensions) for found in evidence]
+            costs = _costs(study, recipes, evidence, rows)
             runners = race.survivors(bonus - standings.losses + standings.out, standings.row_losses, costs, size)
         if not runners:
             return
@@ -157,8 +162,10 @@ def choose(
     _race(executor, study, plan, recipes, evidence, standings, contraction + from_target_labels, size)
 
     scores = contraction + from_target_labels - standings.losses
-    costs = np.array([race.cost(rows, found.dimensions) for found in evidence])
-    barred = standings.out + np.where(costs > max(AFFORDABLE, 4 * costs[np.argmax(scores + standings.out)]), -np.inf, 0)
+    costs = _costs(study, recipes, evidence, rows)
+    barred = standings.out + np.where(
+        costs > max(AFFORDABLE, 1.5 * costs[np.argmax(scores + standings.out)]), -np.inf, 0
+    )
     seats = committee.seat(scores + barred, label_shares, size, labeled=len(truth) > 0)
     risks, mistakes = None, np.zeros(0, bool)
     if len(truth):

@@ -160,7 +160,7 @@ def _security(options: ClusterOptions) -> Security:
 def _main_hidden() -> Iterator[None]:
     """Workers need nothing from the user's script, and would run it again if it has no `__main__` guard."""
     main = vars(sys.modules["__main__"])
-    hidden = {name: main[name] for name in ("__file__", "__spec__") if name in main}
+    hidden: dict[str, Any] = {name: main[name] for name in ("__file__", "__spec__") if name in main}
     main.pop("__file__", None)
     main["__spec__"] = None
     try:

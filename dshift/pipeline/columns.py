@@ -10,13 +10,12 @@ from dshift.errors import InputError, listing
 from dshift.io.profile import Profile, readable
 from dshift.io.roles import aside_notice, assign_roles
 from dshift.io.schema import Feature, Schema
-from dshift.io.table import Table
+from dshift.io.table import ASKED, Table
 from dshift.maps.automatic import automatic_recipes
 from dshift.maps.recipe import NARROW_COLUMNS, Recipe
 from dshift.maps.specs import Spec, given_recipes, refuse_too_many, subset, text_column
 from dshift.pipeline.settings import Settings
 
-ASKED = "dshift_row"  # the column that `ask` adds
 MOST_AUTOMATIC_COLUMNS = 2000
 
 
@@ -40,7 +39,8 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         raise InputError(f"--label {label!r} is a 2-D array. The labels must be one column.")
     ignored = {source.require(name, "given to --ignore") for name in settings.ignore}
     categorical = [source.require(name, "given to --categorical") for name in settings.categorical]
-    named, embeddings, texts, needs_pool = [], [], [], settings.reweight
+    named, embeddings, texts = list[str](), list[str](), list[str]()
+    needs_pool = settings.reweight
     for spec in settings.specs:
         names = [source.require(name, f"given in {spec}") for name in spec.names(source.find)]
         if odd := [name for name in names if (name in source.embeddings) != (spec.kind == "embedding")]:
@@ -116,9 +116,13 @@ def features_of(source: Table, wanted: Wanted, profile: Profile, settings: Setti
     notices = [*wanted.notices, *aside_notice(aside), *notices]
     if not kept:
         raise InputError(
-            f"{source.name} has no column to learn from. {' '.join(notices)} If its cells ran together, pass --separator."
+            f"{source.name} has no column to learn from. {' '.join(notices)} If its cells ran together, pass "
+            "--separator."
         )
-    return Features(Schema(tuple(kept)), tuple(pool), notices, Schema(tuple(f for f in kept if f.name not in aside)))
+    width = source.unnamed_width
+    widths = () if not width else (width, width - 1) if wanted.label == f"column{width - 1}" else (width,)
+    certain = tuple(feature for feature in kept if feature.name not in aside)
+    return Features(Schema(tuple(kept), widths), tuple(pool), notices, Schema(certain, widths))
 
 
 def candidates_of(source: Table, features: Features, settings: Settings, has_target: bool) -> list[Recipe]:

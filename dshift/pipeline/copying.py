@@ -6,7 +6,7 @@ from functools import partial
 
 from dshift.errors import InputError
 from dshift.io import dataset
-from dshift.io.cells import is_text
+from dshift.io.cells import Notation, identity_of
 from dshift.io.location import Location
 from dshift.io.profile import Profile, profile_span, readable
 from dshift.io.roles import ID_NAME
@@ -29,7 +29,8 @@ def copy_table(
     for name, other in extra.items():
         if other.rows != table.rows or not all(map(other.holds_numbers, other.types)):
             raise InputError(
-                f"--embedding {name!r} must be a .npy, zarr or Parquet array of numbers with {table.rows:,} rows; it has {other.rows:,}."
+                f"--embedding {name!r} must be a .npy, zarr or Parquet array of numbers with {table.rows:,} rows; "
+                f"it has {other.rows:,}."
             )
     columns = [
         name for name in table.types if name != label and name not in table.annotations and readable(table, name)
@@ -37,12 +38,8 @@ def copy_table(
     spans = part_spans(table.rows, len(table.types) + sum(table.embeddings.values()))
     tasks = {str(start): partial(profile_span, table, columns, None, (), (start, stop)) for start, stop in spans}
     profile = functools.reduce(Profile.__add__, executor.map("Profiling", tasks, work / "profile"))
-    numbers = {}
-    for i, name in enumerate(columns):
-        kind, text = dataset.stored_type(table.types[name]), is_text(table.types[name])
-        exact = not max(-profile.moments.least[i], profile.moments.most[i]) > 2**53 or kind in ("float", "double")
-        if exact and not (text and (profile.values[name].words or ID_NAME.search(name))):  # ids keep their zeros
-            numbers[name] = "double" if kind == "string" else kind
+    kinds = {name: _number_type(table, name, profile, i) for i, name in enumerate(columns)}
+    numbers = {name: kind for name, kind in kinds.items() if kind}
     manifest = dataset.Manifest(
         generation=generation,
         rows=table.rows,
@@ -60,3 +57,17 @@ def copy_table(
     writes = {str(span[0]): partial(dataset.write_span, out, manifest, table, dict(extra), span) for span in spans}
     executor.map("Writing chunks", writes, work / "chunks")
     dataset.commit(out, manifest)
+
+
+def _number_type(table: Table, name: str, profile: Profile, place: int) -> str | None:
+    """The type to give a column back in, if storing it among the floats loses nothing."""
+    kind, values = dataset.stored_type(table.types[name]), profile.values.get(name)
+    if max(-profile.moments.least[place], profile.moments.most[place]) > 2**53 and kind not in ("float", "double"):
+        return None
+    if values is None:
+        return "double" if kind == "string" else kind
+    typed = [str(value) for value in values.counts or ()]
+    codes = values.padded or len(set(map(identity_of, typed))) < len(typed) or any(map(str.isalpha, typed))
+    if values.words or not table.typed or ID_NAME.search(name) or (codes and table.notation == Notation()):
+        return None
+    return "int64" if typed and all(text.removeprefix("-").isdecimal() for text in typed) else "double"

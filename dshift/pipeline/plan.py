@@ -95,7 +95,8 @@ def plan_of(
     whole, room = rows * bytes_per_row(dimensions), index_memory(limit, fixed)
     if settings.engine in ("pynndescent", "faiss") and 2 * whole > room:
         raise InputError(
-            f"--engine {settings.engine} needs {2 * whole / MIB:,.0f} MiB on one worker, which has {room / MIB:,.0f} MiB "
+            f"--engine {settings.engine} needs {2 * whole / MIB:,.0f} MiB on one worker, which has "
+            f"{room / MIB:,.0f} MiB "
             "to spare. Raise --memory-limit, or use --engine exact, which shards its index."
         )
     scoring = len(recipes) * (len(rounds) if settings.rule == "auto" else 1)

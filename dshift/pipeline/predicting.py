@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import spans
-from dshift.errors import InputError, StorageError, listing
+from dshift.errors import InputError, StorageError, as_names, listing
 from dshift.io import model_file, outputs
 from dshift.io.location import Location
 from dshift.io.model_file import SavedModel
@@ -36,7 +36,9 @@ RECEIPT_FORMAT = 1
 
 def kept_columns(table: Table, keep: Sequence[str]) -> list[str]:
     names = list(
-        dict.fromkeys([*([table.key] if table.key else []), *(table.require(name, "given to --keep") for name in keep)])
+        dict.fromkeys(
+            [*([table.key] if table.key else []), *(table.require(name, "given to --keep") for name in as_names(keep))]
+        )
     )
     if clash := [name for name in names if name in OUTPUTS or name in table.embeddings]:
         raise InputError(
@@ -138,7 +140,7 @@ def predict(
                 "Writing predictions",
                 partial(outputs.join_files, out, labelling.schema, list(files.values()), table.rows),
             )
-            imputed, unseen = (sum((Counter(part[i]) for part in counted), Counter()) for i in (1, 2))
+            imputed, unseen = survey.total_cells([part[1:] for part in counted])
             receipt = {
                 "format": RECEIPT_FORMAT,
                 "fingerprint": fingerprint,

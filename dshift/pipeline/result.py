@@ -95,7 +95,8 @@ def model_warnings(chosen: Evidence, audits: Sequence[Audit | None], leaks: dict
     for audit in filter(None, audits):
         if audit.engine != audit.tried:
             warnings.append(
-                f"{audit.tried} agreed with exact votes on {audit.agreement:.1%} of rows, at recall {audit.recall:.2f}, so the model searches exactly."
+                f"{audit.tried} agreed with exact votes on {audit.agreement:.1%} of rows, at recall "
+                f"{audit.recall:.2f}, so the model searches exactly."
             )
         elif not chosen.target:
             warnings.append(

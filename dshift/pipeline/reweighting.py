@@ -30,7 +30,7 @@ RATIO_ROWS = 50_000
 LEAST_ROWS = 20
 MOST_CELLS = 500_000
 DISJOINT, UNSUPPORTED = 0.99, 0.02  # of the target's mass outside the source: refused, and warned of
-USE_SELECT = "Reweighting assumes that the source covers the target. `dshift select` looks for a feature map under which it does."
+USE_SELECT = "Reweighting assumes that the source covers the target; `dshift select` seeks a map under which it does."
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,8 @@ def weigh_source(
     estimate, warnings = (_by_counts if space.discrete else _by_classifier)(executor, tables, space, work)
     if estimate.unsupported_mass >= DISJOINT:
         raise InputError(
-            f"The supports are disjoint: {estimate.unsupported_mass:.1%} of {target.name} lies where {source.table.name} "
+            f"The supports are disjoint: {estimate.unsupported_mass:.1%} of {target.name} lies where "
+            f"{source.table.name} "
             f"has no rows, so no weights can match them. {USE_SELECT}"
         )
     files = {part: work / "weights" / f"{part.start}.parquet" for part in tables["source"].parts}
@@ -101,7 +102,8 @@ def _count_part(table: Table, space: Space, seed: int | None, span: tuple[int, i
 def _refuse_sparse_cells(cells: int, rows: int | None, table: Table, space: Space) -> None:
     if cells > MOST_CELLS or (rows is not None and cells > max(rows / 5, 10)):
         raise InputError(
-            f"--discrete {listing(space.discrete)} is nearly unique in {table.name}: {cells:,} or more distinct values in "
+            f"--discrete {listing(space.discrete)} is nearly unique in {table.name}: {cells:,} or more distinct "
+            "values in "
             f"{table.rows:,} rows (the limit is one in five rows, and {MOST_CELLS:,}). Bin the values, or leave out "
             "--discrete to treat them as continuous."
         )
@@ -117,7 +119,7 @@ def _by_counts(executor: Executor, tables: dict[str, Rows], space: Space, work: 
     }
     counts = functools.reduce(CellCounts.__add__, executor.map("Counting cells", tasks, work / "cells"))
     estimate, source = counts.estimate(), tables["source"].table
-    _refuse_sparse_cells(np.count_nonzero(estimate.source_cells), source.rows, source, space)
+    _refuse_sparse_cells(int(np.count_nonzero(estimate.source_cells)), source.rows, source, space)
     records.save(work / "ratio.npz", counts)
     return estimate, []
 
@@ -128,7 +130,8 @@ def _by_classifier(
     for rows in tables.values():
         if rows.count < LEAST_ROWS:
             raise InputError(
-                f"{rows.table.name} has {rows.count} rows, and a ratio cannot be estimated from fewer than {LEAST_ROWS}."
+                f"{rows.table.name} has {rows.count} rows, and a ratio cannot be estimated from fewer than "
+                f"{LEAST_ROWS}."
             )
     size = sample_rows(4 * space.schema.load, RATIO_ROWS)
     _, notices = survey.gather(executor, {role: (rows, size) for role, rows in tables.items()}, space.schema, work)
@@ -188,13 +191,15 @@ def _diagnostics(estimate: Estimate, tally: Tally, source: Rows, warnings: list[
     clipped_share = tally.clipped_weight / (tally.clipped_weight + tally.weight)
     if estimate.unsupported_mass > UNSUPPORTED:
         warnings.append(
-            f"{estimate.unsupported_mass:.1%} of the target lies outside the source's support, where the true w is infinite. {USE_SELECT}"
+            f"{estimate.unsupported_mass:.1%} of the target lies outside the source's support, where the true w "
+            f"is infinite. {USE_SELECT}"
         )
     if removed:
         warnings.append(f"Sampling removed every row of the classes {listing(removed)}.")
     if tally.clipped_rows:
         warnings.append(
-            f"{tally.clipped_rows:,} weights were clipped to {estimate.ceiling:.3g}, which removed {clipped_share:.1%} of the total weight."
+            f"{tally.clipped_rows:,} weights were clipped to {estimate.ceiling:.3g}, which removed "
+            f"{clipped_share:.1%} of the total weight."
         )
     if tally.effective_rows < rows / 100:
         warnings.append(f"The weights leave only {tally.effective_rows:,.0f} effective rows of {rows:,}.")

@@ -78,7 +78,7 @@ class Rows:
 
     def labels_of(self, batch: Batch) -> Array:
         if self.label and self.classes:
-            return self.classes.encode(self.table.notation.cleaned(batch.others[self.label]))
+            return self.classes.encode(self.table.exact_values(batch.others[self.label]))
         return np.zeros(len(batch), np.int32)
 
     def scan(self, schema: Schema, low: int, high: int, parts: Sequence[Part] = ()) -> Iterator[Block]:

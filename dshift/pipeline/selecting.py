@@ -13,11 +13,12 @@ from dshift.io.classes import Classes
 from dshift.io.location import Location
 from dshift.io.parquet import ParquetTable
 from dshift.io.run_folder import RunFolder
+from dshift.io.table import ASKED
 from dshift.maps.specs import subset
 from dshift.pipeline import auto_rule, paper_rules, result, saving, survey
 from dshift.pipeline.attempt import attempt
 from dshift.pipeline.cluster_options import ClusterOptions
-from dshift.pipeline.columns import ASKED, Features, Wanted, features_of, user_code_marks
+from dshift.pipeline.columns import Features, Wanted, features_of, user_code_marks
 from dshift.pipeline.describing import describe
 from dshift.pipeline.executor import Executor, executor_for
 from dshift.pipeline.plan import index_memory
@@ -135,7 +136,8 @@ def _labeled_rows(
         notices += new + survey.label_notices(labeled, own_counts)
         if labeled.find(ASKED):
             notices.append(
-                "The target's labels were chosen by `ask`. They are no random sample, so target_error is biased, most likely upward."
+                "The target's labels were chosen by `ask`. They are no random sample, so target_error is biased, "
+                "most likely upward."
             )
         tables["labeled"] = Rows(labeled, own_parts, own_profile.rows, seed, own.label, classes)
     if target := request.tables.get("target"):
@@ -155,7 +157,8 @@ def _compute(executor: Executor, request: Request, load: int, work: Location, mo
     settings = request.settings
     features, tables, sizes, warnings = _labeled_rows(executor, request, request.wanted(), load, work)
     source, schema, limit = tables["source"], features.schema, executor.backend.memory
-    assert source.classes
+    classes = source.classes
+    assert classes
     recipes, plan = request.plan(features, source.count, len(sizes), limit)
     weighting = None
     if settings.reweight:
@@ -196,7 +199,7 @@ def _compute(executor: Executor, request: Request, load: int, work: Location, mo
         choice, evidence, scored = auto_rule.choose(executor, study, plan, recipes, wide)
     else:
         choice, evidence, scored = paper_rules.choose(executor, study, recipes, wide)
-    audits = saving.save(executor, study, choice, recipes, evidence, source.classes, model)
+    audits = saving.save(executor, study, choice, recipes, evidence, classes, model)
     rivals = [recipes[i] for i in choice.verdict.rivals[:10]]
     views = executor.one(
         "Describing the data", partial(describe, study, len(choice.seats), rivals, model), work / "views"
@@ -204,7 +207,7 @@ def _compute(executor: Executor, request: Request, load: int, work: Location, mo
     chosen = evidence[choice.seats[0].candidate]
     return result.describe_choice(choice, recipes, evidence, audits) | {
         "warnings": result.model_warnings(chosen, audits, views.pop("leaks")) + warnings,
-        "classes": result.describe_classes(source.classes, sizes, choice, chosen, scored),
+        "classes": result.describe_classes(classes, sizes, choice, chosen, scored),
         "rows": {role: rows.count for role, rows in tables.items()},
         "imputed": imputed,
         "weighting": weighting,

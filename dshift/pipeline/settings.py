@@ -8,7 +8,7 @@ import platform
 from dataclasses import dataclass
 from typing import Any
 
-from dshift.errors import InputError, listing
+from dshift.errors import InputError, as_names, listing
 from dshift.maps.specs import Spec
 from dshift.neighbors.audit import ENGINES
 from dshift.selection.paper import RULES
@@ -38,8 +38,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name in ("candidates", "ignore", "categorical"):
-            given = getattr(self, name)
-            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given or ()))
+            object.__setattr__(self, name, as_names(getattr(self, name)))
         for name, choices in (("rule", ("auto", *RULES)), ("engine", ENGINES), ("scale", ("standard", "none"))):
             if getattr(self, name) not in choices:
                 raise InputError(f"--{name} must be one of {listing(choices)}, not {getattr(self, name)!r}.")

@@ -68,6 +68,7 @@ class Study:
 
     def points(self, fitted: FeatureMap, low: int, high: int, held_out: bool | None = None) -> Iterator[Points]:
         """The source rows ranked in [low, high) under a map; or only every fourth of them, or only the others."""
+        blocks: Iterator[Block]
         if high <= self.kept_rows:
             step = max(1, EMBEDDED_CELLS // max(self.schema.only(fitted.inputs).load, 4))
             schema, blocks = self.schema, (self.blocks()["source"].take(slice(a, b)) for a, b in spans(high, step, low))

@@ -9,8 +9,8 @@ from typing import Any
 
 from dshift.errors import InputError, listing
 from dshift.io import records
-from dshift.io.cells import is_number, is_text, loosely
-from dshift.io.classes import UNLABELED, Classes
+from dshift.io.cells import loosely
+from dshift.io.classes import UNLABELED, Classes, can_label
 from dshift.io.location import Location
 from dshift.io.profile import MOST_VALUES, Profile, profile_span
 from dshift.io.schema import Schema
@@ -36,7 +36,7 @@ def profiled(
     executor: Executor, table: Table, wanted: Wanted, load: int, keep: Location
 ) -> tuple[Profile, tuple[Part, ...]]:
     refuse_empty(table)
-    if wanted.label and not (is_number(table.types[wanted.label]) or is_text(table.types[wanted.label])):
+    if wanted.label and not can_label(table.types[wanted.label]):
         raise InputError(
             f"The label {wanted.label!r} of {table.name} has type {table.types[wanted.label]}. Store it as text."
         )
@@ -59,7 +59,8 @@ def label_counts(table: Table, label: str, profile: Profile) -> dict[Any, int]:
     )
     if counts is None or measured:
         raise InputError(
-            f"The label {label!r} of {table.name} has over {len(counts or ()) or MOST_VALUES:,} values, so it is continuous "
+            f"The label {label!r} of {table.name} has over {len(counts or ()) or MOST_VALUES:,} values, so it is "
+            "continuous "
             "or an id. Name the column of classes with --label, or bin this one."
         )
     if not counts:
@@ -96,7 +97,8 @@ def with_target_classes(classes: Classes, table: Table, counts: dict[Any, int]) 
     extended = classes.extended(found)
     if len(new) == len(found) or UNLABELED in extended.code_of(found):
         raise InputError(
-            f"{table.name} has the labels {listing(new)}, but the source has {listing(classes.values)}. Spell them alike."
+            f"{table.name} has the labels {listing(new)}, but the source has {listing(classes.values)}. Spell "
+            "them alike."
         )
     return extended, [f"The classes {listing(new)} occur only in the target's labels."] if new else []
 
@@ -104,7 +106,7 @@ def with_target_classes(classes: Classes, table: Table, counts: dict[Any, int]) 
 def gather(
     executor: Executor, tables: dict[str, tuple[Rows, int]], schema: Schema, work: Location
 ) -> tuple[dict[str, Any], list[str]]:
-    """Store the first rows of each table's seeded order as `sample.npz`. Returns counts of imputed cells, and notices."""
+    """Store the first rows of each table's seeded order as `sample.npz`. Returns imputed counts, and notices."""
     tasks = {
         f"{role}-{part.start}": partial(
             _gather_part, rows, schema, size, part, work / "pieces" / f"{role}-{part.start}.npz"
@@ -121,10 +123,16 @@ def gather(
     imputed, notices = {}, []
     for role, (rows, _) in tables.items():
         own = [counted[f"{role}-{part.start}"] for part in rows.parts]
-        missing, unseen = (sum((Counter(pair[i]) for pair in own), Counter()) for i in (0, 1))
+        missing, unseen = total_cells(own)
         imputed[role] = dict(missing)
         notices += cell_notices(rows.table.name, missing, unseen)
     return imputed, notices
+
+
+def total_cells(parts: Sequence[tuple[dict[str, int], dict[str, int]]]) -> tuple[Counter[str], Counter[str]]:
+    """The imputed and the unseen cells of all parts."""
+    imputed, unseen = (sum((Counter(part[i]) for part in parts), Counter[str]()) for i in (0, 1))
+    return imputed, unseen
 
 
 def cell_notices(table: str, imputed: Counter[str], unseen: Counter[str]) -> list[str]:
@@ -137,7 +145,8 @@ def cell_notices(table: str, imputed: Counter[str], unseen: Counter[str]) -> lis
         notices.append(f"{imputed.total():,} missing cells of {table} were imputed from the source ({worst(imputed)}).")
     if unseen:
         notices.append(
-            f"{unseen.total():,} cells of {table} hold a category that is rare in the source, or absent ({worst(unseen)})."
+            f"{unseen.total():,} cells of {table} hold a category that is rare in the source, or absent "
+            f"({worst(unseen)})."
         )
     return notices
 
@@ -154,5 +163,5 @@ def _gather_part(
     return dict(imputed), dict(unseen)
 
 
-def _merge(pieces: dict[str, Sequence[Location]], out: Location) -> None:
+def _merge(pieces: dict[str, list[Location]], out: Location) -> None:
     records.save(out, {role: Block.in_order(map(checkpoints.load, files)) for role, files in pieces.items()})

@@ -39,8 +39,9 @@ def search_columns(sample: Sample, layout: Mapping[str, Array], best: int = 2) -
         return np.mean(index.vote(target[:, places], 1).nearest <= near) / 4 - brier
 
     names = _screen(source, labels, layout)
-    scores = {(name,): score((name,)) for name in names}
-    frontier = list(itertools.combinations(names, 2))  # every pair: two columns may tell what neither tells alone
+    scores: dict[tuple[str, ...], float] = {(name,): score((name,)) for name in names}
+    # Every pair, since two columns may tell what neither tells alone.
+    frontier: list[tuple[str, ...]] = list(itertools.combinations(names, 2))
     for _ in range(2, MOST_COLUMNS + 1):
         before = max(scores.values())
         scores |= {subset: score(subset) for subset in frontier}

@@ -61,7 +61,9 @@ def label_scores(evidence: Sequence[Evidence], truth: Array, without: int | None
             ]
             fit = np.log((np.array(right) + 0.05) / 1.05).mean(axis=1)
             # Between maps that the labels can rescue, prefer the one under which the source is right as it is.
-            scores[i] = math.sqrt(len(rows) / 25) * (fit.max() - found.labels.untuned_mistakes[rows].mean() / 10)
+            scores[i] = min(len(rows) / 25, math.sqrt(len(rows) / 25)) * (
+                fit.max() - found.labels.untuned_mistakes[rows].mean() / 10
+            )
             shares[i] = LABEL_SHARES[fit.argmax()]
     return scores, shares
 

@@ -40,7 +40,7 @@ def after(fitted: FeatureMap, sample: Sample) -> dict[str, Any]:
 
 def column_shifts(sample: Sample, layout: Mapping[str, Array]) -> list[dict[str, Any]]:
     """The columns that moved most, by the largest gap between the domains' distribution functions."""
-    shifts = []
+    shifts: list[dict[str, Any]] = []
     for name, places in layout.items() if len(sample.seen_target) else ():
         source, target = sample.source[:EXAMINED_ROWS, places], sample.seen_target[:EXAMINED_ROWS, places]
         if sample.indicators[places[0]]:  # total variation, counting unseen categories as one more
@@ -55,7 +55,7 @@ def column_shifts(sample: Sample, layout: Mapping[str, Array]) -> list[dict[str,
         ]
         moved = float((second.mean() - first.mean()) / first.std()) if first[0] < first[-1] else None
         shifts.append({"name": name, "distance": float(np.abs(steps[0] - steps[1]).max()), "mean_shift": moved})
-    return sorted(shifts, key=lambda shift: -float(shift["distance"] or 0))[:SHOWN_COLUMNS]
+    return sorted(shifts, key=lambda shift: -shift["distance"])[:SHOWN_COLUMNS]
 
 
 def leaks(sample: Sample, layout: Mapping[str, Array]) -> dict[str, float]:

@@ -122,7 +122,9 @@ def _margin(points: Array, guesses: Array) -> float:
     return float(np.quantile(gaps, 0.05)) if len(gaps) else 0.0
 
 
-def _cross_validate(recipe: Recipe, fitted: FeatureMap, sample: Sample, index: Index, k: int) -> tuple[Array, ...]:
+def _cross_validate(
+    recipe: Recipe, fitted: FeatureMap, sample: Sample, index: Index, k: int
+) -> tuple[Array, Array, Array]:
     truth, folds = sample.labeled_labels, folds_of(sample.labeled_labels)
     untuned = fitted.embed(sample.labeled, "target")
     plain = index.vote(untuned, k)

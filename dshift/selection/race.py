@@ -1,6 +1,6 @@
 """The halving policy: how large each round is, and who goes on to it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,13 +22,14 @@ def round_sizes(first: int, rows: int) -> list[int]:
     return sizes[1:]
 
 
-def cost(rows: int, dimensions: int) -> float:
-    """Of indexing three quarters of the rows and voting on the rest."""
+def cost(rows: int, width: int, dimensions: int) -> float:
+    """Of embedding rows of this width, indexing three quarters of them and voting on the rest."""
     scan = rows * (1e-6 + rows * (dimensions + 16) * 8e-12)
-    return min(scan, rows * 2e-6 * 1.5 ** max(dimensions - 3, 0)) if dimensions <= TREE_DIMENSIONS else scan
+    tree = rows * 2e-6 * 1.5 ** max(dimensions - 3, 0) if dimensions <= TREE_DIMENSIONS else scan
+    return rows * width * 1e-7 + min(scan, tree)
 
 
-def survivors(scores: Array, row_losses: Callable[[int], Array], costs: Sequence[float], seats: int) -> list[int]:
+def survivors(scores: Array, row_losses: Callable[[int], Array], costs: Array, seats: int) -> list[int]:
     """Who goes on, best first; no one if the race is over. A score of -inf is out already.
 
     `row_losses` gives each held-out row's part in a candidate's loss, and `costs` are those of the next round.

@@ -103,4 +103,5 @@ def _refuted(mistakes: Array, chosen: int) -> Array:
 def _no_better_than_chance(mistakes: Array, truth: Array, informative: bool) -> bool:
     """If the source gives hope, it takes proof of failure; if not, proof of success."""
     noise = 1 / np.sqrt(len(truth))  # two standard errors, at most
-    return bool(mistakes.mean() + (-noise if informative else noise) >= 1 - np.bincount(truth).max() / len(truth))
+    chance = 1 - (np.bincount(truth).max() + 1) / (len(truth) + 2)
+    return bool(mistakes.mean() + (-noise if informative else noise) >= chance)

@@ -1,6 +1,7 @@
 """Rejection sampling, and what it did to a sample, as chunk → combine → finish."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -49,8 +50,9 @@ class Tally:
         )
 
     def __add__(self, other: "Tally") -> "Tally":
-        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
-        return Tally(**sums | {"largest": max(self.largest, other.largest)})
+        sums: dict[str, Any] = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        sums["largest"] = max(self.largest, other.largest)
+        return Tally(**sums)
 
     @property
     def effective_rows(self) -> float:

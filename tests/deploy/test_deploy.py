@@ -43,7 +43,8 @@ def kubernetes(spawn, tmp_path, monkeypatch):
         f"http://127.0.0.1:{free_port()}",
     )
     spawn(
-        *f"kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}".split(),
+        *f"kube-apiserver --etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1".split(),
+        f"--secure-port={port}",
         *[
             "--endpoint-reconciler-type=none",
             "--cert-dir=certs",

@@ -84,3 +84,32 @@ def test_a_fault_late_in_the_target_names_its_cell(tmp_path):
     with pytest.raises(ValueError, match="column 'c' is infinite in row 69,001"):
         dshift.select(blobs(200), "label", target=target, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("cell", [1.7e308, -1e200])
+def test_a_huge_cell_is_refused(cell, tmp_path):
+    model, table = dshift.select(blobs(100), "label", out=tmp_path / "run"), blobs(100)
+    table.loc[3, "c"] = cell
+    for call in (lambda: model.predict(table), lambda: dshift.select(table, "label", out=tmp_path / "other")):
+        with pytest.raises(ValueError, match=r"column 'c' is beyond .* in row 4"):
+            call()
+
+
+def test_unnamed_columns_must_be_as_many_as_the_sources(tmp_path):
+    X, y = blobs(100).to_numpy()[:, :4], blobs(100).label
+    with pytest.raises(ValueError, match="5 unnamed columns, but the source has 4"):
+        dshift.select(X, y, out=tmp_path).predict(np.column_stack([y, X]))
+
+
+def test_masked_cells_are_missing(tmp_path):
+    X = np.ma.masked_greater(blobs(100).to_numpy()[:, :4], 7)
+    assert sum(dshift.select(X, blobs(100).label, out=tmp_path).result["imputed"]["source"].values()) == X.mask.sum()
+
+
+def test_one_wrong_label_does_not_outweigh_the_source(tmp_path):
+    source = blobs(300).assign(label=lambda frame: frame.label == 0)
+    wrong = source[:1].assign(label=~source.label[:1])
+    result = dshift.select(
+        source, "label", target=source, target_labeled=wrong, candidates="subsets:1", out=tmp_path
+    ).result
+    assert result["selected"]["columns"] == ["a"] and result["verdict"] != "no-candidate-fits"

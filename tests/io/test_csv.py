@@ -131,3 +131,27 @@ def test_text_that_a_spreadsheet_would_run_stays_text(tmp_path):
     np.testing.assert_array_equal(written.a, table.a)
     again = dshift.select(tmp_path / "p.csv", "prediction", candidates="columns:a", out=tmp_path / "again")
     assert set(again.classes) == set(table.label)
+
+
+def test_a_number_that_marks_missing_cells_matches_however_it_is_written(tmp_path):
+    model = select(tmp_path, CLEAN + "-999.0,9,-999,4,007\n", csv={"missing": "-999"})
+    assert model.result["imputed"]["source"] == {"a": 1, "c": 1}
+
+
+def test_ingest_keeps_codes_as_typed(tmp_path):
+    table = blobs(150).assign(
+        zip=[f"{i:05}" for i in range(150)], part=lambda frame: np.array(["1.1", "1.10", "2"])[frame.label]
+    )
+    table.to_csv(tmp_path / "t.csv", index=False)
+    dshift.ingest(tmp_path / "t.csv", store := tmp_path / "t.zarr")
+    model = dshift.select(store, "label", candidates="columns:part", categorical="part", out=tmp_path / "run")
+    found = model.predict_frame(store, keep="zip")
+    assert found.zip.tolist() == table.zip.tolist() and found.prediction.equals(table.label)
+
+
+def test_what_ask_wrote_is_read_whatever_the_reader_options(tmp_path):
+    content, options = VARIANTS["decimal commas"].encode("utf-16"), {"separator": ";", "encoding": "utf-16"}
+    given = {"csv": options, "target": tmp_path / "t.csv", "overwrite": True}
+    positions = select(tmp_path, content, **given).ask(9, asked := tmp_path / "ask.csv")
+    pd.read_csv(asked).assign(label=TABLE.label[positions].to_numpy()).to_csv(asked, index=False)
+    assert select(tmp_path, content, target_labeled=asked, **given).result["rows"]["labeled"] == 9

@@ -27,7 +27,9 @@ def sentences(words, frames):
 def test_the_multilingual_model_is_picked_for_a_german_target(tmp_path):
     if not importlib.util.find_spec("sentence_transformers"):
         absent("the `text` extra")
-    sentences(ENGLISH, ["I like {}.", "We talked about {}.", "She hates {}.", "He paints {}."]).to_csv(tmp_path / "english.csv", index=False)
+    sentences(ENGLISH, ["I like {}.", "We talked about {}.", "She hates {}.", "He paints {}."]).to_csv(
+        tmp_path / "english.csv", index=False
+    )
     target = sentences(GERMAN, ["Ich mag {}.", "Wir sprachen über {}.", "Sie hasst {}."])
     target.to_csv(tmp_path / "german.csv", index=False)
     (tmp_path / "job.toml").write_text(

@@ -36,7 +36,8 @@ def test_a_separate_scheduler_with_tls_and_two_workers(spawn, job_data, assert_u
     address = "tls://" + start_scheduler(spawn, *tls)
     for _ in range(2):
         spawn(*DASK, "worker", address, "--nthreads", 1, "--protocol", "tls", *QUIET, *tls)
-    cluster = f'[cluster]\nscheduler = "{address}"\nworkers = 2\n[cluster.tls]\nca_file = "{cert}"\ncert = "{cert}"\nkey = "{key}"'
+    cluster = f'[cluster]\nscheduler = "{address}"\nworkers = 2\n'
+    cluster += f'[cluster.tls]\nca_file = "{cert}"\ncert = "{cert}"\nkey = "{key}"'
     assert (
         "with 2 worker threads" in dshift("run", write_job(tmp_path / "job.toml", job_data, tmp_path, cluster)).stderr
     )
@@ -169,8 +170,8 @@ def bucket(spawn, tmp_path, monkeypatch):
         f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
     }
     spawn(
-        *f"weed server -dir={tmp_path} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.volumeSizeLimitMB=64".split(),
-        *["-volume.max=20", "-s3", "-s3.port.iceberg=0", "-s3.config=s3.json"],
+        *f"weed server -dir={tmp_path} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false".split(),
+        *["-master.volumeSizeLimitMB=64 -volume.max=20", "-s3", "-s3.port.iceberg=0", "-s3.config=s3.json"],
         *(f"-{name}={port}" for name, port in ports.items()),
     )
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
