@@ -70,7 +70,6 @@ ABLATIONS = {
     "no Hellinger views": lambda: without(lambda name: "hellinger" in name),
     "no compressed views": lambda: without(lambda name: "compressed" in name),
     "no logits": lambda: without(lambda name: "logits" in name),
-    "no LDA": lambda: without(lambda name: name.endswith(" lda")),
     "no shift-LDA": lambda: without(lambda name: "shift-lda" in name),
     "no self-training": lambda: without(lambda name: "self-trained" in name),
     "no agreement or coverage": lambda: patch(
@@ -78,6 +77,11 @@ ABLATIONS = {
     ),
     "no voting labels": lambda: patch("dshift.selection.committee.LABEL_SHARES", (0.0,)),
 }
+
+# The first regime in which a part is used at all.
+FIRST_MATTERS = {"no voting labels": 2} | dict.fromkeys(
+    ["no per-domain scaling", "no CORAL", "no shift-LDA", "no self-training", "no agreement or coverage"], 1
+)
 
 
 def remembered(function, key):
@@ -101,6 +105,9 @@ def ablation(data, pair, seed):
             patch("dshift.pipeline.selecting.describe", lambda *_: {"leaks": {}}),
         ):
             for name, change in ABLATIONS.items():
+                if REGIMES.index(regime) < FIRST_MATTERS.get(name, 0):
+                    row[name, regime] = row["everything", regime]
+                    continue
                 with change():
                     row[name, regime] = accuracy(fit(task, regime), task)
     return row

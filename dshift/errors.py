@@ -20,6 +20,10 @@ class StorageError(DshiftError, OSError):
     """A stored file is corrupt or missing, or cannot be written."""
 
 
+class UnreadableError(StorageError):
+    """Of those, a failure to read."""
+
+
 class ClusterError(DshiftError, RuntimeError):
     """The cluster cannot do the work."""
 

@@ -117,11 +117,24 @@ class Model:
         options = ClusterOptions(workers, memory_limit, scheduler)
         return predicting.predict(self._folder, self._open(data, csv), Location.of(out), keep, options)
 
-    def ask(self, rows: int, out: Path | None = None, *, overwrite: bool = False) -> Array:
+    def ask(
+        self,
+        rows: int,
+        out: Path | None = None,
+        *,
+        overwrite: bool = False,
+        workers: int | None = None,
+        memory_limit: str | int | None = None,
+        scheduler: str | None = None,
+    ) -> Array:
         """`dshift ask`: the positions, from zero, of the target rows most worth labelling. `out` gets the rows."""
         positions = asking.rows_to_ask(self.result, self._folder, rows)
         if out is not None:
-            asking.write_asked(self.result, self._folder, positions, Location.of(out), overwrite)
+            given, label = self.result["inputs"]["target"], self._saved.label
+            with executor_for(ClusterOptions(workers, memory_limit, scheduler), 0) as executor:
+                executor.one(
+                    "Copying rows", partial(asking.write_asked, given, label, positions, Location.of(out), overwrite)
+                )
         return positions
 
     def _open(self, data: Any, csv: Csv) -> Table:

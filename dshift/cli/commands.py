@@ -155,9 +155,14 @@ def ask(
     rows: Annotated[int, Option(help="How many rows you can label.")],
     out: Annotated[str, Option(metavar="FILE.csv")],
     overwrite: o.Overwrite = False,
+    workers: o.Workers = None,
+    memory_limit: o.MemoryLimit = None,
+    scheduler: o.Scheduler = None,
+    log_format: o.LogFormat = "text",
 ) -> None:
     """Write the target rows most worth labelling next."""
-    asked = dshift.load(run).ask(rows, out, overwrite=overwrite)
+    start_log(log_format)
+    asked = dshift.load(run).ask(rows, out, overwrite=overwrite, **o.cluster_of(locals()))
     display.say(
         f"Wrote {len(asked):,} rows to {out}. Fill in its last column, and pass it to select as --target-labeled."
     )

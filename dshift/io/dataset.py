@@ -167,7 +167,7 @@ def open_zarr(location: Location, name: str | None = None) -> Table:
     if manifest is None:
         return MatrixTable(functools.partial(_open_users, location), str(location), location)
     table = MatrixTable(functools.partial(_open_dataset, location, manifest), name or str(location), location)
-    types = manifest.numbers | manifest.others
+    table.content, types = location / manifest.generation, manifest.numbers | manifest.others
     table.types = {column: pa.type_for_alias(types[column]) for column in manifest.order}
     table.annotations, table.key = frozenset(manifest.annotations), manifest.key
     table.partial_overlap, table.typed = manifest.partial_overlap, manifest.typed

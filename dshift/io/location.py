@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import fsspec
 
-from dshift.errors import DshiftError, InputError, StorageError
+from dshift.errors import DshiftError, InputError, StorageError, UnreadableError
 
 HASHED_BYTES = 2**30
 
@@ -73,7 +73,8 @@ class Location:
         except DshiftError:
             raise
         except Exception as error:
-            raise StorageError(f"Cannot {action} {self}: {without_secrets(str(error))}") from error
+            kind = UnreadableError if action == "read" else StorageError
+            raise kind(f"Cannot {action} {self}: {without_secrets(str(error))}") from error
 
     def exists(self) -> bool:
         with self.failing_to("reach"):
@@ -131,7 +132,8 @@ class Location:
             return {self: self.fs.info(self.url)}
         root = self.fs._strip_protocol(self.url)
         found = self.fs.find(self.url, detail=True)
-        return {self / path[len(root) :].lstrip("/"): found[path] for path in sorted(found)}
+        settled = [path for path in sorted(found) if not path.endswith((".tmp", ".partial"))]  # not being written
+        return {self / path[len(root) :].lstrip("/"): found[path] for path in settled}
 
     def remove(self) -> None:
         """Tidy up. Another copy of the job may be doing the same, and leftovers harm nothing."""

@@ -10,7 +10,7 @@ import google_crc32c
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.errors import StorageError
+from dshift.errors import UnreadableError
 from dshift.io.location import Location
 
 
@@ -34,7 +34,7 @@ def load(location: Location, kinds: Iterable[type] = ()) -> Any:
     content = location.read()
     content, stored = content[:-4], content[-4:]
     if not content or checksum(content) != stored:
-        raise StorageError(
+        raise UnreadableError(
             f"{location} is corrupt: its checksum does not match. Restore it, or rerun with --overwrite."
         )
     with np.load(io.BytesIO(content), allow_pickle=False) as arrays:

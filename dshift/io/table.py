@@ -51,6 +51,7 @@ class Table(ABC):
     embeddings: dict[str, int]  # widths
     notation = Notation()
     location: Location | None = None  # None for data in memory
+    content: Location | None = None  # the part of that location which holds the data, if not all of it
     annotations: frozenset[str] = frozenset()  # columns that are features only if asked for by name
     key: str | None = None  # a column that names the rows, and goes with every prediction
     partial_overlap = False  # whether it is usual for two such tables to share only some columns
@@ -70,7 +71,7 @@ class Table(ABC):
 
     def fingerprint(self) -> str:
         if self.location:
-            return self.location.fingerprint()
+            return self.content.name + self.content.fingerprint() if self.content else self.location.fingerprint()
         numbers = [name for name, kind in self.types.items() if pa.types.is_floating(kind)]
         others = [name for name in (*self.types, *self.embeddings) if name not in set(numbers)]
         digest = hashlib.sha256(repr((self.types, self.embeddings)).encode())

@@ -12,7 +12,6 @@ NARROW = (
     ("compressed", "per-domain", "logits"),
     ("compressed", "coral", "logits"),
     ("standard", "shared", "logits"),
-    ("standard", "shared", "lda"),
     ("standard", "shared", "shift-lda"),
     ("standard", "per-domain", "rows"),
     ("standard", "per-domain", "logits"),
@@ -41,7 +40,7 @@ WIDE = (
 def automatic_recipes(inputs: tuple[str, ...], wide: bool, has_target: bool) -> list[Recipe]:
     recipes: list[Recipe] = [Columns("identity", inputs)]
     for scaling, alignment, head in WIDE if wide else NARROW:
-        if not has_target and (alignment != "shared" or head not in ("rows", "logits", "lda")):
+        if not has_target and (alignment != "shared" or head not in ("rows", "logits")):
             continue
         name = f"{head} ({scaling})" if alignment == "shared" else f"{head} ({scaling}, {alignment})"
         if head == "rows":

@@ -29,12 +29,11 @@ def rows_to_ask(result: dict[str, Any], folder: Location, count: int) -> Array:
     return most_worth_labelling(pool, count, result["settings"]["seed"])
 
 
-def write_asked(result: dict[str, Any], folder: Location, positions: Array, out: Location, overwrite: bool) -> None:
-    """The rows as the target has them, after their row numbers and before a blank label."""
+def write_asked(given: dict[str, Any], label: str, positions: Array, out: Location, overwrite: bool) -> None:
+    """The rows as the target has them, between their numbers and a blank label. `given` is the run's record of it."""
     outputs.check_output(out, (".csv", ".parquet"))
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists, and may hold labels already. Choose another --out, or pass --overwrite.")
-    given, label = result["inputs"]["target"], model_file.load_model(folder).label
     if not given["url"]:
         raise InputError(
             "This run's target was in memory. Call ask(rows) without `out`, and index the target by its answer."

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from dshift.errors import DshiftError, InputError
+from dshift.errors import DshiftError, InputError, UnreadableError
 from dshift.io.location import Location, without_secrets
 from dshift.io.run_folder import RunFolder
 from dshift.pipeline.executor import Executor
@@ -41,12 +41,14 @@ def watch(executor: Executor, work: Location, inputs: list[Location | None]) -> 
 
 @contextlib.contextmanager
 def attempt(run: RunFolder, fingerprint: str, executor: Executor, inputs: list[Location | None]) -> Iterator[Location]:
-    """Gives the folder for the work. Bad input leaves nothing; any other failure leaves the work, to be resumed."""
+    """Gives the folder for the work. Bad input leaves nothing; other failures leave the work, to be resumed."""
     status = watch(executor, run.work(fingerprint), inputs)
     try:
         yield run.work(fingerprint)
     except Exception as error:
-        if not isinstance(error, InputError):
+        if isinstance(error, UnreadableError) and fingerprint in str(error):
+            run.clear_work(fingerprint)  # a rerun would trust the checkpoint that vouches for the damaged file
+        elif not isinstance(error, InputError):
             with contextlib.suppress(DshiftError):
                 status.write(error=without_secrets(str(error)))
         else:

@@ -38,10 +38,7 @@ def ingest(
         return
     if present and not overwrite:
         raise InputError(f"{out} holds a dataset of other inputs. Choose another path, or replace it with --overwrite.")
-    foreign = [child for child in out.children() if child.name != "work" and not FINGERPRINT.fullmatch(child.name)]
-    if (not present and [child for child in foreign if not child.name.endswith(".tmp")]) or (
-        out.exists() and not out.is_folder()
-    ):
+    if _holds_something_else(out):
         raise InputError(f"{out} exists and is no dshift dataset. Choose another path.")
     inputs = [source.location for source in (table, *embeddings.values())]
     try:
@@ -57,13 +54,22 @@ def ingest(
             try:
                 copy_table(executor, table, out, label, embeddings, generation, work)
             except InputError:
-                (out / generation).remove()
+                if present == dataset.read_manifest(out):
+                    (out / generation).remove()
                 raise
-    except StorageError:
+    except (OSError, InputError):
         if present == dataset.read_manifest(out):  # or another copy of this job has finished, and tidied up
             raise
     if present and present.generation != generation:
         (out / present.generation).remove()
+
+
+def _holds_something_else(out: Location) -> bool:
+    if not out.is_folder():
+        return out.exists()
+    names = [child.name for child in out.children()]
+    unfinished = all(name == "work" or name.endswith(".tmp") or FINGERPRINT.fullmatch(name) for name in names)
+    return not unfinished and dataset.read_manifest(out) is None
 
 
 def _damaged(out: Location) -> bool:

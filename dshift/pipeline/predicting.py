@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import spans
-from dshift.errors import InputError, StorageError, as_names, listing
+from dshift.errors import InputError, as_names, listing
 from dshift.io import model_file, outputs
 from dshift.io.location import Location
 from dshift.io.model_file import SavedModel
@@ -154,7 +154,7 @@ def predict(
             if overwrite is not None:
                 receipt_of(out).write_json(receipt | {"output": out.fingerprint()})
             return receipt
-    except StorageError:
+    except (OSError, InputError):
         if receipt := finished():  # a copy of this job finished first, and cleared the work away
             scratch.clear_work(fingerprint)
             return receipt

@@ -107,7 +107,7 @@ def _attempt(
             run.finished(fingerprint, overwrite)  # another job may have finished here meanwhile
             run.commit(found)
             return found
-    except StorageError:
+    except (OSError, InputError):
         # A copy of this job that finishes first clears the work away from under this one.
         if redo or (theirs := run.result()) is None or theirs["fingerprint"] != fingerprint:
             raise

@@ -32,7 +32,7 @@ def contraction_scores(evidence: Sequence[Evidence], automatic: bool, wide: bool
         return margins + (coverage - 1) / 4
     # Fitted maps differ in dimension, and a little shift uncovers a map of many dimensions. So coverage
     # only rules maps out, and agreement with the other maps, which err in different ways, ranks them.
-    apart = np.clip(distance - 1, 0, 1) if wide else np.clip(1 - coverage / 0.2, 0, 1)
+    apart = np.clip(distance - 2, 0, 1) if wide else np.clip(1 - coverage / 0.2, 0, 1)
     return margins - apart / 4 + _agreement(targets, 1.05 - apart) - 1
 
 
