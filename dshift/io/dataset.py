@@ -40,7 +40,7 @@ class Manifest:
 
     @property
     def chunk_rows(self) -> int:
-        return batch_rows(len(self.order) + sum(self.embeddings.values()))
+        return min(self.rows, batch_rows(len(self.order) + sum(self.embeddings.values())))
 
 
 def stored_type(kind: pa.DataType) -> str:

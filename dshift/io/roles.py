@@ -13,7 +13,7 @@ from dshift.io.schema import Feature, unreadable_number
 
 MOST_CATEGORIES = 50
 ID_NAME = re.compile(
-    r"(^|[\W_])(?i:id|uuid|key|number|date|timestamp)$|[a-z]I[Dd]$|^index$|^Unnamed: \d+$|^__index_level_"
+    r"(^|[\W_])(?i:id|uuid|key|number|date|timestamp)$|[a-z]I[Dd]$|^index$|^[Dd]ate[\W_]|^Unnamed: \d+$|^__index_level_"
 )
 DATE = re.compile(
     r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}([ T].*)?"

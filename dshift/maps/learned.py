@@ -154,7 +154,14 @@ class SelfTrained(Scores):
                 mass + pull * source[0], sums + pull * source[1], second + pull * source[2], SHRINKAGE
             )
             scores = discriminant((sums + 2 * source_means) / (mass + 2)[:, None], within, shares / shares.sum())
-        return self._target_side(sample, scores)
+        # Self-training breeds confidence. Tempered to the source's, the target's rows land among the source's.
+        temper = _typical_lead(self.scores(sample)(view.source)) / _typical_lead(scores(target))
+        return self._target_side(sample, Linear(temper * scores.matrix, temper * scores.offset))
+
+
+def _typical_lead(scores: Array) -> float:
+    """Of a row's best class over its others."""
+    return float(np.median(scores.max(axis=1) - scores.mean(axis=1))) + 1e-9
 
 
 def _surest(log_shares: Array, share: float) -> tuple[Array, Array]:

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-from dshift.errors import InputError, StorageError
+from dshift.errors import InputError, StorageError, listing
 from dshift.io import model_file, run_folder
 from dshift.io.classes import Classes
 from dshift.io.location import Location
@@ -127,6 +127,10 @@ def _labeled_rows(
             f"The label {label!r} of {source.name} has only one class, {next(iter(counts))!r}. Two or more are needed."
         )
     classes, notices = Classes.of(counts, source.typed), survey.label_notices(source, counts)
+    if lone := [value for value, count in counts.items() if count == 1]:
+        notices.append(
+            f"The classes {listing(lone)} have one source row each. Remove any that is a slip or a totals row."
+        )
     tables = {}
     if labeled := request.tables.get("labeled"):
         own = replace(wanted, label=labeled.require(label, "the label"), columns=[], categorical=[])

@@ -25,11 +25,11 @@ def main(folder):
     runs = {
         "committee": {"target_labeled": target[:15], "committee": 4, "reweight": True},
         "graph": {"candidates": "linear:2", "engine": "pynndescent"},
-        "cells": {"candidates": "subsets:4", "engine": "faiss", "k": 1},
+        "cells": {"candidates": "subsets:4", "engine": "faiss", "k": 1, "target": source},
         "user": {"candidates": "python:numpy:tanh"},
     }
     for name, settings in runs.items():
-        model = dshift.select(source, "label", target=target, out=folder / name, **settings)
+        model = dshift.select(source, "label", out=folder / name, **{"target": target} | settings)
         model.predict_frame(target).to_csv(folder / f"{name}.csv", index=False)
         (folder / name / "report.html").unlink()
 
