@@ -137,6 +137,9 @@ def main():
             table.plot(
                 ax=ax, logx=True, logy=experiment is sampling_cost, style=["o-"] * (table.shape[1] - 1) + ["k--"]
             )
+        ax.minorticks_off()
+        if experiment is sampling_cost:
+            ax.set_xticks(table.index, table.index)
         ax.set(title=title, ylabel=measure)
     axes.flat[-1].remove()
     figure.savefig(args.out, dpi=80)

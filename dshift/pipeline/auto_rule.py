@@ -72,7 +72,7 @@ def _held_out(study: Study, size: int) -> HeldOut:
 
 
 def _score(study: Study, recipe: Recipe, size: int, share: tuple[int, int]) -> tuple[int, Mistakes]:
-    """Index three quarters of the first `size` rows, and vote on a share of the rest."""
+    """Index three quarters of the first `size` rows, and vote on the held-out rows in a range."""
     sample = study.sample(recipe.inputs)
     indexed, tuning = source_folds(len(sample.labels))[0]
     fitted, balance = recipe.fit(sample, indexed), balancing(sample.labels, study.classes)
@@ -93,13 +93,14 @@ class _Standings:
 
     def __init__(self, evidence: Sequence[Evidence], scored: HeldOut, size: int) -> None:
         self.ks, self.rows = [found.k for found in evidence], [size] * len(evidence)
-        self.errors = np.zeros((len(evidence), 2))
-        self.record(scored, size, {i: (found.k, found.mistakes) for i, found in enumerate(evidence)})
+        self.indexed, self.errors = list(self.rows), np.zeros((len(evidence), 2))
+        self.record(scored, size, size, {i: (found.k, found.mistakes) for i, found in enumerate(evidence)})
 
-    def record(self, scored: HeldOut, size: int, found: dict[int, tuple[int, Mistakes]]) -> None:
+    def record(self, scored: HeldOut, indexed: int, size: int, found: dict[int, tuple[int, Mistakes]]) -> None:
         self.scored, self.mistakes = scored, {i: mistakes for i, (_, mistakes) in found.items()}
         for i, (k, mistakes) in found.items():
-            self.ks[i], self.rows[i], self.errors[i] = k, size, [part.sum() for part in scored.losses(mistakes)]
+            self.ks[i], self.indexed[i], self.rows[i] = k, indexed, size
+            self.errors[i] = [part.sum() for part in scored.losses(mistakes)]
 
     @property
     def losses(self) -> Array:
@@ -114,9 +115,28 @@ class _Standings:
         return self.scored.row_losses(self.mistakes[candidate])
 
 
-def _costs(study: Study, recipes: Sequence[Recipe], evidence: Sequence[Evidence], rows: int) -> Array:
+def _costs(study: Study, recipes: Sequence[Recipe], evidence: Sequence[Evidence], indexed: int, scored: int) -> Array:
     widths = [study.schema.only(recipe.inputs).load for recipe in recipes]
-    return np.array([race.cost(rows, width, found.dimensions) for width, found in zip(widths, evidence, strict=True)])
+    costs = [race.cost(indexed, scored, width, found.dimensions) for width, found in zip(widths, evidence, strict=True)]
+    return np.array(costs) + race.READ_COST * study.source.count * (indexed > study.kept_rows)
+
+
+def _run_round(
+    executor: Executor, study: Study, runners: dict[int, Recipe], indexed: int, rows: int, standings: _Standings
+) -> None:
+    shares = shares_of(rows, executor.backend.slots, len(runners), unit=32)  # whole bytes of mistakes
+    tasks: dict[str, Any] = {
+        f"{i}-{a}-{b}": partial(_score, study, recipe, indexed, (a, b))
+        for i, recipe in runners.items()
+        for a, b in shares
+    }
+    tasks["labels"] = partial(_held_out, study, rows)
+    stage = f"Scoring {len(runners):,} candidates on {rows:,} rows"
+    *answers, scored = executor.map(stage, tasks, study.work / f"round-{rows}")
+    by_runner = {i: answers[place * len(shares) : (place + 1) * len(shares)] for place, i in enumerate(runners)}
+    standings.record(
+        scored, indexed, rows, {i: (own[0][0], Mistakes.join([m for _, m in own])) for i, own in by_runner.items()}
+    )
 
 
 def _race(
@@ -127,27 +147,23 @@ def _race(
     evidence: Sequence[Evidence],
     standings: _Standings,
     bonus: Array,
-    size: int,
+    seats: int,
 ) -> None:
-    for rows in plan.rounds[1:]:
-        runners = list(range(len(recipes)))
+    first, *later = plan.rounds
+    costs, preview = partial(_costs, study, recipes, evidence), 0
+    if not study.settings.exhaustive and len(recipes) > seats:
+        preview = race.preview_rows(later, lambda size: costs(size, first).sum(), len(recipes))
+    if preview:
+        _run_round(executor, study, dict(enumerate(recipes)), preview, first, standings)
+    for rows in later:
+        indexed, runners = max(rows, preview), list(range(len(recipes)))
         if not study.settings.exhaustive:
-            costs = _costs(study, recipes, evidence, rows)
-            runners = race.survivors(bonus - standings.losses + standings.out, standings.row_losses, costs, size)
+            runners = race.survivors(
+                bonus - standings.losses + standings.out, standings.row_losses, costs(indexed, rows), seats
+            )
         if not runners:
             return
-        shares = shares_of(rows, executor.backend.slots, len(runners), unit=32)  # whole bytes of mistakes
-        tasks: dict[str, Any] = {
-            f"{i}-{a}-{b}": partial(_score, study, recipes[i], rows, (a, b)) for i in runners for a, b in shares
-        }
-        tasks["labels"] = partial(_held_out, study, rows)
-        *answers, scored = executor.map(
-            f"Scoring {len(runners):,} candidates on {rows:,} rows", tasks, study.work / f"round-{rows}"
-        )
-        by_runner = {i: answers[place * len(shares) : (place + 1) * len(shares)] for place, i in enumerate(runners)}
-        standings.record(
-            scored, rows, {i: (own[0][0], Mistakes.join([m for _, m in own])) for i, own in by_runner.items()}
-        )
+        _run_round(executor, study, {i: recipes[i] for i in runners}, indexed, rows, standings)
 
 
 def choose(
@@ -162,7 +178,7 @@ def choose(
     _race(executor, study, plan, recipes, evidence, standings, contraction + from_target_labels, size)
 
     scores = contraction + from_target_labels - standings.losses
-    costs = _costs(study, recipes, evidence, rows)
+    costs = _costs(study, recipes, evidence, rows, rows)
     barred = standings.out + np.where(
         costs > max(AFFORDABLE, 1.5 * costs[np.argmax(scores + standings.out)]), -np.inf, 0
     )
@@ -196,11 +212,12 @@ def choose(
             "score": float(scores[i]),
             "k": standings.ks[i],
             "rows": standings.rows[i],
+            "indexed_rows": standings.indexed[i],
         }
         for i, found in enumerate(evidence)
     ]
     ks = [
-        settings.k or round(standings.ks[s.candidate] * papers_k(rows) / papers_k(standings.rows[s.candidate])) | 1
+        settings.k or round(standings.ks[s.candidate] * papers_k(rows) / papers_k(standings.indexed[s.candidate])) | 1
         for s in seats
     ]
     ranking = sorted(range(len(recipes)), key=lambda i: (-standings.rows[i], -scores[i]))

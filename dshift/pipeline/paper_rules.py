@@ -126,6 +126,7 @@ def choose(
             "score": paper.objective(rule, own) if admitted[i] else None,
             "k": _k(study, splits.train if on_source else splits.final),
             "rows": rows,
+            "indexed_rows": rows,
         }
         for i, own in enumerate(found)
     ]

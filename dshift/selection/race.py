@@ -1,6 +1,6 @@
 """The halving policy: how large each round is, and who goes on to it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,6 +11,8 @@ GROWTH = 4
 INDIFFERENCE = 0.002  # a candidate is dropped once it cannot beat the leader by more than this
 STANDARD_ERRORS = 2.5
 ROUND_BUDGET = 10.0  # in the nominal CPU seconds of `cost`: a formula, so that no clock decides a result
+PREVIEW_BUDGET, PREVIEW_BUDGET_EACH = 60.0, 0.4
+READ_COST = 8e-8  # for each row of a table that is read to its end
 
 
 def round_sizes(first: int, rows: int) -> list[int]:
@@ -22,11 +24,20 @@ def round_sizes(first: int, rows: int) -> list[int]:
     return sizes[1:]
 
 
-def cost(rows: int, width: int, dimensions: int) -> float:
-    """Of embedding rows of this width, indexing three quarters of them and voting on the rest."""
-    scan = rows * (1e-6 + rows * (dimensions + 16) * 8e-12)
-    tree = rows * 2e-6 * 1.5 ** max(dimensions - 3, 0) if dimensions <= TREE_DIMENSIONS else scan
-    return rows * width * 1e-7 + min(scan, tree)
+def cost(indexed: int, scored: int, width: int, dimensions: int) -> float:
+    """Of embedding and indexing so many rows of this width, and voting on a quarter of the `scored` ones."""
+    scan = 1e-6 + indexed * (dimensions + 16) * 8e-12
+    tree = 2e-6 * 1.5 ** max(dimensions - 3, 0) if dimensions <= TREE_DIMENSIONS else scan
+    return indexed * (width * 4e-8 + 3e-8) + scored * min(scan, tree)
+
+
+def preview_rows(sizes: Sequence[int], cost_at: Callable[[int], float], candidates: int) -> int:
+    """The largest index that every candidate can be given before any is dropped; zero if there is none.
+
+    Some maps are poor on a sample and best on the whole source, and an index costs far less than its queries.
+    """
+    budget = min(PREVIEW_BUDGET, candidates * PREVIEW_BUDGET_EACH)
+    return max((size for size in sizes if cost_at(size) <= budget), default=0)
 
 
 def survivors(scores: Array, row_losses: Callable[[int], Array], costs: Array, seats: int) -> list[int]:

@@ -171,6 +171,18 @@ def test_racing_drops_the_hopeless_early_and_agrees_with_exhaustive():
     assert raced["candidates"][:2] == exhaustive["candidates"][:2]
 
 
+def test_racing_keeps_a_map_that_needs_the_whole_source():
+    rng = np.random.default_rng(0)
+    fine, label = (
+        rng.integers(15_000, size=200_000),
+        rng.integers(2, size=15_000),
+    )  # a lookup table, useless on a sample
+    source = pd.DataFrame(
+        {"fine": fine, "rough": label[fine] + rng.normal(scale=0.5, size=len(fine)), "label": label[fine]}
+    )
+    assert fit(source).result_["selected"]["columns"] == ["fine"]
+
+
 def test_ask_goes_where_the_candidates_disagree(tmp_path):
     source, target = figure1("c", 2000)
     target = pd.concat([source[:1800], target[:200]], ignore_index=True)  # they differ on the last tenth alone
