@@ -35,23 +35,32 @@ def accuracy(model, task):
     return 100 * model.score(task.test, task.test_labels)
 
 
-def honesty(data, pair, seed):
-    task, row = pairs.split(data, pair, seed), {}
-    with tempfile.TemporaryDirectory() as run:
-        unlabeled = dshift.select(task.X, task.y, target=task.shown, out=run)
-        asked, missed = unlabeled.ask(LABELS), np.mean(unlabeled.predict(task.test) != task.test_labels)
+def judged(result, truth):
+    error = result["target_error"]
+    return {
+        "interval covers": 100 * (error["low"] <= truth <= error["high"]),
+        "interval width": 100 * (error["high"] - error["low"]),
+        "mean absolute error": 100 * abs(error["estimate"] - truth),
+        "bias": 100 * (error["estimate"] - truth),
+    }
+
+
+def intervals(data, pair, seed):
+    task = pairs.split(data, pair, seed)
     model = fit(task, "25 labels")
-    row["random labels"], row["asked labels"] = accuracy(model, task), accuracy(fit(task, "25 labels", asked), task)
-    for name, result, truth in (
-        ("labels", model.result_, 1 - row["random labels"] / 100),
-        ("none", unlabeled.result, missed),
-    ):
-        error = result["target_error"]
-        row[f"{name}: interval covers"] = 100 * (error["low"] <= truth <= error["high"])
-        row[f"{name}: interval width"] = 100 * (error["high"] - error["low"])
-        row[f"{name}: mean absolute error"] = 100 * abs(error["estimate"] - truth)
-        row[f"{name}: bias"] = 100 * (error["estimate"] - truth)
-    return row
+    return judged(model.result_, 1 - accuracy(model, task) / 100)
+
+
+def asking(data, pair, seed):
+    """The label-free estimate, and the labels that the same run asks for."""
+    task = pairs.split(data, pair, seed)
+    with tempfile.TemporaryDirectory() as run:
+        model = dshift.select(task.X, task.y, target=task.shown, out=run)
+        asked, missed = model.ask(LABELS), np.mean(model.predict(task.test) != task.test_labels)
+    chosen = {"random labels": slice(LABELS), "asked labels": asked}
+    return judged(model.result, missed) | {
+        name: accuracy(fit(task, "25 labels", rows), task) for name, rows in chosen.items()
+    }
 
 
 def without(word):
@@ -131,7 +140,7 @@ def unlisted(data, pair, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("part", choices=["honesty", "ablation", "unlisted"])
+    parser.add_argument("part", choices=["intervals", "asking", "ablation", "unlisted"])
     parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
     chosen = (pairs.unlisted if args.part == "unlisted" else pairs.listed)(args.data)

@@ -13,6 +13,8 @@ from dshift.selection.labeled import FOLDS, folds_of
 from dshift.selection.verdict import Verdict
 
 LEVEL = 0.9
+# Cross-validated mistakes are not independent, since each label also trains the other folds' models.
+EFFECTIVE_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class TargetError:
     note: str
 
 
-def exact_interval(error: float, rows: int) -> tuple[float, float]:
+def exact_interval(error: float, rows: float) -> tuple[float, float]:
     """Clopper and Pearson's."""
     from scipy.special import betaincinv
 
@@ -35,7 +37,8 @@ def exact_interval(error: float, rows: int) -> tuple[float, float]:
 
 def from_labels(mistakes: Array) -> TargetError:
     note = f"A {LEVEL:.0%} interval from {len(mistakes):,} target labels, each scored by a model chosen without it."
-    return TargetError(float(mistakes.mean()), *exact_interval(mistakes.mean(), len(mistakes)), "labels", note)
+    error = float(mistakes.mean())
+    return TargetError(error, *exact_interval(error, EFFECTIVE_SHARE * len(mistakes)), "labels", note)
 
 
 def cross_validated_minimum(mistakes: Array, truth: Array) -> Array:

@@ -46,7 +46,7 @@ def test_it_shows_the_result_and_users_names_stay_text(visit, tmp_path):
     dshift.select(source, "label", target=target, target_labeled=target[:30], candidates="subsets:1", out=tmp_path)
     page = visit(tmp_path / "report.html")
     assert page.inner_text("#verdict") == "decided-by-labels" and page.inner_text("#selected") == f"columns:{HOSTILE}"
-    assert page.inner_text("#error").startswith("0.0% (0.0% to 9.5%)")
+    assert page.inner_text("#error").startswith("0.0% (0.0% to 13.9%)")
     assert page.locator("#shifts tbody td").first.inner_text() == "x" and "<b>no</b>" in page.inner_text("#classes")
     assert page.locator("#trade-off circle").count() == 2 and page.locator("circle.target").count() == 600
     assert page.locator("img, b").count() == 0 and HOSTILE in page.inner_text("#warnings")
