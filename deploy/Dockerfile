@@ -12,7 +12,7 @@ COPY deploy/warm_caches.py /opt/warm_caches.py
 
 USER 1000
 WORKDIR /home/dshift
-RUN python /opt/warm_caches.py
+RUN python /opt/warm_caches.py pynndescent
 
 ENV DSHIFT_DATA=/data DSHIFT_RUNS=/runs
 CMD ["dshift", "run", "/jobs/nightly.toml", "--log-format", "json"]

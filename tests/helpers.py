@@ -1,5 +1,6 @@
 """Made-up problems, independent answers, and ways to run the command."""
 
+import itertools
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 DSHIFT = [sys.executable, "-m", "dshift"]
+_ports = itertools.count(12_000 + os.getpid() % 80 * 100)
 
 
 def figure1(panel, rows, seed=0):
@@ -90,9 +92,8 @@ def need(*programs):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Below the range from which other sockets are numbered, so that none takes it before the server does."""
+    return next(port for port in _ports if not listening(port))
 
 
 def until(condition, seconds=90):

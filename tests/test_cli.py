@@ -140,10 +140,10 @@ def test_the_demo_with_bars_on_a_terminal():
 
 def test_a_small_job_imports_neither_pynndescent_nor_needs_a_main_guard(files):
     (files / "script.py").write_text(
-        "import sys, dshift\nprint('started')\n"
+        "import os, sys, dshift\nprint('started')\nthreads = os.environ.get('OMP_NUM_THREADS')\n"
         "dshift.select('good.csv', 'label', out='one')\n"
         "dshift.select('good.csv', 'label', out='two', candidates='subsets:2', workers=1)\n"
-        "assert 'pynndescent' not in sys.modules\n"
+        "assert 'pynndescent' not in sys.modules and os.environ.get('OMP_NUM_THREADS') == threads\n"
     )
     assert (
         subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, check=True, timeout=120).stdout

@@ -4,6 +4,7 @@ import contextlib
 import importlib.metadata
 import itertools
 import logging
+import os
 import queue
 import signal
 import subprocess
@@ -32,7 +33,7 @@ OWN_CLUSTER = {
     "distributed.worker.memory.pause": False,
     "distributed.worker.memory.spill": False,
     "distributed.worker.profile.enabled": False,
-    "distributed.nanny.pre-spawn-environ.NUMBA_NUM_THREADS": 1,
+    "distributed.nanny.environ.NUMBA_NUM_THREADS": 1,
     "distributed.nanny.pre-spawn-environ.ARROW_DEFAULT_MEMORY_POOL": "system",
     # With Dask's own setting, glibc hands every block of queries back to the kernel and faults it in again.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**25,
@@ -170,10 +171,23 @@ def _main_hidden() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _environment_kept() -> Iterator[None]:
+    """Dask sets its workers' thread counts in this process's environment, and leaves them there."""
+    before = {name: os.environ.get(name) for name in dask.config.get("distributed.nanny.pre-spawn-environ")}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+@contextlib.contextmanager
 def _local(options: ClusterOptions, security: Security) -> Iterator[Any]:
     with (
         _main_hidden(),
         dask.config.set(OWN_CLUSTER),
+        _environment_kept(),
         LocalCluster(
             n_workers=options.worker_count(),
             threads_per_worker=1,

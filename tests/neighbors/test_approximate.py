@@ -17,9 +17,13 @@ def clusters(duplicates):
     return X, rng.integers(2, size=6000), Q  # coin-toss labels, so that any wrong neighbour can turn a vote
 
 
-@pytest.mark.parametrize("duplicates", [1, 40])
 @pytest.mark.parametrize("engine", ["pynndescent", "faiss"])
-def test_agrees_with_exact_votes_on_shifted_queries(engine, duplicates, tmp_path):
+def test_agrees_with_exact_votes_on_shifted_queries(engine, tmp_path):
+    for duplicates in (1, 40):  # in one test, so that only one process compiles pynndescent
+        assert_agreement(engine, duplicates, tmp_path / str(duplicates))
+
+
+def assert_agreement(engine, duplicates, tmp_path):
     X, y, Q = clusters(duplicates)
     given = {"target": Q[:2500], "candidates": "subsets:24", "k": 31, "scale": "none"}
     exact = dshift.select(X, y, out=tmp_path / "exact", engine="exact", **given)
