@@ -171,7 +171,7 @@ def bucket(spawn, tmp_path, monkeypatch):
     }
     spawn(
         *f"weed server -dir={tmp_path} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false".split(),
-        *["-master.volumeSizeLimitMB=64 -volume.max=20", "-s3", "-s3.port.iceberg=0", "-s3.config=s3.json"],
+        *["-master.volumeSizeLimitMB=64", "-volume.max=20", "-s3", "-s3.port.iceberg=0", "-s3.config=s3.json"],
         *(f"-{name}={port}" for name, port in ports.items()),
     )
     endpoint = f"http://127.0.0.1:{ports['s3.port']}"
