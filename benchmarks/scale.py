@@ -5,13 +5,16 @@ import json
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import command, watched
+from common import command, shifted_clusters, timed, watched
+
+from dshift.neighbors.index import index_of
 
 SMALL_WORKERS = ("--workers", 2, "--memory-limit", "1GiB")
 
@@ -63,8 +66,15 @@ def workers(scratch):
     watched(command("select", *words, "--k", 201, "--out", scratch / "four"))
     target = planted(scratch / "target", 3 * 10**6, 6, shift=0.5)
     predict = ("predict", scratch / "four", target, "--out", scratch / "p.parquet", "--workers")
-    one, two = (watched(command(*predict, count))[0] for count in (1, 2))
+    # Timed without watching memory, which would take its share of the second core.
+    one, two = (timed(subprocess.run, command(*predict, n), check=True, capture_output=True)[0] for n in (1, 2))
     print(f"predict 3M rows: {one:.1f} s on one worker, {two:.1f} s on two, {one / two:.2f}x")
+    X, y, Q = shifted_clusters(10**6, 200_000, 4)
+    index = index_of(X, y, 2)
+    index.vote(Q[:100], 201)
+    with ThreadPoolExecutor(2) as pool:
+        one, two = (timed(lambda n: list(pool.map(index.vote, [Q] * n, [201] * n)), n)[0] for n in (1, 2))
+    print(f"the machine's own limit, by the bare vote on two threads: {2 * one / two:.2f}x")
 
 
 def resume(scratch):
