@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import pandas as pd
 import psutil
@@ -170,6 +171,30 @@ def test_a_signal_leaves_no_process_behind(number, job_data, tmp_path):
     assert "Traceback" not in process.communicate()[1]
     assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
     until(lambda: not [child for child in children if child.is_running() and child.status() != "zombie"], 20)
+
+
+SIGNALLED_DURING_COLLECTION = """
+import gc, signal, sys
+from dshift.cli.main import main
+
+def once(*_):
+    if callable(signal.getsignal(signal.SIGTERM)) and sys._getframe(1).f_globals["__name__"].startswith("dshift.io"):
+        gc.callbacks.remove(once)
+        signal.raise_signal(signal.SIGTERM)
+
+gc.set_threshold(10)
+gc.callbacks.append(once)
+main()
+"""
+
+
+def test_a_signal_that_lands_where_python_drops_exceptions_still_stops_the_job(job_data, tmp_path):
+    job = write_job(tmp_path / "job.toml", job_data, tmp_path)
+    done = subprocess.run(
+        [sys.executable, "-c", SIGNALLED_DURING_COLLECTION, "run", job], capture_output=True, text=True
+    )
+    assert done.returncode == 143 and "Traceback" not in done.stderr, done.stderr
+    assert not (tmp_path / "run" / "result.json").exists()
 
 
 @pytest.mark.parametrize("rule", ["auto", "contraction"])
