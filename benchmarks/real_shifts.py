@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 
 import dshift
 from dshift.maps import automatic
-from dshift.pipeline import auto_rule
+from dshift.pipeline.search import first_round
 from dshift.selection.column_search import search_columns
 
 LABELS = 25
@@ -73,7 +73,7 @@ def without(word):
 ABLATIONS = {
     "everything": contextlib.nullcontext,
     "no committee": lambda: patch("dshift.selection.committee.AUTOMATIC_COMMITTEE", 1),
-    "no column search": lambda: patch("dshift.pipeline.selecting.LEAST_SEARCHED_ROWS", np.inf),
+    "no column search": lambda: patch("dshift.pipeline.search.stages.LEAST_SEARCHED_ROWS", np.inf),
     "no per-domain scaling": lambda: without(lambda name: "per-domain" in name),
     "no CORAL": lambda: without(lambda name: "coral" in name),
     "no Hellinger views": lambda: without(lambda name: "hellinger" in name),
@@ -109,9 +109,9 @@ def ablation(data, pair, seed):
     task, row = pairs.split(data, pair, seed), {}
     for regime in REGIMES:
         with (
-            patch.object(auto_rule, "weigh", remembered(auto_rule.weigh, lambda recipe, *_: recipe.name)),
-            patch("dshift.pipeline.selecting.search_columns", remembered(search_columns, lambda *_: None)),
-            patch("dshift.pipeline.selecting.describe", lambda *_: {"leaks": {}}),
+            patch.object(first_round, "weigh", remembered(first_round.weigh, lambda recipe, *_: recipe.name)),
+            patch("dshift.pipeline.search.stages.search_columns", remembered(search_columns, lambda *_: None)),
+            patch("dshift.pipeline.search.stages.describe", lambda *_: {"leaks": {}}),
         ):
             for name, change in ABLATIONS.items():
                 if REGIMES.index(regime) < FIRST_MATTERS.get(name, 0):

@@ -9,10 +9,10 @@ from dshift.io.csv_layout import csv_options
 from dshift.io.inputs import GIVEN_LABELS, open_table
 from dshift.io.location import Location
 from dshift.io.run_folder import RunFolder
-from dshift.model import Csv, Model, Path, finished_selection
-from dshift.pipeline import reweight_run, selecting
-from dshift.pipeline.cluster_options import ClusterOptions
-from dshift.pipeline.request import Request
+from dshift.model import Csv, Model, Path
+from dshift.pipeline import reweighting, selecting
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.search.request import Request
 from dshift.pipeline.settings import Settings
 from dshift.report.page import render
 
@@ -112,7 +112,7 @@ def ingest(
     scheduler: str | None = None,
 ) -> None:
     """Copy a table into a checksummed zarr dataset, with `embeddings`: arrays that have a row for each of its rows."""
-    from dshift.pipeline.ingest import ingest  # zarr is slow to import
+    from dshift.pipeline.ingesting import ingest  # zarr is slow to import
 
     arrays = {name: open_table(array, f"embedding {name!r}") for name, array in (embeddings or {}).items()}
     table = open_table(data, "input", csv_options(csv), label)
@@ -149,10 +149,10 @@ def reweight(
     )
     if run is not None:
         folder = RunFolder(Location.of(run))
-        fingerprint = finished_selection(folder)["fingerprint"]
+        fingerprint = folder.selection()["fingerprint"]
         under = fingerprint, model_file.load_model(folder.model(fingerprint))
     tables = open_table(source, "source", reading, label), open_table(target, "target", reading)
     options = ClusterOptions(workers, memory_limit, scheduler)
-    return reweight_run.reweight(
+    return reweighting.reweight(
         *tables, settings, as_names(discrete), under, RunFolder(Location.of(out)), options, overwrite
     )

@@ -20,8 +20,8 @@ from dshift.io.location import Location
 from dshift.io.outputs import read_back
 from dshift.io.run_folder import RunFolder
 from dshift.model import Model
-from dshift.pipeline import reweight_run, selecting
-from dshift.pipeline.cluster_options import ClusterOptions
+from dshift.pipeline import reweighting, selecting
+from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.settings import Settings
 
 _IN_PROCESS = ClusterOptions(in_process=True)
@@ -213,7 +213,7 @@ class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, _ShiftEstimator)
             discrete = [names.get(name, str(name)) for name in np.array(self.discrete or (), object).ravel()]
             settings = Settings(GIVEN_LABELS, seed=_seed(self.random_state))
             with _run_in_memory() as run:
-                self.result_ = reweight_run.reweight(source, target, settings, discrete, None, run, _IN_PROCESS, False)
+                self.result_ = reweighting.reweight(source, target, settings, discrete, None, run, _IN_PROCESS, False)
                 written = read_back(run.location / "weights.parquet")
             self.weights_, self.accepted_ = written["weight"].to_numpy(), written["accepted"].to_numpy()
         if weighable and self.method != "rejection":

@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import Array, spans
-from dshift.errors import InputError
 from dshift.io import model_file
 from dshift.io.csv_layout import csv_options
 from dshift.io.inputs import open_table
@@ -19,10 +18,11 @@ from dshift.io.location import Location
 from dshift.io.run_folder import RunFolder
 from dshift.io.schema import Encoded
 from dshift.io.table import Table
-from dshift.pipeline import asking, predicting, survey
-from dshift.pipeline.cluster_options import ClusterOptions
-from dshift.pipeline.executor import executor_for
+from dshift.pipeline import asking, predicting
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.execution.executor import executor_for
 from dshift.pipeline.predictor import Predictor, reader_of
+from dshift.pipeline.reading import survey
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,22 +30,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Path = str | PathLike[str]
 Csv = Mapping[str, Any] | None
-
-
-def finished_selection(run: RunFolder) -> dict[str, Any]:
-    result = run.result()
-    if result is None:
-        state = (
-            "is unfinished: rerun its select to resume it"
-            if run.unfinished()
-            else "holds no run: give the folder that select wrote"
-        )
-        raise InputError(f"{run.location} {state}.")
-    if result["kind"] != "select":
-        raise InputError(
-            f"{run.location} was written by {result['kind']}, and has no model. Give the folder that select wrote."
-        )
-    return result
 
 
 class Model:
@@ -58,7 +42,7 @@ class Model:
 
     def __init__(self, run: Path) -> None:
         folder = RunFolder(Location.of(run))
-        self.result = finished_selection(folder)
+        self.result = folder.selection()
         self._folder = folder.model(self.result["fingerprint"])
         self._saved = model_file.load_model(self._folder)
         self.classes: Array = pa.array(self._saved.classes.values).to_numpy(zero_copy_only=False)

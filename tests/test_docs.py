@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from dshift.jobs import Job
+from dshift.job_file import Job
 from tests.helpers import ROOT, dshift
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

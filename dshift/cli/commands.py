@@ -101,8 +101,8 @@ def select(
     }
     if dry_run:
         from dshift.api import request_of
-        from dshift.pipeline.cluster_options import ClusterOptions
-        from dshift.pipeline.request import plan_ahead
+        from dshift.pipeline.execution.cluster_options import ClusterOptions
+        from dshift.pipeline.search.request import plan_ahead
 
         display.plan(
             plan_ahead(
@@ -226,7 +226,8 @@ def run(
     """Run a job file: ingest, select, predict, then its gates. A rerun does only what is missing."""
     given = dict(locals())
     start_log(log_format)
-    from dshift.jobs import read_job, run_job
+    from dshift.job_file import read_job
+    from dshift.jobs import run_job
 
     result = run_job(
         read_job(Location.of(job), date.date() if date else datetime.date.today()), overwrite, **o.cluster_of(given)

@@ -64,7 +64,7 @@ def demo(
     """Make a million-row shifted problem, and show target accuracy before and after selection."""
     cluster = o.cluster_of(locals())
     start_log(log_format)
-    from dshift.pipeline.executor import one_cluster
+    from dshift.pipeline.execution.executor import one_cluster
 
     display.say(STORY)
     with contextlib.ExitStack() as stack:

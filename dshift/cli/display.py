@@ -15,7 +15,7 @@ from dshift.cli.logs import printable
 from dshift.report import words
 
 if TYPE_CHECKING:
-    from dshift.pipeline.plan import Plan
+    from dshift.pipeline.search.plan import Plan
 
 SHOWN = 10
 

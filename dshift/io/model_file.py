@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dshift.errors import InputError
+from dshift.errors import InputError, StorageError
 from dshift.io import records
 from dshift.io.classes import Classes
 from dshift.io.location import Location
@@ -74,3 +74,11 @@ def verify(folder: Location) -> None:
     """Raise a StorageError for the first file that is missing or corrupt."""
     for name in load_model(folder).files:
         records.load(folder / name, KINDS)
+
+
+def damaged(folder: Location) -> bool:
+    try:
+        verify(folder)
+    except StorageError:
+        return True
+    return False

@@ -23,6 +23,10 @@ class RunFolder:
     def result_file(self) -> Location:
         return self.location / "result.json"
 
+    @property
+    def report_file(self) -> Location:
+        return self.location / "report.html"
+
     def work(self, fingerprint: str) -> Location:
         return self.location / "work" / fingerprint
 
@@ -41,8 +45,12 @@ class RunFolder:
             )
         return result
 
-    def finished(self, fingerprint: str, overwrite: bool) -> dict[str, Any] | None:
-        """The result, if this very work is done. Another's is in the way unless it may be overwritten."""
+    def result_of(self, fingerprint: str) -> dict[str, Any] | None:
+        """The result, if this very work is done."""
+        result = self.result()
+        return result if result is not None and result["fingerprint"] == fingerprint else None
+
+    def refuse_other_work(self, fingerprint: str, overwrite: bool) -> None:
         if self.location.exists() and not self.location.is_folder():
             raise InputError(f"{self.location} is a file. Give --out a folder.")
         result = self.result()
@@ -51,7 +59,19 @@ class RunFolder:
                 f"{self.location} holds a finished run of other inputs or settings. "
                 "Choose another --out, or replace it with --overwrite."
             )
-        return result if result is not None and result["fingerprint"] == fingerprint else None
+
+    def selection(self) -> dict[str, Any]:
+        """The result of a finished `select`."""
+        result = self.result()
+        if result is None and self.unfinished():
+            raise InputError(f"{self.location} is unfinished: rerun its select to resume it.")
+        if result is None:
+            raise InputError(f"{self.location} holds no run: give the folder that select wrote.")
+        if result["kind"] != "select":
+            raise InputError(
+                f"{self.location} was written by {result['kind']}, and has no model. Give the folder that select wrote."
+            )
+        return result
 
     def commit(self, result: dict[str, Any]) -> None:
         replaced = self.result()
@@ -60,14 +80,15 @@ class RunFolder:
             self.model(replaced["fingerprint"]).remove()
 
     def commit_with(self, result: dict[str, Any], draft: Location, place: Location) -> None:
-        """Commit with a file at a fixed place. The old result goes first, so that it never describes the new file."""
-        replaced = self.result()
-        self.result_file.remove()
-        if replaced is not None and replaced["kind"] == "select":
-            self.model(replaced["fingerprint"]).remove()
-            (self.location / "report.html").remove()
-        with place.writing() as path, draft.failing_to("read"):
-            draft.fs.get_file(draft.url, str(path))
+        """Commit with a file at a fixed place. Another result goes first, so that it never describes the new file."""
+        with place.writing() as path:
+            with draft.failing_to("read"):
+                draft.fs.get_file(draft.url, str(path))
+            replaced = self.result()
+            if replaced is not None and replaced["fingerprint"] != result["fingerprint"]:
+                self.result_file.remove()
+                self.model(replaced["fingerprint"]).remove()
+                self.report_file.remove()
         self.result_file.write_json(result)
 
     def unfinished(self) -> list[Location]:

@@ -1,6 +1,5 @@
 """`predict`: label a table a part to a task, then join the parts into one output."""
 
-import logging
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -18,17 +17,15 @@ from dshift.io.location import Location
 from dshift.io.model_file import SavedModel
 from dshift.io.run_folder import RunFolder
 from dshift.io.table import Table
-from dshift.pipeline import survey
-from dshift.pipeline.attempt import attempt
-from dshift.pipeline.cluster_options import ClusterOptions
-from dshift.pipeline.executor import executor_for
-from dshift.pipeline.held import held
+from dshift.pipeline.execution.attempt import do_once
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.execution.held import held
 from dshift.pipeline.predictor import Predictor, reader_of
+from dshift.pipeline.reading import survey
+from dshift.pipeline.reading.staging import staged
 from dshift.pipeline.settings import fingerprint_of, versions
-from dshift.pipeline.staging import staged
 from dshift.selection.classifier import Prediction
-
-log = logging.getLogger("dshift")
 
 OUTPUTS = ("prediction", "confidence", "supported")
 RECEIPT_FORMAT = 1
@@ -108,54 +105,40 @@ def predict(
     model.schema.spellings(table)
     keep = kept_columns(table, keep)
     fingerprint = fingerprint_of("predict", folder.name, table.fingerprint(), table.reading, keep)
-    scratch = RunFolder(out.sibling(f".{out.name}.dshift"))
+    beside = RunFolder(out.sibling(f".{out.name}.dshift"))
 
     def finished() -> dict[str, Any] | None:
         if overwrite is None or not (receipt_of(out).exists() and out.exists()):
             return None
         receipt = receipt_of(out).read_json()
-        return (
-            receipt if (receipt.get("fingerprint"), receipt.get("output")) == (fingerprint, out.fingerprint()) else None
-        )
+        same = receipt.get("fingerprint") == fingerprint and receipt.get("output") == out.fingerprint()
+        return receipt if same else None
 
-    if receipt := finished():
-        log.info("%s is finished already", out)
-        scratch.clear_work(fingerprint)
+    def work(executor: Executor, scratch: Location) -> dict[str, Any]:
+        rows = staged(executor, table, scratch / "input")
+        labelling = _Labelling(folder, rows, keep, output_schema(model, rows, keep), executor.backend.memory)
+        receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
+        receipt |= _label(executor, labelling, scratch, out) | {"versions": versions(), "timings": executor.timings}
+        if overwrite is not None:
+            receipt_of(out).write_json(receipt | {"output": out.fingerprint()})
         return receipt
-    if overwrite is False and out.exists() and not scratch.work(fingerprint).exists() and not finished():
+
+    if overwrite is False and out.exists() and not beside.work(fingerprint).exists() and not finished():
         raise InputError(f"{out} holds predictions for other inputs. Choose another path, or set overwrite.")
     cells = 10 * table.rows * len(model.members) + sum(map(len, model.rows)) * 10_000
-    try:
-        with (
-            executor_for(options, cells) as executor,
-            attempt(scratch, fingerprint, executor, [table.location, folder]) as work,
-        ):
-            table = staged(executor, table, work / "input")
-            labelling = _Labelling(folder, table, keep, output_schema(model, table, keep), executor.backend.memory)
-            size = min(2**18, max(2**12, 1 << (table.rows // 32).bit_length()))
-            files = {span: work / "parts" / f"{span[0]}.parquet" for span in spans(table.rows, size)}
-            tasks = {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
-            counted = executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts")
-            executor.one(
-                "Writing predictions",
-                partial(outputs.join_files, out, labelling.schema, list(files.values()), table.rows),
-            )
-            imputed, unseen = survey.total_cells([part[1:] for part in counted])
-            receipt = {
-                "format": RECEIPT_FORMAT,
-                "fingerprint": fingerprint,
-                "model": folder.name,
-                "rows": table.rows,
-                "unsupported_share": sum(part[0] for part in counted) / max(table.rows, 1),
-                "warnings": survey.cell_notices(table.name, imputed, unseen),
-                "versions": versions(),
-                "timings": executor.timings,
-            }
-            if overwrite is not None:
-                receipt_of(out).write_json(receipt | {"output": out.fingerprint()})
-            return receipt
-    except (OSError, InputError):
-        if receipt := finished():  # a copy of this job finished first, and cleared the work away
-            scratch.clear_work(fingerprint)
-            return receipt
-        raise
+    return do_once(work, finished, beside, fingerprint, [table.location, folder], options, cells, out)
+
+
+def _label(executor: Executor, labelling: _Labelling, work: Location, out: Location) -> dict[str, Any]:
+    rows = labelling.table.rows
+    size = min(2**18, max(2**12, 1 << (rows // 32).bit_length()))
+    files = {span: work / "parts" / f"{span[0]}.parquet" for span in spans(rows, size)}
+    tasks = {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
+    counted = executor.map(f"Labelling {rows:,} rows", tasks, work / "counts")
+    executor.one("Writing predictions", partial(outputs.join_files, out, labelling.schema, list(files.values()), rows))
+    imputed, unseen = survey.total_cells([part[1:] for part in counted])
+    return {
+        "rows": rows,
+        "unsupported_share": sum(part[0] for part in counted) / max(rows, 1),
+        "warnings": survey.cell_notices(labelling.table.name, imputed, unseen),
+    }

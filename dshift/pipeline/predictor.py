@@ -9,7 +9,7 @@ from dshift.io.model_file import SavedModel
 from dshift.io.schema import Encoded
 from dshift.neighbors.index import Index, Points
 from dshift.neighbors.sharded import build_index
-from dshift.pipeline.plan import index_memory, streaming_memory
+from dshift.pipeline.memory import index_memory, streaming_memory
 from dshift.selection.classifier import Classifier, Prediction
 
 

@@ -1,224 +1,93 @@
-"""`reweight` as tasks: estimate the ratio, then weigh and accept every source row."""
+"""`reweight` from end to end."""
 
-import functools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
-from dshift.arrays import Array, scramble
-from dshift.errors import InputError, listing
-from dshift.io import outputs, records
-from dshift.io.cells import identity_of
+from dshift.errors import InputError
+from dshift.io import run_folder
+from dshift.io.classes import Classes
 from dshift.io.location import Location
+from dshift.io.model_file import SavedModel
+from dshift.io.run_folder import RunFolder
 from dshift.io.schema import Schema
-from dshift.io.table import BATCH_ROWS, Batch, Table
-from dshift.maps.feature_map import Domain, FeatureMap
-from dshift.pipeline import checkpoints, survey
-from dshift.pipeline.executor import Executor
-from dshift.pipeline.plan import sample_rows
+from dshift.io.table import Table
+from dshift.pipeline.execution.attempt import do_once
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.ratio import WEIGHTS, Space, weigh_source
+from dshift.pipeline.reading import survey
+from dshift.pipeline.reading.columns import Wanted, features_of, wanted_columns
+from dshift.pipeline.reading.staging import staged
 from dshift.pipeline.rows import Rows
-from dshift.weighting.continuous import RatioModel, fit_ratio
-from dshift.weighting.discrete import CellCounts
-from dshift.weighting.sampling import Estimate, Tally, accept, halves, total_variation
+from dshift.pipeline.settings import Settings, fingerprint_of, versions
 
-COLUMNS = pa.schema({"weight": pa.float64(), "accepted": pa.bool_()})
-RATIO_ROWS = 50_000
-LEAST_ROWS = 20
-MOST_CELLS = 500_000
-DISJOINT, UNSUPPORTED = 0.99, 0.02  # of the target's mass outside the source: refused, and warned of
-USE_SELECT = "Reweighting assumes that the source covers the target; `dshift select` seeks a map under which it does."
+NO_TARGET = "The ratio needs a sample of the target."
 
 
-@dataclass(frozen=True)
-class Space:
-    """Where the ratio is estimated: in cells of discrete columns, under a map, or in the schema's columns."""
-
-    schema: Schema
-    discrete: Sequence[str] = ()
-    map: FeatureMap | None = None
-
-    def cells(self, table: Table, batch: Batch) -> Array:
-        from pandas.util import hash_array
-
-        cells = np.zeros(len(batch), np.uint64)
-        for name in self.spellings(table):
-            values = table.notation.cleaned(batch.others[name]).dictionary_encode(null_encoding="encode")
-            found = values.dictionary.to_pylist()
-            if table.notation.decimal != ".":
-                found = [
-                    value if np.isnan(n) else n
-                    for value, n in zip(found, table.notation.numbers(values.dictionary)[0], strict=True)
-                ]
-            spelled = np.array(["" if value is None else identity_of(value) for value in found], object)
-            cells = scramble(cells, 0, 0) ^ hash_array(spelled)[values.indices.to_numpy()]
-        return cells
-
-    def spellings(self, table: Table) -> list[str]:
-        return [table.require(name, "given to --discrete") for name in self.discrete]
-
-    def points(self, numbers: Array, texts: dict[str, Array], domain: Domain) -> Array:
-        return self.map.embed(self.schema.take(numbers, texts, self.map.inputs), domain) if self.map else numbers
-
-
-def weigh_source(
-    executor: Executor, source: Rows, target: Table, space: Space, work: Location, out: Location
+def reweight(
+    source: Table,
+    target: Table,
+    settings: Settings,
+    discrete: Sequence[str],
+    under: tuple[str, SavedModel] | None,
+    run: RunFolder,
+    options: ClusterOptions,
+    overwrite: bool,
 ) -> dict[str, Any]:
-    """Write a weight and an accept flag for every source row, and return the diagnostics."""
-    tables = {
-        "source": Rows.unlabeled(source.table, space.schema.load, source.seed),
-        "target": Rows.unlabeled(target, space.schema.load, source.seed),
-    }
-    estimate, warnings = (_by_counts if space.discrete else _by_classifier)(executor, tables, space, work)
-    if estimate.unsupported_mass >= DISJOINT:
-        raise InputError(
-            f"The supports are disjoint: {estimate.unsupported_mass:.1%} of {target.name} lies where "
-            f"{source.table.name} "
-            f"has no rows, so no weights can match them. {USE_SELECT}"
-        )
-    files = {part: work / "weights" / f"{part.start}.parquet" for part in tables["source"].parts}
-    tasks = {
-        str(part.start): partial(_weigh_part, source, space, estimate, work, part.span, file)
-        for part, file in files.items()
-    }
-    tally = functools.reduce(Tally.__add__, executor.map("Weighing rows", tasks, work / "tallies"))
-    executor.one("Writing weights", partial(outputs.join_files, out, COLUMNS, list(files.values()), source.table.rows))
-    return _diagnostics(estimate, tally, source, warnings)
-
-
-def _count_part(table: Table, space: Space, seed: int | None, span: tuple[int, int]) -> CellCounts:
-    """`seed` splits the source in halves; the target has none."""
-    total = CellCounts.of(np.zeros(0, np.uint64), 0)
-    for batch in table.batches(*span, BATCH_ROWS, [], space.spellings(table)):
-        groups = CellCounts.TARGET if seed is None else halves(batch.start + np.arange(len(batch)), seed)
-        total += CellCounts.of(space.cells(table, batch), groups)
-        _refuse_sparse_cells(len(total.cells), table.rows if seed is not None else None, table, space)
-    return total
-
-
-def _refuse_sparse_cells(cells: int, rows: int | None, table: Table, space: Space) -> None:
-    if cells > MOST_CELLS or (rows is not None and cells > max(rows / 5, 10)):
-        raise InputError(
-            f"--discrete {listing(space.discrete)} is nearly unique in {table.name}: {cells:,} or more distinct "
-            "values in "
-            f"{table.rows:,} rows (the limit is one in five rows, and {MOST_CELLS:,}). Bin the values, or leave out "
-            "--discrete to treat them as continuous."
-        )
-
-
-def _by_counts(executor: Executor, tables: dict[str, Rows], space: Space, work: Location) -> tuple[Estimate, list[str]]:
-    tasks = {
-        f"{role}-{part.start}": partial(
-            _count_part, rows.table, space, rows.seed if role == "source" else None, part.span
-        )
-        for role, rows in tables.items()
-        for part in rows.parts
-    }
-    counts = functools.reduce(CellCounts.__add__, executor.map("Counting cells", tasks, work / "cells"))
-    estimate, source = counts.estimate(), tables["source"].table
-    _refuse_sparse_cells(int(np.count_nonzero(estimate.source_cells)), source.rows, source, space)
-    records.save(work / "ratio.npz", counts)
-    return estimate, []
-
-
-def _by_classifier(
-    executor: Executor, tables: dict[str, Rows], space: Space, work: Location
-) -> tuple[Estimate, list[str]]:
-    for rows in tables.values():
-        if rows.count < LEAST_ROWS:
+    """`under` is the fingerprint and the model of a run in whose φ̂ the ratio is estimated."""
+    if discrete and under:
+        raise InputError("--discrete and --run each say where to estimate the ratio. Give one of them.")
+    survey.refuse_empty(source)
+    survey.refuse_empty(target, NO_TARGET)
+    wanted, space = wanted_columns(source, [target], settings), None
+    if discrete or under:
+        fitted = under[1].members[0].map if under else None
+        space = Space(under[1].schema.only(fitted.inputs) if under and fitted else Schema(()), discrete, fitted)
+        if wanted.label in space.spellings(source):
             raise InputError(
-                f"{rows.table.name} has {rows.count} rows, and a ratio cannot be estimated from fewer than "
-                f"{LEAST_ROWS}."
+                f"--discrete {wanted.label!r} is the label, which is never read from the target. Name other columns."
             )
-    size = sample_rows(4 * space.schema.load, RATIO_ROWS)
-    _, notices = survey.gather(executor, {role: (rows, size) for role, rows in tables.items()}, space.schema, work)
-    return executor.one(
-        "Estimating the ratio", partial(_fit, space, tables["source"].seed, work), work / "estimate"
-    ), notices
+        space.spellings(target)
+        wanted = replace(wanted, columns=[], categorical=[])
+    marks = [(table.fingerprint(), table.reading) for table in (source, target)]
+    fingerprint = fingerprint_of("reweight", marks, settings, list(discrete), under and under[0])
+    run.refuse_other_work(fingerprint, overwrite)
+
+    def finished() -> dict[str, Any] | None:
+        return run.result_of(fingerprint) if (run.location / WEIGHTS).exists() else None
+
+    def work(executor: Executor, folder: Location) -> dict[str, Any]:
+        tables = staged(executor, source, folder / "source"), staged(executor, target, folder / "target")
+        found = {"format": run_folder.FORMAT, "kind": "reweight", "fingerprint": fingerprint}
+        found |= _weigh(executor, *tables, wanted, space, settings, folder)
+        found["settings"] = {"discrete": list(discrete), "seed": settings.seed}
+        found |= {"versions": versions(), "timings": executor.timings}
+        run.refuse_other_work(fingerprint, overwrite)  # another job may have finished here meanwhile
+        run.commit_with(found, folder / WEIGHTS, run.location / WEIGHTS)
+        return found
+
+    cells = (source.rows + target.rows) * max(len(wanted.columns), 2)
+    return do_once(work, finished, run, fingerprint, [source.location, target.location], options, cells)
 
 
-def _fit(space: Space, seed: int, work: Location) -> Estimate:
-    blocks = checkpoints.load(work / "sample.npz")
-    source, target = blocks["source"], blocks["target"]
-    points = space.points(source.numbers, source.texts, "source"), space.points(target.numbers, target.texts, "target")
-    model, estimate = fit_ratio(*points, halves(source.positions, seed), target.ranks % 2, seed)
-    records.save(work / "ratio.npz", model)
-    return estimate
-
-
-def _weigh_part(
-    source: Rows, space: Space, estimate: Estimate, work: Location, span: tuple[int, int], out: Location
-) -> Tally:
-    ratio: CellCounts | RatioModel = checkpoints.load(work / "ratio.npz")
-    table, tallies = source.table, []
-
-    def weighed() -> Iterator[pa.Table]:
-        for encoded in space.schema.read(
-            table, span, [*space.spellings(table), *([source.label] if source.label else [])]
-        ):
-            batch = encoded.batch
-            positions = batch.start + np.arange(len(batch))
-            rows = (
-                space.cells(table, batch) if space.discrete else space.points(encoded.numbers, encoded.texts, "source")
-            )
-            raw, cells = ratio.weigh(rows, halves(positions, source.seed))
-            weights = np.minimum(raw, estimate.ceiling)
-            accepted = accept(weights, estimate.ceiling, positions, source.seed)
-            tallies.append(
-                Tally.of(
-                    raw,
-                    weights,
-                    accepted,
-                    cells,
-                    len(estimate.source_cells),
-                    source.labels_of(batch),
-                    len(source.classes or [0]),
-                )
-            )
-            yield pa.table([weights, accepted], schema=COLUMNS)
-
-    outputs.write_tables(out, COLUMNS, weighed(), span[1] - span[0])
-    return functools.reduce(Tally.__add__, tallies)
-
-
-def _diagnostics(estimate: Estimate, tally: Tally, source: Rows, warnings: list[str]) -> dict[str, Any]:
-    rows, accepted = source.table.rows, int(tally.accepted_cells.sum())
-    classes = list(zip(source.classes.values, *tally.classes.tolist(), strict=True)) if source.classes else []
-    removed = [label for label, before, after in classes if before and not after]
-    clipped_share = tally.clipped_weight / (tally.clipped_weight + tally.weight)
-    if estimate.unsupported_mass > UNSUPPORTED:
-        warnings.append(
-            f"{estimate.unsupported_mass:.1%} of the target lies outside the source's support, where the true w "
-            f"is infinite. {USE_SELECT}"
-        )
-    if removed:
-        warnings.append(f"Sampling removed every row of the classes {listing(removed)}.")
-    if tally.clipped_rows:
-        warnings.append(
-            f"{tally.clipped_rows:,} weights were clipped to {estimate.ceiling:.3g}, which removed "
-            f"{clipped_share:.1%} of the total weight."
-        )
-    if tally.effective_rows < rows / 100:
-        warnings.append(f"The weights leave only {tally.effective_rows:,.0f} effective rows of {rows:,}.")
-    return {
-        "method": estimate.method,
-        "weight_ratio": estimate.weight_ratio,
-        "total_variation": total_variation(estimate.source_cells, estimate.target_cells),
-        "total_variation_after": total_variation(tally.accepted_cells, estimate.target_cells),
-        "unsupported_mass": estimate.unsupported_mass,
-        "effective_rows": tally.effective_rows,
-        "rows": rows,
-        "accepted_rows": accepted,
-        "clipping": {
-            "at": estimate.ceiling,
-            "rows": tally.clipped_rows,
-            "weight_share": clipped_share,
-            "largest": tally.largest,
-        },
-        "classes": [{"label": label, "rows": before, "accepted": after} for label, before, after in classes],
-        "removed_classes": removed,
-        "warnings": warnings,
-    }
+def _weigh(
+    executor: Executor,
+    source: Table,
+    target: Table,
+    wanted: Wanted,
+    space: Space | None,
+    settings: Settings,
+    work: Location,
+) -> dict[str, Any]:
+    """With no `space`, the ratio is estimated in every usable column."""
+    survey.refuse_empty(target, NO_TARGET)
+    profile, parts = survey.profiled(executor, source, wanted, len(wanted.columns), work / "profile")
+    classes = Classes.of(survey.label_counts(source, wanted.label, profile), source.typed) if wanted.label else None
+    notices = []
+    if space is None:
+        features = features_of(source, wanted, profile, settings)
+        space, notices = Space(features.schema), features.notices
+    rows = Rows(source, parts, profile.rows, settings.seed, wanted.label, classes)
+    found = weigh_source(executor, rows, target, space, work)
+    return found | {"warnings": found["warnings"] + notices}

@@ -12,7 +12,8 @@ import pytest
 import dshift as api
 from dshift.errors import GateError
 from dshift.io.location import Location
-from dshift.jobs import read_job, run_job
+from dshift.job_file import read_job
+from dshift.jobs import run_job
 from tests.helpers import DSHIFT, ROOT, blobs, decisions, dshift, planted, result_of, start_until, until, write_job
 
 TODAY = datetime.date(2030, 3, 1)
@@ -204,7 +205,7 @@ def test_results_depend_on_neither_chunks_nor_workers_nor_shards(rule, tmp_path,
     given = {"target": target, "candidates": "columns:f0,f1", "rule": rule, "exhaustive": True}
     spread = api.select(tmp_path / "s.parquet", "label", workers=3, out=tmp_path / "spread", **given)
     expected = spread.predict_proba(target)
-    for module in ("selecting", "predictor"):
+    for module in ("search.stages", "predictor"):
         monkeypatch.setattr(f"dshift.pipeline.{module}.index_memory", lambda *_: 500_000)
     sharded = api.select(source, "label", out=tmp_path / "sharded", **given)
     assert decisions(result_of(tmp_path / "sharded")) == decisions(spread.result)

@@ -8,7 +8,7 @@ import pytest
 
 import dshift
 from dshift.io.location import Location
-from dshift.jobs import read_job
+from dshift.job_file import read_job
 
 HERE = Path(__file__).parent
 

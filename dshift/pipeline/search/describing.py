@@ -8,9 +8,9 @@ from dshift.io.location import Location
 from dshift.io.model_file import POOL
 from dshift.maps.feature_map import FeatureMap
 from dshift.maps.recipe import Recipe
-from dshift.pipeline import checkpoints
-from dshift.pipeline.saving import member_file
-from dshift.pipeline.study import Study
+from dshift.pipeline.execution import checkpoints
+from dshift.pipeline.search.saving import member_file
+from dshift.pipeline.search.study import Study
 from dshift.selection import description
 from dshift.selection.asking import pool_of
 from dshift.selection.evidence import source_index

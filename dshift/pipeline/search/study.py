@@ -13,8 +13,8 @@ from dshift.maps.feature_map import Domain, FeatureMap
 from dshift.maps.recipe import Sample
 from dshift.neighbors.index import Index, Points
 from dshift.neighbors.sharded import build_index
-from dshift.pipeline import checkpoints
-from dshift.pipeline.held import held
+from dshift.pipeline.execution import checkpoints
+from dshift.pipeline.execution.held import held
 from dshift.pipeline.rows import Block, Rows
 from dshift.pipeline.settings import Settings
 

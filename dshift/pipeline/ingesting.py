@@ -1,6 +1,5 @@
 """`ingest`: a dataset made once, resumed if cut short, and replaced only on request."""
 
-import logging
 from collections.abc import Mapping
 
 from dshift.errors import InputError, StorageError
@@ -8,14 +7,12 @@ from dshift.io import dataset
 from dshift.io.location import Location
 from dshift.io.run_folder import FINGERPRINT, RunFolder
 from dshift.io.table import Table
-from dshift.pipeline.attempt import attempt
-from dshift.pipeline.cluster_options import ClusterOptions
-from dshift.pipeline.copying import copy_table
-from dshift.pipeline.executor import executor_for
+from dshift.pipeline.execution.attempt import do_once
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.reading.copying import copy_table
+from dshift.pipeline.reading.staging import staged
 from dshift.pipeline.settings import fingerprint_of
-from dshift.pipeline.staging import staged
-
-log = logging.getLogger("dshift")
 
 
 def ingest(
@@ -33,35 +30,34 @@ def ingest(
     extras = {name: other.fingerprint() for name, other in embeddings.items()}
     generation = fingerprint_of("ingest", table.fingerprint(), table.reading, label, extras)
     present = dataset.read_manifest(out)
-    if present and present.generation == generation and not (overwrite and _damaged(out)):
-        log.info("%s is finished already", out)
-        return
-    if present and not overwrite:
+    replaced = present.generation if present and present.generation != generation else None
+    if replaced and not overwrite:
         raise InputError(f"{out} holds a dataset of other inputs. Choose another path, or replace it with --overwrite.")
     if _holds_something_else(out):
         raise InputError(f"{out} exists and is no dshift dataset. Choose another path.")
-    inputs = [source.location for source in (table, *embeddings.values())]
-    try:
-        with (
-            executor_for(options, table.rows * len(table.types)) as executor,
-            attempt(RunFolder(out), generation, executor, inputs) as work,
-        ):
-            table = staged(executor, table, work / "input")
-            embeddings = {
-                name: staged(executor, other, work / f"embedding{i}")
-                for i, (name, other) in enumerate(embeddings.items())
-            }
-            try:
-                copy_table(executor, table, out, label, embeddings, generation, work)
-            except InputError:
-                if present == dataset.read_manifest(out):
-                    (out / generation).remove()
-                raise
-    except (OSError, InputError):
-        if present == dataset.read_manifest(out):  # or another copy of this job has finished, and tidied up
+
+    def finished() -> str | None:
+        stored = dataset.read_manifest(out)
+        return generation if stored and stored.generation == generation and not (overwrite and _damaged(out)) else None
+
+    def work(executor: Executor, folder: Location) -> str:
+        rows = staged(executor, table, folder / "input")
+        arrays = {
+            name: staged(executor, other, folder / f"embedding{i}")
+            for i, (name, other) in enumerate(embeddings.items())
+        }
+        try:
+            copy_table(executor, rows, out, label, arrays, generation, folder)
+        except InputError:
+            if present == dataset.read_manifest(out):  # else another copy of this job has committed these chunks
+                (out / generation).remove()
             raise
-    if present and present.generation != generation:
-        (out / present.generation).remove()
+        return generation
+
+    inputs = [source.location for source in (table, *embeddings.values())]
+    do_once(work, finished, RunFolder(out), generation, inputs, options, table.rows * len(table.types))
+    if replaced:
+        (out / replaced).remove()
 
 
 def _holds_something_else(out: Location) -> bool:

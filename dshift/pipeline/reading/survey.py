@@ -15,9 +15,9 @@ from dshift.io.location import Location
 from dshift.io.profile import MOST_VALUES, Profile, profile_span
 from dshift.io.schema import Schema
 from dshift.io.table import Table, batch_rows
-from dshift.pipeline import checkpoints
-from dshift.pipeline.columns import Wanted
-from dshift.pipeline.executor import Executor
+from dshift.pipeline.execution import checkpoints
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.reading.columns import Wanted
 from dshift.pipeline.rows import Block, Part, Rows, part_spans
 
 

@@ -6,10 +6,10 @@ from dshift.errors import InputError
 from dshift.io.table import Table
 from dshift.maps.recipe import Recipe
 from dshift.neighbors.cells import require_faiss
-from dshift.pipeline import survey
-from dshift.pipeline.cluster_options import ClusterOptions
-from dshift.pipeline.columns import Features, Wanted, candidates_of, features_of, wanted_columns
-from dshift.pipeline.plan import Plan, plan_of
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.reading import survey
+from dshift.pipeline.reading.columns import Features, Wanted, candidates_of, features_of, wanted_columns
+from dshift.pipeline.search.plan import Plan, plan_of
 from dshift.pipeline.settings import Settings
 
 

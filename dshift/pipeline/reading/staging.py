@@ -4,8 +4,8 @@ from functools import partial
 
 from dshift.io.location import Location
 from dshift.io.table import Table
-from dshift.pipeline.cluster_options import ClusterOptions
-from dshift.pipeline.executor import Executor, Threads
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.execution.executor import Executor, Threads
 
 
 def staged(executor: Executor, table: Table, folder: Location) -> Table:
@@ -18,7 +18,7 @@ def staged(executor: Executor, table: Table, folder: Location) -> Table:
     if table.location or not executor.backend.remote:
         return table
     from dshift.io import dataset  # zarr is slow to import
-    from dshift.pipeline.copying import copy_table
+    from dshift.pipeline.reading.copying import copy_table
 
     if dataset.read_manifest(folder) is None:
         copy_table(Executor(Threads(ClusterOptions())), table, folder, None, {}, "data", folder / "work")

@@ -8,30 +8,21 @@ from dshift.io.schema import Schema
 from dshift.io.table import batch_rows
 from dshift.maps.recipe import Recipe
 from dshift.neighbors.index import bytes_per_row
+from dshift.pipeline.memory import (
+    LEAST_INDEX,
+    MIB,
+    SAMPLE_CELLS,
+    USABLE,
+    WORKER_BASE,
+    index_memory,
+    sample_rows,
+    streaming_memory,
+)
 from dshift.pipeline.rows import part_spans
 from dshift.pipeline.settings import Settings
 from dshift.selection.race import round_sizes
 
-MIB = 2**20
-WORKER_BASE = 300 * MIB  # Python, Dask, Arrow and numba, idle
-USABLE = 0.8  # of a worker's limit: Dask pauses it there
-LEAST_INDEX = 24 * MIB
-SAMPLE_ROWS, SAMPLE_CELLS = 10_000, 2**23
 MOST_ROWS = 2**32 - 1  # a rank has 32 bits
-
-
-def sample_rows(width: int, most: int = SAMPLE_ROWS) -> int:
-    """Of each table, for fitting maps and for the first round."""
-    return max(2000, min(most, SAMPLE_CELLS // max(width, 1)))
-
-
-def index_memory(limit: int, fixed: int) -> int:
-    return max(LEAST_INDEX, int(limit * USABLE) - WORKER_BASE - fixed)
-
-
-def streaming_memory(schema: Schema) -> int:
-    """A batch in its several forms."""
-    return 5 * 8 * batch_rows(schema.load) * (schema.load + 4)
 
 
 def batched(recipes: Sequence[Recipe], size: int) -> list[list[int]]:
@@ -119,3 +110,10 @@ def plan_of(
         min(whole, room),
         -(-whole // room),
     )
+
+
+def shares_of(size: int, slots: int, candidates: int, unit: int) -> list[tuple[int, int]]:
+    """Ranges of [0, size) that start on a multiple of `unit`: several, if the candidates alone leave workers idle."""
+    count = max(1, min(slots // candidates, size // 20_000))
+    edges = [size * i // count // unit * unit for i in range(count)]
+    return list(zip(edges, [*edges[1:], size], strict=True))

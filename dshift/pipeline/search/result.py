@@ -11,7 +11,7 @@ from dshift.errors import listing
 from dshift.io.classes import Classes
 from dshift.maps.recipe import Recipe
 from dshift.neighbors.audit import Audit
-from dshift.pipeline.choice import Choice
+from dshift.pipeline.search.choice import Choice
 from dshift.selection.evidence import Evidence
 from dshift.selection.loss import HeldOut
 

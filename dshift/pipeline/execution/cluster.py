@@ -1,46 +1,28 @@
-"""Starting, joining, checking and closing a Dask cluster."""
+"""Joining a Dask cluster, checking its workers, and running tasks on it."""
 
 import contextlib
 import importlib.metadata
 import itertools
 import logging
-import os
 import queue
-import signal
-import subprocess
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
-import dask
 from dask.sizeof import sizeof
-from distributed import Client, KilledWorker, LocalCluster, Security
+from distributed import Client, KilledWorker
 from distributed.comm import CommClosedError
 
 from dshift.errors import ClusterError, InputError
 from dshift.io.location import Location, without_secrets
-from dshift.pipeline.cluster_options import ClusterOptions
-from dshift.pipeline.held import release
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.execution.held import release
+from dshift.pipeline.execution.launch import local_cluster, security_of, slurm_cluster
 
 log = logging.getLogger("dshift")
 
 CONNECT_SECONDS = 10
 WORKER_SECONDS, QUEUE_SECONDS = 120, 1800
-OWN_CLUSTER = {
-    # Tasks keep within the plan and Dask holds next to nothing, so a paused worker could free nothing.
-    "distributed.worker.memory.pause": False,
-    "distributed.worker.memory.spill": False,
-    "distributed.worker.profile.enabled": False,
-    "distributed.nanny.environ.NUMBA_NUM_THREADS": 1,
-    "distributed.nanny.pre-spawn-environ.ARROW_DEFAULT_MEMORY_POOL": "system",
-    # With Dask's own setting, glibc hands every block of queries back to the kernel and faults it in again.
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**25,
-    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 2**23,
-    "distributed.scheduler.http.routes": [],
-    "distributed.worker.http.routes": [],
-}
 
 
 class Sized:
@@ -145,114 +127,12 @@ def _unseen(locations: Sequence[Location]) -> list[str]:
     return [str(location) for location in locations if not seen(location)]
 
 
-def _security(options: ClusterOptions) -> Security:
-    """The job's files, or else whatever Dask's own configuration says."""
-    if not options.tls:
-        return Security()
-    files = {
-        f"tls_{role}_{part}": options.tls[part]
-        for role in ("client", "scheduler", "worker")
-        for part in ("cert", "key")
-    }
-    return Security(require_encryption=True, tls_ca_file=options.tls["ca_file"], **files)
-
-
-@contextlib.contextmanager
-def _main_hidden() -> Iterator[None]:
-    """Workers need nothing from the user's script, and would run it again if it has no `__main__` guard."""
-    main = vars(sys.modules["__main__"])
-    hidden: dict[str, Any] = {name: main[name] for name in ("__file__", "__spec__") if name in main}
-    main.pop("__file__", None)
-    main["__spec__"] = None
-    try:
-        yield
-    finally:
-        main.update(hidden)
-
-
-@contextlib.contextmanager
-def _environment_kept() -> Iterator[None]:
-    """Dask sets its workers' thread counts in this process's environment, and leaves them there."""
-    before = {name: os.environ.get(name) for name in dask.config.get("distributed.nanny.pre-spawn-environ")}
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
-
-
-@contextlib.contextmanager
-def _local(options: ClusterOptions, security: Security) -> Iterator[Any]:
-    with (
-        _main_hidden(),
-        dask.config.set(OWN_CLUSTER),
-        _environment_kept(),
-        LocalCluster(
-            n_workers=options.worker_count(),
-            threads_per_worker=1,
-            memory_limit=options.memory(),
-            host=options.host,
-            protocol="tls://" if security.require_encryption else "tcp://",
-            security=security,
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            worker_dashboard_address="127.0.0.1:0",
-            silence_logs=logging.CRITICAL,
-        ) as cluster,
-    ):
-        yield cluster
-
-
-def _check_with_slurm(script: str) -> None:
-    """dask-jobqueue would only log a refusal, and then wait for workers that never come."""
-    try:
-        trial = subprocess.run(["sbatch", "--test-only"], input=script, capture_output=True, text=True)
-    except FileNotFoundError as error:
-        raise ClusterError("sbatch is not on PATH. Run a job with [cluster.slurm] on a node of the cluster.") from error
-    if trial.returncode:
-        raise ClusterError(f"Slurm refused the workers' job: {trial.stderr.strip()}. Check [cluster.slurm].")
-
-
-@contextlib.contextmanager
-def _slurm(options: ClusterOptions, security: Security) -> Iterator[Any]:
-    handler = signal.getsignal(signal.SIGINT)
-    try:
-        from dask_jobqueue import SLURMCluster
-    except ImportError as error:
-        raise InputError("To start a Slurm cluster, install dshift's `slurm` extra.") from error
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGINT, handler)  # that import makes an interrupt exit with status 0
-    given = dict(options.slurm or {})
-    listen = {"interface": given["interface"]} if given.get("interface") else {"host": options.host}
-    extra = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0", *given.pop("worker_extra_args", ())]
-    if listen.get("host") == "127.0.0.1":
-        extra += ["--host", "127.0.0.1"]
-    prologue = ["export NUMBA_NUM_THREADS=1", *given.pop("job_script_prologue", ())]
-    try:
-        cluster = SLURMCluster(
-            job_name="dshift-worker",
-            processes=given["cores"],
-            worker_extra_args=extra,
-            job_script_prologue=prologue,
-            security=security if security.require_encryption else None,
-            protocol="tls://" if security.require_encryption else None,
-            scheduler_options={"dashboard": False, "dashboard_address": "127.0.0.1:0", **listen},
-            **given,
-        )
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ClusterError(f"Cannot start the Slurm cluster: {error}") from error
-    with cluster:
-        _check_with_slurm(cluster.job_script())
-        cluster.scale(options.workers or 1)
-        yield cluster
-
-
 @contextlib.contextmanager
 def dask_backend(options: ClusterOptions) -> Iterator[DaskBackend]:
-    security = _security(options)
+    security = security_of(options)
     with contextlib.ExitStack() as stack:
-        target = options.address or stack.enter_context((_slurm if options.slurm else _local)(options, security))
+        launch = slurm_cluster if options.slurm else local_cluster
+        target = options.address or stack.enter_context(launch(options, security))
         try:
             client = Client(target, timeout=options.timeout or CONNECT_SECONDS, security=security, set_as_default=False)
         except (OSError, ValueError, RuntimeError, TypeError) as error:

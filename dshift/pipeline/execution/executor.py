@@ -11,9 +11,9 @@ from typing import Any, Protocol, TypeVar
 from threadpoolctl import threadpool_limits
 
 from dshift.io.location import Location
-from dshift.pipeline.checkpoints import Checkpointed
-from dshift.pipeline.cluster_options import ClusterOptions
-from dshift.pipeline.held import release
+from dshift.pipeline.execution.checkpoints import Checkpointed
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.execution.held import release
 
 T = TypeVar("T")
 log = logging.getLogger("dshift")
@@ -100,7 +100,7 @@ def executor_for(options: ClusterOptions, cells: int) -> Iterator[Executor]:
         finally:
             release()
         return
-    from dshift.pipeline.cluster import dask_backend  # slow to import
+    from dshift.pipeline.execution.cluster import dask_backend  # slow to import
 
     with contextlib.ExitStack() as own:
         stack, started = _shared.get() or (own, [])

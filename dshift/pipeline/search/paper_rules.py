@@ -13,10 +13,11 @@ from dshift.errors import InputError
 from dshift.maps.feature_map import FeatureMap
 from dshift.maps.recipe import Recipe
 from dshift.neighbors.index import Points
-from dshift.pipeline.auto_rule import shares_of, weigh_all
-from dshift.pipeline.choice import Choice
-from dshift.pipeline.executor import Executor
-from dshift.pipeline.study import Study, embed, regrouped
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.search.choice import Choice
+from dshift.pipeline.search.first_round import weigh_all
+from dshift.pipeline.search.plan import shares_of
+from dshift.pipeline.search.study import Study, embed, regrouped
 from dshift.selection import paper
 from dshift.selection.committee import Seat
 from dshift.selection.evidence import Evidence

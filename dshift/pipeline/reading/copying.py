@@ -11,7 +11,7 @@ from dshift.io.location import Location
 from dshift.io.profile import Profile, profile_span, readable
 from dshift.io.roles import ID_NAME
 from dshift.io.table import Table
-from dshift.pipeline.executor import Executor
+from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.rows import part_spans
 
 

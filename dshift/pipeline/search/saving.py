@@ -12,11 +12,11 @@ from dshift.io.model_file import SavedModel
 from dshift.maps.recipe import Recipe
 from dshift.neighbors.audit import Audit, choose_engine, prepare
 from dshift.neighbors.index import Points, bytes_per_row
-from dshift.pipeline import checkpoints
-from dshift.pipeline.choice import Choice
-from dshift.pipeline.executor import Executor
+from dshift.pipeline.execution import checkpoints
+from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.rows import Part
-from dshift.pipeline.study import Study, embed
+from dshift.pipeline.search.choice import Choice
+from dshift.pipeline.search.study import Study, embed
 from dshift.selection.classifier import Member
 from dshift.selection.committee import Seat
 from dshift.selection.evidence import Evidence, tuned_map

@@ -1,0 +1,201 @@
+"""A job file's keys, read from TOML and validated."""
+
+import datetime
+import os
+import re
+import tomllib
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from dshift.errors import InputError
+from dshift.io.location import Location
+from dshift.pipeline.settings import Settings
+
+FORMAT = 1
+Verdict = Literal[
+    "decided-by-source",
+    "decided-by-unlabeled",
+    "decided-by-labels",
+    "needs-unlabeled",
+    "needs-labels",
+    "no-candidate-fits",
+]
+PLACEHOLDER = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}|\{date([-+]\d{1,4})?(?::([^}]+))?\}")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Ingest(Section):
+    input: str
+    out: str
+    label: str | None = None
+    embeddings: dict[str, str] = {}
+
+
+class Select(Section):
+    source: str
+    label: str
+    out: str
+    target: str | None = None
+    target_labeled: str | None = None
+    candidates: list[str] | str = "auto"
+    rule: str = "auto"
+    k: int | None = None
+    engine: str = "auto"
+    ignore: list[str] = []
+    categorical: list[str] = []
+    scale: str = "standard"
+    committee: int | None = None
+    exhaustive: bool = False
+    reweight: bool = False
+    seed: int = 0
+
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"source", "label", "out", "target", "target_labeled"})
+
+
+class Predict(Section):
+    input: str
+    out: str
+    run: str | None = None
+    keep: list[str] = []
+
+
+class Gates(Section):
+    verdict: list[Verdict] | None = None
+    max_unsupported: float | None = Field(default=None, ge=0, le=1)
+    max_error: float | None = Field(default=None, ge=0, le=1)
+
+
+class Slurm(Section):
+    cores: int = Field(default=1, ge=1)
+    memory: str = "4GiB"
+    walltime: str = "01:00:00"
+    queue: str | None = None
+    account: str | None = None
+    interface: str | None = None
+    log_directory: str | None = None
+    job_extra_directives: list[str] = []
+    job_script_prologue: list[str] = []
+    worker_extra_args: list[str] = []
+
+
+class Tls(Section):
+    ca_file: str
+    cert: str
+    key: str
+
+
+class Cluster(Section):
+    workers: int | None = None
+    memory_limit: str | None = None
+    scheduler: str | None = None
+    timeout: float | None = Field(default=None, gt=0)
+    host: str = "127.0.0.1"
+    slurm: Slurm | None = None
+    tls: Tls | None = None
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> "Cluster":
+        if self.scheduler and self.slurm:
+            raise ValueError("give `scheduler` or `slurm`, not both")
+        return self
+
+
+class Csv(Section):
+    separator: str | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+    encoding: str = "utf-8"
+    header: bool | None = None
+    skip_rows: int | None = Field(default=None, ge=0)
+    missing: list[str] = []
+
+
+class Job(Section):
+    format: int = FORMAT
+    overwrite: bool = False
+    ingest: list[Ingest] = []
+    select: Select | None = None
+    predict: Predict | None = None
+    gates: Gates = Gates()
+    cluster: Cluster = Cluster()
+    csv: Csv = Csv()
+
+    @model_validator(mode="after")
+    def _complete(self) -> "Job":
+        if not (self.ingest or self.select or self.predict):
+            raise ValueError("there is nothing to do: add [[ingest]], [select] or [predict]")
+        if self.predict and not (self.predict.run or self.select):
+            raise ValueError("[predict] needs `run`, or a [select] before it")
+        if self.gates.max_unsupported is not None and not self.predict:
+            raise ValueError("gates.max_unsupported needs a [predict]")
+        if self.gates != Gates() and not (self.select or self.predict):
+            raise ValueError("[gates] needs a [select] or a [predict]")
+        return self
+
+
+PATH_KEYS = {
+    "input",
+    "out",
+    "source",
+    "target",
+    "target_labeled",
+    "run",
+    "scheduler",
+    "ca_file",
+    "cert",
+    "key",
+    "log_directory",
+}
+
+
+def _expanded(value: Any, date: datetime.date, file: Location, is_path: bool = False) -> Any:
+    """With the date and the environment filled in, in paths and addresses alone."""
+
+    def fill(match: re.Match[str]) -> str:
+        variable, default, days, pattern = match.groups()
+        if variable is None:
+            return (date + datetime.timedelta(int(days or 0))).strftime(pattern or "%Y-%m-%d")
+        if not os.environ.get(variable) and default is None:
+            raise InputError(
+                f"{file} uses ${{{variable}}}, which is not set. Set it, or write ${{{variable}:-default}}."
+            )
+        return os.environ.get(variable) or default
+
+    if isinstance(value, dict):
+        return {
+            key: _expanded(item, date, file, is_path or key in PATH_KEYS or key == "embeddings")
+            for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [_expanded(item, date, file) for item in value]
+    return PLACEHOLDER.sub(fill, value) if is_path and isinstance(value, str) else value
+
+
+def read_job(file: Location, date: datetime.date) -> Job:
+    if not file.exists():
+        raise InputError(f"{file} does not exist. Check the path.")
+    try:
+        content = tomllib.loads(file.read().decode("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{file} is not valid UTF-8 TOML: {error}") from error
+    if content.get("format", FORMAT) != FORMAT:
+        raise InputError(f"{file} has job format {content['format']!r}; this dshift reads {FORMAT}. Upgrade dshift.")
+    if isinstance(content.get("ingest"), dict):
+        content["ingest"] = [content["ingest"]]
+    try:
+        job = Job.model_validate(_expanded(content, date, file))
+    except ValidationError as error:
+        faults = [(".".join(map(str, fault["loc"])), fault) for fault in error.errors()]
+        listed = "; ".join(
+            f"unknown key {key!r}" if fault["type"] == "extra_forbidden" else f"{key or 'the job'}: {fault['msg']}"
+            for key, fault in faults
+        )
+        raise InputError(f"{file}: {listed}. docs/jobs.md lists the keys.") from error
+    if job.select:
+        Settings(job.select.label, **job.select.settings())  # before any ingest spends time
+    return job

@@ -1,0 +1,1 @@
+"""The passes over a table that come before any work on it."""

@@ -1,0 +1,79 @@
+"""`--rule auto` as tasks: weigh every candidate on the sample, race the best on more rows, and seat a committee."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dshift.maps.recipe import Recipe
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.search.choice import Choice
+from dshift.pipeline.search.first_round import weigh_all
+from dshift.pipeline.search.plan import Plan
+from dshift.pipeline.search.racing import Standings, costs_of, run_race
+from dshift.pipeline.search.study import Study
+from dshift.selection import committee
+from dshift.selection.evidence import Evidence
+from dshift.selection.labeled import folds_of
+from dshift.selection.loss import HeldOut, papers_k
+from dshift.selection.target_error import from_assumption, from_labels
+from dshift.selection.verdict import judge
+
+AFFORDABLE = 20.0  # nominal CPU seconds on the whole source, past which a member must not be much dearer than φ̂
+
+
+def choose(
+    executor: Executor, study: Study, plan: Plan, recipes: Sequence[Recipe], wide: bool
+) -> tuple[Choice, list[Evidence], HeldOut]:
+    settings, rows = study.settings, study.source.count
+    evidence, scored, truth = weigh_all(executor, study, recipes)
+    size = settings.committee or (committee.AUTOMATIC_COMMITTEE if settings.automatic else 1)
+    contraction = committee.contraction_scores(evidence, settings.automatic, wide)
+    from_target_labels, label_shares = committee.label_scores(evidence, truth)
+    standings = Standings(evidence, scored, plan.sample_rows)
+    run_race(executor, study, plan, recipes, evidence, standings, contraction + from_target_labels, size)
+
+    scores = contraction + from_target_labels - standings.losses
+    costs = costs_of(study, recipes, evidence, rows, rows)
+    barred = standings.out + np.where(
+        costs > max(AFFORDABLE, 1.5 * costs[np.argmax(scores + standings.out)]), -np.inf, 0
+    )
+    seats = committee.seat(scores + barred, label_shares, size, labeled=len(truth) > 0)
+    risks, mistakes = None, np.zeros(0, bool)
+    if len(truth):
+        own = np.arange(len(truth))
+        risks = np.array(
+            [
+                committee.out_of_fold(e, s, folds_of(truth), own).argmax(axis=1) != truth
+                for e, s in zip(evidence, label_shares, strict=True)
+            ]
+        )
+        # Every candidate may be seated here: the race, too, has seen the labels.
+        mistakes = committee.nested_guesses(evidence, contraction - standings.losses, truth, size) != truth
+    evidence = [committee.as_voting(found, share) for found, share in zip(evidence, label_shares, strict=True)]
+    verdict = judge(evidence, scored, seats[0].candidate, risks, truth, wide)
+    source_error = float(sum(seat.weight * standings.errors[seat.candidate, 0] for seat in seats))
+    error = (
+        from_labels(mistakes)
+        if len(truth)
+        else from_assumption(source_error, len(standings.scored.labels), evidence, seats, verdict)
+    )
+    statistics = [
+        {
+            "source_loss": float(standings.losses[i]),
+            "source_error": float(standings.errors[i, 0]),
+            "source_margin": found.margin,
+            "target_margin": found.target.margin if found.target else None,
+            "target_risk": None if risks is None else float(risks[i].mean()),
+            "score": float(scores[i]),
+            "k": standings.ks[i],
+            "rows": standings.rows[i],
+            "indexed_rows": standings.indexed[i],
+        }
+        for i, found in enumerate(evidence)
+    ]
+    ks = [
+        settings.k or round(standings.ks[s.candidate] * papers_k(rows) / papers_k(standings.indexed[s.candidate])) | 1
+        for s in seats
+    ]
+    ranking = sorted(range(len(recipes)), key=lambda i: (-standings.rows[i], -scores[i]))
+    return Choice(seats, ks, (0, rows), None, ranking, statistics, verdict, error, truth, mistakes), evidence, scored

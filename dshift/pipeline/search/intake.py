@@ -1,0 +1,59 @@
+"""A search's features and classes, from profiles of the source and of the target's labels."""
+
+from dataclasses import dataclass, replace
+
+from dshift.errors import InputError, listing
+from dshift.io.classes import Classes
+from dshift.io.location import Location
+from dshift.io.table import ASKED
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.reading import survey
+from dshift.pipeline.reading.columns import Features, features_of
+from dshift.pipeline.rows import Rows
+from dshift.pipeline.search.request import Request
+
+
+@dataclass(frozen=True)
+class Intake:
+    features: Features
+    tables: dict[str, Rows]
+    classes: Classes
+    class_sizes: list[int]  # in the source
+    notices: list[str]
+
+
+def take_in(executor: Executor, request: Request, load: int, work: Location) -> Intake:
+    wanted = request.wanted()
+    source, seed, label = request.source, request.settings.seed, wanted.label or ""
+    profile, parts = survey.profiled(executor, source, wanted, load, work / "profile")
+    counts = survey.label_counts(source, label, profile)
+    if len(counts) < 2:
+        raise InputError(
+            f"The label {label!r} of {source.name} has only one class, {next(iter(counts))!r}. Two or more are needed."
+        )
+    classes, notices = Classes.of(counts, source.typed), survey.label_notices(source, counts)
+    if lone := [value for value, count in counts.items() if count == 1]:
+        notices.append(
+            f"The classes {listing(lone)} have one source row each. Remove any that is a slip or a totals row."
+        )
+    tables = {}
+    if labeled := request.tables.get("labeled"):
+        own = replace(wanted, label=labeled.require(label, "the label"), columns=[], categorical=[])
+        own_profile, own_parts = survey.profiled(executor, labeled, own, load, work / "labeled-profile")
+        own_counts = survey.label_counts(labeled, own.label or "", own_profile)
+        classes, new = survey.with_target_classes(classes, labeled, own_counts)
+        notices += new + survey.label_notices(labeled, own_counts)
+        if labeled.find(ASKED):
+            notices.append(
+                "The target's labels were chosen by `ask`. They are no random sample, so target_error is biased, "
+                "most likely upward."
+            )
+        tables["labeled"] = Rows(labeled, own_parts, own_profile.rows, seed, own.label, classes)
+    if target := request.tables.get("target"):
+        survey.refuse_empty(target)
+        tables["target"] = Rows.unlabeled(target, load, seed)
+    tables["source"] = Rows(source, parts, profile.rows, seed, label, classes)
+    sizes = dict(zip(classes.code_of(list(counts)), counts.values(), strict=True))
+    features = features_of(source, wanted, profile, request.settings)
+    by_code = [sizes.get(code, 0) for code in range(len(classes))]
+    return Intake(features, tables, classes, by_code, features.notices + notices)
