@@ -8,8 +8,10 @@ from dshift.arrays import Array
 from dshift.maps.feature_map import Linear, log_softmax
 
 
-def covariance(rows: Array) -> Array:
-    centred = rows - rows.mean(axis=0)
+def covariance(rows: Array, weights: Array | None = None) -> Array:
+    centred = rows - np.average(rows, axis=0, weights=weights)
+    if weights is not None:
+        centred *= np.sqrt(weights / weights.mean())[:, None]
     return centred.T @ centred / len(rows)
 
 
@@ -23,9 +25,10 @@ def matrix_power(symmetric: Array, power: float) -> Array:
     return vectors * np.maximum(values, 1e-12) ** power @ vectors.T
 
 
-def domain_gap(source: Array, target: Array) -> Array:
+def domain_gap(source: Array, weights: Array | None, target: Array) -> Array:
     """A matrix that is large along the directions in which the domains' means or covariances differ."""
-    means, spreads = target.mean(axis=0) - source.mean(axis=0), covariance(target) - covariance(source)
+    means = target.mean(axis=0) - np.average(source, axis=0, weights=weights)
+    spreads = covariance(target) - covariance(source, weights)
     return np.outer(means, means) + matrix_power(spreads @ spreads, 0.5)
 
 

@@ -86,7 +86,7 @@ class Scores(Viewed):
         if self.head == "logits":
             return logistic(source, membership, _penalty(source))
         mass, sums, second = class_moments(source, membership)
-        within = within_class(mass, sums, second, SHRINKAGE) + domain_gap(view.source, view.target)
+        within = within_class(mass, sums, second, SHRINKAGE) + domain_gap(view.source, view.like_target, view.target)
         axes = discriminant(sums / np.maximum(mass, 1e-12)[:, None], within, np.ones(sample.classes)).matrix
         calibration = logistic(source @ axes, membership, penalty=1.0, steps=30)
         return Linear(axes @ calibration.matrix, calibration.offset)

@@ -1,10 +1,11 @@
-"""Label-free preparation of both domains: a scaling, an alignment, and for wide tables, principal axes."""
+"""Both domains prepared without target labels: a scaling, an alignment, and for wide tables, principal axes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dshift.arrays import Array
+from dshift.maps.class_shares import share_ratios
 from dshift.maps.feature_map import Bend, Chain, Linear, Scale, Step
 from dshift.maps.fits import covariance, matrix_power, principal_axes
 from dshift.maps.recipe import Sample, usable_spread
@@ -21,21 +22,14 @@ class View:
     source: Array  # the sample's rows, seen through those
     target: Array
     labeled: Array
+    like_target: Array | None = None  # weights that give the source's rows the target's class shares
 
     def then(self, step: Step) -> "View":
-        rows = map(step, (self.source, self.target, self.labeled))
-        return View(self.indicators, self.wide, (*self.source_chain, step), (*self.target_chain, step), *rows)
+        return replace(self.then_target(step), source_chain=(*self.source_chain, step), source=step(self.source))
 
     def then_target(self, step: Step) -> "View":
-        return View(
-            self.indicators,
-            self.wide,
-            self.source_chain,
-            (*self.target_chain, step),
-            self.source,
-            step(self.target),
-            step(self.labeled),
-        )
+        chain = (*self.target_chain, step)
+        return replace(self, target_chain=chain, target=step(self.target), labeled=step(self.labeled))
 
     @property
     def domains(self) -> list[Array]:
@@ -43,12 +37,18 @@ class View:
 
 
 def view_of(sample: Sample, scaling: str, alignment: str) -> View:
-    if (scaling, alignment) not in sample.memo:
-        if scaling not in sample.memo:
-            raw = View(sample.indicators, sample.wide, (), (), sample.source, sample.seen_target, sample.labeled)
-            sample.memo[scaling] = SCALINGS[scaling](raw)
-        sample.memo[scaling, alignment] = ALIGNMENTS[alignment](sample.memo[scaling])
-    return sample.memo[scaling, alignment]
+    memo = sample.memo
+    if scaling not in memo:
+        raw = View(sample.indicators, sample.wide, (), (), sample.source, sample.seen_target, sample.labeled)
+        scaled = SCALINGS[scaling](raw)
+        shared = _reduced(scaled)
+        weights = share_ratios(shared.source, sample.labels, sample.classes, shared.target)[sample.labels]
+        memo[scaling], memo[scaling, "shared"] = (replace(view, like_target=weights) for view in (scaled, shared))
+    if (scaling, alignment) not in memo:
+        memo[scaling, alignment] = (
+            _coral(memo[scaling, "shared"]) if alignment == "coral" else _per_domain(memo[scaling])
+        )
+    return memo[scaling, alignment]
 
 
 def _variance(view: View) -> Array:
@@ -91,18 +91,21 @@ def _reduced(view: View) -> View:
 
 
 def _per_domain(view: View) -> View:
-    """Each of the target's columns is given the source's mean and, nearly, its deviation."""
-    source, target = view.source.var(axis=0), view.target.var(axis=0)
-    floor = 0.1 * source.mean() + 1e-12
-    return _reduced(view.then_target(Scale(view.target.mean(axis=0), np.sqrt((target + floor) / (source + floor)))))
+    """Each of the target's columns is given the source's mean and, nearly, its deviation, at equal class shares."""
+    mean = np.average(view.source, axis=0, weights=view.like_target)
+    variance = np.average((view.source - mean) ** 2, axis=0, weights=view.like_target)
+    floor = 0.1 * variance.mean() + 1e-12
+    spread = np.sqrt((view.target.var(axis=0) + floor) / (variance + floor))
+    return _reduced(view.then_target(Scale(view.target.mean(axis=0) - spread * mean, spread)))
 
 
 def _coral(view: View) -> View:
-    """The target is given the source's mean and covariance (Sun, Feng and Saenko's CORAL)."""
-    view = _reduced(view)
+    """The target is given the source's mean and covariance (Sun, Feng and Saenko's CORAL), at equal class shares."""
     ridge = 0.3 * view.source.var(axis=0).mean() * np.eye(view.source.shape[1])
-    matrix = matrix_power(covariance(view.target) + ridge, -0.5) @ matrix_power(covariance(view.source) + ridge, 0.5)
-    return view.then_target(Linear(matrix, -view.target.mean(axis=0) @ matrix))
+    whiten = matrix_power(covariance(view.target) + ridge, -0.5)
+    matrix = whiten @ matrix_power(covariance(view.source, view.like_target) + ridge, 0.5)
+    mean = np.average(view.source, axis=0, weights=view.like_target)
+    return view.then_target(Linear(matrix, mean - view.target.mean(axis=0) @ matrix))
 
 
 SCALINGS = {
@@ -111,4 +114,3 @@ SCALINGS = {
     "hellinger": _hellinger,
     "levelled-hellinger": lambda view: _hellinger(_levelled(view)),
 }
-ALIGNMENTS = {"shared": _reduced, "per-domain": _per_domain, "coral": _coral}

@@ -11,6 +11,11 @@ from dshift.selection.evidence import Evidence, TargetEvidence
 from dshift.selection.labeled import FOLDS, LABEL_SHARES, folds_of
 
 AUTOMATIC_COMMITTEE = 9
+# A lead in score of this much gives a member e times the weight. Scores from a few labels are the noisier.
+TEMPERATURE, LABELED_TEMPERATURE = 0.04, 0.3
+AGREEMENT = 0.5  # what agreeing with the other maps on the whole target is worth, in source loss
+# In log-likelihood over all the labels: with a few, a map's own labelled rows often seem the better voters by luck.
+LABEL_SHARE_COST = 2.5
 LEAST_WEIGHT = 0.05  # of a member, relative to φ̂
 
 
@@ -33,7 +38,7 @@ def contraction_scores(evidence: Sequence[Evidence], automatic: bool, wide: bool
     # Fitted maps differ in dimension, and a little shift uncovers a map of many dimensions. So coverage
     # only rules maps out, and agreement with the other maps, which err in different ways, ranks them.
     apart = np.clip(distance - 2, 0, 1) if wide else np.clip(1 - coverage / 0.2, 0, 1)
-    return margins - apart / 4 + _agreement(targets, 1.05 - apart) - 1
+    return margins - apart / 4 + AGREEMENT * (_agreement(targets, 1.05 - apart) - 1)
 
 
 def _agreement(targets: Sequence[TargetEvidence], say: Array) -> Array:
@@ -60,9 +65,10 @@ def label_scores(evidence: Sequence[Evidence], truth: Array, without: int | None
                 out_of_fold(found, share, outer, rows)[np.arange(len(rows)), truth[rows]] for share in LABEL_SHARES
             ]
             fit = np.log((np.array(right) + 0.05) / 1.05).mean(axis=1)
+            fit -= LABEL_SHARE_COST * np.array(LABEL_SHARES) / len(rows)
             # Between maps that the labels can rescue, prefer the one under which the source is right as it is.
             scores[i] = min(len(rows) / 25, math.sqrt(len(rows) / 25)) * (
-                fit.max() - found.labels.untuned_mistakes[rows].mean() / 10
+                fit.max() - found.labels.untuned_mistakes[rows].mean() / 4
             )
             shares[i] = LABEL_SHARES[fit.argmax()]
     return scores, shares
@@ -79,7 +85,7 @@ def as_voting(evidence: Evidence, label_share: float) -> Evidence:
 def seat(scores: Array, label_shares: Array, size: int, labeled: bool) -> list[Seat]:
     """The best `size` candidates, φ̂ first, weighted by how near they come to it. A score of -inf is out."""
     best = np.argsort(-scores, kind="stable")[:size]
-    weights = np.exp((scores[best] - scores[best[0]]) / (0.4 if labeled else 0.07))
+    weights = np.exp((scores[best] - scores[best[0]]) / (LABELED_TEMPERATURE if labeled else TEMPERATURE))
     best, weights = best[weights >= LEAST_WEIGHT], weights[weights >= LEAST_WEIGHT]
     return [Seat(int(i), float(w / weights.sum()), float(label_shares[i])) for i, w in zip(best, weights, strict=True)]
 
