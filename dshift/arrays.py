@@ -26,3 +26,10 @@ def scramble(values: Array, seed: int, purpose: int) -> Array:
 def uniform(positions: Array, seed: int, purpose: int) -> Array:
     """One draw on [0, 1) for each row position, the same however the rows are chunked."""
     return (scramble(positions, seed, purpose) >> np.uint64(11)) / 2.0**53
+
+
+def take_rows(matrix: Array, rows: Array | slice) -> Array:
+    """matrix[rows] for a slice or positions: several times faster on few columns, and in the matrix's own layout."""
+    if isinstance(rows, slice):
+        return matrix[rows]
+    return matrix.T.take(rows, axis=1).T if matrix.flags.f_contiguous else matrix.take(rows, axis=0)

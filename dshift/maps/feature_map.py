@@ -77,7 +77,9 @@ class FeatureMap:
         points = apply(self.source if domain == "source" else self.target, rows)
         if self.limits is not None:
             points = np.column_stack([points, _overshoot(rows, self.limits)])
-        return np.clip(np.nan_to_num(points), -LARGEST_COORDINATE, LARGEST_COORDINATE).astype(np.float32)
+        if not -LARGEST_COORDINATE <= points.min(initial=0) <= points.max(initial=0) <= LARGEST_COORDINATE:
+            points = np.clip(np.nan_to_num(points), -LARGEST_COORDINATE, LARGEST_COORDINATE)
+        return points.astype(np.float32)
 
 
 def _overshoot(rows: Array, limits: Array) -> Array:

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dshift.arrays import Array, spans
+from dshift.arrays import Array, spans, take_rows
 from dshift.neighbors.blas import BlockedSearch
 from dshift.neighbors.kdtree import KDTree, spatial_order
 from dshift.neighbors.keys import ID_MASK, at, distances_of, kernel, rows_of
@@ -44,7 +44,7 @@ class Points:
 
     def take(self, rows: Array | slice) -> "Points":
         weights = None if self.weights is None else self.weights[rows]
-        return Points(self.coordinates[rows], self.labels[rows], self.ranks[rows], weights)
+        return Points(take_rows(self.coordinates, rows), self.labels[rows], self.ranks[rows], weights)
 
     def in_order(self) -> "Points":
         if (self.ranks[1:] > self.ranks[:-1]).all():

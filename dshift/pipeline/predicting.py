@@ -66,7 +66,7 @@ class _Labelling:
     def part(self, span: tuple[int, int], out: Location) -> tuple[int, dict[str, int], dict[str, int]]:
         """Write one part. Returns its unsupported rows, and its imputed and unseen cells."""
         predictor = held(
-            "model",
+            "bulk",
             self.token,
             lambda: Predictor(model_file.load_model(self.model), reader_of(self.model), self.memory),
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dshift.arrays import Array, spans
+from dshift.arrays import Array, spans, take_rows
 from dshift.io.classes import UNLABELED, Classes
 from dshift.io.schema import Encoded, Schema
 from dshift.io.table import Batch, Table, batch_rows
@@ -100,7 +100,17 @@ class Rows:
             kept = usable[wanted]
             texts = {name: text[kept] for name, text in encoded.texts.items()}
             own = np.maximum(next(weights).numbers[kept, 0], LEAST_WEIGHT).astype(np.float32) if weights else None
-            yield (
-                Block(ranks[wanted], encoded.batch.start + kept, encoded.numbers[kept], texts, labels[kept], own),
-                encoded,
-            )
+            numbers = take_rows(encoded.numbers, kept)
+            yield Block(ranks[wanted], encoded.batch.start + kept, numbers, texts, labels[kept], own), encoded
+
+    def whole(self, schema: Schema) -> Block:
+        """Every row in the seeded order, by column, with no second copy made on the way. Text is left out."""
+        numbers = np.empty((self.count, schema.width), order="F")
+        positions, labels = np.empty(self.count, np.int64), np.empty(self.count, np.int32)
+        weights = np.empty(self.count, np.float32) if self.weights else None
+        for block in self.scan(schema, 0, self.count):
+            numbers[block.ranks], positions[block.ranks] = block.numbers, block.positions
+            labels[block.ranks] = block.labels
+            if weights is not None:
+                weights[block.ranks] = block.weights
+        return Block(np.arange(self.count, dtype=np.uint32), positions, numbers, {}, labels, weights)

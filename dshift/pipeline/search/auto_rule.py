@@ -1,6 +1,7 @@
 """`--rule auto` as tasks: weigh every candidate on the sample, race the best on more rows, and seat a committee."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -50,7 +51,9 @@ def choose(
         # Every candidate may be seated here: the race, too, has seen the labels.
         mistakes = committee.nested_guesses(evidence, contraction - standings.losses, truth, size) != truth
     evidence = [committee.as_voting(found, share) for found, share in zip(evidence, label_shares, strict=True)]
-    verdict = judge(evidence, scored, seats[0].candidate, risks, truth, wide)
+    common, mistakes_of = standings.common
+    compared = [replace(found, mistakes=mistakes_of[i]) for i, found in enumerate(evidence)]
+    verdict = judge(compared, common, seats[0].candidate, risks, truth, wide)
     source_error = float(sum(seat.weight * standings.errors[seat.candidate, 0] for seat in seats))
     error = (
         from_labels(mistakes)

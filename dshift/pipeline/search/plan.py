@@ -23,6 +23,8 @@ from dshift.pipeline.settings import Settings
 from dshift.selection.race import round_sizes
 
 MOST_ROWS = 2**32 - 1  # a rank has 32 bits
+MANY_CANDIDATES = 16
+MOST_HELD = 1024 * MIB
 
 
 def batched(recipes: Sequence[Recipe], size: int) -> list[list[int]]:
@@ -36,9 +38,9 @@ def batched(recipes: Sequence[Recipe], size: int) -> list[list[int]]:
 @dataclass(frozen=True)
 class Plan:
     candidates: list[str]
-    rows: int
     sample_cap: int
     kept_rows: int  # of the source, that each worker holds: the early rounds then read no file
+    holds_source: bool  # whether each worker has room for all of it, and enough candidates to read it for
     rounds: list[int]
     tasks: int
     memory_limit: int
@@ -64,52 +66,55 @@ def plan_of(
 ) -> Plan:
     if rows > MOST_ROWS:
         raise InputError(f"The source has {rows:,} rows, and the limit is {MOST_ROWS:,}. Sample it.")
-    first = min(rows, sample_rows(schema.load))
-    rounds = (
-        [rows] if settings.exhaustive and rows > first else round_sizes(first, rows) if settings.rule == "auto" else []
-    )
+    first, later = min(rows, sample_rows(schema.load)), list[int]()
+    if settings.rule == "auto" and rows > first:
+        later = [rows] if settings.exhaustive else round_sizes(first, rows)
     racing = len(recipes) > 1 and not settings.exhaustive
-    kept = max([first, *(size for size in rounds if racing and size * (schema.load + 2) <= SAMPLE_CELLS)])
-    widths = {recipe.inputs: 0 for recipe in recipes}
-    widths = {inputs: sum(schema.by_name[name].width for name in inputs) for inputs in widths}
+    kept = max([first, *(size for size in later if racing and size * (schema.load + 2) <= SAMPLE_CELLS)])
+
+    widths = {inputs: sum(schema.by_name[name].width for name in inputs) for inputs in {r.inputs for r in recipes}}
     fitting = 8 * first * tables * max(widths[recipe.inputs] * (5 if recipe.shared_work else 2) for recipe in recipes)
-    fixed = 8 * (kept + (tables - 1) * first) * (schema.width + 2) + max(
-        fitting, streaming_memory(schema) * min(rows, batch_rows(schema.load)) // batch_rows(schema.load)
+    streaming = streaming_memory(schema) * min(rows, batch_rows(schema.load)) // batch_rows(schema.load)
+    row_bytes = 8 * (schema.width + 3)
+    fixed = row_bytes * (kept + (tables - 1) * first) + max(fitting, streaming)
+    index = rows * bytes_per_row(max(recipe.dimensions(widths[recipe.inputs], classes) for recipe in recipes))
+    _refuse_misfit(settings.engine, limit, fixed, index)
+
+    spare = min(MOST_HELD, index_memory(limit, fixed) - 2 * index)  # an approximate engine needs two indexes' room
+    texts = any(feature.kind == "text" for feature in schema.features)
+    holds_source = kept < rows and len(recipes) >= MANY_CANDIDATES and not texts and rows * row_bytes <= spare
+    fixed += rows * row_bytes * holds_source
+    room = index_memory(limit, fixed)
+
+    reading = (2 + tables) * len(part_spans(rows, schema.load))
+    weighing = len(batched(recipes, first_round_batch(len(recipes))))
+    scoring = len(recipes) * (len(later) if settings.rule == "auto" else 1)
+    return Plan(
+        candidates=[recipe.name for recipe in recipes],
+        sample_cap=sample_rows(schema.load),
+        kept_rows=kept,
+        holds_source=holds_source,
+        rounds=[first, *later],
+        tasks=reading + weighing + scoring + 4,
+        memory_limit=limit,
+        fixed_memory=fixed,
+        index_memory=min(index, room),
+        shards=-(-index // room),
     )
-    least = int((WORKER_BASE + fixed + LEAST_INDEX) / USABLE)
+
+
+def _refuse_misfit(engine: str, limit: int, fixed: int, index: int) -> None:
+    least, room = int((WORKER_BASE + fixed + LEAST_INDEX) / USABLE), index_memory(limit, fixed)
     if least > limit:
         raise InputError(
             f"This run needs {least / MIB:,.0f} MiB for each worker, but each has {limit / MIB:,.0f} MiB. "
             "Raise --memory-limit, use fewer --workers, or --ignore some columns."
         )
-    dimensions = max(recipe.dimensions(widths[recipe.inputs], classes) for recipe in recipes)
-    whole, room = rows * bytes_per_row(dimensions), index_memory(limit, fixed)
-    if settings.engine in ("pynndescent", "faiss") and 2 * whole > room:
+    if engine in ("pynndescent", "faiss") and 2 * index > room:
         raise InputError(
-            f"--engine {settings.engine} needs {2 * whole / MIB:,.0f} MiB on one worker, which has "
-            f"{room / MIB:,.0f} MiB "
+            f"--engine {engine} needs {2 * index / MIB:,.0f} MiB on one worker, which has {room / MIB:,.0f} MiB "
             "to spare. Raise --memory-limit, or use --engine exact, which shards its index."
         )
-    scoring = len(recipes) * (len(rounds) if settings.rule == "auto" else 1)
-    tasks = (
-        (2 + tables) * len(part_spans(rows, schema.load))
-        + len(batched(recipes, first_round_batch(len(recipes))))
-        + scoring
-        + 4
-    )
-    names = [recipe.name for recipe in recipes]
-    return Plan(
-        names,
-        rows,
-        sample_rows(schema.load),
-        kept,
-        [first, *rounds],
-        tasks,
-        limit,
-        fixed,
-        min(whole, room),
-        -(-whole // room),
-    )
 
 
 def shares_of(size: int, slots: int, candidates: int, unit: int) -> list[tuple[int, int]]:

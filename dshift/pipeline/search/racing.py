@@ -57,6 +57,8 @@ class Standings:
 
     def record(self, scored: HeldOut, indexed: int, size: int, found: dict[int, tuple[int, Mistakes]]) -> None:
         self.scored, self.mistakes = scored, {i: mistakes for i, (_, mistakes) in found.items()}
+        if len(found) == len(self.ks):  # the last round that all ran, by which the verdict compares them
+            self.common = self.scored, self.mistakes
         for i, (k, mistakes) in found.items():
             self.ks[i], self.indexed[i], self.rows[i] = k, indexed, size
             self.errors[i] = [part.sum() for part in scored.losses(mistakes)]

@@ -49,6 +49,7 @@ def search(executor: Executor, request: Request, load: int, work: Location, mode
         work=work,
         sample_rows=plan.sample_cap,
         kept_rows=plan.kept_rows,
+        holds_source=plan.holds_source,
         index_memory=index_memory(plan.memory_limit, plan.fixed_memory),
     )
     if settings.automatic and len(features.pool) > 1 and study.source.count >= LEAST_SEARCHED_ROWS:

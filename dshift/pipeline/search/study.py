@@ -37,6 +37,7 @@ class Study:
     work: Location
     sample_rows: int
     kept_rows: int
+    holds_source: bool
     index_memory: int
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -69,18 +70,24 @@ class Study:
     def points(self, fitted: FeatureMap, low: int, high: int, held_out: bool | None = None) -> Iterator[Points]:
         """The source rows ranked in [low, high) under a map; or only every fourth of them, or only the others."""
         blocks: Iterator[Block]
-        if high <= self.kept_rows:
+        if kept := self._kept(high):
             step = max(1, EMBEDDED_CELLS // max(self.schema.only(fitted.inputs).load, 4))
-            schema, blocks = self.schema, (self.blocks()["source"].take(slice(a, b)) for a, b in spans(high, step, low))
+            schema, blocks = self.schema, (kept.take(slice(a, b)) for a, b in spans(high, step, low))
         else:
             schema = self.schema.only(fitted.inputs)
             blocks = self.source.scan(schema, low, high)
         for block in blocks:
             rows = schema.take(block.numbers, block.texts, fitted.inputs)
-            kept = slice(None) if held_out is None else np.flatnonzero((block.ranks % 4 == 0) == held_out)
-            raw = Points(rows, block.labels, block.ranks, block.weights).take(kept)
+            wanted = slice(None) if held_out is None else np.flatnonzero((block.ranks % 4 == 0) == held_out)
+            raw = Points(rows, block.labels, block.ranks, block.weights).take(wanted)
             if len(raw):
                 yield replace(raw, coordinates=fitted.embed(raw.coordinates, "source"))
+
+    def _kept(self, rows: int) -> Block | None:
+        """At least so many of the source's first rows, if a worker keeps them."""
+        if rows <= self.kept_rows:
+            return self.blocks()["source"]
+        return held("bulk", self.token, lambda: self.source.whole(self.schema)) if self.holds_source else None
 
     def index(self, fitted: FeatureMap, low: int, high: int, held_out: bool | None = None) -> Index:
         return build_index(self.points(fitted, low, high, held_out), self.classes, self.index_memory)
