@@ -1,4 +1,4 @@
-"""On real pairs: how honest the error estimates are, what `ask` gains, and what each part of `auto` earns."""
+"""On real pairs: accuracy beside peers, how honest the estimates are, what `ask` gains, and what each part earns."""
 
 import argparse
 import contextlib
@@ -11,12 +11,14 @@ from unittest.mock import patch
 import numpy as np
 import pairs
 import pandas as pd
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 
 import dshift
-from dshift.maps import automatic
+from dshift.maps import automatic, views
+from dshift.maps.class_shares import share_ratios
 from dshift.pipeline.search import first_round
 from dshift.selection.column_search import search_columns
 
@@ -75,6 +77,7 @@ ABLATIONS = {
     "no committee": lambda: patch("dshift.selection.committee.AUTOMATIC_COMMITTEE", 1),
     "no column search": lambda: patch("dshift.pipeline.search.stages.LEAST_SEARCHED_ROWS", np.inf),
     "no per-domain scaling": lambda: without(lambda name: "per-domain" in name),
+    "no class shares": lambda: patch("dshift.maps.views.share_ratios", lambda _, __, classes, ___: np.ones(classes)),
     "no CORAL": lambda: without(lambda name: "coral" in name),
     "no Hellinger views": lambda: without(lambda name: "hellinger" in name),
     "no compressed views": lambda: without(lambda name: "compressed" in name),
@@ -89,12 +92,20 @@ ABLATIONS = {
 
 # The first regime in which a part is used at all.
 FIRST_MATTERS = {"no voting labels": 2} | dict.fromkeys(
-    ["no per-domain scaling", "no CORAL", "no shift-LDA", "no self-training", "no agreement or coverage"], 1
+    [
+        "no per-domain scaling",
+        "no class shares",
+        "no CORAL",
+        "no shift-LDA",
+        "no self-training",
+        "no agreement or coverage",
+    ],
+    1,
 )
 
 
 def remembered(function, key):
-    """A candidate's evidence, like the column search, is the same in every ablation."""
+    """A candidate's evidence, like the column search, is the same in every ablation that leaves its map alone."""
     answers = {}
 
     def call(*args):
@@ -109,7 +120,11 @@ def ablation(data, pair, seed):
     task, row = pairs.split(data, pair, seed), {}
     for regime in REGIMES:
         with (
-            patch.object(first_round, "weigh", remembered(first_round.weigh, lambda recipe, *_: recipe.name)),
+            patch.object(
+                first_round,
+                "weigh",
+                remembered(first_round.weigh, lambda recipe, *_: (recipe.name, views.share_ratios is share_ratios)),
+            ),
             patch("dshift.pipeline.search.stages.search_columns", remembered(search_columns, lambda *_: None)),
             patch("dshift.pipeline.search.stages.describe", lambda *_: {"leaks": {}}),
         ):
@@ -122,35 +137,44 @@ def ablation(data, pair, seed):
     return row
 
 
-def unlisted(data, pair, seed):
+def peers(data, pair, seed):
+    """The peers see columns standardised by the source."""
+    import skada
+
     task = pairs.split(data, pair, seed)
-    peer = make_pipeline(StandardScaler(), LogisticRegression(max_iter=500))
-    row = {"logistic regression": accuracy(peer.fit(task.X, task.y), task)}
-    weights = np.r_[np.ones(len(task.y)), np.full(LABELS, len(task.y) / 5 / LABELS)]
-    peer.fit(
-        np.r_[task.X, task.shown[:LABELS]],
-        np.r_[task.y, task.shown_labels[:LABELS]],
-        logisticregression__sample_weight=weights,
-    )
-    return (
-        row | {"pooled logistic regression": accuracy(peer, task)} | {r: accuracy(fit(task, r), task) for r in REGIMES}
-    )
+    scale = StandardScaler().fit(task.X).transform
+    X, shown, test = map(scale, (task.X, task.shown, task.test))
+    sizes, logistic = [len(X), len(shown)], partial(LogisticRegression, max_iter=500)
+    coral = skada.make_da_pipeline(skada.CORALAdapter(), logistic())
+    coral.fit(np.r_[X, shown], np.r_[task.y, np.full(len(shown), -1)], sample_domain=np.repeat([1, -2], sizes))
+    weights = np.repeat([1, len(X) / 5 / LABELS], [len(X), LABELS])
+    pooled = logistic().fit(np.r_[X, shown[:LABELS]], np.r_[task.y, task.shown_labels[:LABELS]], weights)
+    answers = {
+        "15-NN": KNeighborsClassifier(15).fit(X, task.y).predict(test),
+        "logistic": logistic().fit(X, task.y).predict(test),
+        "forest": RandomForestClassifier(random_state=0).fit(X, task.y).predict(test),
+        "skada CORAL": coral.predict(test, sample_domain=np.full(len(test), -2)),
+        "pooled logistic": pooled.predict(test),
+        **{regime: fit(task, regime).predict(task.test) for regime in REGIMES},
+    }
+    return {name: 100 * np.mean(answer == task.test_labels) for name, answer in answers.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("part", choices=["intervals", "asking", "ablation", "unlisted"])
+    parser.add_argument("part", choices=["intervals", "asking", "ablation", "peers"])
+    parser.add_argument("--unlisted", action="store_true", help="the families' other pairs, in place of pairs.csv")
     parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
-    chosen = (pairs.unlisted if args.part == "unlisted" else pairs.listed)(args.data)
+    chosen = (pairs.unlisted if args.unlisted else pairs.listed)(args.data)
     cases = [(pair, seed) for pair in chosen for seed in range(args.seeds)]
     with ProcessPoolExecutor() as pool:
         rows = list(pool.map(partial(globals()[args.part], args.data), *zip(*cases, strict=True)))
     table = pd.DataFrame(rows, [pair[0] for pair, _ in cases])
     print(f"{len(cases)} cases")
     if args.part != "ablation":
-        print(table.groupby(level=0).mean().T.assign(mean=table.mean()).round(1).to_string())
+        print(table.groupby(level=0).mean().T.assign(mean=table.mean()).T.round(1).to_string())
         return
     table.columns = pd.MultiIndex.from_tuples(table.columns)
     print(table.mean().unstack().loc[list(ABLATIONS), list(REGIMES)].round(1).to_string())
