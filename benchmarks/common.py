@@ -1,6 +1,7 @@
 """What the benchmarks share: data, clocks and a way to run the command as users do."""
 
 import contextlib
+import subprocess
 import sys
 import tempfile
 import time
@@ -28,6 +29,11 @@ def timed(function, *args, **kwargs):
 
 def command(*words):
     return [sys.executable, "-m", "dshift", *map(str, words)]
+
+
+def seconds_of(argv):
+    """Of a whole process. Nothing watches it, as that would take a share of the cores."""
+    return timed(subprocess.run, argv, check=True, capture_output=True)[0]
 
 
 def watched(argv):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import command, timed, watched
+from common import command, seconds_of, timed
 
 K = 201
 FOUR_COLUMNS = [
@@ -40,7 +40,7 @@ def peer_predict(data, columns, out):
 
 def select(data, out, *words):
     given = ("--source", data / "q1.parquet", "--target", data / "q2.parquet", "--label", "label", "--workers", 2)
-    seconds = watched(command("select", *given, "--out", out, *words))[0]
+    seconds = seconds_of(command("select", *given, "--out", out, *words))
     return seconds, json.loads((out / "result.json").read_text())
 
 
@@ -48,9 +48,9 @@ def predict(data, scratch):
     specs = [word for columns in FOUR_COLUMNS for word in ("--candidates", f"columns:{columns}")]
     seconds, result = select(data, scratch / "four", "--k", K, *specs)
     print(f"select, {len(FOUR_COLUMNS)} candidates: {seconds:.1f} s, {result['selected']['name']}")
-    ours = watched(command("predict", scratch / "four", data / "q2.parquet", "--out", scratch / "ours.parquet"))[0]
+    ours = seconds_of(command("predict", scratch / "four", data / "q2.parquet", "--out", scratch / "ours.parquet"))
     columns = ",".join(result["selected"]["columns"])
-    theirs = watched([sys.executable, __file__, data, "--peer", columns, scratch / "theirs.parquet"])[0]
+    theirs = seconds_of([sys.executable, __file__, data, "--peer", columns, scratch / "theirs.parquet"])
     same = np.mean(np.equal(*(pd.read_parquet(scratch / f"{n}.parquet").prediction for n in ("ours", "theirs"))))
     print(f"predict: {ours:.1f} s; scikit-learn {theirs:.1f} s, {theirs / ours:.1f}x; the same label on {same:.3%}")
 

@@ -56,10 +56,17 @@ def known_ratio():
         seconds, weights = timed(weigh, X, y, target[0])
         weights = weights / weights.mean()
         closed = (LogisticRegression().fit(X, y, sample_weight=weights).score(*test) - plain) / (best - plain)
-        print(
-            f"{name}: mean weight error {np.abs(weights - truth).mean():.3f}, {seconds:.2f} s, {closed:.0%} of "
-            "the gap closed"
-        )
+        error = np.abs(weights - truth).mean()
+        print(f"{name}: mean weight error {error:.3f}, {seconds:.2f} s, {closed:.0%} of the gap closed")
+
+
+def known_cells():
+    """The source's 20 cells have shares in the ratio 20 : 19 : … : 1, and the target's are even, so w is 10.5."""
+    rng, rows = np.random.default_rng(0), 10**6
+    source, target = rng.choice(20, (rows, 1), p=np.arange(20, 0, -1) / 210), rng.integers(20, size=(rows, 1))
+    model = ReweightedClassifier(DummyClassifier(), discrete=[0]).fit(source, source[:, 0] % 2, X_target=target)
+    distance = np.abs(np.bincount(source[model.accepted_, 0]) / model.accepted_.sum() - 0.05).sum() / 2
+    print(f"{rows:,} discrete rows: w = {model.result_['weight_ratio']:.2f}, total variation {distance:.4f}")
 
 
 def real_pairs(data):
@@ -88,6 +95,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", help="the folder of real pairs")
     warnings.simplefilter("ignore")
+    known_cells()
     known_ratio()
     if data := parser.parse_args().data:
         real_pairs(data)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import command, shifted_clusters, timed, watched
+from common import command, seconds_of, shifted_clusters, timed, watched
 
 from dshift.neighbors.index import index_of
 
@@ -55,19 +55,11 @@ def rows(scratch):
 
 
 def workers(scratch):
-    words = (
-        "--source",
-        planted(scratch / "source", 10**6, 6),
-        "--label",
-        "label",
-        "--candidates",
-        "columns:c2,c3,c4,c5",
-    )
-    watched(command("select", *words, "--k", 201, "--out", scratch / "four"))
+    source, spec = planted(scratch / "source", 10**6, 6), ("--candidates", "columns:c2,c3,c4,c5", "--k", 201)
+    seconds_of(command("select", "--source", source, "--label", "label", *spec, "--out", scratch / "four"))
     target = planted(scratch / "target", 3 * 10**6, 6, shift=0.5)
     predict = ("predict", scratch / "four", target, "--out", scratch / "p.parquet", "--workers")
-    # Timed without watching memory, which would take its share of the second core.
-    one, two = (timed(subprocess.run, command(*predict, n), check=True, capture_output=True)[0] for n in (1, 2))
+    one, two = (seconds_of(command(*predict, n)) for n in (1, 2))
     print(f"predict 3M rows: {one:.1f} s on one worker, {two:.1f} s on two, {one / two:.2f}x")
     X, y, Q = shifted_clusters(10**6, 200_000, 4)
     index = index_of(X, y, 2)
@@ -80,17 +72,17 @@ def workers(scratch):
 def resume(scratch):
     words = ("select", "--source", planted(scratch / "resumed", 500_000, 8), "--label", "label", "--exhaustive")
     words += ("--candidates", "subsets:3", "--workers", 2, "--out")
-    whole = watched(command(*words, scratch / "whole"))[0]
+    whole = seconds_of(command(*words, scratch / "whole"))
     with subprocess.Popen(command(*words, scratch / "killed"), stderr=subprocess.DEVNULL) as process:
         time.sleep(0.6 * whole)
         process.kill()
-    rerun = watched(command(*words, scratch / "killed"))[0]
+    rerun = seconds_of(command(*words, scratch / "killed"))
     first, second = (
         json.loads((scratch / run / "result.json").read_text())["candidates"] for run in ("whole", "killed")
     )
     print(
-        f"whole {whole:.1f} s; rerun after a kill at 60%: {rerun:.1f} s, {rerun / whole:.0%}; the same: "
-        f"{first == second}"
+        f"whole {whole:.1f} s; rerun after a kill at 60%: {rerun:.1f} s, {rerun / whole:.0%}; "
+        f"the same: {first == second}"
     )
 
 

@@ -142,11 +142,8 @@ def reweight(
     classifier: in every column, or under the φ̂ of `run`.
     """
     source, label = _labeled(source, label)
-    settings, reading, under = (
-        Settings(label, ignore=as_names(ignore), categorical=as_names(categorical), seed=seed),
-        csv_options(csv),
-        None,
-    )
+    settings = Settings(label, ignore=as_names(ignore), categorical=as_names(categorical), seed=seed)
+    reading, under = csv_options(csv), None
     if run is not None:
         folder = RunFolder(Location.of(run))
         fingerprint = folder.selection()["fingerprint"]

@@ -50,3 +50,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 def as_names(given: str | Iterable[str] | None) -> tuple[str, ...]:
     """One name is not a list of its letters."""
     return (given,) if isinstance(given, str) else tuple(() if given is None else given)
+
+
+def mib(size: float) -> str:
+    return f"{size / 2**20:,.0f} MiB"

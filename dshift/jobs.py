@@ -21,8 +21,7 @@ log = logging.getLogger("dshift")
 
 def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any] | None:
     """Returns the result of the run that it made or used. `cluster` overrides the file's."""
-    given = {name: value for name, value in cluster.items() if value is not None}
-    options = ClusterOptions(**job.cluster.model_dump(exclude_none=True) | given)
+    options = ClusterOptions(**job.cluster.model_dump(exclude_none=True) | cluster)
     overwrite, csv = overwrite or job.overwrite, job.csv.model_dump()
     result = receipt = None
     with one_cluster():

@@ -75,7 +75,7 @@ class Model:
                 self._saved, predictor.predict(encoded), [encoded.batch.others[n] for n in kept], schema
             )
 
-        return pa.concat_tables(self._by_batch(table, kept, label)).to_pandas()
+        return pa.concat_tables(self._by_batch(table, kept, label)).to_pandas(integer_object_nulls=True)
 
     def transform(self, data: Any, *, csv: Csv = None) -> Array:
         """The rows under φ̂."""

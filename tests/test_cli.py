@@ -90,19 +90,7 @@ def test_select_predict_ask_status(files):
     planted(3000).to_parquet("s.parquet")
     target = planted(1000, shifted=True)
     target.iloc[:, ::-1].to_csv("t.csv", index=False)
-    words = [
-        "select",
-        "--source",
-        "s.parquet",
-        "--target",
-        "t.csv",
-        "--label",
-        "label",
-        "--candidates",
-        "subsets:2",
-        "--out",
-        "run",
-    ]
+    words = ["select", "--source=s.parquet", "--target=t.csv", "--label=label", "--candidates=subsets:2", "--out=run"]
     plan = dshift(*words, "--dry-run").stdout
     assert "Candidates: 10" in plan and "Projected memory" in plan and not (files / "run").exists()
     done = dshift(*words)

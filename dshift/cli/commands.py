@@ -8,7 +8,6 @@ from typer import Argument, Option
 import dshift
 from dshift.cli import display
 from dshift.cli import options as o
-from dshift.cli.logs import start_log
 from dshift.errors import InputError
 from dshift.io.location import Location
 from dshift.io.run_folder import RunFolder
@@ -17,6 +16,7 @@ Run = Annotated[str, Argument(metavar="RUN", help="The folder that select wrote.
 Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, NumPy, zarr or AnnData.")]
 
 
+@o.with_groups
 def ingest(
     data: Input,
     out: Annotated[str, Argument(metavar="OUT.zarr")],
@@ -25,30 +25,19 @@ def ingest(
         list[str] | None, Option(metavar="NAME=ARRAY", help="Store this array beside the rows.")
     ] = None,
     overwrite: o.Overwrite = False,
-    separator: o.Separator = None,
-    decimal: o.Decimal = None,
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = "utf-8",
-    header: o.Header = None,
-    skip_rows: o.SkipRows = None,
-    missing: o.Missing = None,
-    workers: o.Workers = None,
-    memory_limit: o.MemoryLimit = None,
-    scheduler: o.Scheduler = None,
-    log_format: o.LogFormat = "text",
+    *,
+    csv: o.Group,
+    cluster: o.Group,
 ) -> None:
     """Copy a table into a chunked, checksummed zarr dataset."""
-    given = dict(locals())
-    start_log(log_format)
     arrays = {name: path for name, _, path in (text.partition("=") for text in embedding or ())}
     if not all(arrays) or not all(arrays.values()):
         raise InputError("--embedding takes NAME=ARRAY, as in --embedding text=vectors.npy.")
-    dshift.ingest(
-        data, out, label=label, embeddings=arrays, overwrite=overwrite, csv=o.csv_of(given), **o.cluster_of(given)
-    )
+    dshift.ingest(data, out, label=label, embeddings=arrays, overwrite=overwrite, csv=csv, **cluster)
     display.say(f"Dataset: {out}")
 
 
+@o.with_groups
 def select(
     source: o.Source,
     label: o.Label,
@@ -79,95 +68,63 @@ def select(
     seed: o.Seed = 0,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, and do nothing.")] = False,
     overwrite: o.Overwrite = False,
-    separator: o.Separator = None,
-    decimal: o.Decimal = None,
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = "utf-8",
-    header: o.Header = None,
-    skip_rows: o.SkipRows = None,
-    missing: o.Missing = None,
-    workers: o.Workers = None,
-    memory_limit: o.MemoryLimit = None,
-    scheduler: o.Scheduler = None,
-    log_format: o.LogFormat = "text",
+    *,
+    csv: o.Group,
+    cluster: o.Group,
 ) -> None:
     """Pick the feature map under which source and target line up, and save the model."""
-    given = dict(locals())
-    start_log(log_format)
-    names = ("rule", "k", "engine", "ignore", "categorical", "scale", "committee", "exhaustive", "reweight", "seed")
-    settings: dict[str, Any] = {name: given[name] for name in names} | {
-        "candidates": candidates or "auto",
-        "csv": o.csv_of(given),
-    }
+    settings: dict[str, Any] = {"candidates": candidates or "auto", "ignore": ignore, "categorical": categorical}
+    settings |= {"rule": rule, "k": k, "engine": engine, "scale": scale, "committee": committee, "seed": seed}
+    settings |= {"exhaustive": exhaustive, "reweight": reweight, "csv": csv}
     if dry_run:
         from dshift.api import request_of
         from dshift.pipeline.execution.cluster_options import ClusterOptions
         from dshift.pipeline.search.request import plan_ahead
 
-        display.plan(
-            plan_ahead(
-                request_of(source, label, target, target_labeled, **settings), ClusterOptions(**o.cluster_of(given))
-            )[0]
-        )
+        request = request_of(source, label, target, target_labeled, **settings)
+        display.plan(plan_ahead(request, ClusterOptions(**cluster))[0])
         return
     model = dshift.select(
-        source,
-        label,
-        out=out,
-        target=target,
-        target_labeled=target_labeled,
-        overwrite=overwrite,
-        **settings,
-        **o.cluster_of(given),
+        source, label, out=out, target=target, target_labeled=target_labeled, overwrite=overwrite, **settings, **cluster
     )
     display.selection(model.result, out)
 
 
+@o.with_groups
 def predict(
     run: Run,
     data: Input,
     out: Annotated[str, Option(metavar="FILE", help="A .parquet, .csv or .zarr to write.")],
     keep: Annotated[list[str] | None, Option(metavar="COL", help="Copy this column into the output.")] = None,
-    separator: o.Separator = None,
-    decimal: o.Decimal = None,
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = "utf-8",
-    header: o.Header = None,
-    skip_rows: o.SkipRows = None,
-    missing: o.Missing = None,
-    workers: o.Workers = None,
-    memory_limit: o.MemoryLimit = None,
-    scheduler: o.Scheduler = None,
-    log_format: o.LogFormat = "text",
+    *,
+    csv: o.Group,
+    cluster: o.Group,
 ) -> None:
     """Label target rows with a saved model."""
-    given = dict(locals())
-    start_log(log_format)
-    done = dshift.load(run).write_predictions(data, out, keep=keep or (), csv=o.csv_of(given), **o.cluster_of(given))
+    done = dshift.load(run).write_predictions(data, out, keep=keep or (), csv=csv, **cluster)
     display.warn(done["warnings"])
     display.say(
         f"Labelled {done['rows']:,} rows, of which {done['unsupported_share']:.1%} lie far from the source: {out}"
     )
 
 
+@o.with_groups
 def ask(
     run: Run,
     rows: Annotated[int, Option(help="How many rows you can label.")],
     out: Annotated[str, Option(metavar="FILE.csv")],
     overwrite: o.Overwrite = False,
-    workers: o.Workers = None,
-    memory_limit: o.MemoryLimit = None,
-    scheduler: o.Scheduler = None,
-    log_format: o.LogFormat = "text",
+    *,
+    cluster: o.Group,
 ) -> None:
     """Write the target rows most worth labelling next."""
-    start_log(log_format)
-    asked = dshift.load(run).ask(rows, out, overwrite=overwrite, **o.cluster_of(locals()))
+    asked = dshift.load(run).ask(rows, out, overwrite=overwrite, **cluster)
     display.say(
         f"Wrote {len(asked):,} rows to {out}. Fill in its last column, and pass it to select as --target-labeled."
     )
 
 
+@o.with_groups
 def reweight(
     source: o.Source,
     target: Annotated[str, Option(metavar="PATH", help="Unlabelled target rows.")],
@@ -181,57 +138,33 @@ def reweight(
     categorical: o.Categorical = None,
     seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
-    separator: o.Separator = None,
-    decimal: o.Decimal = None,
-    thousands: o.Thousands = None,
-    encoding: o.Encoding = "utf-8",
-    header: o.Header = None,
-    skip_rows: o.SkipRows = None,
-    missing: o.Missing = None,
-    workers: o.Workers = None,
-    memory_limit: o.MemoryLimit = None,
-    scheduler: o.Scheduler = None,
-    log_format: o.LogFormat = "text",
+    *,
+    csv: o.Group,
+    cluster: o.Group,
 ) -> None:
     """Weight and sample the source so that it looks like the target."""
-    given = dict(locals())
-    start_log(log_format)
-    lists: dict[str, Any] = {name: given[name] or () for name in ("discrete", "ignore", "categorical")}
+    columns: dict[str, Any] = {"discrete": discrete, "ignore": ignore, "categorical": categorical}
     result = dshift.reweight(
-        source,
-        target,
-        label,
-        out=out,
-        run=run,
-        seed=seed,
-        overwrite=overwrite,
-        csv=o.csv_of(given),
-        **lists,
-        **o.cluster_of(given),
+        source, target, label, out=out, run=run, seed=seed, overwrite=overwrite, csv=csv, **columns, **cluster
     )
     display.weighting(result, out)
 
 
+@o.with_groups
 def run(
     job: Annotated[str, Argument(metavar="JOB.toml")],
     date: Annotated[
         datetime.datetime | None, Option(formats=["%Y-%m-%d"], help="What {date} stands for. Default: today.")
     ] = None,
     overwrite: o.Overwrite = False,
-    workers: o.Workers = None,
-    memory_limit: o.MemoryLimit = None,
-    scheduler: o.Scheduler = None,
-    log_format: o.LogFormat = "text",
+    *,
+    cluster: o.Group,
 ) -> None:
     """Run a job file: ingest, select, predict, then its gates. A rerun does only what is missing."""
-    given = dict(locals())
-    start_log(log_format)
     from dshift.job_file import read_job
     from dshift.jobs import run_job
 
-    result = run_job(
-        read_job(Location.of(job), date.date() if date else datetime.date.today()), overwrite, **o.cluster_of(given)
-    )
+    result = run_job(read_job(Location.of(job), date.date() if date else datetime.date.today()), overwrite, **cluster)
     display.say(f"Done: {result['selected']['name']}, {result['verdict']}" if result else "Done")
 
 

@@ -10,7 +10,6 @@ from typer import Option
 import dshift
 from dshift.cli import display
 from dshift.cli import options as o
-from dshift.cli.logs import start_log
 
 STORY = """\
 Each row is a machine's reading, labelled ok or fault. `pressure` and `vibration` show a fault at
@@ -52,18 +51,15 @@ def _accuracy(predictions: Path, truth: Path) -> float:
     return pc.mean(pc.equal(pq.read_table(predictions)["prediction"], pq.read_table(truth)["state"])).as_py()
 
 
+@o.with_groups
 def demo(
     rows: Annotated[int, Option(min=1000, help="Source rows to make.")] = 1_000_000,
     out: Annotated[Path | None, Option(metavar="DIR", help="Keep the data, the run and the report here.")] = None,
     seed: o.Seed = 0,
-    workers: o.Workers = None,
-    memory_limit: o.MemoryLimit = None,
-    scheduler: o.Scheduler = None,
-    log_format: o.LogFormat = "text",
+    *,
+    cluster: o.Group,
 ) -> None:
     """Make a million-row shifted problem, and show target accuracy before and after selection."""
-    cluster = o.cluster_of(locals())
-    start_log(log_format)
     from dshift.pipeline.execution.executor import one_cluster
 
     display.say(STORY)

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from dshift.bounds import Bound
 from dshift.cli.logs import printable
+from dshift.errors import mib
 from dshift.report import words
 
 if TYPE_CHECKING:
@@ -59,7 +60,6 @@ def selection(result: dict[str, Any], run: str | None) -> None:
 
 
 def plan(found: "Plan") -> None:
-    mib = 2**20
     say(f"Candidates: {len(found.candidates):,}")
     for name in found.candidates[:200]:
         say(f"  {name}")
@@ -67,10 +67,7 @@ def plan(found: "Plan") -> None:
         say(f"  … and {len(found.candidates) - 200:,} more")
     say(f"Source rows in each round, at most: {', '.join(f'{rows:,}' for rows in found.rounds)}")
     say(f"Tasks, at most: about {found.tasks:,}")
-    say(
-        f"Projected memory of each worker: {found.projected_memory / mib:,.0f} MiB of "
-        f"{found.memory_limit / mib:,.0f} MiB"
-    )
+    say(f"Projected memory of each worker: {mib(found.projected_memory)} of {mib(found.memory_limit)}")
     say(f"Shards of the largest index: {found.shards}")
 
 
@@ -88,10 +85,8 @@ def weighting(result: dict[str, Any], out: str) -> None:
 def bounds(found: Sequence[Bound]) -> None:
     for bound in found:
         value = f"{bound.value:,.0f}" if 1000 <= bound.value < 1e9 else f"{bound.value:.4g}"
-        say(
-            f"{bound.name}: {value}{'  (vacuous)' if bound.vacuous else ''}\n  {bound.formula}. Assumes "
-            f"{bound.assumes}."
-        )
+        say(f"{bound.name}: {value}{'  (vacuous)' if bound.vacuous else ''}")
+        say(f"  {bound.formula}. Assumes {bound.assumes}.")
 
 
 def status(found: dict[str, Any]) -> None:

@@ -1,43 +1,15 @@
 """The options that several commands share."""
 
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Option
 
-CLUSTER, CSV = "Cluster", "Reading CSV files"
+from dshift.cli.logs import start_log
 
-Workers = Annotated[
-    int | None,
-    Option(help="Worker processes to start, or to wait for. Default: one per core.", rich_help_panel=CLUSTER),
-]
-MemoryLimit = Annotated[
-    str | None, Option(metavar="SIZE", help="Memory of each worker, such as 4GiB.", rich_help_panel=CLUSTER)
-]
-Scheduler = Annotated[
-    str | None,
-    Option(metavar="ADDRESS", help="Join this Dask cluster. Default: DASK_SCHEDULER_ADDRESS.", rich_help_panel=CLUSTER),
-]
-LogFormat = Annotated[
-    str,
-    Option(
-        envvar="DSHIFT_LOG_FORMAT",
-        metavar="text|json",
-        help="json writes one object a line to stderr.",
-        rich_help_panel=CLUSTER,
-    ),
-]
-
-Separator = Annotated[str | None, Option(help="The character between cells, or `tab`.", rich_help_panel=CSV)]
-Decimal = Annotated[str | None, Option(help="The decimal mark.", rich_help_panel=CSV)]
-Thousands = Annotated[str | None, Option(help="The mark that groups digits.", rich_help_panel=CSV)]
-Encoding = Annotated[str, Option(help="Such as cp1252 or utf-16.", rich_help_panel=CSV)]
-Header = Annotated[
-    bool | None, Option("--header/--no-header", help="Whether the first row names the columns.", rich_help_panel=CSV)
-]
-SkipRows = Annotated[int | None, Option(min=0, help="Lines above the table.", rich_help_panel=CSV)]
-Missing = Annotated[
-    list[str] | None, Option(metavar="TEXT", help="One more spelling of a missing cell.", rich_help_panel=CSV)
-]
+Group = dict[str, Any]  # the options of a group that were given
 
 Source = Annotated[str, Option(metavar="PATH", help="Labelled rows: Parquet, CSV, NumPy, zarr or AnnData.")]
 Label = Annotated[str, Option(metavar="COL", help="The source's label column.")]
@@ -46,12 +18,55 @@ Categorical = Annotated[list[str] | None, Option(metavar="COL", help="Treat this
 Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result.")]
 
-_CSV_NAMES = ("separator", "decimal", "thousands", "encoding", "header", "skip_rows", "missing")
+
+def _option(panel: str, name: str, kind: Any, text: str, *flags: str, **settings: Any) -> inspect.Parameter:
+    default = settings.pop("default", None)
+    annotation = Annotated[kind, Option(*flags, help=text, rich_help_panel=panel, **settings)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def csv_of(given: dict[str, Any]) -> dict[str, Any]:
-    return {name: given[name] for name in _CSV_NAMES if given[name] is not None}
+_csv, _cluster = (functools.partial(_option, panel) for panel in ("Reading CSV files", "Cluster"))
+GROUPS = {
+    "csv": [
+        _csv("separator", str, "The character between cells, or `tab`."),
+        _csv("decimal", str, "The decimal mark."),
+        _csv("thousands", str, "The mark that groups digits."),
+        _csv("encoding", str, "Such as cp1252 or utf-16.", default="utf-8"),
+        _csv("header", bool, "Whether the first row names the columns.", "--header/--no-header"),
+        _csv("skip_rows", int, "Lines above the table.", min=0),
+        _csv("missing", list[str], "One more spelling of a missing cell.", metavar="TEXT"),
+    ],
+    "cluster": [
+        _cluster("workers", int, "Worker processes to start, or to wait for. Default: one per core."),
+        _cluster("memory_limit", str, "Memory of each worker, such as 4GiB.", metavar="SIZE"),
+        _cluster("scheduler", str, "Join this Dask cluster. Default: DASK_SCHEDULER_ADDRESS.", metavar="ADDRESS"),
+    ],
+}
+LOG_FORMAT = _cluster(
+    "log_format",
+    str,
+    "json writes one object a line to stderr.",
+    default="text",
+    envvar="DSHIFT_LOG_FORMAT",
+    metavar="text|json",
+)
 
 
-def cluster_of(given: dict[str, Any]) -> dict[str, Any]:
-    return {name: given[name] for name in ("workers", "memory_limit", "scheduler")}
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no option groups, so a parameter named `csv` or `cluster` is spread into that group's options."""
+    own = inspect.signature(command).parameters
+    groups = {name: options for name, options in GROUPS.items() if name in own}
+
+    @functools.wraps(command)
+    def run(log_format: str, **given: Any) -> None:
+        start_log(log_format)
+        for name, options in groups.items():
+            values = {option.name: given.pop(option.name) for option in options}
+            given[name] = {key: value for key, value in values.items() if value is not None}
+        command(**given)
+
+    parameters = [parameter for name, parameter in own.items() if name not in groups]
+    parameters += [*(option for options in groups.values() for option in options), LOG_FORMAT]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -141,16 +141,9 @@ class Schema:
             cells = table.notation.cleaned(column).dictionary_encode()
             known = {category: i for i, category in enumerate(feature.categories)}
             unseen, missing = feature.width, feature.width + 1
-            codes = np.array(
-                [
-                    *(
-                        known.get(loosely(str(value)), known.get(identity_of(value), unseen))
-                        for value in cells.dictionary.to_pylist()
-                    ),
-                    missing,
-                ]
-            )
-            codes = codes[cells.indices.fill_null(-1).to_numpy()]
+            values = cells.dictionary.to_pylist()
+            found = [known.get(loosely(str(value)), known.get(identity_of(value), unseen)) for value in values]
+            codes = np.array([*found, missing])[cells.indices.fill_null(-1).to_numpy()]
             rows = np.vstack([np.eye(feature.width + 1, feature.width), np.full(feature.width, np.nan)])
             into.numbers[:, places] = rows[codes]
             if count := int(np.sum(codes == unseen)):

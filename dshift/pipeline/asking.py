@@ -23,8 +23,8 @@ def rows_to_ask(result: dict[str, Any], folder: Location, count: int) -> Array:
     check_count("rows", count)
     if count > len(pool.positions) < result["rows"]["target"]:
         raise InputError(
-            f"--rows {count:,} is more than the {len(pool.positions):,} target rows that this run ranked. Ask for "
-            "fewer."
+            f"--rows {count:,} is more than the {len(pool.positions):,} target rows that this run ranked. "
+            "Ask for fewer."
         )
     return most_worth_labelling(pool, count, result["settings"]["seed"])
 

@@ -76,8 +76,7 @@ def weigh_source(executor: Executor, source: Rows, target: Table, space: Space, 
     if estimate.unsupported_mass >= DISJOINT:
         raise InputError(
             f"The supports are disjoint: {estimate.unsupported_mass:.1%} of {target.name} lies where "
-            f"{source.table.name} "
-            f"has no rows, so no weights can match them. {USE_SELECT}"
+            f"{source.table.name} has no rows, so no weights can match them. {USE_SELECT}"
         )
     files = {part: work / "weights" / f"{part.start}.parquet" for part in tables["source"].parts}
     tasks = {
@@ -104,9 +103,8 @@ def _refuse_sparse_cells(cells: int, rows: int | None, table: Table, space: Spac
     if cells > MOST_CELLS or (rows is not None and cells > max(rows / 5, 10)):
         raise InputError(
             f"--discrete {listing(space.discrete)} is nearly unique in {table.name}: {cells:,} or more distinct "
-            "values in "
-            f"{table.rows:,} rows (the limit is one in five rows, and {MOST_CELLS:,}). Bin the values, or leave out "
-            "--discrete to treat them as continuous."
+            f"values in {table.rows:,} rows (the limit is one in five rows, and {MOST_CELLS:,}). "
+            "Bin the values, or leave out --discrete to treat them as continuous."
         )
 
 
@@ -136,9 +134,8 @@ def _by_classifier(
             )
     size = sample_rows(4 * space.schema.load, RATIO_ROWS)
     _, notices = survey.gather(executor, {role: (rows, size) for role, rows in tables.items()}, space.schema, work)
-    return executor.one(
-        "Estimating the ratio", partial(_fit, space, tables["source"].seed, work), work / "estimate"
-    ), notices
+    fitting = partial(_fit, space, tables["source"].seed, work)
+    return executor.one("Estimating the ratio", fitting, work / "estimate"), notices
 
 
 def _fit(space: Space, seed: int, work: Location) -> Estimate:
@@ -155,11 +152,11 @@ def _weigh_part(
 ) -> Tally:
     ratio: CellCounts | RatioModel = checkpoints.load(work / "ratio.npz")
     table, tallies = source.table, []
+    others = [*space.spellings(table), *([source.label] if source.label else [])]
+    cell_count, classes = len(estimate.source_cells), len(source.classes) if source.classes else 1
 
     def weighed() -> Iterator[pa.Table]:
-        for encoded in space.schema.read(
-            table, span, [*space.spellings(table), *([source.label] if source.label else [])]
-        ):
+        for encoded in space.schema.read(table, span, others):
             batch = encoded.batch
             positions = batch.start + np.arange(len(batch))
             rows = (
@@ -168,17 +165,7 @@ def _weigh_part(
             raw, cells = ratio.weigh(rows, halves(positions, source.seed))
             weights = np.minimum(raw, estimate.ceiling)
             accepted = accept(weights, estimate.ceiling, positions, source.seed)
-            tallies.append(
-                Tally.of(
-                    raw,
-                    weights,
-                    accepted,
-                    cells,
-                    len(estimate.source_cells),
-                    source.labels_of(batch),
-                    len(source.classes or [0]),
-                )
-            )
+            tallies.append(Tally.of(raw, weights, accepted, cells, cell_count, source.labels_of(batch), classes))
             yield pa.table([weights, accepted], schema=COLUMNS)
 
     outputs.write_tables(out, COLUMNS, weighed(), span[1] - span[0])

@@ -53,6 +53,11 @@ def out_of_fold(evidence: Evidence, label_share: float, outer: Array | int, rows
     return (1 - label_share) * from_source.astype(np.float64) + label_share * from_labeled.astype(np.float64)
 
 
+def own_guesses(evidence: Evidence, label_share: float, truth: Array) -> Array:
+    """Each labelled row's prediction by one candidate that did not see its fold."""
+    return out_of_fold(evidence, label_share, folds_of(truth), np.arange(len(truth))).argmax(axis=1)
+
+
 def label_scores(evidence: Sequence[Evidence], truth: Array, without: int | None = None) -> tuple[Array, Array]:
     """What the labels, or those outside one fold, add to each score; and the labelled rows' best share of the vote."""
     folds = folds_of(truth)

@@ -57,26 +57,14 @@ def kubernetes(spawn, tmp_path, monkeypatch):
     for user in ("launcher", "admin"):
         monkeypatch.setenv("KUBECONFIG", str(tmp_path / user))
         monkeypatch.setenv("KUBECACHEDIR", str(tmp_path / "cache"))
-        run(
-            "kubectl",
-            "config",
-            "set-cluster",
-            "c",
-            f"--server=https://127.0.0.1:{port}",
-            "--insecure-skip-tls-verify",
-            check=True,
-        )
+        server = f"--server=https://127.0.0.1:{port}"
+        run("kubectl", "config", "set-cluster", "c", server, "--insecure-skip-tls-verify", check=True)
         run("kubectl", "config", "set-credentials", "u", f"--token={user}", check=True)
         run("kubectl", "config", "set-context", "x", "--cluster=c", "--user=u", check=True)
         run("kubectl", "config", "use-context", "x", check=True)
     until(lambda: not run("kubectl", "get", "namespace", "default").returncode)
-    run(
-        "kubectl",
-        "create",
-        "-f",
-        Path(package.origin).parent / "operator/deployment/helm/dask-kubernetes-operator/crds",
-        check=True,
-    )
+    definitions = Path(package.origin).parent / "operator/deployment/helm/dask-kubernetes-operator/crds"
+    run("kubectl", "create", "-f", definitions, check=True)
     until(lambda: not run("kubectl", "get", "daskjobs").returncode)
 
 

@@ -165,3 +165,8 @@ def test_anndata(form, tmp_path):
     written = pd.read_parquet(tmp_path / "p.parquet").set_index("cell")
     assert written.index.equals(query.obs_names) and written.depth.tolist() == query.obs.depth.tolist()
     assert np.mean(written.prediction.to_numpy() == query.obs.type.to_numpy()) > 0.99
+
+
+def test_long_ids_with_gaps_are_kept_exactly(expected):
+    rows = TABLE[:2].assign(id=pd.array([2**60 + 1, None], "Int64"))
+    assert expected.predict_frame(rows, keep=["id"]).id.tolist() == [2**60 + 1, None]

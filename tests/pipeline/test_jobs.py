@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pandas as pd
 import psutil
@@ -14,6 +15,7 @@ from dshift.errors import GateError
 from dshift.io.location import Location
 from dshift.job_file import read_job
 from dshift.jobs import run_job
+from dshift.pipeline.rows import Rows
 from tests.helpers import DSHIFT, ROOT, blobs, decisions, dshift, planted, result_of, start_until, until, write_job
 
 TODAY = datetime.date(2030, 3, 1)
@@ -210,3 +212,14 @@ def test_results_depend_on_neither_chunks_nor_workers_nor_shards(rule, tmp_path,
     sharded = api.select(source, "label", out=tmp_path / "sharded", **given)
     assert decisions(result_of(tmp_path / "sharded")) == decisions(spread.result)
     assert (sharded.predict_proba(target) == expected).all()
+
+
+def test_a_source_held_in_memory_gives_what_reading_it_gives(tmp_path, monkeypatch):
+    source, target = planted(30_000, columns=7).round(1), planted(2000, columns=7).round(1)
+    source.loc[::9, "label"] = None
+    given = {"target": target, "candidates": "subsets:2", "exhaustive": True, "reweight": True}
+    with mock.patch.object(Rows, "whole", autospec=True, side_effect=Rows.whole) as whole:
+        held = api.select(source, "label", out=tmp_path / "held", **given)
+        monkeypatch.setattr("dshift.pipeline.search.plan.MOST_HELD", 0)
+        read = api.select(source, "label", out=tmp_path / "read", **given)
+    assert whole.call_count == 1 and decisions(held.result) == decisions(read.result)

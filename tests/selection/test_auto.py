@@ -173,14 +173,13 @@ def test_racing_drops_the_hopeless_early_and_agrees_with_exhaustive():
 
 def test_racing_keeps_a_map_that_needs_the_whole_source():
     rng = np.random.default_rng(0)
-    fine, label = (
-        rng.integers(15_000, size=200_000),
-        rng.integers(2, size=15_000),
-    )  # a lookup table, useless on a sample
+    fine, label = rng.integers(15_000, size=200_000), rng.integers(2, size=15_000)  # a lookup, useless on a sample
     source = pd.DataFrame(
         {"fine": fine, "rough": label[fine] + rng.normal(scale=0.5, size=len(fine)), "label": label[fine]}
     )
-    assert fit(source).result_["selected"]["columns"] == ["fine"]
+    result = fit(source).result_
+    assert result["selected"]["columns"] == ["fine"]
+    assert result["verdict"] == "decided-by-source"  # by the whole source's losses, not the sample's
 
 
 def test_ask_goes_where_the_candidates_disagree(tmp_path):

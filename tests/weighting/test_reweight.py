@@ -5,6 +5,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.neighbors import KNeighborsClassifier
 
 import dshift
+from dshift.io.run_folder import RunFolder
 from tests import helpers
 
 SOURCE_P = np.arange(20, 0, -1) / 210
@@ -24,24 +25,8 @@ def test_a_million_discrete_rows_come_to_match_the_target(tmp_path):
     source = cells(10**6, SOURCE_P, 0)
     source.to_parquet(tmp_path / "s.parquet")
     cells(10**6, TARGET_P, 1).to_parquet(tmp_path / "t.parquet")
-    helpers.dshift(
-        *[
-            "reweight",
-            "--source",
-            "s.parquet",
-            "--target",
-            "t.parquet",
-            "--label",
-            "label",
-            "--out",
-            "w",
-            "--discrete",
-            "a",
-            "--discrete",
-            "b",
-        ],
-        cwd=tmp_path,
-    )
+    files = ("--source", "s.parquet", "--target", "t.parquet", "--out", "w")
+    helpers.dshift("reweight", *files, "--label", "label", "--discrete", "a", "--discrete", "b", cwd=tmp_path)
     found, result = weights_in(tmp_path / "w"), helpers.result_of(tmp_path / "w")
     distance = np.abs(source.cell[found.accepted].value_counts(normalize=True) - 0.05).sum() / 2
     assert distance < 0.02 and result["total_variation_after"] == pytest.approx(distance, abs=0.003)
@@ -161,3 +146,18 @@ def test_select_uses_the_weights_in_the_loss_and_the_vote():
         dshift.ShiftClassifier("columns:p,q", reweight=flag).fit(X, y, X_target=U) for flag in (False, True)
     )
     assert plain.score(U, truth) < 0.6 < 0.85 < weighted.score(U, truth)
+
+
+def test_a_copy_that_finishes_first_leaves_its_result_to_the_other(tmp_path, monkeypatch):
+    def run():
+        return dshift.reweight(cells(5000, SOURCE_P, 0), cells(5000, TARGET_P, 1), discrete="cell", out=tmp_path)
+
+    def overtaken(*args):
+        monkeypatch.undo()
+        theirs.append(run())
+        RunFolder.commit_with(*args)
+
+    theirs = []
+    monkeypatch.setattr(RunFolder, "commit_with", overtaken)
+    assert run() == theirs[0] == helpers.result_of(tmp_path)
+    assert len(weights_in(tmp_path)) == 5000 and not (tmp_path / "work").exists()

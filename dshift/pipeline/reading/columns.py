@@ -102,11 +102,8 @@ def features_of(source: Table, wanted: Wanted, profile: Profile, settings: Setti
         why = aside.get(unusable[0], "neither numbers nor text")
         raise InputError(f"A candidate reads {unusable[0]!r}, which is {why}. Leave it out, or pass --categorical.")
     pool = [name for name in wanted.pool if name in usable]
-    if len(pool) > MOST_AUTOMATIC_COLUMNS and {spec.kind for spec in settings.specs} <= {
-        "auto",
-        "columns",
-        "embedding",
-    }:
+    only_auto_reads_pool = all(spec.kind in ("auto", "columns", "embedding") for spec in settings.specs)
+    if len(pool) > MOST_AUTOMATIC_COLUMNS and only_auto_reads_pool:
         varied = set(sorted(pool, key=lambda name: -usable[name].deviation)[:MOST_AUTOMATIC_COLUMNS])
         notices.append(f"Of {len(pool):,} columns, the {len(varied):,} that vary most were used.")
         pool = [name for name in pool if name in varied]

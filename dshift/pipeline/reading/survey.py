@@ -59,9 +59,8 @@ def label_counts(table: Table, label: str, profile: Profile) -> dict[Any, int]:
     )
     if counts is None or measured:
         raise InputError(
-            f"The label {label!r} of {table.name} has over {len(counts or ()) or MOST_VALUES:,} values, so it is "
-            "continuous "
-            "or an id. Name the column of classes with --label, or bin this one."
+            f"The label {label!r} of {table.name} has over {len(counts or ()) or MOST_VALUES:,} values, "
+            "so it is continuous or an id. Name the column of classes with --label, or bin this one."
         )
     if not counts:
         raise InputError(
@@ -97,8 +96,8 @@ def with_target_classes(classes: Classes, table: Table, counts: dict[Any, int]) 
     extended = classes.extended(found)
     if len(new) == len(found) or UNLABELED in extended.code_of(found):
         raise InputError(
-            f"{table.name} has the labels {listing(new)}, but the source has {listing(classes.values)}. Spell "
-            "them alike."
+            f"{table.name} has the labels {listing(new)}, but the source has {listing(classes.values)}. "
+            "Spell them alike."
         )
     return extended, [f"The classes {listing(new)} occur only in the target's labels."] if new else []
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from dshift.arrays import Array
 from dshift.maps.recipe import Recipe
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.search.choice import Choice
+from dshift.pipeline.search.choice import Choice, Figures
 from dshift.pipeline.search.first_round import weigh_all
 from dshift.pipeline.search.plan import Plan
 from dshift.pipeline.search.racing import Standings, costs_of, run_race
 from dshift.pipeline.search.study import Study
 from dshift.selection import committee
 from dshift.selection.evidence import Evidence
-from dshift.selection.labeled import folds_of
 from dshift.selection.loss import HeldOut, papers_k
 from dshift.selection.target_error import from_assumption, from_labels
 from dshift.selection.verdict import judge
@@ -41,12 +41,8 @@ def choose(
     seats = committee.seat(scores + barred, label_shares, size, labeled=len(truth) > 0)
     risks, mistakes = None, np.zeros(0, bool)
     if len(truth):
-        own = np.arange(len(truth))
-        risks = np.array(
-            [
-                committee.out_of_fold(e, s, folds_of(truth), own).argmax(axis=1) != truth
-                for e, s in zip(evidence, label_shares, strict=True)
-            ]
+        risks = (
+            np.array([committee.own_guesses(e, s, truth) for e, s in zip(evidence, label_shares, strict=True)]) != truth
         )
         # Every candidate may be seated here: the race, too, has seen the labels.
         mistakes = committee.nested_guesses(evidence, contraction - standings.losses, truth, size) != truth
@@ -60,23 +56,24 @@ def choose(
         if len(truth)
         else from_assumption(source_error, len(standings.scored.labels), evidence, seats, verdict)
     )
-    statistics = [
-        {
-            "source_loss": float(standings.losses[i]),
-            "source_error": float(standings.errors[i, 0]),
-            "source_margin": found.margin,
-            "target_margin": found.target.margin if found.target else None,
-            "target_risk": None if risks is None else float(risks[i].mean()),
-            "score": float(scores[i]),
-            "k": standings.ks[i],
-            "rows": standings.rows[i],
-            "indexed_rows": standings.indexed[i],
-        }
-        for i, found in enumerate(evidence)
-    ]
+    figures = [_figures(i, found, standings, scores, risks) for i, found in enumerate(evidence)]
     ks = [
         settings.k or round(standings.ks[s.candidate] * papers_k(rows) / papers_k(standings.indexed[s.candidate])) | 1
         for s in seats
     ]
     ranking = sorted(range(len(recipes)), key=lambda i: (-standings.rows[i], -scores[i]))
-    return Choice(seats, ks, (0, rows), None, ranking, statistics, verdict, error, truth, mistakes), evidence, scored
+    return Choice(seats, ks, (0, rows), None, ranking, figures, verdict, error, truth, mistakes), evidence, scored
+
+
+def _figures(i: int, found: Evidence, standings: Standings, scores: Array, risks: Array | None) -> Figures:
+    return Figures(
+        source_loss=float(standings.losses[i]),
+        source_error=float(standings.errors[i, 0]),
+        source_margin=found.margin,
+        target_margin=found.target.margin if found.target else None,
+        target_risk=None if risks is None else float(risks[i].mean()),
+        score=float(scores[i]),
+        k=standings.ks[i],
+        rows=standings.rows[i],
+        indexed_rows=standings.indexed[i],
+    )

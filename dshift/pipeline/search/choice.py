@@ -1,12 +1,26 @@
 """What a rule hands on to the model and the result."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from dshift.arrays import Array
 from dshift.selection.committee import Seat
 from dshift.selection.target_error import TargetError
 from dshift.selection.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Figures:
+    """A candidate's line in the result. None is for what the rule does not compute."""
+
+    source_loss: float | None
+    source_error: float | None
+    source_margin: float | None
+    target_margin: float | None
+    target_risk: float | None
+    score: float | None
+    k: int
+    rows: int
+    indexed_rows: int
 
 
 @dataclass(frozen=True)
@@ -16,7 +30,7 @@ class Choice:
     final: tuple[int, int]  # the ranks of the source rows that vote
     fitted_on: int | None  # a supervised map sees the labels of the ranks below this; by default, the whole sample
     ranking: list[int]
-    statistics: list[dict[str, Any]]  # for each candidate, as the result lists them
+    figures: list[Figures]  # for each candidate
     verdict: Verdict
     target_error: TargetError
     label_truth: Array

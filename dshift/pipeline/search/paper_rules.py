@@ -14,7 +14,7 @@ from dshift.maps.feature_map import FeatureMap
 from dshift.maps.recipe import Recipe
 from dshift.neighbors.index import Points
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.search.choice import Choice
+from dshift.pipeline.search.choice import Choice, Figures
 from dshift.pipeline.search.first_round import weigh_all
 from dshift.pipeline.search.plan import shares_of
 from dshift.pipeline.search.study import Study, embed, regrouped
@@ -117,30 +117,20 @@ def choose(
         error = from_labels(mistakes)
     on_source = rule != "target-risk"
     admitted = paper.preserving(found, rows) if on_source else np.ones(len(found), bool)
-    statistics = [
-        {
-            "source_loss": own.source_loss if on_source else None,
-            "source_error": own.source_loss if on_source else None,
-            "source_margin": own.source_margin if on_source else None,
-            "target_margin": own.target_margin,
-            "target_risk": own.target_risk if len(truth) else None,
-            "score": paper.objective(rule, own) if admitted[i] else None,
-            "k": _k(study, splits.train if on_source else splits.final),
-            "rows": rows,
-            "indexed_rows": rows,
-        }
+    figures = [
+        Figures(
+            source_loss=own.source_loss if on_source else None,
+            source_error=own.source_loss if on_source else None,
+            source_margin=own.source_margin if on_source else None,
+            target_margin=own.target_margin,
+            target_risk=own.target_risk if len(truth) else None,
+            score=paper.objective(rule, own) if admitted[i] else None,
+            k=_k(study, splits.train if on_source else splits.final),
+            rows=rows,
+            indexed_rows=rows,
+        )
         for i, own in enumerate(found)
     ]
-    choice = Choice(
-        seats,
-        [_k(study, splits.final)],
-        splits.final,
-        splits.train[1] or None,
-        ranking,
-        statistics,
-        verdict,
-        error,
-        truth,
-        mistakes,
-    )
+    ks, fitted_on = [_k(study, splits.final)], splits.train[1] or None
+    choice = Choice(seats, ks, splits.final, fitted_on, ranking, figures, verdict, error, truth, mistakes)
     return choice, evidence, scored

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dshift.errors import InputError
+from dshift.errors import InputError, mib
 from dshift.io.schema import Schema
 from dshift.io.table import batch_rows
 from dshift.maps.recipe import Recipe
@@ -107,12 +107,12 @@ def _refuse_misfit(engine: str, limit: int, fixed: int, index: int) -> None:
     least, room = int((WORKER_BASE + fixed + LEAST_INDEX) / USABLE), index_memory(limit, fixed)
     if least > limit:
         raise InputError(
-            f"This run needs {least / MIB:,.0f} MiB for each worker, but each has {limit / MIB:,.0f} MiB. "
+            f"This run needs {mib(least)} for each worker, but each has {mib(limit)}. "
             "Raise --memory-limit, use fewer --workers, or --ignore some columns."
         )
     if engine in ("pynndescent", "faiss") and 2 * index > room:
         raise InputError(
-            f"--engine {engine} needs {2 * index / MIB:,.0f} MiB on one worker, which has {room / MIB:,.0f} MiB "
+            f"--engine {engine} needs {mib(2 * index)} on one worker, which has {mib(room)} "
             "to spare. Raise --memory-limit, or use --engine exact, which shards its index."
         )
 

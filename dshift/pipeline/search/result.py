@@ -44,7 +44,7 @@ def describe_choice(
     candidates = [
         {
             "name": recipes[i].name,
-            **choice.statistics[i],
+            **asdict(choice.figures[i]),
             "coverage": target.coverage if (target := evidence[i].target) else None,
             "dimensions": evidence[i].dimensions,
             "fate": seated.get(i, "disagrees" if i in choice.verdict.rivals[:100] else choice.verdict.fates[i]),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,14 @@ from dshift.selection.committee import Seat
 from dshift.selection.evidence import Evidence, tuned_map
 
 
+class _Seated(NamedTuple):
+    place: int
+    recipe: Recipe
+    seat: Seat
+    k: int
+    radius: float
+
+
 def member_file(study: Study, seat: int) -> Location:
     return study.work / "members" / f"{seat}.npz"
 
@@ -36,17 +45,13 @@ def save(
     folder: Location,
 ) -> list[Audit | None]:
     seats = list(enumerate(choice.seats))
-    groups: dict[str, list[tuple[int, Recipe, Seat, int, float]]] = {}
+    groups: dict[str, list[_Seated]] = {}
     for i, seat in seats:
         recipe = recipes[seat.candidate]
-        groups.setdefault(recipe.shared_work or str(i), []).append(
-            (i, recipe, seat, choice.ks[i], evidence[seat.candidate].radius)
-        )
-    executor.map(
-        "Fitting the model",
-        {key: partial(_fit_members, study, group, choice.fitted_on) for key, group in groups.items()},
-        study.work / "fitted",
-    )
+        seated = _Seated(i, recipe, seat, choice.ks[i], evidence[seat.candidate].radius)
+        groups.setdefault(recipe.shared_work or str(i), []).append(seated)
+    fitting = {key: partial(_fit_members, study, group, choice.fitted_on) for key, group in groups.items()}
+    executor.map("Fitting the model", fitting, study.work / "fitted")
     tasks = {
         str(part.start): partial(_embed_part, study, len(seats), choice.final, part, folder)
         for part in study.source.parts
@@ -72,24 +77,15 @@ def save(
     return audits
 
 
-def _fit_members(study: Study, group: Sequence[tuple[int, Recipe, Seat, int, float]], fitted_on: int | None) -> None:
-    sample = study.sample(group[0][1].inputs, target_labels=study.settings.rule == "auto")
+def _fit_members(study: Study, group: Sequence[_Seated], fitted_on: int | None) -> None:
+    sample = study.sample(group[0].recipe.inputs, target_labels=study.settings.rule == "auto")
     for place, recipe, seat, k, radius in group:
         seen = np.arange(min(fitted_on, len(sample.labels))) if fitted_on and recipe.supervised else None
         fitted = tuned_map(recipe, recipe.fit(sample, seen), sample, np.arange(len(sample.labeled)))
         dimensions = fitted.embed(sample.source[:1], "source").shape[1]
         voters = fitted.embed(sample.labeled, "target") if seat.label_share else np.zeros((0, dimensions), np.float32)
-        member = Member(
-            recipe.name,
-            fitted,
-            dimensions,
-            k,
-            seat.weight,
-            radius,
-            seat.label_share,
-            voters,
-            sample.labeled_labels[: len(voters)],
-        )
+        labels = sample.labeled_labels[: len(voters)]
+        member = Member(recipe.name, fitted, dimensions, k, seat.weight, radius, seat.label_share, voters, labels)
         records.save(member_file(study, place), member)
 
 
