@@ -4,6 +4,7 @@ import datetime
 import os
 import re
 import tomllib
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -176,6 +177,13 @@ def _expanded(value: Any, date: datetime.date, file: Location, is_path: bool = F
     return PLACEHOLDER.sub(fill, value) if is_path and isinstance(value, str) else value
 
 
+def _in_words(fault: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "extra_forbidden":
+        return f"unknown key {key!r}"
+    return (f"{key}: " if key else "") + fault["msg"].removeprefix("Value error, ")
+
+
 def read_job(file: Location, date: datetime.date) -> Job:
     if not file.exists():
         raise InputError(f"{file} does not exist. Check the path.")
@@ -183,19 +191,16 @@ def read_job(file: Location, date: datetime.date) -> Job:
         content = tomllib.loads(file.read().decode("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{file} is not valid UTF-8 TOML: {error}") from error
-    if content.get("format", FORMAT) != FORMAT:
+    if isinstance(content.get("format"), int) and content["format"] != FORMAT:
         raise InputError(f"{file} has job format {content['format']!r}; this dshift reads {FORMAT}. Upgrade dshift.")
     if isinstance(content.get("ingest"), dict):
         content["ingest"] = [content["ingest"]]
     try:
         job = Job.model_validate(_expanded(content, date, file))
     except ValidationError as error:
-        faults = [(".".join(map(str, fault["loc"])), fault) for fault in error.errors()]
-        listed = "; ".join(
-            f"unknown key {key!r}" if fault["type"] == "extra_forbidden" else f"{key or 'the job'}: {fault['msg']}"
-            for key, fault in faults
-        )
-        raise InputError(f"{file}: {listed}. docs/jobs.md lists the keys.") from error
+        raise InputError(
+            f"{file}: {'; '.join(map(_in_words, error.errors()))}. docs/jobs.md lists the keys."
+        ) from error
     if job.select:
         Settings(job.select.label, **job.select.settings())  # before any ingest spends time
     return job

@@ -137,3 +137,7 @@ def test_a_small_job_imports_neither_pynndescent_nor_needs_a_main_guard(files):
         subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, check=True, timeout=120).stdout
         == "started\n"
     )
+
+
+def test_a_locale_that_cannot_spell_the_output():
+    assert "log\\u2082" in dshift("bounds", "--candidates", 8, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout

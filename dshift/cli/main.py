@@ -1,5 +1,6 @@
 """The entry point: commands and exit statuses."""
 
+import io
 import logging
 import sys
 
@@ -44,6 +45,8 @@ def _about(
 def main() -> None:
     log = logging.getLogger("dshift")
     start_log("text")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no reason to fail
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with stopping_on_signals():
             app(prog_name="dshift")

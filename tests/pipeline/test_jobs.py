@@ -61,6 +61,7 @@ def test_every_ready_job(tmp_path, monkeypatch):
         ('[predict]\ninput="i"\nout="o"', "needs `run`"),
         ('[predict]\nrun="r"\ninput="i"\nout="o"\n[gates]\nverdict=["fine"]', "gates.verdict"),
         ("format = 2", "Upgrade dshift"),
+        ('format = "1"', "format: Input should be a valid integer"),
         ("[select", "not valid"),
         ("", "nothing to do"),
     ],
