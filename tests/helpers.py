@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -133,12 +134,27 @@ out = "{out}/predictions.parquet"
     return path
 
 
-def start_until(job, stage, *options, done=0):
-    """Start a job, and return its process once that many tasks of a stage are done."""
-    argv = [*DSHIFT, "run", str(job), "--log-format", "json", *map(str, options)]
-    process = subprocess.Popen(argv, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
-    for line in process.stderr:
-        record = json.loads(line)
-        if record.get("stage", "").startswith(stage) and record["done"] >= done:
-            return process
-    raise AssertionError(f"the job ended with {process.wait()} before {stage}: {line}")
+PAUSING = """
+import logging, os, signal, sys
+from dshift.cli.main import main
+
+stages = [sys.argv.pop()]
+
+def pause(record):
+    if stages and getattr(record, "stage", "").startswith(stages[0]) and record.done:
+        stages.clear()
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return True
+
+logging.getLogger("dshift").addFilter(pause)
+main()
+"""
+
+
+def paused_in(job, stage, *options):
+    """Start a job that stops itself after one task of a stage, so that no test races with it. `resume` goes on."""
+    argv = [sys.executable, "-c", PAUSING, "run", str(job), "--log-format", "json", *map(str, options), stage]
+    process = psutil.Popen(argv, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, start_new_session=True)
+    until(lambda: process.status() in ("stopped", "zombie"), 240)
+    assert process.status() == "stopped", process.communicate()[1]
+    return process

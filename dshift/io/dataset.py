@@ -77,11 +77,13 @@ def _shapes(manifest: Manifest) -> dict[str, tuple[tuple[int, ...], tuple[int, .
 def create(location: Location, manifest: Manifest) -> None:
     """Uncompressed, since a scan of a few columns is then bound by the disk alone."""
     with location.failing_to("write"):
-        group = zarr.open_group(store_at(location / manifest.generation, read_only=False), mode="a")
+        store = store_at(location / manifest.generation, read_only=False)
         for name, (width, chunk, dtype) in _shapes(manifest).items():
             with contextlib.suppress(zarr.errors.ContainsArrayError):  # an earlier try, or another copy of the job
                 shape, chunks = (manifest.rows, *width), (manifest.chunk_rows, *chunk)
-                group.create_array(name, shape=shape, chunks=chunks, dtype=dtype, compressors=[Crc32cCodec()])
+                zarr.create_array(
+                    store, name=name, shape=shape, chunks=chunks, dtype=dtype, compressors=[Crc32cCodec()]
+                )
 
 
 def write_span(

@@ -91,8 +91,10 @@ class Location:
             return self.fs.cat_file(self.url)
 
     def read_json(self) -> Any:
-        with self.failing_to("read"):
+        try:
             return json.loads(self.read())
+        except ValueError as error:
+            raise UnreadableError(f"{self} is corrupt ({error}). Restore it, or remove it and rerun.") from error
 
     def write(self, content: bytes) -> None:
         with self.writing() as path:

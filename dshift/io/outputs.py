@@ -128,3 +128,13 @@ def _publish(draft: Path, out: Location) -> None:
         files, key=lambda path: (path.name == "zarr.json", path.parent == draft, "prediction" not in path.parts)
     ):
         (out / path.relative_to(draft).as_posix()).write(path.read_bytes())
+
+
+def damaged(file: Location) -> bool:
+    """Of a Parquet file that dshift wrote."""
+    try:
+        with file.open() as content:
+            pq.ParquetFile(content, page_checksum_verification=True).scan_contents()
+    except (OSError, pa.ArrowException):
+        return True
+    return False

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dshift.errors import InputError
-from dshift.io import run_folder
+from dshift.io import outputs, run_folder
 from dshift.io.classes import Classes
 from dshift.io.location import Location
 from dshift.io.model_file import SavedModel
@@ -55,7 +55,8 @@ def reweight(
     run.refuse_other_work(fingerprint, overwrite)
 
     def finished() -> dict[str, Any] | None:
-        return run.result_of(fingerprint) if (run.location / WEIGHTS).exists() else None
+        lost = outputs.damaged(run.location / WEIGHTS) if overwrite else not (run.location / WEIGHTS).exists()
+        return None if lost else run.result_of(fingerprint)
 
     def work(executor: Executor, folder: Location) -> dict[str, Any]:
         tables = staged(executor, source, folder / "source"), staged(executor, target, folder / "target")

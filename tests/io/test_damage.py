@@ -87,3 +87,12 @@ def test_damaged_work_is_named_once_and_then_done_again(tmp_path, monkeypatch):
         dshift.select(table, "label", out=tmp_path / "run", **given)
     resumed, fresh = (dshift.select(table, "label", out=tmp_path / name, **given) for name in ("run", "fresh"))
     assert decisions(resumed.result) == decisions(fresh.result)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_overwrite_rebuilds_damaged_weights(damage, tmp_path):
+    dshift.reweight(blobs(3000), blobs(300, seed=1, shift=0.3), "label", out=tmp_path)
+    whole = (weights := tmp_path / "weights.parquet").read_bytes()
+    DAMAGE[damage](weights)
+    dshift.reweight(blobs(3000), blobs(300, seed=1, shift=0.3), "label", out=tmp_path, overwrite=True)
+    assert weights.read_bytes() == whole

@@ -1,22 +1,27 @@
+import contextlib
 import datetime
 import json
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pandas as pd
 import psutil
 import pytest
+import zarr
 
 import dshift as api
 from dshift.errors import GateError
+from dshift.io import dataset
 from dshift.io.location import Location
 from dshift.job_file import read_job
 from dshift.jobs import run_job
+from dshift.pipeline.execution.shield import shielded
 from dshift.pipeline.rows import Rows
-from tests.helpers import DSHIFT, ROOT, blobs, decisions, dshift, planted, result_of, start_until, until, write_job
+from tests.helpers import DSHIFT, ROOT, blobs, decisions, dshift, paused_in, planted, result_of, until, write_job
 
 TODAY = datetime.date(2030, 3, 1)
 
@@ -119,26 +124,15 @@ def test_a_failed_replacement_leaves_the_old_run_whole(tmp_path):
 
 def test_the_driver_killed_at_each_stage(job_data, assert_undisturbed, tmp_path):
     job = write_job(tmp_path / "job.toml", job_data, tmp_path)
-    stages = [
-        "Profiling",
-        "Writing chunks",
-        "Sampling",
-        "Weighing",
-        "Scoring",
-        "Fitting",
-        "Embedding",
-        "Describing",
-        "Labelling",
-        "Writing predictions",
-    ]
+    stages = ["Profiling", "Writing chunks", "Sampling", "Weighing", "Scoring", "Fitting", "Embedding", "Describing"]
     kept = {}
-    for stage in stages:
-        process = start_until(job, stage)
+    for stage in [*stages, "Labelling", "Writing predictions"]:
+        process = paused_in(job, stage)
         process.kill()
         process.wait()
         if stage == "Scoring":
             assert "unfinished (running, or killed): " in dshift("status", tmp_path / "run").stdout
-            kept = stamps(next((tmp_path / "run").glob("work/*/evidence")))
+            kept = {path: path.stat().st_mtime_ns for path in (tmp_path / "run").glob("work/*/evidence/*.npz")}
             next(iter(kept)).write_bytes(b"damaged")
         if stage == "Fitting":  # of the finished tasks, only the damaged one ran again
             assert (
@@ -158,23 +152,63 @@ def test_two_copies_started_together(job_data, assert_undisturbed, tmp_path):
 
 
 def test_a_local_cluster_is_on_loopback_and_survives_a_killed_worker(job_data, assert_undisturbed, tmp_path):
-    process = start_until(write_job(tmp_path / "job.toml", job_data, tmp_path), "Scoring", "--workers", 2)
+    process = paused_in(write_job(tmp_path / "job.toml", job_data, tmp_path), "Scoring", "--workers", 2)
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
     assert {c.laddr.ip for member in family for c in member.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
     next(member for member in family if "spawn_main" in " ".join(member.cmdline())).kill()
+    process.resume()
     log = process.communicate()[1]
     assert process.returncode == 0 and all(json.loads(line) for line in log.splitlines())
     assert_undisturbed(tmp_path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
-def test_a_signal_leaves_no_process_behind(number, job_data, tmp_path):
-    process = start_until(write_job(tmp_path / "job.toml", job_data, tmp_path), "Weighing", "--workers", 1)
-    children = psutil.Process(process.pid).children()
-    process.send_signal(number)
-    assert "Traceback" not in process.communicate()[1]
+@pytest.mark.parametrize(
+    ("number", "send"), [(signal.SIGTERM, os.kill), (signal.SIGINT, os.killpg), (signal.SIGKILL, os.kill)]
+)
+def test_a_signal_leaves_no_process_behind(number, send, job_data, tmp_path):
+    """A terminal sends its interrupt to the workers too."""
+    process = paused_in(write_job(tmp_path / "job.toml", job_data, tmp_path), "Weighing", "--workers", 1)
+    children = process.children()
+    send(process.pid, number)
+    process.resume()
+    log = process.communicate()[1]
+    assert "Traceback" not in log, log
     assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
-    until(lambda: not [child for child in children if child.is_running() and child.status() != "zombie"], 20)
+    until(lambda: not any(map(alive, children)), 20)
+
+
+def alive(process):
+    try:
+        return process.status() != "zombie"
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_a_signal_waits_for_a_cluster_to_start_or_close():
+    @contextlib.contextmanager
+    def cluster():
+        signal.raise_signal(signal.SIGINT)
+        steps.append("started")
+        yield
+        signal.raise_signal(signal.SIGINT)
+        steps.append("closed")
+
+    steps, before = [], signal.signal(signal.SIGINT, lambda *_: steps.append("signal"))
+    try:
+        with shielded(cluster()):
+            steps.append("work")
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert steps == ["started", "signal", "work", "closed", "signal"]
+
+
+def test_two_copies_create_one_dataset_at_once(tmp_path):
+    api.ingest(blobs(50), tmp_path / "first.zarr", label="label")
+    manifest = dataset.read_manifest(Location.of(tmp_path / "first.zarr"))
+    with ThreadPoolExecutor(2) as pool:
+        for i in range(20):
+            list(pool.map(dataset.create, [Location.of(tmp_path / str(i))] * 2, [manifest] * 2))
+            assert zarr.open_group(tmp_path / str(i) / manifest.generation, mode="r")["X"].shape == (50, 4)
 
 
 SIGNALLED_DURING_COLLECTION = """

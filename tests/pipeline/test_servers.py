@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import zarr
 
-from tests.helpers import ROOT, dshift, free_port, listening, need, start_until, until, write_job
+from tests.helpers import ROOT, dshift, free_port, listening, need, paused_in, until, write_job
 
 DASK = [sys.executable, "-m", "dask"]
 QUIET = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -195,13 +195,14 @@ def bucket(spawn, tmp_path, monkeypatch):
 def test_a_job_on_s3_resumes_there(bucket, job_data, assert_undisturbed, tmp_path):
     bucket.put(f"{job_data}/", "bucket/data/", recursive=True)
     job = write_job(tmp_path / "job.toml", "s3://bucket/data", "s3://bucket/out")
-    process = start_until(job, "Scoring")
+    process = paused_in(job, "Scoring")
     process.kill()
     process.wait()
     assert "unfinished" in dshift("status", "s3://bucket/out/run").stdout
-    kept = {path: bucket.modified(path) for path in bucket.glob("bucket/out/run/work/*/evidence/*")}
-    process = start_until(job, "Fitting", "--workers", 2)
+    kept = {path: bucket.modified(path) for path in bucket.glob("bucket/out/run/work/*/evidence/*.npz")}
+    process = paused_in(job, "Fitting", "--workers", 2)
     assert len(kept) == 10 and {path: bucket.modified(path) for path in kept} == kept
+    process.resume()
     process.communicate()
     assert process.returncode == 0 and not bucket.glob("bucket/out/run/work/**/*.*")
     assert dshift("run", job).stderr.count("already") == 3

@@ -52,7 +52,7 @@ def do_once(
         try:
             with executor_for(options, cells) as executor, _attempt(run, fingerprint, executor, inputs):
                 return work(executor, run.work(fingerprint))
-        except (OSError, InputError):
+        except Exception:
             # A copy of this job that finishes first clears the work away from under this one.
             if (answer := finished()) is None:
                 raise

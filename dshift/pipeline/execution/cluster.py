@@ -18,6 +18,7 @@ from dshift.io.location import Location, without_secrets
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.held import release
 from dshift.pipeline.execution.launch import local_cluster, security_of, slurm_cluster
+from dshift.pipeline.execution.shield import shielded
 
 log = logging.getLogger("dshift")
 
@@ -132,9 +133,11 @@ def dask_backend(options: ClusterOptions) -> Iterator[DaskBackend]:
     security = security_of(options)
     with contextlib.ExitStack() as stack:
         launch = slurm_cluster if options.slurm else local_cluster
-        target = options.address or stack.enter_context(launch(options, security))
+        target = options.address or stack.enter_context(shielded(launch(options, security)))
         try:
-            client = Client(target, timeout=options.timeout or CONNECT_SECONDS, security=security, set_as_default=False)
+            client = Client(
+                target, timeout=max(options.timeout or 0, CONNECT_SECONDS), security=security, set_as_default=False
+            )
         except (OSError, ValueError, RuntimeError, TypeError) as error:
             raise InputError(
                 f"Cannot reach a Dask scheduler at {without_secrets(str(target))} ({error}). Check the address and any "

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
+from multiprocessing import resource_tracker
 from typing import Any
 
 import dask
@@ -69,25 +70,34 @@ def _environment_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """Threads and workers started here inherit the block, so a terminal's Ctrl-C reaches the driver alone."""
+    resource_tracker.ensure_running()  # now, since starting it lifts the block
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextlib.contextmanager
 def local_cluster(options: ClusterOptions, security: Security) -> Iterator[Any]:
-    with (
-        _main_hidden(),
-        dask.config.set(OWN_CLUSTER),
-        _environment_kept(),
-        LocalCluster(
-            n_workers=options.worker_count(),
-            threads_per_worker=1,
-            memory_limit=options.memory(),
-            host=options.host,
-            protocol="tls://" if security.require_encryption else "tcp://",
-            security=security,
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
-            worker_dashboard_address="127.0.0.1:0",
-            silence_logs=logging.CRITICAL,
-        ) as cluster,
-    ):
-        yield cluster
+    with _main_hidden(), dask.config.set(OWN_CLUSTER), _environment_kept():
+        with _interrupts_blocked():
+            cluster = LocalCluster(
+                n_workers=options.worker_count(),
+                threads_per_worker=1,
+                memory_limit=options.memory(),
+                host=options.host,
+                protocol="tls://" if security.require_encryption else "tcp://",
+                security=security,
+                dashboard_address=None,
+                scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
+                worker_dashboard_address="127.0.0.1:0",
+                silence_logs=logging.CRITICAL,
+            )
+        with cluster:
+            yield cluster
 
 
 def _check_with_slurm(script: str) -> None:

@@ -1,0 +1,35 @@
+"""The commands, as one Typer application."""
+
+import typer
+
+from dshift import __version__
+from dshift.cli import bounds, commands, demo
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+)
+for command in (
+    demo.demo,
+    commands.ingest,
+    commands.select,
+    commands.predict,
+    commands.ask,
+    commands.reweight,
+    bounds.bounds,
+    commands.run,
+    commands.status,
+):
+    app.command()(command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"dshift {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _about(
+    version: bool = typer.Option(False, "--version", callback=_version, is_eager=True, help="Print the version."),
+) -> None:
+    """Classification under distribution shift."""
