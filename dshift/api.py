@@ -5,6 +5,7 @@ from typing import Any
 
 from dshift.errors import InputError, as_names
 from dshift.io import model_file
+from dshift.io.asked import only_names_cells, with_targets_rows
 from dshift.io.csv_layout import csv_options
 from dshift.io.inputs import GIVEN_LABELS, open_table
 from dshift.io.location import Location
@@ -37,6 +38,8 @@ def request_of(source: Any, label: Any, target: Any, target_labeled: Any, csv: C
         for role, data in given.items()
         if data is not None
     }
+    if tables["source"].partial_overlap and "labeled" in tables and only_names_cells(tables["labeled"]):
+        tables["labeled"] = with_targets_rows(tables["labeled"], tables.get("target"), label)
     return Request(tables, checked)
 
 

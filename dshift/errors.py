@@ -36,8 +36,9 @@ class GateError(DshiftError):
 
 def listing(names: Iterable[object], most: int = 12) -> str:
     quoted = [repr(name) for name in names]
-    rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
-    return ", ".join(quoted[:most]) + rest or "none"
+    if len(quoted) > most:  # the last is kept, as it is often the label
+        return f"{', '.join(quoted[: most - 1])}, … {quoted[-1]} ({len(quoted):,} in all)"
+    return ", ".join(quoted) or "none"
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -43,9 +43,7 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
         if scoring := job.predict:
             run = RunFolder(Location.of(scoring.run or (chosen.out if chosen else "")))
             result, table = run.selection(), open_table(scoring.input, "input", csv_options(csv))
-            receipt = predicting.predict(
-                run.model(result["fingerprint"]), table, Location.of(scoring.out), scoring.keep, options, overwrite
-            )
+            receipt = predicting.predict(run, result, table, Location.of(scoring.out), scoring.keep, options, overwrite)
     for warning in [*(result["warnings"] if result and job.select else ()), *(receipt["warnings"] if receipt else ())]:
         log.warning("%s", warning)
     if result and (breaches := breached(job.gates, result, receipt)):

@@ -41,9 +41,9 @@ class Model:
     """
 
     def __init__(self, run: Path) -> None:
-        folder = RunFolder(Location.of(run))
-        self.result = folder.selection()
-        self._folder = folder.model(self.result["fingerprint"])
+        self._run = RunFolder(Location.of(run))
+        self.result = self._run.selection()
+        self._folder = self._run.model(self.result["fingerprint"])
         self._saved = model_file.load_model(self._folder)
         self.classes: Array = pa.array(self._saved.classes.values).to_numpy(zero_copy_only=False)
         self._files: dict[str, Any] | None = None
@@ -65,7 +65,7 @@ class Model:
         return np.vstack(self._by_batch(self._open(data, csv), [], lambda encoded: predictor.predict(encoded).shares))
 
     def predict_frame(self, data: Any, *, keep: Sequence[str] = (), csv: Csv = None) -> "pd.DataFrame":
-        """The columns in `keep`, then `prediction`, `confidence` and `supported`."""
+        """The columns in `keep`, then `prediction`, `confidence` and `supported`, on a frame's own index."""
         table, predictor = self._open(data, csv), self._ready()
         kept = predicting.kept_columns(table, keep)
         schema = predicting.output_schema(self._saved, table, kept)
@@ -75,7 +75,9 @@ class Model:
                 self._saved, predictor.predict(encoded), [encoded.batch.others[n] for n in kept], schema
             )
 
-        return pa.concat_tables(self._by_batch(table, kept, label)).to_pandas(integer_object_nulls=True)
+        frame = pa.concat_tables(self._by_batch(table, kept, label)).to_pandas(integer_object_nulls=True)
+        rows = getattr(data, "obs", data)
+        return frame.set_axis(rows.index) if hasattr(rows, "set_axis") else frame
 
     def transform(self, data: Any, *, csv: Csv = None) -> Array:
         """The rows under φ̂."""
@@ -99,7 +101,7 @@ class Model:
     ) -> dict[str, Any]:
         """`dshift predict`: label any number of rows on a cluster. Returns a summary, with any warnings."""
         options = ClusterOptions(workers, memory_limit, scheduler)
-        return predicting.predict(self._folder, self._open(data, csv), Location.of(out), keep, options)
+        return predicting.predict(self._run, self.result, self._open(data, csv), Location.of(out), keep, options)
 
     def ask(
         self,

@@ -120,3 +120,4 @@ def test_the_command():
     ).stdout
     assert "target labels (finite Φ): 1,759" in out and "1.2  (vacuous)" in out and "Theorem 7" in out
     assert "--candidates" in dshift("bounds", status=2).stderr
+    assert "without --source-error" in dshift("bounds", "--weight-ratio", 3, status=2).stderr

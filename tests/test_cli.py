@@ -47,6 +47,8 @@ def files(tmp_path, monkeypatch):
         ("--target narrow.csv", "narrow.csv has no column 'c'"),
         ("--target no-rows.csv", "no-rows.csv has no rows"),
         ("--ignore z", "no column 'z'"),
+        ("--ignore a,b", "repeat the option"),
+        ("--target-labeled good.csv --target-labeled narrow.csv", "takes one table"),
         ("--candidates subset:2", "is not a SPEC"),
         ("--candidates subsets:0", "is not a SPEC"),
         ("--candidates subsets:5", "needs 5 columns"),

@@ -1,5 +1,6 @@
 """`dshift bounds`: every bound that the given quantities allow."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any
 
 from typer import Option
@@ -18,6 +19,8 @@ def _from_run(run: str) -> tuple[dict[str, Any], list[b.Bound]]:
     known, measured = dict[str, Any](), []
     if weighting := (result if result["kind"] == "reweight" else result["weighting"]):
         covered = weighting["unsupported_mass"] <= 0.02
+        if not covered:
+            display.warn([f"w is infinite for {run}: part of its target lies outside the source's support."])
         known |= {
             "weight_ratio": max(1, weighting["weight_ratio"]) if covered else float("inf"),
             "total_variation": weighting["total_variation"],
@@ -30,6 +33,16 @@ def _from_run(run: str) -> tuple[dict[str, Any], list[b.Bound]]:
         if None not in errors[0]:
             measured.append(b.discrepancy(*zip(*errors, strict=True)))
     return known, measured
+
+
+def _what_is_lacking(formulas: list[tuple[Any, ...]], given: dict[str, Any], unused: set[str]) -> str:
+    def flags(names: Iterable[str]) -> str:
+        return " and ".join(f"--{'candidates' if name == 'dimension' else name.replace('_', '-')}" for name in names)
+
+    for _, *needs in formulas:
+        if having := [name for name in needs if name in unused]:
+            return f"No bound follows from {flags(having)} without {flags(n for n in needs if n not in given)}."
+    return "Give some quantities: --candidates 165, or --source-error 0.05 --weight-ratio 3, or --run RUN."
 
 
 def bounds(
@@ -50,7 +63,7 @@ def bounds(
     delta: Annotated[float, Option(help="δ, the chance of failure allowed.")] = 0.05,
 ) -> None:
     """Work out both papers' bounds: how much data is needed, and how bad the target error can be."""
-    given = {name: value for name, value in locals().items() if value is not None}
+    given = typed = {name: value for name, value in locals().items() if value is not None}
     found: list[b.Bound] = []
     for folder in run or ():
         known, measured = _from_run(folder)
@@ -67,13 +80,16 @@ def bounds(
         (b.estimation_rows, "cells", "weight_ratio", "epsilon", "delta"),
         (b.rejection_rows, "accepted_rows", "weight_ratio", "delta"),
     ]
+    used: set[str] = set()
     for formula, *needs in formulas:
         if all(name in given for name in needs):
+            used.update(needs)
             found.append(formula(*(given[name] for name in needs)))
             if formula.__name__.startswith("distance_dimension"):  # Theorem 7 takes the first, which is the most exact
                 given.setdefault("dimension", found[-1].value)
+    unused = set(typed) - used - {"run", "epsilon", "delta"}
     if not found:
-        raise InputError(
-            "No bound follows from that. Try --candidates 165, or --source-error 0.05 --weight-ratio 3, or --run RUN."
-        )
+        raise InputError(_what_is_lacking(formulas, given, set(given) - {"epsilon", "delta"}))
+    if unused:
+        display.warn([_what_is_lacking(formulas, given, unused)])
     display.bounds(found)

@@ -43,7 +43,7 @@ def select(
     label: o.Label,
     out: Annotated[str, Option(metavar="RUN", help="The folder for the model, the result and the report.")],
     target: Annotated[str | None, Option(metavar="PATH", help="Unlabelled target rows.")] = None,
-    target_labeled: Annotated[str | None, Option(metavar="PATH", help="Labelled target rows.")] = None,
+    target_labeled: Annotated[list[str] | None, Option(metavar="PATH", help="Labelled target rows.")] = None,
     candidates: Annotated[
         list[str] | None,
         Option(
@@ -73,6 +73,9 @@ def select(
     cluster: o.Group,
 ) -> None:
     """Pick the feature map under which source and target line up, and save the model."""
+    if len(target_labeled or ()) > 1:  # only the last would count, and labels are dear
+        raise InputError("--target-labeled takes one table. Put the rows of every round of labels in one file.")
+    labeled = target_labeled[0] if target_labeled else None
     settings: dict[str, Any] = {"candidates": candidates or "auto", "ignore": ignore, "categorical": categorical}
     settings |= {"rule": rule, "k": k, "engine": engine, "scale": scale, "committee": committee, "seed": seed}
     settings |= {"exhaustive": exhaustive, "reweight": reweight, "csv": csv}
@@ -81,11 +84,11 @@ def select(
         from dshift.pipeline.execution.cluster_options import ClusterOptions
         from dshift.pipeline.search.request import plan_ahead
 
-        request = request_of(source, label, target, target_labeled, **settings)
+        request = request_of(source, label, target, labeled, **settings)
         display.plan(plan_ahead(request, ClusterOptions(**cluster))[0])
         return
     model = dshift.select(
-        source, label, out=out, target=target, target_labeled=target_labeled, overwrite=overwrite, **settings, **cluster
+        source, label, out=out, target=target, target_labeled=labeled, overwrite=overwrite, **settings, **cluster
     )
     display.selection(model.result, out)
 
@@ -164,8 +167,8 @@ def run(
     from dshift.job_file import read_job
     from dshift.jobs import run_job
 
-    result = run_job(read_job(Location.of(job), date.date() if date else datetime.date.today()), overwrite, **cluster)
-    display.say(f"Done: {result['selected']['name']}, {result['verdict']}" if result else "Done")
+    steps = read_job(Location.of(job), date.date() if date else datetime.date.today())
+    display.job(steps, run_job(steps, overwrite, **cluster))
 
 
 def status(run: Run) -> None:

@@ -16,6 +16,7 @@ from dshift.errors import mib
 from dshift.report import words
 
 if TYPE_CHECKING:
+    from dshift.job_file import Job
     from dshift.pipeline.search.plan import Plan
 
 SHOWN = 10
@@ -59,13 +60,25 @@ def selection(result: dict[str, Any], run: str | None) -> None:
         say(f"Report: {run.rstrip('/')}/report.html")
 
 
+def job(steps: "Job", result: dict[str, Any] | None) -> None:
+    say(f"Done: {result['selected']['name']}, {result['verdict']}" if result else "Done")
+    if result:
+        say(f"Target error: {words.error_range(result['target_error'])}. {result['target_error']['note']}")
+    if steps.select:
+        say(f"Report: {steps.select.out.rstrip('/')}/report.html")
+    if steps.predict:
+        say(f"Predictions: {steps.predict.out}")
+
+
 def plan(found: "Plan") -> None:
     say(f"Candidates: {len(found.candidates):,}")
     for name in found.candidates[:200]:
         say(f"  {name}")
     if len(found.candidates) > 200:
         say(f"  … and {len(found.candidates) - 200:,} more")
-    say(f"Source rows in each round, at most: {', '.join(f'{rows:,}' for rows in found.rounds)}")
+    if "identity" in found.candidates:
+        say("  and the best subsets of a column search")
+    say(f"Source rows in each round, about: {', '.join(f'{rows:,}' for rows in found.rounds)}")
     say(f"Tasks, at most: about {found.tasks:,}")
     say(f"Projected memory of each worker: {mib(found.projected_memory)} of {mib(found.memory_limit)}")
     say(f"Shards of the largest index: {found.shards}")

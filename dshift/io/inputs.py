@@ -11,7 +11,7 @@ from dshift.io.csv_layout import CsvOptions
 from dshift.io.csv_table import CsvTable
 from dshift.io.frames import DaskFrameTable, FrameTable, arrow_column, to_arrow
 from dshift.io.location import Location
-from dshift.io.matrices import Arrays, InMemory, MatrixTable
+from dshift.io.matrices import Arrays, ArrowColumn, InMemory, MatrixTable
 from dshift.io.numpy_files import open_numpy
 from dshift.io.parquet import ParquetTable
 from dshift.io.single_cell import anndata_table, is_anndata_store
@@ -82,13 +82,5 @@ def _from_memory(data: Any, labels: Any, label: str, name: str) -> Table:
         data = data.compute_chunk_sizes()
     elif not hasattr(data, "shape"):
         data = np.asarray(data)
-    arrays = Arrays(data, None, {} if labels is None else {label: _Labels(labels)})
+    arrays = Arrays(data, None, {} if labels is None else {label: ArrowColumn(labels)})
     return MatrixTable(InMemory(arrays), name, None)
-
-
-class _Labels:
-    def __init__(self, column: Any) -> None:
-        self.shape, self._column = (len(column),), column
-
-    def __getitem__(self, rows: slice) -> Any:
-        return self._column[rows]

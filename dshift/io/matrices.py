@@ -27,6 +27,16 @@ class Arrays:
     embeddings: dict[str, Any] = field(default_factory=dict)  # 2-D
 
 
+class ArrowColumn:
+    """An Arrow array, with the `shape` that a column of `Arrays` needs."""
+
+    def __init__(self, column: pa.Array) -> None:
+        self.shape, self._column = (len(column),), column
+
+    def __getitem__(self, rows: slice) -> pa.Array:
+        return self._column[rows]
+
+
 class MatrixTable(Table):
     def __init__(
         self, opener: Callable[[], AbstractContextManager[Arrays]], name: str, location: Location | None

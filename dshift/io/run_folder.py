@@ -66,7 +66,7 @@ class RunFolder:
         if result is None and self.unfinished():
             raise InputError(f"{self.location} is unfinished: rerun its select to resume it.")
         if result is None:
-            raise InputError(f"{self.location} holds no run: give the folder that select wrote.")
+            raise InputError(f"{self.location} holds no run. RUN is the folder that select wrote, and comes first.")
         if result["kind"] != "select":
             raise InputError(
                 f"{self.location} was written by {result['kind']}, and has no model. Give the folder that select wrote."

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import Array
-from dshift.errors import InputError
+from dshift.errors import InputError, listing
 from dshift.io.cells import identity_of, loosely
 from dshift.io.profile import LARGEST, refuse_huge
 from dshift.io.table import Batch, Table, batch_rows
@@ -96,6 +96,11 @@ class Schema:
             raise InputError(
                 f"{table.name} has {table.unnamed_width} unnamed columns, but the source has {self.unnamed_widths[0]}. "
                 "They are matched by position: give both tables the same columns, or name them."
+            )
+        if table.partial_overlap and (absent := [f.name for f in self.features if not table.find(f.name)]):
+            raise InputError(
+                f"{table.name} lacks {listing(absent, 5)}, which the model reads. "
+                "Run select with it as --target, so that only what both tables have is used."
             )
         names = [table.require(f.name, "the source has it: add it, or select with --ignore") for f in self.features]
         for feature, name in zip(self.features, names, strict=True):

@@ -119,7 +119,9 @@ class Table(ABC):
         found = self.find(name)
         if found is None:
             hint = suggestion(name, [*self.types, *self.embeddings])
-            if "column0" in self.types:
+            if "," in name and all(map(self.find, name.split(","))):
+                hint = "To name several columns, repeat the option."
+            elif "column0" in self.types:
                 hint += " If its first line names the columns, pass --header."
             raise InputError(f"{self.name} has no column {name!r} ({purpose}). {hint}")
         return found

@@ -89,7 +89,8 @@ def receipt_of(out: Location) -> Location:
 
 
 def predict(
-    folder: Location,
+    run: RunFolder,
+    result: dict[str, Any],
     table: Table,
     out: Location,
     keep: Sequence[str],
@@ -97,10 +98,11 @@ def predict(
     overwrite: bool | None = None,
 ) -> dict[str, Any]:
     """A job sets `overwrite`, and gets a receipt beside the output by which a rerun knows that it is done."""
+    folder = run.model(result["fingerprint"])
     model = model_file.load_model(folder)
     outputs.check_output(out)
-    if out == table.location:
-        raise InputError(f"--out {out} is the input. Choose another path.")
+    if out == table.location or str(out) in (given["url"] for given in result["inputs"].values()):
+        raise InputError(f"--out {out} is the input, or a table that the run was made from. Choose another path.")
     survey.refuse_empty(table)
     model.schema.spellings(table)
     keep = kept_columns(table, keep)
@@ -140,5 +142,5 @@ def _label(executor: Executor, labelling: _Labelling, work: Location, out: Locat
     return {
         "rows": rows,
         "unsupported_share": sum(part[0] for part in counted) / max(rows, 1),
-        "warnings": survey.cell_notices(labelling.table.name, imputed, unseen),
+        "warnings": survey.cell_notices(labelling.table.name, rows, imputed, unseen),
     }

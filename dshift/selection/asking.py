@@ -18,28 +18,29 @@ class Pool:
 
     positions: Array  # in the target table
     places: Array  # rows that one label would speak for lie together here
-    worth: Array
+    worth: Array  # zero for a row that has a label already
 
 
-def pool_of(positions: Array, rows: Array, shares: Sequence[Array]) -> Pool:
-    """`shares` are the votes on these rows of the committee's members and of φ̂'s rivals."""
+def pool_of(positions: Array, rows: Array, labeled: Array, shares: Sequence[Array]) -> Pool:
+    """`shares` are the votes on `rows` of the committee's members and of φ̂'s rivals."""
+    known = {row.tobytes() for row in labeled.astype(np.float32)}
+    new = np.array([row.tobytes() not in known for row in rows.astype(np.float32)])
     guesses = np.mean([np.eye(own.shape[1])[own.argmax(axis=1)] for own in shares], axis=0)
     features = np.arcsinh((rows - np.median(rows, axis=0)) / usable_spread(rows.std(axis=0)))
     features = features @ principal_axes([features], AXES)
     parts = [part / (np.sqrt(part.var(axis=0).sum()) or 1) for part in (features, np.mean(shares, axis=0))]
-    return Pool(positions, np.hstack(parts).astype(np.float32), 0.1 + 1 - guesses.max(axis=1))
+    return Pool(positions, np.hstack(parts).astype(np.float32), new * (1.1 - guesses.max(axis=1)))
 
 
 def most_worth_labelling(pool: Pool, count: int, seed: int) -> Array:
     """A typical row from each of `count` clusters, which crowd where the candidates disagree. Most disputed first."""
     from sklearn.cluster import KMeans
 
-    clusters = min(count, len(np.unique(pool.places, axis=0)))
-    fitted = KMeans(clusters, n_init=3 if count <= 100 else 1, random_state=seed).fit(
-        pool.places, sample_weight=pool.worth
-    )
-    gaps = np.linalg.norm(pool.places - fitted.cluster_centers_[fitted.labels_], axis=1)
-    by_gap = np.argsort(gaps, kind="stable")
-    typical = np.zeros(len(gaps), bool)
-    typical[by_gap[np.unique(fitted.labels_[by_gap], return_index=True)[1]]] = True
+    new, typical = np.flatnonzero(pool.worth), np.zeros(len(pool.worth), bool)
+    if len(new):
+        places = pool.places[new]
+        means = KMeans(min(count, len(np.unique(places, axis=0))), n_init=3 if count <= 100 else 1, random_state=seed)
+        clusters = means.fit_predict(places, sample_weight=pool.worth[new])
+        by_gap = np.argsort(np.linalg.norm(places - means.cluster_centers_[clusters], axis=1), kind="stable")
+        typical[new[by_gap[np.unique(clusters[by_gap], return_index=True)[1]]]] = True
     return pool.positions[np.lexsort((-pool.worth, ~typical))[:count]]

@@ -110,20 +110,8 @@ def test_stored_embeddings_are_candidates(tmp_path):
     np.save(tmp_path / "good.npy", X)
     np.save(tmp_path / "poor.npy", X[::-1])
     TABLE[["column3", "label"]].to_csv(tmp_path / "t.csv", index=False)
-    helpers.dshift(
-        *[
-            "ingest",
-            "t.csv",
-            "t.zarr",
-            "--label",
-            "label",
-            "--embedding",
-            "good=good.npy",
-            "--embedding",
-            "poor=poor.npy",
-        ],
-        cwd=tmp_path,
-    )
+    embeddings = ("--embedding", "good=good.npy", "--embedding", "poor=poor.npy")
+    helpers.dshift("ingest", "t.csv", "t.zarr", "--label", "label", *embeddings, cwd=tmp_path)
     model = dshift.select(
         tmp_path / "t.zarr", "label", candidates=["embedding:poor", "embedding:good"], out=tmp_path / "run"
     )
@@ -165,6 +153,49 @@ def test_anndata(form, tmp_path):
     written = pd.read_parquet(tmp_path / "p.parquet").set_index("cell")
     assert written.index.equals(query.obs_names) and written.depth.tolist() == query.obs.depth.tolist()
     assert np.mean(written.prediction.to_numpy() == query.obs.type.to_numpy()) > 0.99
+
+
+def test_cells_can_be_asked_about_twice(tmp_path):
+    reference, query, sheet = cells(300, 0, range(20)), cells(150, 1, range(20)), tmp_path / "ask.csv"
+    given = {"target": saved(tmp_path / "query.h5ad", query.write_h5ad), "out": tmp_path / "run", "overwrite": True}
+    first = dshift.select(reference, "type", **given).ask(30, sheet)
+    pd.read_csv(sheet).assign(type=query.obs.type.to_numpy()[first]).to_csv(sheet, index=False)
+    model = dshift.select(reference, "type", target_labeled=sheet, **given)
+    assert model.result["rows"]["labeled"] == 30 and model.result["target_error"]["estimate"] < 0.1
+    assert not set(model.ask(60)) & set(first)
+    query.obs["found"] = model.predict_frame(query).prediction
+    assert np.mean(query.obs.found.to_numpy() == query.obs.type.to_numpy()) > 0.95
+    with pytest.raises(ValueError, match="are not those of"):
+        dshift.select(reference, "type", target=query[::-1].copy(), target_labeled=sheet, out=tmp_path / "other")
+
+
+def test_genes_that_do_not_match_are_named(tmp_path):
+    reference, query = cells(100, 0, range(20)), cells(100, 1, range(20, 40))
+    query.obsm.clear()
+    with pytest.raises(ValueError, match=r"share no gene: one has 'g0'.* the other 'g20'"):
+        dshift.select(reference, "type", target=query, out=tmp_path)
+    with pytest.raises(ValueError, match="lacks 'g1', 'g2'"):
+        dshift.select(reference, "type", candidates="columns:g1,g2", out=tmp_path).predict(query)
+
+
+def test_predictions_line_up_with_a_frames_index(expected):
+    shuffled = TABLE.sample(frac=1, random_state=0)
+    assert (
+        shuffled.assign(found=expected.predict_frame(shuffled).prediction).found == expected.predict(shuffled)
+    ).all()
+
+
+def test_predictions_never_replace_the_runs_own_source(tmp_path):
+    TABLE.to_csv(source := tmp_path / "source.csv", index=False)
+    model, before = dshift.select(source, "label", candidates="subsets:4", out=tmp_path / "run"), source.read_bytes()
+    with pytest.raises(ValueError, match="the run was made from"):
+        model.write_predictions(TABLE, source)
+    assert source.read_bytes() == before
+
+
+def test_a_column_that_is_mostly_missing_is_warned_of(expected, tmp_path):
+    rows = TABLE.assign(column0=TABLE.column0.where(TABLE.index < 100))
+    assert "lack 'column0'" in expected.write_predictions(rows, tmp_path / "p.csv")["warnings"][1]
 
 
 def test_long_ids_with_gaps_are_kept_exactly(expected):

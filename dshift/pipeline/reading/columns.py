@@ -62,6 +62,12 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
             name for name in source.embeddings if name not in ignored and all(table.find(name) for table in others)
         ]
     if source.partial_overlap and (absent := {name for name in pool if not all(table.find(name) for table in others)}):
+        if len(absent) == len(pool) and not embeddings:
+            other = next(table for table in others if not all(map(table.find, pool)))
+            raise InputError(
+                f"{source.name} and {other.name} share no gene: one has {listing(pool, 3)}, and the other "
+                f"{listing(other.types, 3)}. Give both the same kind of var_names."
+            )
         pool = [name for name in pool if name not in absent]
         notices.append(f"{len(absent):,} of the source's genes are not in the target, and were left out.")
     notices += aside_notice({name: "neither numbers nor text" for name in pool if not readable(source, name)})

@@ -124,7 +124,7 @@ def gather(
         own = [counted[f"{role}-{part.start}"] for part in rows.parts]
         missing, unseen = total_cells(own)
         imputed[role] = dict(missing)
-        notices += cell_notices(rows.table.name, missing, unseen)
+        notices += cell_notices(rows.table.name, rows.table.rows, missing, unseen)
     return imputed, notices
 
 
@@ -134,7 +134,7 @@ def total_cells(parts: Sequence[tuple[dict[str, int], dict[str, int]]]) -> tuple
     return imputed, unseen
 
 
-def cell_notices(table: str, imputed: Counter[str], unseen: Counter[str]) -> list[str]:
+def cell_notices(table: str, rows: int, imputed: Counter[str], unseen: Counter[str]) -> list[str]:
     def worst(counts: Counter[str]) -> str:
         more = ", …" if len(counts) > 5 else ""
         return ", ".join(f"{name!r} {count:,}" for name, count in counts.most_common(5)) + more
@@ -142,6 +142,8 @@ def cell_notices(table: str, imputed: Counter[str], unseen: Counter[str]) -> lis
     notices = []
     if imputed:
         notices.append(f"{imputed.total():,} missing cells of {table} were imputed from the source ({worst(imputed)}).")
+    if sparse := [name for name, count in imputed.most_common() if count > rows / 2]:
+        notices.append(f"Over half of the rows of {table} lack {listing(sparse)}. Consider passing them to --ignore.")
     if unseen:
         notices.append(
             f"{unseen.total():,} cells of {table} hold a category that is rare in the source, or absent "

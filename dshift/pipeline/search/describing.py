@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from dshift.arrays import Array
 from dshift.io import records
 from dshift.io.location import Location
 from dshift.io.model_file import POOL
@@ -41,6 +44,11 @@ def describe(study: Study, seats: int, rivals: Sequence[Recipe], model: Location
             own = study.sample(fitted.inputs)
             places.append(fitted.embed(own.target, "target"))
             shares.append(source_index(fitted.embed(own.source, "source"), own).vote(places[-1], POOL_K).shares)
-        rows = sample.target if columns else places[0]
-        records.save(model / POOL, pool_of(study.blocks()["target"].positions[: len(rows)], rows, shares))
+        rows, labeled = (sample.target, sample.labeled) if columns else (places[0], _labeled(study, maps[0]))
+        records.save(model / POOL, pool_of(study.blocks()["target"].positions[: len(rows)], rows, labeled, shares))
     return views
+
+
+def _labeled(study: Study, fitted: FeatureMap) -> Array:
+    rows = study.sample(fitted.inputs).labeled
+    return fitted.embed(rows, "target") if len(rows) else np.zeros((0, 0))
