@@ -133,7 +133,7 @@ def predict(
 
 def _label(executor: Executor, labelling: _Labelling, work: Location, out: Location) -> dict[str, Any]:
     rows = labelling.table.rows
-    size = min(2**18, max(2**12, 1 << (rows // 32).bit_length()))
+    size = min(2**18, max(2**12, 1 << (rows // 64).bit_length()))
     files = {span: work / "parts" / f"{span[0]}.parquet" for span in spans(rows, size)}
     tasks = {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
     counted = executor.map(f"Labelling {rows:,} rows", tasks, work / "counts")
