@@ -13,12 +13,14 @@ from dshift.io.run_folder import RunFolder
 
 
 def _from_run(run: str) -> tuple[dict[str, Any], list[b.Bound]]:
+    from dshift.weighting.sampling import UNSUPPORTED  # late, so that `--help` needs no NumPy
+
     result = RunFolder(Location.of(run)).result()
     if result is None:
         raise InputError(f"{run} holds no finished run. Give a folder that select or reweight wrote.")
     known, measured = dict[str, Any](), []
     if weighting := (result if result["kind"] == "reweight" else result["weighting"]):
-        covered = weighting["unsupported_mass"] <= 0.02
+        covered = weighting["unsupported_mass"] <= UNSUPPORTED
         if not covered:
             display.warn([f"w is infinite for {run}: part of its target lies outside the source's support."])
         known |= {

@@ -40,6 +40,14 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
+def _target_error(result: dict[str, Any]) -> None:
+    say(f"Target error: {words.error_range(result['target_error'])}. {result['target_error']['note']}")
+
+
+def _report(run: str) -> None:
+    say(f"Report: {run.rstrip('/')}/report.html")
+
+
 def selection(result: dict[str, Any], run: str | None) -> None:
     candidates = result["candidates"]
     columns = [
@@ -55,17 +63,17 @@ def selection(result: dict[str, Any], run: str | None) -> None:
     voters = len(result["committee"])
     say(f"\nSelected: {result['selected']['name']}" + (f", in a committee of {voters}" if voters > 1 else ""))
     say(f"Verdict: {result['verdict']}. {result['verdict_reason']}\nNext: {words.next_step(result)}")
-    say(f"Target error: {words.error_range(result['target_error'])}. {result['target_error']['note']}")
+    _target_error(result)
     if run:
-        say(f"Report: {run.rstrip('/')}/report.html")
+        _report(run)
 
 
 def job(steps: "Job", result: dict[str, Any] | None) -> None:
     say(f"Done: {result['selected']['name']}, {result['verdict']}" if result else "Done")
     if result:
-        say(f"Target error: {words.error_range(result['target_error'])}. {result['target_error']['note']}")
+        _target_error(result)
     if steps.select:
-        say(f"Report: {steps.select.out.rstrip('/')}/report.html")
+        _report(steps.select.out)
     if steps.predict:
         say(f"Predictions: {steps.predict.out}")
 

@@ -24,14 +24,13 @@ from dshift.pipeline.reading import survey
 from dshift.pipeline.rows import Rows
 from dshift.weighting.continuous import RatioModel, fit_ratio
 from dshift.weighting.discrete import CellCounts
-from dshift.weighting.sampling import Estimate, Tally, accept, halves, total_variation
+from dshift.weighting.sampling import DISJOINT, UNSUPPORTED, Estimate, Tally, accept, halves, total_variation
 
 WEIGHTS = "weights.parquet"
 COLUMNS = pa.schema({"weight": pa.float64(), "accepted": pa.bool_()})
 RATIO_ROWS = 50_000
 LEAST_ROWS = 20
 MOST_CELLS = 500_000
-DISJOINT, UNSUPPORTED = 0.99, 0.02  # of the target's mass outside the source: refused, and warned of
 USE_SELECT = "Reweighting assumes that the source covers the target; `dshift select` seeks a map under which it does."
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from dshift.arrays import Array, uniform
 
+DISJOINT, UNSUPPORTED = 0.99, 0.02  # of the target's mass outside the source: refused, and warned of
 _FOLDS, _ACCEPTANCE = 1, 2
 
 
