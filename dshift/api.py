@@ -1,21 +1,25 @@
 """The functions behind the commands."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
-from dshift.errors import InputError, as_names
+from dshift.errors import InputError, as_names, suggestion
 from dshift.io import model_file
 from dshift.io.asked import only_names_cells, with_targets_rows
 from dshift.io.csv_layout import csv_options
-from dshift.io.inputs import GIVEN_LABELS, open_table
+from dshift.io.inputs import GIVEN_LABELS, open_table, open_tables
 from dshift.io.location import Location
 from dshift.io.run_folder import RunFolder
 from dshift.model import Csv, Model, Path
+from dshift.options import OPTIONS, Options
 from dshift.pipeline import reweighting, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.search.request import Request
 from dshift.pipeline.settings import Settings
 from dshift.report.page import render
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _labeled(source: Any, label: Any) -> tuple[Any, str | None]:
@@ -27,22 +31,35 @@ def _labeled(source: Any, label: Any) -> tuple[Any, str | None]:
     return source, GIVEN_LABELS if isinstance(source, tuple) else label
 
 
-def request_of(source: Any, label: Any, target: Any, target_labeled: Any, csv: Csv, **settings: Any) -> Request:
+def request_of(source: Any, label: Any, target: Any, target_labeled: Any, csv: Csv, **options: Any) -> Request:
     source, label = _labeled(source, label)
     if label is None:
         raise InputError("Name the source's label column with `label`, or pass the labels themselves.")
-    checked, reading = Settings(label, **settings), csv_options(csv)
+    if unknown := [name for name in options if name not in OPTIONS]:
+        raise TypeError(
+            f"select() got an unexpected keyword argument {unknown[0]!r}. {suggestion(unknown[0], OPTIONS)}"
+        )
+    settings, reading = Settings(label, **options), csv_options(csv)
     given = {"source": source, "target": target, "labeled": target_labeled}
     tables = {
-        role: open_table(data, role.replace("labeled", "labelled target"), reading, label)
+        role: open_tables(data, role.replace("labeled", "labelled target"), reading, label, settings.ignore)
         for role, data in given.items()
         if data is not None
     }
     if tables["source"].partial_overlap and "labeled" in tables and only_names_cells(tables["labeled"]):
         tables["labeled"] = with_targets_rows(tables["labeled"], tables.get("target"), label)
-    return Request(tables, checked)
+    return Request(tables, settings)
 
 
+def _taking_options(function: F) -> F:
+    """Show the options of `select` in place of `**options`, to `help` and to editors."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    function.__signature__ = signature.replace(parameters=[*own, *inspect.signature(Options).parameters.values()])  # type: ignore[attr-defined]
+    return function
+
+
+@_taking_options
 def select(
     source: Any,
     label: Any = None,
@@ -50,50 +67,23 @@ def select(
     out: Path,
     target: Any = None,
     target_labeled: Any = None,
-    candidates: str | Sequence[str] = "auto",
-    rule: str = "auto",
-    k: int | None = None,
-    engine: str = "auto",
-    ignore: Sequence[str] = (),
-    categorical: Sequence[str] = (),
-    scale: str = "standard",
-    committee: int | None = None,
-    exhaustive: bool = False,
-    reweight: bool = False,
-    seed: int = 0,
     overwrite: bool = False,
     csv: Csv = None,
     workers: int | None = None,
     memory_limit: str | int | None = None,
     scheduler: str | None = None,
+    **options: Any,
 ) -> Model:
     """Pick the feature map under which source and target line up, and save the model in the folder `out`.
 
-    Each table is a path, a URL, a frame, an array or an AnnData. `label` is a column's name, or the labels
-    themselves; `target_labeled` has that column too, or is a pair of rows and labels. `csv` holds the reader
-    options, such as `{"separator": ";"}`. The other arguments are the options of `dshift select`.
+    Each table is a path, a URL, a frame, an array or an AnnData; or a list of those, each of which is one domain.
+    `label` is a column's name, or the labels themselves; `target_labeled` has that column too, or is a pair of rows
+    and labels. `csv` holds the reader options, such as `{"separator": ";"}`. The other arguments are the options of
+    `dshift select`.
     """
-    request = request_of(
-        source,
-        label,
-        target,
-        target_labeled,
-        csv,
-        candidates=candidates,
-        rule=rule,
-        k=k,
-        engine=engine,
-        ignore=ignore,
-        categorical=categorical,
-        scale=scale,
-        committee=committee,
-        exhaustive=exhaustive,
-        reweight=reweight,
-        seed=seed,
-    )
-    selecting.select(
-        request, RunFolder(Location.of(out)), ClusterOptions(workers, memory_limit, scheduler), overwrite, render
-    )
+    request = request_of(source, label, target, target_labeled, csv, **options)
+    cluster = ClusterOptions(workers, memory_limit, scheduler)
+    selecting.select(request, RunFolder(Location.of(out)), cluster, overwrite, render)
     return Model(out)
 
 

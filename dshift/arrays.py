@@ -33,3 +33,24 @@ def take_rows(matrix: Array, rows: Array | slice) -> Array:
     if isinstance(rows, slice):
         return matrix[rows]
     return matrix.T.take(rows, axis=1).T if matrix.flags.f_contiguous else matrix.take(rows, axis=0)
+
+
+def log_softmax(scores: Array) -> Array:
+    """Class scores of shape (rows, classes) as log probabilities."""
+    if scores.shape[1] <= 32 and scores.dtype == np.float32:  # NumPy reduces short rows slowly
+        scores = np.asfortranarray(scores)
+    scores = scores - scores.max(axis=1, keepdims=True)
+    return scores - np.log(np.exp(np.maximum(scores, -80)).sum(axis=1, keepdims=True))
+
+
+def normalised(weights: Array) -> Array:
+    """Each row as shares of its sum."""
+    return weights / np.einsum("ij->i", weights)[:, None]
+
+
+def groups_of(keys: Array) -> list[Array]:
+    """The positions of each distinct key, in order."""
+    if not len(keys) or keys.min() == keys.max():
+        return [np.arange(len(keys))][: len(keys)]
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)

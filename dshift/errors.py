@@ -16,12 +16,20 @@ class InputError(DshiftError, ValueError):
     exit_status = 2
 
 
+class UserCodeError(InputError):
+    """A `python:` map cannot be imported, perhaps on one worker only."""
+
+
 class StorageError(DshiftError, OSError):
     """A stored file is corrupt or missing, or cannot be written."""
 
 
-class UnreadableError(StorageError):
-    """Of those, a failure to read."""
+class DamagedError(StorageError):
+    """A file is missing, or fails its checksum. Other failures of storage may pass, and are no reason to redo work."""
+
+
+class ChangedError(StorageError):
+    """An input changed while it was being read."""
 
 
 class ClusterError(DshiftError, RuntimeError):

@@ -3,27 +3,37 @@
 import contextlib
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, TransformerMixin, clone
 from sklearn.utils import _safe_indexing, check_array, check_random_state, column_or_1d, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, has_fit_parameter, validate_data
+from sklearn.utils.validation import (
+    _check_sample_weight,
+    check_consistent_length,
+    check_is_fitted,
+    has_fit_parameter,
+    validate_data,
+)
 
 from dshift.api import request_of
 from dshift.arrays import Array
 from dshift.errors import InputError
+from dshift.io.frames import arrow_column
 from dshift.io.inputs import GIVEN_LABELS, open_table
+from dshift.io.joined import WiderTable
 from dshift.io.location import Location
 from dshift.io.outputs import read_back
 from dshift.io.run_folder import RunFolder
 from dshift.model import Model
+from dshift.options import Options
 from dshift.pipeline import reweighting, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.settings import Settings
 
+GIVEN_DOMAINS, GIVEN_WEIGHTS = "(domains)", "(sample_weight)"
 _IN_PROCESS = ClusterOptions(in_process=True)
 _NUMBERS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
 
@@ -101,18 +111,28 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, _ShiftEstimator):
 
     def __init__(
         self,
-        candidates: str | Sequence[str] = "auto",
+        candidates: str | Sequence[str] = Options.candidates,
         *,
-        rule: str = "auto",
-        k: int | None = None,
-        engine: str = "auto",
-        scale: str = "standard",
-        committee: int | None = None,
-        exhaustive: bool = False,
-        reweight: bool = False,
-        random_state: Any = 0,
+        domain: str | None = Options.domain,
+        time: str | None = Options.time,
+        ignore: Sequence[str] = Options.ignore,
+        categorical: Sequence[str] = Options.categorical,
+        budget: float | None = Options.budget,
+        rule: str = Options.rule,
+        k: int | None = Options.k,
+        engine: str = Options.engine,
+        scale: str = Options.scale,
+        committee: int | None = Options.committee,
+        exhaustive: bool = Options.exhaustive,
+        reweight: bool = Options.reweight,
+        random_state: Any = Options.seed,
     ) -> None:
         self.candidates = candidates
+        self.domain = domain
+        self.time = time
+        self.ignore = ignore
+        self.categorical = categorical
+        self.budget = budget
         self.rule = rule
         self.k = k
         self.engine = engine
@@ -122,8 +142,24 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, _ShiftEstimator):
         self.reweight = reweight
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, X_target: Any = None, X_labeled: Any = None, y_labeled: Any = None) -> Self:
-        """`X` and `y` are the source, `X_target` is unlabelled target rows, and the last two are labelled ones."""
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks the later parameters."""
+        super().__setstate__(ShiftClassifier().get_params() | state)
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        X_target: Any = None,
+        X_labeled: Any = None,
+        y_labeled: Any = None,
+        domains: Any = None,
+        sample_weight: Any = None,
+    ) -> Self:
+        """`X` and `y` are the source, with a domain and a weight for each row if you have them.
+
+        `X_target` is unlabelled target rows, and `X_labeled` and `y_labeled` are labelled ones.
+        """
         if (X_labeled is None) != (y_labeled is None):
             raise InputError("X_labeled and y_labeled go together. Pass both, or neither.")
         X, y = self._rows(X, reset=True), _labels(y)
@@ -132,8 +168,22 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, _ShiftEstimator):
         labeled = None if X_labeled is None else (self._rows(X_labeled), _labels(y_labeled))
         settings = self.get_params()
         settings["seed"] = _seed(settings.pop("random_state"))
+        for option in ("ignore", "categorical"):
+            settings[option] = [
+                self._name(column) for column in np.array(settings[option], object).ravel() if column is not None
+            ]
+        beside = {}
+        if domains is not None:
+            if self.domain is not None:
+                raise InputError("Give the domains once: as the parameter `domain`, or as `domains` in fit.")
+            settings["domain"], beside[GIVEN_DOMAINS] = GIVEN_DOMAINS, arrow_column(column_or_1d(domains))
+        if sample_weight is not None:
+            weights = _check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
+            settings["weight"], beside[GIVEN_WEIGHTS] = GIVEN_WEIGHTS, arrow_column(weights)
+        source = WiderTable(open_table((X, y), "source"), beside) if beside else open_table((X, y), "source")
         with _run_in_memory() as run:
-            selecting.select(request_of(X, y, target, labeled, None, **settings), run, _IN_PROCESS, False, None)
+            request = request_of(source, GIVEN_LABELS, target, labeled, None, **settings)
+            selecting.select(request, run, _IN_PROCESS, False, None)
             self._model = Model(run.location.url)
             self._model._detach()
         self.result_ = self._model.result
@@ -141,6 +191,12 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, _ShiftEstimator):
         narrowed = classes.astype(str if y.dtype.kind == "U" else y.dtype)
         self.classes_ = narrowed if np.array_equal(narrowed, classes) else classes  # the target may add a class
         return self
+
+    def _name(self, column: str | int) -> str:
+        """Of a column that is given by its name or by its position."""
+        if isinstance(column, str):
+            return column
+        return self.feature_names_in_[column] if hasattr(self, "feature_names_in_") else f"column{column}"
 
     def predict(self, X: Any) -> Array:
         codes = self.predict_proba(X).argmax(axis=1)
@@ -150,10 +206,18 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, _ShiftEstimator):
         check_is_fitted(self)
         return self._model.predict_proba(self._rows(X))
 
-    def transform(self, X: Any) -> Array:
-        """Target rows under φ̂."""
+    def transform(self, X: Any, side: Literal["source", "target"] = "target") -> Array:
+        """Rows of that side under φ̂."""
         check_is_fitted(self)
-        return self._model.transform(self._rows(X))
+        return self._model.transform(self._rows(X), side=side)
+
+    def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Array:
+        """`X` is the source, so it goes through the source's side."""
+        return self.fit(X, y, **fit_params).transform(X, side="source")
+
+    def get_feature_names_out(self, input_features: Any = None) -> Array:
+        check_is_fitted(self)
+        return np.array([f"shiftclassifier{i}" for i in range(self.result_["candidates"][0]["dimensions"])], object)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

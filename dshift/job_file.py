@@ -5,12 +5,13 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from dshift.errors import InputError
 from dshift.io.location import Location
+from dshift.options import LISTS, OPTIONS
 from dshift.pipeline.settings import Settings
 
 FORMAT = 1
@@ -36,26 +37,22 @@ class Ingest(Section):
     embeddings: dict[str, str] = {}
 
 
-class Select(Section):
-    source: str
+class SelectTables(Section):
+    source: str | list[str]
     label: str
     out: str
-    target: str | None = None
-    target_labeled: str | None = None
-    candidates: list[str] | str = "auto"
-    rule: str = "auto"
-    k: int | None = None
-    engine: str = "auto"
-    ignore: list[str] = []
-    categorical: list[str] = []
-    scale: str = "standard"
-    committee: int | None = None
-    exhaustive: bool = False
-    reweight: bool = False
-    seed: int = 0
+    target: str | list[str] | None = None
+    target_labeled: str | list[str] | None = None
 
     def settings(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"source", "label", "out", "target", "target_labeled"})
+        return self.model_dump(include=set(OPTIONS), warnings=False)
+
+
+if TYPE_CHECKING:
+    Select = SelectTables
+else:
+    _keys = {name: (list[str] | str if name in LISTS else own.type, own.default) for name, own in OPTIONS.items()}
+    Select = create_model("Select", __base__=SelectTables, **_keys)
 
 
 class Predict(Section):
@@ -173,7 +170,7 @@ def _expanded(value: Any, date: datetime.date, file: Location, is_path: bool = F
             for key, item in value.items()
         }
     if isinstance(value, list):
-        return [_expanded(item, date, file) for item in value]
+        return [_expanded(item, date, file, is_path) for item in value]
     return PLACEHOLDER.sub(fill, value) if is_path and isinstance(value, str) else value
 
 

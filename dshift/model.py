@@ -5,13 +5,14 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import Array, spans
-from dshift.io import model_file
+from dshift.errors import InputError
+from dshift.io import model_file, records
 from dshift.io.csv_layout import csv_options
 from dshift.io.inputs import open_table
 from dshift.io.location import Location
@@ -21,7 +22,7 @@ from dshift.io.table import Table
 from dshift.pipeline import asking, predicting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import executor_for
-from dshift.pipeline.predictor import Predictor, reader_of
+from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor, predictor_of, reader_of
 from dshift.pipeline.reading import survey
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Path = str | PathLike[str]
 Csv = Mapping[str, Any] | None
+FEW_ROWS = 1024  # are labelled sooner than threads start
 
 
 class Model:
@@ -47,46 +49,52 @@ class Model:
         self._saved = model_file.load_model(self._folder)
         self.classes: Array = pa.array(self._saved.classes.values).to_numpy(zero_copy_only=False)
         self._files: dict[str, Any] | None = None
-        self._predictor: Predictor | None = None
+        self._predictor: VotingPredictor | LearnedPredictor | None = None
 
     def __repr__(self) -> str:
         return f"<dshift model: {self.result['selected']['name']}, {self.result['verdict']}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_predictor": None}
+        """The model goes in its own versioned format, which later releases read whatever their classes are called."""
+        state = {name: value for name, value in vars(self).items() if name not in ("_saved", "_files", "_predictor")}
+        return state | {
+            "stored": records.to_bytes({"format": model_file.FORMAT, "model": self._saved, "files": self._files})
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "stored" in state:  # else 0.1 pickled it
+            content = records.from_bytes(state.pop("stored"), "This pickle")
+            state |= {"_saved": content["model"], "_files": content["files"], "_predictor": None}
+        vars(self).update(state)
 
     def predict(self, data: Any, *, csv: Csv = None) -> Array:
         """The label of each row."""
         return self.classes[self.predict_proba(data, csv=csv).argmax(axis=1)]
 
     def predict_proba(self, data: Any, *, csv: Csv = None) -> Array:
-        """Each class's share of the vote."""
-        predictor = self._ready()
-        return np.vstack(self._by_batch(self._open(data, csv), [], lambda encoded: predictor.predict(encoded).shares))
+        """Each class's probability."""
+        table, predictor = self._open(data, csv), self._ready()
+
+        def shares(table: Table, encoded: Encoded) -> Array:
+            return np.vstack([found.shares for found in predictor.predictions(table, encoded)])
+
+        return np.vstack(self._by_batch(table, [], shares))
 
     def predict_frame(self, data: Any, *, keep: Sequence[str] = (), csv: Csv = None) -> "pd.DataFrame":
         """The columns in `keep`, then `prediction`, `confidence` and `supported`, on a frame's own index."""
-        table, predictor = self._open(data, csv), self._ready()
+        table = self._open(data, csv)
         kept = predicting.kept_columns(table, keep)
         schema = predicting.output_schema(self._saved, table, kept)
-
-        def label(encoded: Encoded) -> pa.Table:
-            return predicting.as_table(
-                self._saved, predictor.predict(encoded), [encoded.batch.others[n] for n in kept], schema
-            )
-
+        label = partial(predicting.as_table, self._ready(), keep=kept, schema=schema)
         frame = pa.concat_tables(self._by_batch(table, kept, label)).to_pandas(integer_object_nulls=True)
         rows = getattr(data, "obs", data)
         return frame.set_axis(rows.index) if hasattr(rows, "set_axis") else frame
 
-    def transform(self, data: Any, *, csv: Csv = None) -> Array:
-        """The rows under φ̂."""
-        fitted, schema = self._saved.members[0].map, self._saved.schema
-
-        def embed(encoded: Encoded) -> Array:
-            return fitted.embed(schema.take(encoded.numbers, encoded.texts, fitted.inputs), "target")
-
-        return np.vstack(self._by_batch(self._open(data, csv), [], embed))
+    def transform(self, data: Any, *, side: Literal["source", "target"] = "target", csv: Csv = None) -> Array:
+        """The rows under φ̂. Pass `side="source"` for source rows, so that both domains land in one space."""
+        if side not in ("source", "target"):
+            raise InputError(f"side must be 'source' or 'target', not {side!r}.")
+        return np.vstack(self._by_batch(self._open(data, csv), [], partial(self._ready().transform, side=side)))
 
     def write_predictions(
         self,
@@ -132,20 +140,24 @@ class Model:
         """Read every file, so that the run's folder is needed no more."""
         self._files = {name: reader_of(self._folder)(name) for name in self._saved.files}
 
-    def _ready(self) -> Predictor:
+    def _ready(self) -> VotingPredictor | LearnedPredictor:
         if self._predictor is None:
             read = reader_of(self._folder) if self._files is None else self._files.__getitem__
-            self._predictor = Predictor(self._saved, read, ClusterOptions(workers=1).memory())
+            self._predictor = predictor_of(self._saved, read, ClusterOptions(workers=1).memory)
         return self._predictor
 
-    def _by_batch(self, table: Table, others: Sequence[str], function: Callable[[Encoded], T]) -> list[T]:
-        def part(table: Table, span: tuple[int, int]) -> list[T]:
-            return [function(encoded) for encoded in self._saved.schema.read(table, span, others)]
+    def _by_batch(self, table: Table, others: Sequence[str], function: Callable[[Table, Encoded], T]) -> list[T]:
+        others = [*others, *self._ready().other_columns(table)]
 
+        def part(table: Table, span: tuple[int, int]) -> list[T]:
+            return [function(table, encoded) for encoded in self._saved.schema.read(table, span, others)]
+
+        if table.seekable and table.rows <= FEW_ROWS:
+            return part(table, (0, table.rows))
         with contextlib.ExitStack() as stack:
             if not table.seekable:
                 table = table.stage(Location.of(stack.enter_context(tempfile.TemporaryDirectory())))
             executor = stack.enter_context(executor_for(ClusterOptions(in_process=True), 0))
-            size = max(1024, -(-table.rows // (2 * executor.backend.slots)))
+            size = max(FEW_ROWS, -(-table.rows // (2 * executor.backend.slots)))
             tasks = {str(span): partial(part, table, span) for span in spans(table.rows, size)}
             return [answer for answers in executor.map("Labelling", tasks) for answer in answers]

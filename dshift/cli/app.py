@@ -4,6 +4,7 @@ import typer
 
 from dshift import __version__
 from dshift.cli import bounds, commands, demo
+from dshift.cli.options import StrictCommand
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
@@ -19,7 +20,7 @@ for command in (
     commands.run,
     commands.status,
 ):
-    app.command()(command)
+    app.command(cls=StrictCommand)(command)
 
 
 def _version(asked: bool) -> None:

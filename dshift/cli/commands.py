@@ -39,50 +39,27 @@ def ingest(
 
 @o.with_groups
 def select(
-    source: o.Source,
+    source: Annotated[list[str], Option(metavar="PATH", help="Labelled rows. Repeat it for each domain.")],
     label: o.Label,
     out: Annotated[str, Option(metavar="RUN", help="The folder for the model, the result and the report.")],
-    target: Annotated[str | None, Option(metavar="PATH", help="Unlabelled target rows.")] = None,
-    target_labeled: Annotated[list[str] | None, Option(metavar="PATH", help="Labelled target rows.")] = None,
-    candidates: Annotated[
-        list[str] | None,
-        Option(
-            metavar="SPEC",
-            help="`auto` (the default), `subsets:K`, `columns:a,b`, `linear:K`, `embedding:NAME` or "
-            "`python:module:attribute`.",
-        ),
+    target: Annotated[list[str] | None, Option(metavar="PATH", help="Unlabelled target rows. May be repeated.")] = None,
+    target_labeled: Annotated[
+        list[str] | None, Option(metavar="PATH", help="Labelled target rows. May be repeated.")
     ] = None,
-    rule: Annotated[str, Option(help="auto, source-margin, contraction or target-risk.")] = "auto",
-    k: Annotated[int | None, Option("--k", help="Neighbours in a vote. Default: chosen by the rule.")] = None,
-    engine: Annotated[str, Option(help="auto, exact, pynndescent or faiss.")] = "auto",
-    ignore: o.Ignore = None,
-    categorical: o.Categorical = None,
-    scale: Annotated[str, Option(help="`none` leaves given columns unstandardised.")] = "standard",
-    committee: Annotated[
-        int | None, Option(help="The most maps that vote. Default: 9 for `auto` candidates, else 1.")
-    ] = None,
-    exhaustive: Annotated[
-        bool, Option("--exhaustive", help="Score every candidate on every row, with no racing.")
-    ] = False,
-    reweight: Annotated[bool, Option("--reweight", help="Weight source rows by p_target / p_source.")] = False,
-    seed: o.Seed = 0,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, and do nothing.")] = False,
     overwrite: o.Overwrite = False,
     *,
+    search: o.Group,
     csv: o.Group,
     cluster: o.Group,
 ) -> None:
     """Pick the feature map under which source and target line up, and save the model."""
-    if len(target_labeled or ()) > 1:  # only the last would count, and labels are dear
-        raise InputError("--target-labeled takes one table. Put the rows of every round of labels in one file.")
-    labeled = target_labeled[0] if target_labeled else None
-    settings: dict[str, Any] = {"candidates": candidates or "auto", "ignore": ignore, "categorical": categorical}
-    settings |= {"rule": rule, "k": k, "engine": engine, "scale": scale, "committee": committee, "seed": seed}
-    settings |= {"exhaustive": exhaustive, "reweight": reweight, "csv": csv}
+    target, labeled = target or None, target_labeled or None
+    settings: dict[str, Any] = search | {"csv": csv}
     if dry_run:
         from dshift.api import request_of
         from dshift.pipeline.execution.cluster_options import ClusterOptions
-        from dshift.pipeline.search.request import plan_ahead
+        from dshift.pipeline.selecting import plan_ahead
 
         request = request_of(source, label, target, labeled, **settings)
         display.plan(plan_ahead(request, ClusterOptions(**cluster))[0])
@@ -137,18 +114,17 @@ def reweight(
         list[str] | None, Option(metavar="COL", help="Count rows in the cells of these columns.")
     ] = None,
     run: Annotated[str | None, Option("--run", metavar="RUN", help="Estimate the ratio under this run's map.")] = None,
-    ignore: o.Ignore = None,
-    categorical: o.Categorical = None,
-    seed: o.Seed = 0,
     overwrite: o.Overwrite = False,
     *,
+    columns: o.Group,
+    chance: o.Group,
     csv: o.Group,
     cluster: o.Group,
 ) -> None:
     """Weight and sample the source so that it looks like the target."""
-    columns: dict[str, Any] = {"discrete": discrete, "ignore": ignore, "categorical": categorical}
+    options = columns | chance | cluster
     result = dshift.reweight(
-        source, target, label, out=out, run=run, seed=seed, overwrite=overwrite, csv=csv, **columns, **cluster
+        source, target, label, out=out, run=run, discrete=discrete or (), overwrite=overwrite, csv=csv, **options
     )
     display.weighting(result, out)
 

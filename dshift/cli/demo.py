@@ -55,14 +55,15 @@ def _accuracy(predictions: Path, truth: Path) -> float:
 def demo(
     rows: Annotated[int, Option(min=1000, help="Source rows to make.")] = 1_000_000,
     out: Annotated[Path | None, Option(metavar="DIR", help="Keep the data, the run and the report here.")] = None,
-    seed: o.Seed = 0,
     *,
+    chance: o.Group,
     cluster: o.Group,
 ) -> None:
     """Make a million-row shifted problem, and show target accuracy before and after selection."""
     from dshift.pipeline.execution.executor import one_cluster
 
     display.say(STORY)
+    seed = chance["seed"]
     with contextlib.ExitStack() as stack:
         folder = out or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="dshift-demo-")))
         stack.enter_context(one_cluster())

@@ -2,20 +2,21 @@
 
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperCommand
 
 from dshift.cli.logs import start_log
+from dshift.errors import InputError
+from dshift.options import LISTS, OPTIONS
 
 Group = dict[str, Any]  # the options of a group that were given
 
 Source = Annotated[str, Option(metavar="PATH", help="Labelled rows: Parquet, CSV, NumPy, zarr or AnnData.")]
 Label = Annotated[str, Option(metavar="COL", help="The source's label column.")]
-Ignore = Annotated[list[str] | None, Option(metavar="COL", help="Leave this column out.")]
-Categorical = Annotated[list[str] | None, Option(metavar="COL", help="Treat this column's values as categories.")]
-Seed = Annotated[int, Option(help="Fixes every random choice.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result.")]
 
 
@@ -25,8 +26,18 @@ def _option(panel: str, name: str, kind: Any, text: str, *flags: str, **settings
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
+def _of_select(name: str) -> inspect.Parameter:
+    declared = OPTIONS[name]
+    kind, default = (list[str] | None, None) if name in LISTS else (declared.type, declared.default)
+    text, metavar = declared.metadata["help"], declared.metadata["metavar"]
+    return _option("Search", name, kind, text, f"--{name}", default=default, metavar=metavar)
+
+
 _csv, _cluster = (functools.partial(_option, panel) for panel in ("Reading CSV files", "Cluster"))
 GROUPS = {
+    "search": [_of_select(name) for name in OPTIONS],
+    "columns": [_of_select(name) for name in ("ignore", "categorical")],
+    "chance": [_of_select("seed")],
     "csv": [
         _csv("separator", str, "The character between cells, or `tab`."),
         _csv("decimal", str, "The decimal mark."),
@@ -53,7 +64,7 @@ LOG_FORMAT = _cluster(
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer has no option groups, so a parameter named `csv` or `cluster` is spread into that group's options."""
+    """Typer has no option groups, so a parameter named like a group is spread into that group's options."""
     own = inspect.signature(command).parameters
     groups = {name: options for name, options in GROUPS.items() if name in own}
 
@@ -62,7 +73,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
         start_log(log_format)
         for name, options in groups.items():
             values = {option.name: given.pop(option.name) for option in options}
-            given[name] = {key: value for key, value in values.items() if value is not None}
+            given[name] = {key: value for key, value in values.items() if value not in (None, [])}
         command(**given)
 
     parameters = [parameter for name, parameter in own.items() if name not in groups]
@@ -70,3 +81,14 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+class StrictCommand(TyperCommand):
+    """Of an option given twice, Click would keep the last value without a word."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            if times > 1 and not option.multiple:
+                raise InputError(f"{option.opts[0]} was given {times} times, and takes one value. Give it once.")
+        return super().parse_args(ctx, args)

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dshift.arrays import Array
 from dshift.io.cells import identity_of, is_number, is_text
+from dshift.stored import stored
 
 UNLABELED = -1
 
@@ -18,6 +19,7 @@ def can_label(kind: pa.DataType) -> bool:
     return is_text(kind) or (is_number(kind) and not pa.types.is_decimal(kind))
 
 
+@stored("classes")
 @dataclass(frozen=True)
 class Classes:
     values: tuple[Any, ...]

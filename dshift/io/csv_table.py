@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from dshift.errors import InputError
+from dshift.errors import InputError, StorageError
 from dshift.io.csv_layout import CsvOptions, layout_of
 from dshift.io.location import Location
 from dshift.io.parquet import ParquetTable
@@ -63,7 +63,10 @@ class CsvTable(Table):
                 "--encoding cp1252 or --encoding utf-16."
             ) from error
         except (OSError, EOFError) as error:
-            raise InputError(f"Cannot read {self.name}: {error}") from error
+            # A decompressor's error has no errno. One that has is the storage's, and may pass.
+            raise (StorageError if getattr(error, "errno", None) else InputError)(
+                f"Cannot read {self.name}: {error}"
+            ) from error
 
     def _pieces(self) -> Iterator[pa.Table]:
         layout, blank = self._layout, " \t" + self._layout.separator

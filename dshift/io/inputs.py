@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from dshift.errors import InputError
 from dshift.io.csv_layout import CsvOptions
 from dshift.io.csv_table import CsvTable
 from dshift.io.frames import DaskFrameTable, FrameTable, arrow_column, to_arrow
+from dshift.io.joined import StackedTable
 from dshift.io.location import Location
 from dshift.io.matrices import Arrays, ArrowColumn, InMemory, MatrixTable
 from dshift.io.numpy_files import open_numpy
@@ -25,11 +27,33 @@ def open_table(data: Any, role: str, csv: CsvOptions | None = None, label: str |
     if isinstance(data, Table):
         return data
     if isinstance(data, str | os.PathLike | Location):
-        return _from_storage(Location.of(data), csv or CsvOptions())
+        table = _from_storage(location := Location.of(data), csv or CsvOptions())
+        table.stamp = None if table.content else location.stamp()  # a dataset is never changed in place
+        return table
     data, labels = data if isinstance(data, tuple) else (data, None)
     if labels is not None and isinstance(data, str | os.PathLike):
         raise InputError(f"The labels of {data} must be one of its columns. Pass that column's name as `label`.")
     return _from_memory(data, None if labels is None else _label_column(labels), label or GIVEN_LABELS, f"the {role}")
+
+
+def open_tables(data: Any, role: str, csv: CsvOptions, label: str | None, ignored: Sequence[str]) -> Table:
+    """As `open_table`, but a list of paths or frames is stacked, and remembers which row came from which."""
+    several = (
+        isinstance(data, list)
+        and data
+        and all(
+            isinstance(item, str | os.PathLike | tuple)
+            or getattr(item, "ndim", 0) == 2
+            or hasattr(item, "columns")
+            or hasattr(item, "obsm")
+            for item in data
+        )
+    )
+    if not several or (isinstance(data[0], tuple) and np.isscalar(data[0][0])):
+        return open_table(data, role, csv, label)
+    if len(data) == 1:
+        return open_table(data[0], role, csv, label)
+    return StackedTable([open_table(item, f"{role} {i}", csv, label) for i, item in enumerate(data, 1)], ignored)
 
 
 def _label_column(labels: Any) -> Any:

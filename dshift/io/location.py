@@ -8,20 +8,29 @@ import re
 import tempfile
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import fsspec
 
-from dshift.errors import DshiftError, InputError, StorageError, UnreadableError
+from dshift.errors import DamagedError, DshiftError, InputError, StorageError
 
 HASHED_BYTES = 2**30
+# Files being written, and what desktops leave in a folder that they show.
+NO_DATA = re.compile(r"\.(tmp|partial)$|/(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)$")
 
 
 def without_secrets(text: str) -> str:
     """The text with the password and query of every URL in it removed."""
     return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def _is_damage(error: Exception) -> bool:
+    """A missing file, or content that Arrow cannot decode. A failing service raises neither."""
+    undecoded = re.search("checksum|corrupt|magic bytes|thrift|file size is", str(error), re.IGNORECASE)
+    return isinstance(error, FileNotFoundError) or bool(undecoded)
 
 
 @dataclass(frozen=True)
@@ -73,15 +82,20 @@ class Location:
         except DshiftError:
             raise
         except Exception as error:
-            kind = UnreadableError if action == "read" else StorageError
+            kind = DamagedError if action == "read" and _is_damage(error) else StorageError
             raise kind(f"Cannot {action} {self}: {without_secrets(str(error))}") from error
 
     def exists(self) -> bool:
-        with self.failing_to("reach"):
-            return bool(self.fs.exists(self.url))
+        return self._kind() is not None
 
     def is_folder(self) -> bool:
-        return bool(self.fs.isdir(self.url))
+        return self._kind() == "directory"
+
+    def _kind(self) -> str | None:
+        """fsspec's own `exists` and `isdir` take a failing service for a missing file."""
+        with self.failing_to("reach"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            return self.fs.info(self.url)["type"]
+        return None
 
     def open(self) -> IO[bytes]:
         return self.fs.open(self.url, "rb")
@@ -94,7 +108,7 @@ class Location:
         try:
             return json.loads(self.read())
         except ValueError as error:
-            raise UnreadableError(f"{self} is corrupt ({error}). Restore it, or remove it and rerun.") from error
+            raise DamagedError(f"{self} is corrupt ({error}). Restore it, or remove it and rerun.") from error
 
     def write(self, content: bytes) -> None:
         with self.writing() as path:
@@ -130,22 +144,39 @@ class Location:
 
     def files(self) -> dict["Location", dict[str, Any]]:
         """This file, or every file below this folder, with what the storage knows of each."""
-        if not self.is_folder():
-            return {self: self.fs.info(self.url)}
+        with self.failing_to("reach"):
+            if not self.is_folder():
+                return {self: self.fs.info(self.url)}
+            found = self.fs.find(self.url, detail=True)
         root = self.fs._strip_protocol(self.url)
-        found = self.fs.find(self.url, detail=True)
-        settled = [path for path in sorted(found) if not path.endswith((".tmp", ".partial"))]  # not being written
-        return {self / path[len(root) :].lstrip("/"): found[path] for path in settled}
+        return {self / path[len(root) :].lstrip("/"): found[path] for path in sorted(found) if not NO_DATA.search(path)}
 
     def remove(self) -> None:
         """Tidy up. Another copy of the job may be doing the same, and leftovers harm nothing."""
         with contextlib.suppress(OSError):
-            self.fs.rm(self.url, recursive=True)
+            if self.local:
+                self.fs.rm(self.url, recursive=True)
+                return
+            # Each file by its exact name: a remote `rm` reads brackets and stars as a pattern.
+            with ThreadPoolExecutor(8) as pool:
+                list(pool.map(self.fs.rm_file, self.fs.find(self.url)))
+
+    def remove_drafts(self) -> None:
+        """What killed attempts to write this local file left beside it."""
+        if self.local:
+            for sibling in Location(str(Path(self.url).parent)).children():
+                if re.fullmatch(rf"\.{re.escape(self.name)}\.[0-9a-f]{{32}}\.(tmp|old)", sibling.name):
+                    sibling.remove()
 
     def remove_if_empty(self) -> None:
         if self.local:
             with contextlib.suppress(OSError):
                 os.rmdir(self.url)
+
+    def stamp(self) -> list[object]:
+        """What any write to it would change. It reads no content."""
+        marks = ("size", "mtime", "created", "ino", "ETag", "etag", "generation")
+        return [(file.url, *map(info.get, marks)) for file, info in self.files().items()]
 
     def fingerprint(self) -> str:
         """Of the content, where that is quick to read; otherwise of every mark that a change would leave."""

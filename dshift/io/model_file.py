@@ -1,28 +1,30 @@
-"""The saved model: `model.npz`, and beside it each member's source rows and engine."""
+"""The saved model: `model.npz`, and beside it any source rows and engines that it votes with."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dshift.errors import InputError, StorageError
+from dshift.adapting.classifier import AdaptingClassifier
+from dshift.errors import DamagedError, InputError
 from dshift.io import records
 from dshift.io.classes import Classes
 from dshift.io.location import Location
-from dshift.io.schema import Feature, Schema
-from dshift.maps.feature_map import Bend, FeatureMap, Linear, Scale
+from dshift.io.schema import Schema
 from dshift.maps.user import Call
 from dshift.neighbors.audit import Approximation
-from dshift.neighbors.cells import Cells
-from dshift.neighbors.graph import Graph
 from dshift.neighbors.index import Points
 from dshift.selection.asking import Pool
 from dshift.selection.classifier import Member
+from dshift.stored import stored
 
-FORMAT = 1
+FORMAT = 2
 MODEL, POOL = "model.npz", "pool.npz"
 
 
+@stored("voting-model")
 @dataclass(frozen=True)
 class SavedModel:
+    """A committee of k-NN votes over the whole source. Pickles of 0.1 name this class, so it keeps its name."""
+
     schema: Schema
     classes: Classes
     label: str
@@ -35,50 +37,50 @@ class SavedModel:
         return [*(name for names in self.rows for name in names), *filter(None, self.engines)]
 
 
-# The names and fields of these classes are the stored format: a change to any needs a new FORMAT.
-KINDS = (
-    SavedModel,
-    Schema,
-    Feature,
-    Classes,
-    Member,
-    FeatureMap,
-    Scale,
-    Linear,
-    Bend,
-    Call,
-    Points,
-    Approximation,
-    Graph,
-    Cells,
-    Pool,
-)
+@stored("learned-model")
+@dataclass(frozen=True)
+class LearnedModel:
+    """It is all in `model.npz`."""
+
+    schema: Schema
+    classes: Classes
+    label: str
+    domain: str | None  # the column that names a row's domain
+    classifier: AdaptingClassifier
+
+    @property
+    def files(self) -> list[str]:
+        return []
 
 
-def save_model(folder: Location, model: SavedModel) -> None:
+# A file can name these and the classes that they hold, so they must be registered before it is read.
+REGISTERED = (Call, Approximation, Pool)
+
+
+def save_model(folder: Location, model: SavedModel | LearnedModel) -> None:
     records.save(folder / MODEL, {"format": FORMAT, "model": model})
 
 
-def load_model(folder: Location) -> SavedModel:
-    stored = records.load(folder / MODEL, KINDS)
-    if stored["format"] != FORMAT:
-        raise InputError(f"{folder} has model format {stored['format']}; this dshift reads {FORMAT}. Upgrade dshift.")
-    return stored["model"]
+def load_model(folder: Location) -> SavedModel | LearnedModel:
+    content = records.load(folder / MODEL)
+    if content["format"] > FORMAT:
+        raise InputError(f"{folder} has model format {content['format']}; this dshift reads {FORMAT}. Upgrade dshift.")
+    return content["model"]
 
 
 def load_rows(folder: Location, files: list[str]) -> Iterator[Points]:
-    return (records.load(folder / name, KINDS) for name in files)
+    return (records.load(folder / name) for name in files)
 
 
 def verify(folder: Location) -> None:
-    """Raise a StorageError for the first file that is missing or corrupt."""
+    """Raise a DamagedError for the first file that is missing or corrupt."""
     for name in load_model(folder).files:
-        records.load(folder / name, KINDS)
+        records.load(folder / name)
 
 
 def damaged(folder: Location) -> bool:
     try:
         verify(folder)
-    except StorageError:
+    except DamagedError:
         return True
     return False

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from dshift.errors import InputError
+from dshift.errors import DamagedError, InputError
 from dshift.io.cells import guard_formulas, is_number, is_text
 from dshift.io.location import Location
 
@@ -133,8 +133,8 @@ def _publish(draft: Path, out: Location) -> None:
 def damaged(file: Location) -> bool:
     """Of a Parquet file that dshift wrote."""
     try:
-        with file.open() as content:
+        with file.failing_to("read"), file.open() as content:
             pq.ParquetFile(content, page_checksum_verification=True).scan_contents()
-    except (OSError, pa.ArrowException):
+    except DamagedError:
         return True
     return False

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dshift.errors import InputError, listing
+from dshift.errors import DamagedError, InputError, listing
 from dshift.io.location import Location
 from dshift.io.table import Batch, Table, arrow_layout, rebatch
 
@@ -30,10 +30,12 @@ class ParquetTable(Table):
         self.rows, schemas = 0, {}
         for file in sorted(files, key=_part_order):
             try:
-                with file.open() as content:
+                with file.failing_to("read"), file.open() as content:
                     metadata = pq.read_metadata(content)
-            except (pa.ArrowException, OSError) as error:
-                raise InputError(f"{file} is not a readable Parquet file ({error}). Export it again.") from error
+            except DamagedError as error:
+                raise InputError(
+                    f"{file} is not a readable Parquet file ({error.__cause__}). Export it again."
+                ) from error
             schemas[file] = metadata.schema.to_arrow_schema().remove_metadata()
             for group in range(metadata.num_row_groups):
                 self._groups.append((file, group, self.rows, self.rows + metadata.row_group(group).num_rows))

@@ -13,11 +13,13 @@ from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.io.cells import NUMBER_LIKE, is_text
 from dshift.io.table import Batch, Table, batch_rows
+from dshift.stored import stored
 
 LARGEST = 1e50  # so that no square or product of cells overflows
 MOST_VALUES = 1000  # of a category or a label
 
 
+@stored("moments")
 @dataclass(frozen=True)
 class Moments:
     """Of the cells that hold a number, by column."""
@@ -49,6 +51,7 @@ class Moments:
         )
 
 
+@stored("values")
 @dataclass(frozen=True)
 class Values:
     """Of a column read as text, or of the label."""
@@ -73,6 +76,7 @@ class Values:
         )
 
 
+@stored("profile")
 @dataclass(frozen=True)
 class Profile:
     rows: int  # that have a label, if one was asked for; only those are profiled

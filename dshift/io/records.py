@@ -3,53 +3,81 @@
 import dataclasses
 import io
 import json
-from collections.abc import Iterable
 from typing import Any
 
 import google_crc32c
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.errors import UnreadableError
+from dshift.errors import DamagedError, InputError
 from dshift.io.location import Location
+from dshift.stored import CLASS_OF_TAG, TAG_OF_CLASS
 
 
 def checksum(content: bytes) -> bytes:
     return google_crc32c.value(content).to_bytes(4, "little")
 
 
-def save(location: Location, value: Any) -> None:
-    arrays: list[Array] = []
+# Version 1 of the model format named its classes. Their fields are the same under these tags.
+TAGS_OF_VERSION_1 = {
+    "SavedModel": "voting-model",
+    "Schema": "schema",
+    "Feature": "feature",
+    "Classes": "classes",
+    "Member": "member",
+    "FeatureMap": "feature-map",
+    "Scale": "scale",
+    "Linear": "linear",
+    "Bend": "bend",
+    "Call": "call",
+    "Points": "points",
+    "Approximation": "approximation",
+    "Graph": "graph",
+    "Cells": "inverted-file",
+    "Pool": "ask-pool",
+}
+
+
+def to_bytes(value: Any) -> bytes:
+    arrays: dict[int, tuple[str, Array]] = {}
     tree = json.dumps(_flatten(value, arrays)).encode()
     buffer = io.BytesIO()
-    np.savez(buffer, *arrays, tree=np.frombuffer(tree, np.uint8))
-    content = buffer.getvalue()
+    np.savez(buffer, *(array for _, array in arrays.values()), tree=np.frombuffer(tree, np.uint8))
+    return buffer.getvalue()
+
+
+def from_bytes(content: bytes, name: str) -> Any:
+    """Only the dataclasses that are marked `stored` can be made."""
+    with np.load(io.BytesIO(content), allow_pickle=False) as archive:
+        arrays = dict(archive)
+    return _rebuild(json.loads(arrays["tree"].tobytes()), arrays, name)
+
+
+def save(location: Location, value: Any) -> None:
+    content = to_bytes(value)
     with location.writing() as path, path.open("wb") as file:
         file.write(content)
         file.write(checksum(content))
 
 
-def load(location: Location, kinds: Iterable[type] = ()) -> Any:
-    """What was saved. Only the dataclasses in `kinds` can be made."""
+def load(location: Location) -> Any:
     content = location.read()
-    content, stored = content[:-4], content[-4:]
-    if not content or checksum(content) != stored:
-        raise UnreadableError(
+    content, expected = content[:-4], content[-4:]
+    if not content or checksum(content) != expected:
+        raise DamagedError(
             f"{location} is corrupt: its checksum does not match. Restore it, or rerun with --overwrite."
         )
-    with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
-        return _rebuild(json.loads(arrays["tree"].tobytes()), arrays, {kind.__name__: kind for kind in kinds})
+    return from_bytes(content, str(location))
 
 
-def _flatten(value: Any, arrays: list[Array]) -> Any:
+def _flatten(value: Any, arrays: dict[int, tuple[str, Array]]) -> Any:
     if isinstance(value, np.ndarray):
         if value.dtype == object:
             return {"text": value.tolist(), "shape": value.shape}
-        arrays.append(value)
-        return {"array": f"arr_{len(arrays) - 1}"}
+        return {"array": arrays.setdefault(id(value), (f"arr_{len(arrays)}", value))[0]}  # a shared one is kept once
     if dataclasses.is_dataclass(value):
         fields = {field.name: _flatten(getattr(value, field.name), arrays) for field in dataclasses.fields(value)}
-        return {"kind": type(value).__name__, "fields": fields}
+        return {"tag": TAG_OF_CLASS[type(value)], "fields": fields}
     if isinstance(value, dict):
         return {"pairs": [[key, _flatten(item, arrays)] for key, item in value.items()]}
     if isinstance(value, tuple):
@@ -59,18 +87,23 @@ def _flatten(value: Any, arrays: list[Array]) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _rebuild(node: Any, arrays: Any, kinds: dict[str, type]) -> Any:
+def _rebuild(node: Any, arrays: dict[str, Array], file: str) -> Any:
     match node:
         case list():
-            return [_rebuild(item, arrays, kinds) for item in node]
+            return [_rebuild(item, arrays, file) for item in node]
         case {"tuple": items}:
-            return tuple(_rebuild(items, arrays, kinds))
+            return tuple(_rebuild(items, arrays, file))
         case {"pairs": pairs}:
-            return {key: _rebuild(item, arrays, kinds) for key, item in pairs}
+            return {key: _rebuild(item, arrays, file) for key, item in pairs}
         case {"array": name}:
             return arrays[name]
         case {"text": text, "shape": shape}:
             return np.array(text, object).reshape(shape)
         case {"kind": kind, "fields": fields}:
-            return kinds[kind](**{name: _rebuild(item, arrays, kinds) for name, item in fields.items()})
+            return _rebuild({"tag": TAGS_OF_VERSION_1.get(kind, kind), "fields": fields}, arrays, file)
+        case {"tag": tag, "fields": fields}:
+            known = {field.name for field in dataclasses.fields(CLASS_OF_TAG[tag])} if tag in CLASS_OF_TAG else None
+            if known is None or not known.issuperset(fields):
+                raise InputError(f"{file} holds a kind of {tag!r} that this dshift cannot read. Upgrade dshift.")
+            return CLASS_OF_TAG[tag](**{name: _rebuild(item, arrays, file) for name, item in fields.items()})
     return node

@@ -22,20 +22,24 @@ DATE = re.compile(
 
 
 def assign_roles(
-    table: str, columns: Sequence[str], profile: Profile, categorical: Collection[str], insisted: Collection[str]
+    table: str,
+    columns: Sequence[str],
+    profile: Profile,
+    categorical: Collection[str],
+    insisted: Collection[str],
+    types_declared: bool,
 ) -> tuple[list[Feature], dict[str, str], list[str]]:
     """The features, the columns set aside with why, and notices. Numbers that are `insisted` on are never ids."""
     features, aside, notices, moments = [], {}, [], profile.moments
     for i, name in enumerate(columns):
         values, count = profile.values.get(name), int(moments.count[i])
-        if values is not None and (values.words or name in categorical):
-            if reason := _unusable(table, name, values, name in categorical):
+        declared = types_declared and values is not None and _holds_codes(values)
+        if values is not None and (values.words or declared or name in categorical):
+            if reason := _unusable(table, name, values, name in categorical, declared):
                 aside[name] = reason
                 continue
             features.append(_category(name, values))
-            if len(values.counts or ()) > MOST_CATEGORIES:
-                notices.append(f"Column {name!r} is encoded by its {MOST_CATEGORIES} commonest categories.")
-            if values.words < values.filled and name not in categorical:
+            if values.words < values.filled and name not in categorical and not declared:
                 notices.append(
                     f"Column {name!r} is taken as categories, though {values.filled - values.words:,} of its "
                     "cells are numbers."
@@ -58,7 +62,14 @@ def _is_id(name: str, count: int, least: float, most: float) -> bool:
     )
 
 
-def _unusable(table: str, name: str, values: Values, asked: bool) -> str | None:
+def _holds_codes(values: Values) -> bool:
+    """Of a column that its file declares as text: true unless it is plainly measurements, written out."""
+    if not values.counts or len(values.counts) > values.filled / 2:
+        return False
+    return values.words > values.amounts or all(str(value).isdecimal() for value in values.counts)
+
+
+def _unusable(table: str, name: str, values: Values, asked: bool, declared: bool) -> str | None:
     if asked:
         if values.counts is None:
             raise InputError(
@@ -67,7 +78,7 @@ def _unusable(table: str, name: str, values: Values, asked: bool) -> str | None:
         return None if values.counts else "empty"
     if DATE.fullmatch(values.example) and values.words > values.filled / 2:
         return "a date or a time"
-    if values.filled - values.words + values.amounts > values.filled / 2:
+    if not declared and values.filled - values.words + values.amounts > values.filled / 2:
         if ID_NAME.search(name):
             return "an id"
         raise unreadable_number(
@@ -88,7 +99,8 @@ def _category(name: str, values: Values) -> Feature:
     for value, count in (values.counts or {}).items():
         counts[identity_of(value) if distinct else loosely(str(value))] += count
     kept = sorted(sorted(counts, key=lambda value: (-counts[value], value))[:MOST_CATEGORIES])
-    return Feature(name, "category", tuple(counts[value] / values.filled for value in kept), 1.0, tuple(kept))
+    shares = tuple(counts[value] / values.filled for value in kept)
+    return Feature(name, "category", shares, 1.0, tuple(kept), rare=tuple(sorted(set(counts) - set(kept))))
 
 
 def aside_notice(aside: dict[str, str]) -> list[str]:

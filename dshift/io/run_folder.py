@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from dshift.errors import InputError
+from dshift.errors import DamagedError, InputError
 from dshift.io.location import Location
 
 FORMAT = 1
@@ -45,15 +45,21 @@ class RunFolder:
             )
         return result
 
+    def _intact_result(self) -> dict[str, Any] | None:
+        try:
+            return self.result()
+        except DamagedError:
+            return None
+
     def result_of(self, fingerprint: str) -> dict[str, Any] | None:
         """The result, if this very work is done."""
-        result = self.result()
+        result = self._intact_result()
         return result if result is not None and result["fingerprint"] == fingerprint else None
 
     def refuse_other_work(self, fingerprint: str, overwrite: bool) -> None:
         if self.location.exists() and not self.location.is_folder():
             raise InputError(f"{self.location} is a file. Give --out a folder.")
-        result = self.result()
+        result = self._intact_result() if overwrite else self.result()
         if result is not None and result["fingerprint"] != fingerprint and not overwrite:
             raise InputError(
                 f"{self.location} holds a finished run of other inputs or settings. "
@@ -74,7 +80,7 @@ class RunFolder:
         return result
 
     def commit(self, result: dict[str, Any]) -> None:
-        replaced = self.result()
+        replaced = self._intact_result()
         self.result_file.write_json(result)
         if replaced is not None and replaced["fingerprint"] != result["fingerprint"]:
             self.model(replaced["fingerprint"]).remove()
@@ -84,7 +90,7 @@ class RunFolder:
         with place.writing() as path:
             with draft.failing_to("read"):
                 draft.fs.get_file(draft.url, str(path))
-            replaced = self.result()
+            replaced = self._intact_result()
             if replaced is not None and replaced["fingerprint"] != result["fingerprint"]:
                 self.result_file.remove()
                 self.model(replaced["fingerprint"]).remove()
@@ -107,5 +113,8 @@ class RunFolder:
         """One attempt's work, or every attempt's; and the folders that this leaves empty."""
         for folder in [self.work(fingerprint)] if fingerprint else self.unfinished():
             folder.remove()
+        if fingerprint is None:
+            for file in (self.result_file, self.location / "weights.parquet", self.location / "zarr.json"):
+                file.remove_drafts()
         for folder in (self.location / "work", self.location / "models", self.location):
             folder.remove_if_empty()

@@ -1,4 +1,4 @@
-"""How a table's columns become the matrix that maps read: imputed from the source, with categories one-hot."""
+"""How a table's columns become the matrix that maps read: imputed with categories one-hot, or else compact."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,15 +14,39 @@ from dshift.errors import InputError, listing
 from dshift.io.cells import identity_of, loosely
 from dshift.io.profile import LARGEST, refuse_huge
 from dshift.io.table import Batch, Table, batch_rows
+from dshift.maps.encoders import Fill, Layout
+from dshift.stored import stored
+
+BLANK, UNSEEN = 0, 1  # codes
 
 
+@stored("feature")
 @dataclass(frozen=True)
 class Feature:
     name: str
-    kind: Literal["number", "category", "embedding", "text"]
+    kind: Literal["number", "category", "code", "embedding", "text"]
     mean: tuple[float, ...]  # one for each encoded column; it fills missing cells
     deviation: float = 1.0  # a category's columns are not scaled: a rare one would swamp the rest
     categories: tuple[str, ...] = ()
+    rare: tuple[str, ...] = ()  # the further values that a code tells apart
+
+    @cached_property
+    def place_of(self) -> dict[str, int]:
+        return {category: i for i, category in enumerate(self.categories)}
+
+    @cached_property
+    def looked_up(self) -> dict[str, int]:
+        """The place of each cell's value that has been met, or -1."""
+        return {}
+
+    def places_of(self, values: Sequence[object]) -> list[int]:
+        known = self.looked_up
+        if len(known) > 100_000:
+            known = {}
+        for value in values:
+            if str(value) not in known:
+                known[str(value)] = self.place_of.get(loosely(str(value)), self.place_of.get(identity_of(value), -1))
+        return [known[str(value)] for value in values]
 
     @property
     def width(self) -> int:
@@ -45,10 +69,27 @@ class Encoded:
     unseen: Counter[str]  # cells of a category that the source's encoding lacks
 
 
+@stored("schema")
 @dataclass(frozen=True)
 class Schema:
     features: tuple[Feature, ...]
     unnamed_widths: tuple[int, ...] = ()  # that a table may have, if the source's columns were known by position
+    compact: bool = False  # blanks stay blank, and a category is one column: 0 if blank, 1 if unseen, and 2 upwards
+
+    def compacted(self) -> "Schema":
+        features = (
+            Feature(f.name, "code", (0.0,), 1.0, f.categories + f.rare) if f.kind == "category" else f
+            for f in self.features
+        )
+        return Schema(tuple(features), self.unnamed_widths, compact=True)
+
+    def layout(self, names: Sequence[str]) -> Layout:
+        """How these columns lie once compacted, and the way back."""
+        own = self.only(names)
+        columns = [f for f in own.features for _ in range(1 if f.kind == "category" else f.width)]
+        code_counts = np.array([len(f.categories + f.rare) + 2 if f.kind == "category" else 0 for f in columns], int)
+        widths = np.array([len(f.categories) for f in columns], int)
+        return Layout(tuple(names), code_counts, Fill(widths, own.mean), own.deviation, own.indicators)
 
     @cached_property
     def by_name(self) -> dict[str, Feature]:
@@ -81,14 +122,20 @@ class Schema:
         return self.width + 256 * sum(feature.kind == "text" for feature in self.features)
 
     def only(self, names: Sequence[str]) -> "Schema":
-        return Schema(tuple(self.by_name[name] for name in dict.fromkeys(names)), self.unnamed_widths)
+        return Schema(tuple(self.by_name[name] for name in dict.fromkeys(names)), self.unnamed_widths, self.compact)
+
+    @cached_property
+    def _taken(self) -> dict[tuple[str, ...], Array | None]:
+        return {}
 
     def take(self, numbers: Array, texts: dict[str, Array], inputs: Sequence[str]) -> Array:
         """What a map with these inputs reads, out of rows encoded by this schema."""
         if inputs[0] in texts:
             return texts[inputs[0]][:, None]
-        places = np.concatenate([self.places[name] for name in inputs])
-        return numbers if np.array_equal(places, np.arange(numbers.shape[1])) else numbers[:, places]
+        if (key := tuple(inputs)) not in self._taken:
+            places = np.concatenate([self.places[name] for name in inputs])
+            self._taken[key] = None if np.array_equal(places, np.arange(self.width)) else places
+        return numbers if self._taken[key] is None else numbers[:, self._taken[key]]
 
     def spellings(self, table: Table) -> list[str]:
         """The table's own name for each feature."""
@@ -117,7 +164,11 @@ class Schema:
         names = [feature.name for feature in self.features for _ in feature.mean]
         for batch in table.batches(*span, batch_rows(self.load), list(direct), list(dict.fromkeys([*rest, *others]))):
             encoded = Encoded(
-                batch, np.empty((len(batch), self.width)) if rest else batch.numbers, {}, Counter(), Counter()
+                batch,
+                np.empty((len(batch), self.width), order="F" if self.compact else "C") if rest else batch.numbers,
+                {},
+                Counter(),
+                Counter(),
             )
             if rest:
                 encoded.numbers[:, places] = batch.numbers
@@ -126,7 +177,8 @@ class Schema:
             if not (np.abs(encoded.numbers) <= LARGEST).all():
                 refuse_huge(encoded.numbers, names, table.name, batch.start)
                 missing = np.isnan(encoded.numbers)
-                np.copyto(encoded.numbers, self.mean, where=missing)
+                if not self.compact:
+                    np.copyto(encoded.numbers, self.mean, where=missing)
                 counts = missing.sum(axis=0)
                 encoded.imputed.update({names[i]: int(counts[i]) for i in np.flatnonzero(counts)})
             yield encoded
@@ -143,13 +195,19 @@ class Schema:
                 row = int(words.argmax())
                 raise unreadable_number(table.name, name, str(column[row].as_py()), into.batch.start + row)
         else:
-            cells = table.notation.cleaned(column).dictionary_encode()
-            known = {category: i for i, category in enumerate(feature.categories)}
-            unseen, missing = feature.width, feature.width + 1
-            values = cells.dictionary.to_pylist()
-            found = [known.get(loosely(str(value)), known.get(identity_of(value), unseen)) for value in values]
-            codes = np.array([*found, missing])[cells.indices.fill_null(-1).to_numpy()]
-            rows = np.vstack([np.eye(feature.width + 1, feature.width), np.full(feature.width, np.nan)])
-            into.numbers[:, places] = rows[codes]
-            if count := int(np.sum(codes == unseen)):
+            cells = column.dictionary_encode()
+            values = table.notation.cleaned(cells.dictionary).to_pylist()
+            found = [
+                BLANK if value is None else place + 2
+                for value, place in zip(values, feature.places_of(values), strict=True)
+            ]
+            codes = np.array([*found, BLANK])[cells.indices.fill_null(-1).to_numpy()]
+            if feature.kind == "code":
+                into.numbers[:, places[0]] = codes
+                if count := int(np.sum(codes == BLANK)):
+                    into.imputed[feature.name] = count
+            else:
+                rows = np.vstack([np.full(feature.width, np.nan), np.eye(feature.width + 1, feature.width, -1)])
+                into.numbers[:, places] = rows[codes]
+            if count := int(np.sum(codes == UNSEEN)):
                 into.unseen[feature.name] = count

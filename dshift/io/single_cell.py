@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dshift.errors import InputError
+from dshift.errors import InputError, StorageError
 from dshift.io.location import Location
 from dshift.io.matrices import Arrays, InMemory, MatrixTable
 from dshift.io.table import Table
@@ -82,6 +82,8 @@ def _root(location: Location) -> Iterator[Any]:
         try:
             file = h5py.File(location.url if location.local else stack.enter_context(location.open()), "r")
         except OSError as error:
+            if error.errno:  # the storage's own failure, which may pass
+                raise StorageError(f"Cannot read {location}: {error}") from error
             raise InputError(f"{location} is not a readable .h5ad file ({error}). Save it again.") from error
         yield stack.enter_context(file)
 

@@ -57,6 +57,7 @@ class Table(ABC):
     partial_overlap = False  # whether it is usual for two such tables to share only some columns
     typed = False  # whether its text is what someone typed in a CSV file, numbers included
     reading: object = None  # the options that it was read with
+    stamp: list[object] | None = None  # of its files when it was opened
     seekable = True  # if not, `rows` is an estimate, and the table must be staged before work is spread
 
     @abstractmethod
@@ -64,6 +65,16 @@ class Table(ABC):
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
         """Rows [start, stop) in batches of exactly `size`, but for the last."""
+
+    @property
+    def locations(self) -> list[Location]:
+        return [self.location] if self.location else []
+
+    def changed(self) -> bool:
+        """Whether it has been written to since it was opened."""
+        if self.location is None or self.stamp is None:
+            return False
+        return not self.location.exists() or self.stamp != self.location.stamp()
 
     def stage(self, folder: Location) -> "Table":
         """A seekable copy, written in the folder unless it is there already."""
@@ -73,7 +84,8 @@ class Table(ABC):
         if self.location:
             return self.content.name + self.content.fingerprint() if self.content else self.location.fingerprint()
         numbers = [name for name, kind in self.types.items() if pa.types.is_floating(kind)]
-        others = [name for name in (*self.types, *self.embeddings) if name not in set(numbers)]
+        floats = set(numbers)
+        others = [name for name in (*self.types, *self.embeddings) if name not in floats]
         digest = hashlib.sha256(repr((self.types, self.embeddings)).encode())
         for batch in self.batches(0, self.rows, batch_rows(self.width(others) + len(numbers)), numbers, others):
             for part in (batch.numbers, *batch.others.values()):

@@ -4,7 +4,7 @@ from typing import Any
 
 from zarr.storage import FsspecStore, LocalStore, WrapperStore
 
-from dshift.errors import StorageError
+from dshift.errors import DamagedError
 from dshift.io.location import Location
 from dshift.io.records import checksum
 
@@ -28,7 +28,7 @@ class StrictStore(WrapperStore[Any]):
             content = b"" if chunk is None else chunk.to_bytes()
             if len(content) <= 4 or checksum(content[:-4]) != content[-4:]:
                 fault = "missing" if chunk is None else "corrupt"
-                raise StorageError(
+                raise DamagedError(
                     f"The chunk {self._name}/{key} is {fault}. Restore it, or ingest again with --overwrite."
                 )
         return chunk

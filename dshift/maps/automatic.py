@@ -1,4 +1,4 @@
-"""The class Φ that `--candidates auto` stands for. docs/accuracy.md gives what each part earns."""
+"""The class Φ that `--candidates auto` stands for under the three named rules."""
 
 from dshift.maps.learned import Scores, SelfTrained, Viewed
 from dshift.maps.plain import Columns

@@ -6,7 +6,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.arrays import Array, log_softmax
+from dshift.stored import stored
 
 Domain = Literal["source", "target"]
 LARGEST_COORDINATE = 1e15  # so that squared distances stay finite in float32
@@ -25,6 +26,7 @@ def apply(chain: Sequence[Step], rows: Array) -> Array:
     return rows
 
 
+@stored("scale")
 @dataclass(frozen=True)
 class Scale:
     centre: Array
@@ -34,6 +36,7 @@ class Scale:
         return (rows - self.centre) / self.spread
 
 
+@stored("linear")
 @dataclass(frozen=True)
 class Linear:
     matrix: Array
@@ -43,6 +46,7 @@ class Linear:
         return rows @ self.matrix + self.offset
 
 
+@stored("bend")
 @dataclass(frozen=True)
 class Bend:
     """A fixed function of each row."""
@@ -59,11 +63,7 @@ class Bend:
         return np.arcsinh(log_softmax(rows))
 
 
-def log_softmax(scores: Array) -> Array:
-    scores = scores - scores.max(axis=1, keepdims=True)
-    return scores - np.log(np.exp(scores).sum(axis=1, keepdims=True))
-
-
+@stored("feature-map")
 @dataclass(frozen=True)
 class FeatureMap:
     inputs: tuple[str, ...]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dshift.arrays import Array
-from dshift.maps.feature_map import Linear, log_softmax
+from dshift.arrays import Array, log_softmax
+from dshift.maps.feature_map import Linear
 
 
 def covariance(rows: Array, weights: Array | None = None) -> Array:
@@ -18,6 +18,15 @@ def covariance(rows: Array, weights: Array | None = None) -> Array:
 def principal_axes(domains: Sequence[Array], size: int) -> Array:
     """The axes along which the domains vary most within themselves, widest first."""
     return np.linalg.eigh(sum(map(covariance, domains), np.zeros(1)))[1][:, ::-1][:, :size].copy()
+
+
+def leading_axes(rows: Array, size: int) -> Array:
+    """Nearly the principal axes, by subspace iteration, which is far quicker for wide rows."""
+    centred = (rows - rows.mean(axis=0)).astype(np.float32)
+    basis = np.random.default_rng(0).standard_normal((rows.shape[1], min(size + 10, rows.shape[1])), np.float32)
+    for _ in range(3):
+        basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
+    return basis @ principal_axes([(centred @ basis).astype(np.float64)], size)
 
 
 def matrix_power(symmetric: Array, power: float) -> Array:
@@ -69,3 +78,13 @@ def logistic(rows: Array, membership: Array, penalty: float, start: Linear | Non
     best = minimize(objective, first.ravel(), jac=True, method="L-BFGS-B", options={"maxiter": steps, "ftol": 1e-6})
     solution = best.x.reshape(first.shape).T
     return Linear(solution[:-1].copy(), solution[-1].copy())
+
+
+def surest(log_shares: Array, share: float) -> tuple[Array, Array]:
+    """That share of the rows guessed to be in each class, and those guesses."""
+    guesses = log_shares.argmax(axis=1)
+    order = np.lexsort((np.partition(log_shares, -2, axis=1)[:, -2], guesses))
+    sizes = np.bincount(guesses, minlength=log_shares.shape[1])
+    place = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    rows = order[place < share * sizes[guesses[order]]]
+    return rows, guesses[rows]

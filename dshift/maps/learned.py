@@ -5,9 +5,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from dshift.arrays import Array
-from dshift.maps.feature_map import Bend, Chain, FeatureMap, Linear, log_softmax
-from dshift.maps.fits import class_moments, discriminant, domain_gap, logistic, within_class
+from dshift.arrays import Array, log_softmax
+from dshift.maps.feature_map import Bend, Chain, FeatureMap, Linear
+from dshift.maps.fits import class_moments, discriminant, domain_gap, logistic, surest, within_class
 from dshift.maps.recipe import Recipe, Sample
 from dshift.maps.views import AXES, View, view_of
 
@@ -147,7 +147,7 @@ class SelfTrained(Scores):
         shares = 20 * (source[0] + 1) / (source[0] + 1).sum() + labeled[0] / each
         pull = 0.1 * len(target) / source[0].sum()  # the source steadies the covariance, not the means
         for step in range(1, rounds + 1):
-            rows, guesses = _surest(log_softmax(scores(target)), step / rounds)
+            rows, guesses = surest(log_softmax(scores(target)), step / rounds)
             guessed = class_moments(target[rows], one_hot[guesses])
             mass, sums, second = (a + b for a, b in zip(guessed, labeled, strict=True))
             within = within_class(
@@ -162,13 +162,3 @@ class SelfTrained(Scores):
 def _typical_lead(scores: Array) -> float:
     """Of a row's best class over its others."""
     return float(np.median(scores.max(axis=1) - scores.mean(axis=1))) + 1e-9
-
-
-def _surest(log_shares: Array, share: float) -> tuple[Array, Array]:
-    """That share of the rows guessed to be in each class, and those guesses."""
-    guesses = log_shares.argmax(axis=1)
-    order = np.lexsort((np.partition(log_shares, -2, axis=1)[:, -2], guesses))
-    sizes = np.bincount(guesses, minlength=log_shares.shape[1])
-    place = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    rows = order[place < share * sizes[guesses[order]]]
-    return rows, guesses[rows]

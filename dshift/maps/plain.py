@@ -20,10 +20,11 @@ def _scaling(sample: Sample, standardise: bool) -> Scale:
 @dataclass(frozen=True)
 class Columns(Recipe):
     standardise: bool = True
+    named: bool = True  # false where the columns only feed something else
 
     @property
     def columns(self) -> list[str] | None:
-        return list(self.inputs)
+        return list(self.inputs) if self.named else None
 
     def dimensions(self, width: int, classes: int) -> int:
         return width

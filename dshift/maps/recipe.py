@@ -26,6 +26,7 @@ class Sample:
     deviation: Array
     indicators: Array  # which columns encode a category
     weights: Array | None = None
+    hashes: Array | None = None  # of the source's whole rows, if many are repeats
     memo: dict[Any, Any] = field(default_factory=dict)  # work that candidates on the same columns share
 
     @property

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dshift.errors import InputError, listing
 from dshift.maps.plain import Columns, Embedding, Projection
 from dshift.maps.recipe import Recipe
-from dshift.maps.user import UserMap, UserTransformer, needs_fitting, resolve
+from dshift.maps.user import UserMap, UserTransformer, method_of, needs_fitting, resolve
 
 MOST_CANDIDATES = 20_000
 RANDOM_PROJECTIONS = 32
@@ -48,9 +48,14 @@ class Spec:
             if isinstance(found, list | tuple)
             else {self.argument: found}
         )
-        if not maps or not all(callable(item) or hasattr(item, "transform") for item in maps.values()):
-            raise InputError(f"{self} must be a callable, a scikit-learn transformer, or a list of them.")
+        if not maps or not all(callable(item) or method_of(item) for item in maps.values()):
+            raise InputError(f"{self} must be a callable, a scikit-learn transformer or classifier, or a list of them.")
         return maps
+
+    def classifiers(self) -> list[str]:
+        """The import paths of the user's classifiers that have yet to be fitted."""
+        maps = self.user_maps().items()
+        return [path for path, item in maps if method_of(item) not in (None, "transform") and needs_fitting(item)]
 
 
 def text_column(user_map: object) -> str | None:

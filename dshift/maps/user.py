@@ -5,16 +5,17 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.errors import InputError
+from dshift.errors import InputError, UserCodeError
 from dshift.maps.feature_map import FeatureMap
 from dshift.maps.recipe import Recipe, Sample
+from dshift.stored import stored
 
 CHECKED_ROWS = 8
 _importing = threading.Lock()
@@ -31,10 +32,15 @@ def resolve(path: str) -> Any:
             found = getattr(importlib.import_module(module), attribute)
             return found[int(position)] if position else found
         except Exception as error:
-            raise InputError(
+            raise UserCodeError(
                 f"Cannot load python:{path} ({type(error).__name__}: {error}). Write python:module:attribute, with "
                 "the module in the working folder or on PYTHONPATH, here and on every worker."
             ) from error
+
+
+def method_of(function: Any) -> str | None:
+    """The method whose output is the map: a transformer's own, or a classifier's scores."""
+    return next((name for name in ("transform", "predict_proba", "decision_function") if hasattr(function, name)), None)
 
 
 def needs_fitting(function: Any) -> bool:
@@ -50,17 +56,20 @@ def needs_fitting(function: Any) -> bool:
     return False
 
 
-def _refit(transformer: Any, rows: Array, labels: Array, seed: int) -> Any:
+def _refit(transformer: Any, rows: Array, labels: Array, weights: Array | None, seed: int) -> Any:
     from sklearn.base import clone
+    from sklearn.utils.validation import has_fit_parameter
 
     fresh = clone(transformer, safe=False)
     settings = fresh.get_params() if hasattr(fresh, "get_params") else {}
     if unseeded := [name for name, value in settings.items() if name.endswith("random_state") and value is None]:
         fresh.set_params(**dict.fromkeys(unseeded, seed))
-    fresh.fit(rows, labels)
+    weighable = weights is not None and has_fit_parameter(fresh, "sample_weight")
+    fresh.fit(rows, labels, **({"sample_weight": weights} if weighable else {}))
     return fresh
 
 
+@stored("call")
 @dataclass(frozen=True)
 class Call:
     path: str
@@ -68,6 +77,20 @@ class Call:
     training: tuple[Array, Array] | None  # a transformer is refitted on these, since nothing is pickled
     probe: Array
     expected: Array | None
+    weights: Array | None = None  # of the training rows
+
+    @classmethod
+    def checked(cls, path: str, seed: int, rows: Array, labels: Array | None, weights: Array | None = None) -> "Call":
+        """With its output on the first rows recorded. Given labels, it is fitted on all the rows."""
+        first = cls(path, seed, None if labels is None else (rows, labels), rows[:CHECKED_ROWS], None, weights)
+        return replace(first, expected=first(first.probe))
+
+    def class_scores(self, rows: Array) -> Array:
+        """Of a classifier, as logs of shape (rows, classes)."""
+        output = self(rows)
+        if self._function.__name__ == "predict_proba":
+            return np.log(output + 1e-6)
+        return np.hstack([-output / 2, output / 2]) if output.shape[1] == 1 else output
 
     def __call__(self, rows: Array) -> Array:
         return self._run(self._function, rows)
@@ -77,8 +100,8 @@ class Call:
         function = resolve(self.path)
         if self.training is not None:
             rows, labels = self.training
-            function = self._guarded(_refit, function, _as_given(rows), labels, self.seed)
-        function = getattr(function, "transform", function)
+            function = self._guarded(_refit, function, _as_given(rows), labels, self.weights, self.seed)
+        function = getattr(function, method) if (method := method_of(function)) else function
         if self.expected is not None:
             output, slack = self._run(function, self.probe), 1e-4 * np.abs(self.expected).max()
             if output.shape != self.expected.shape or not np.allclose(output, self.expected, rtol=1e-4, atol=slack):
@@ -109,7 +132,7 @@ class Call:
 
 def _as_given(rows: Array) -> Any:
     """A list of strings for a text column; else a copy, as users' code may write to it."""
-    return rows[:, 0].tolist() if rows.dtype == object else rows.copy()
+    return rows[:, 0].tolist() if rows.dtype == object else rows.astype(np.float64)
 
 
 def _as_matrix(output: Any) -> Array:
@@ -127,10 +150,8 @@ class UserMap(Recipe):
 
     def fit(self, sample: Sample, rows: Array | None = None) -> FeatureMap:
         seen = slice(None) if rows is None else rows
-        training = (sample.source[seen], sample.labels[seen]) if self.supervised else None
-        probe = sample.source[:CHECKED_ROWS]
-        expected = Call(self.path, self.seed, training, probe, None)(probe)
-        chain = (Call(self.path, self.seed, training, probe, expected),)
+        call = Call.checked(self.path, self.seed, sample.source[seen], sample.labels[seen] if self.supervised else None)
+        chain = (call,)
         return FeatureMap(self.inputs, chain, chain)
 
 

@@ -10,6 +10,7 @@ from dshift.neighbors.cells import Cells, faiss_installed
 from dshift.neighbors.graph import Graph
 from dshift.neighbors.index import TREE_DIMENSIONS, Index, Points, WholeIndex
 from dshift.neighbors.keys import rows_of
+from dshift.stored import stored
 
 ENGINES = ("auto", "exact", "pynndescent", "faiss")
 AUDIT_ROWS = 1000
@@ -26,6 +27,7 @@ def choose_engine(rows: int, dimensions: int, queries: int) -> str:
     return "pynndescent" if dimensions >= 64 and rows >= 500_000 and queries >= 150_000 else "exact"
 
 
+@stored("approximation")
 @dataclass(frozen=True)
 class Approximation:
     """All that fixes an approximate engine's answers."""
@@ -37,6 +39,7 @@ class Approximation:
         return WholeIndex(points, classes, functools.partial(self.structure.engine, effort=self.effort))
 
 
+@stored("audit")
 @dataclass(frozen=True)
 class Audit:
     engine: str  # "exact" if the one tried fell short

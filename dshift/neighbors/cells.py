@@ -10,6 +10,7 @@ from dshift.arrays import Array, spans
 from dshift.errors import InputError
 from dshift.neighbors.blas import BlockedSearch
 from dshift.neighbors.keys import ID_BITS, rows_of
+from dshift.stored import stored
 
 
 def faiss_installed() -> bool:
@@ -29,6 +30,7 @@ def _faiss() -> Any:
     return faiss
 
 
+@stored("inverted-file")
 @dataclass(frozen=True)
 class Cells:
     centres: Array

@@ -12,13 +12,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array
+from dshift.kernels import kernel
 from dshift.neighbors.index import exact_engine
-from dshift.neighbors.keys import ID_MASK, keep_smallest, kernel, rows_of, score_rows
+from dshift.neighbors.keys import ID_MASK, keep_smallest, rows_of, score_rows
+from dshift.stored import stored
 
 DEGREE = 24
 _building = threading.Lock()  # numba's default threading layer aborts on concurrent builds
 
 
+@stored("graph")
 @dataclass(frozen=True)
 class Graph:
     starts: Array  # row i's edges are edges[starts[i]:starts[i + 1]]

@@ -8,9 +8,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from dshift.arrays import Array, spans, take_rows
+from dshift.kernels import at, kernel
 from dshift.neighbors.blas import BlockedSearch
 from dshift.neighbors.kdtree import KDTree, spatial_order
-from dshift.neighbors.keys import ID_MASK, at, distances_of, kernel, rows_of
+from dshift.neighbors.keys import ID_MASK, distances_of, rows_of
+from dshift.stored import stored
 
 TREE_DIMENSIONS = 16  # past this, a scan beats the tree unless the rows are clustered
 QUERY_BLOCK = 512
@@ -30,6 +32,7 @@ def bytes_per_row(width: int) -> int:
     return 12 * width + 48
 
 
+@stored("points")
 @dataclass(frozen=True)
 class Points:
     """Source rows in a feature space."""

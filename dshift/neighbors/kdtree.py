@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.neighbors.keys import NO_BOUND, Scalar, at, inlined, keep_smallest, kernel, make_key, squared_of
+from dshift.kernels import Scalar, at, inlined, kernel
+from dshift.neighbors.keys import NO_BOUND, keep_smallest, make_key, squared_of
 from dshift.neighbors.simd import LANES, distances_within, lowest_lane
 
 START, STOP, CHILD = range(3)  # a node's rows, and its first child (the second follows it) or one of:

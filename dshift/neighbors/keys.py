@@ -5,19 +5,10 @@ the order (Definition 12). Every engine sums squares in float32, in column order
 multiply-add, so that all of them see the very same ties.
 """
 
-from typing import Any
-
-import numba
 import numpy as np
 
 from dshift.arrays import Array
-
-# Numba compiles these for whatever integer and float types they meet.
-Scalar = Any
-
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
-inlined = numba.njit(inline="always", error_model="numpy")  # a call would count references to its arrays
-at = np.uint64  # an unsigned index spares numba its check for negative ones
+from dshift.kernels import Scalar, at, kernel
 
 NO_BOUND = np.float32(np.inf)
 ID_BITS = np.uint64(32)

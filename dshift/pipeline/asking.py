@@ -19,7 +19,7 @@ from dshift.selection.asking import most_worth_labelling
 def rows_to_ask(result: dict[str, Any], folder: Location, count: int) -> Array:
     if "target" not in result["inputs"]:
         raise InputError("This run was given no unlabelled rows to ask about. Run select again with --target.")
-    pool = records.load(folder / model_file.POOL, model_file.KINDS)
+    pool = records.load(folder / model_file.POOL)
     check_count("rows", count)
     if count > len(pool.positions) < result["rows"]["target"]:
         raise InputError(

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from dshift.errors import InputError, StorageError
+from dshift.errors import ChangedError, DamagedError, InputError
 from dshift.io import dataset
 from dshift.io.location import Location
 from dshift.io.run_folder import FINGERPRINT, RunFolder
 from dshift.io.table import Table
-from dshift.pipeline.execution.attempt import do_once
+from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.reading.copying import copy_table
@@ -47,14 +47,16 @@ def ingest(
             for i, (name, other) in enumerate(embeddings.items())
         }
         try:
-            copy_table(executor, rows, out, label, arrays, generation, folder)
-        except InputError:
+            manifest = copy_table(executor, rows, out, label, arrays, generation, folder)
+            refuse_changed(inputs)
+            dataset.commit(out, manifest)
+        except (InputError, ChangedError):
             if present == dataset.read_manifest(out):  # else another copy of this job has committed these chunks
                 (out / generation).remove()
             raise
         return generation
 
-    inputs = [source.location for source in (table, *embeddings.values())]
+    inputs = [table, *embeddings.values()]
     do_once(work, finished, RunFolder(out), generation, inputs, options, table.rows * len(table.types))
     if replaced:
         (out / replaced).remove()
@@ -74,6 +76,6 @@ def _damaged(out: Location) -> bool:
         numbers = [name for name in table.types if table.holds_numbers(name)]
         for _ in table.batches(0, table.rows, 2**14, numbers, [*set(table.types) - set(numbers), *table.embeddings]):
             pass
-    except StorageError:
+    except DamagedError:
         return True
     return False

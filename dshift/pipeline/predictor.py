@@ -1,25 +1,46 @@
-"""A saved model with its indexes built, ready to label batches of rows."""
+"""A saved model made ready to label batches of rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
-from dshift.io import model_file, records
+import numpy as np
+
+from dshift.adapting.classifier import UNKNOWN, coordinates_of, some_rows
+from dshift.arrays import Array, spans
+from dshift.io import records
 from dshift.io.location import Location
-from dshift.io.model_file import SavedModel
+from dshift.io.model_file import LearnedModel, SavedModel
 from dshift.io.schema import Encoded
+from dshift.io.side_columns import domain_column, domain_key, domains_of
+from dshift.io.table import Table
+from dshift.maps.feature_map import Domain
+from dshift.maps.scored import RowsFor
 from dshift.neighbors.index import Index, Points
 from dshift.neighbors.sharded import build_index
 from dshift.pipeline.memory import index_memory, streaming_memory
 from dshift.selection.classifier import Classifier, Prediction
 
+SCORE_CELLS = 2**20  # rows times classes at once
+
 
 def reader_of(folder: Location) -> Callable[[str], Any]:
-    return lambda name: records.load(folder / name, model_file.KINDS)
+    return lambda name: records.load(folder / name)
 
 
-class Predictor:
+def predictor_of(
+    model: SavedModel | LearnedModel, read: Callable[[str], Any], memory_limit: Callable[[], int]
+) -> "VotingPredictor | LearnedPredictor":
+    """`read` gives the content of one of the model's files."""
+    return LearnedPredictor(model) if isinstance(model, LearnedModel) else VotingPredictor(model, read, memory_limit())
+
+
+def _rows_for(model: SavedModel | LearnedModel, encoded: Encoded) -> RowsFor:
+    return partial(model.schema.take, encoded.numbers, encoded.texts)
+
+
+class VotingPredictor:
     def __init__(self, model: SavedModel, read: Callable[[str], Any], memory_limit: int) -> None:
-        """`read` gives the content of one of the model's files."""
         self.model, classes = model, len(model.classes)
         room = index_memory(memory_limit, streaming_memory(model.schema)) // len(model.members)
 
@@ -31,5 +52,56 @@ class Predictor:
         indexes = [index(map(read, files), engine) for files, engine in zip(model.rows, model.engines, strict=True)]
         self._classifier = Classifier(model.members, indexes)
 
-    def predict(self, encoded: Encoded) -> Prediction:
-        return self._classifier.predict(lambda inputs: self.model.schema.take(encoded.numbers, encoded.texts, inputs))
+    def other_columns(self, table: Table) -> list[str]:
+        return []
+
+    def strangers(self, table: Table, encoded: Encoded) -> int:
+        return 0
+
+    def predictions(self, table: Table, encoded: Encoded) -> Iterator[Prediction]:
+        """Of the batch's rows in turn, in pieces that fit in memory however many classes there are."""
+        rows_for = _rows_for(self.model, encoded)
+        for low, high in spans(len(encoded.batch), max(256, SCORE_CELLS // len(self.model.classes))):
+            yield self._classifier.predict(some_rows(rows_for, slice(low, high)))
+
+    def transform(self, table: Table, encoded: Encoded, side: Domain) -> Array:
+        fitted = self.model.members[0].map
+        return fitted.embed(_rows_for(self.model, encoded)(fitted.inputs), side)
+
+
+class LearnedPredictor:
+    def __init__(self, model: LearnedModel) -> None:
+        self.model, self._classifier = model, model.classifier
+        corrected = any(side.corrections for side in self._classifier.sides)
+        self._step = max(
+            256, SCORE_CELLS // max(len(model.classes), len(self._classifier.sides), 256 if corrected else 32)
+        )
+
+    def other_columns(self, table: Table) -> list[str]:
+        """That must be read beside the features."""
+        column = domain_column(table, self.model.domain) if self._classifier.sides else None
+        return [column] if column else []
+
+    def _keys(self, table: Table, encoded: Encoded) -> Array | None:
+        for column in self.other_columns(table):
+            return domains_of(table, encoded.batch, column)[0]
+        if len(self._classifier.sides) > 1 and domain_key(table.name) in self._classifier.domains.keys:
+            return np.full(len(encoded.batch), domain_key(table.name))  # one of a repeated --target
+        return None
+
+    def strangers(self, table: Table, encoded: Encoded) -> int:
+        """How many rows are of a domain that the model has no side for."""
+        keys = self._keys(table, encoded)
+        return 0 if keys is None else int(np.sum(self._classifier.domains.places(encoded.numbers, keys) == UNKNOWN))
+
+    def predictions(self, table: Table, encoded: Encoded) -> Iterator[Prediction]:
+        rows_for, keys = _rows_for(self.model, encoded), self._keys(table, encoded)
+        for low, high in spans(len(encoded.batch), self._step):
+            yield self._classifier.predict(
+                some_rows(rows_for, slice(low, high)), None if keys is None else keys[low:high]
+            )
+
+    def transform(self, table: Table, encoded: Encoded, side: Domain) -> Array:
+        if side == "source":
+            return self._classifier.embed(_rows_for(self.model, encoded), side)
+        return np.vstack([coordinates_of(found.shares) for found in self.predictions(table, encoded)])

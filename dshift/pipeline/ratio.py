@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dshift.adapting.classifier import AdaptingClassifier
 from dshift.arrays import Array, scramble
 from dshift.errors import InputError, listing
 from dshift.io import outputs, records
@@ -17,7 +18,6 @@ from dshift.io.location import Location
 from dshift.io.schema import Schema
 from dshift.io.table import BATCH_ROWS, Batch, Table
 from dshift.maps.feature_map import Domain, FeatureMap
-from dshift.pipeline.execution import checkpoints
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.memory import sample_rows
 from dshift.pipeline.reading import survey
@@ -40,7 +40,7 @@ class Space:
 
     schema: Schema
     discrete: Sequence[str] = ()
-    map: FeatureMap | None = None
+    map: FeatureMap | AdaptingClassifier | None = None
 
     def cells(self, table: Table, batch: Batch) -> Array:
         from pandas.util import hash_array
@@ -62,6 +62,8 @@ class Space:
         return [table.require(name, "given to --discrete") for name in self.discrete]
 
     def points(self, numbers: Array, texts: dict[str, Array], domain: Domain) -> Array:
+        if isinstance(self.map, AdaptingClassifier):
+            return self.map.embed(partial(self.schema.take, numbers, texts), domain)
         return self.map.embed(self.schema.take(numbers, texts, self.map.inputs), domain) if self.map else numbers
 
 
@@ -138,7 +140,7 @@ def _by_classifier(
 
 
 def _fit(space: Space, seed: int, work: Location) -> Estimate:
-    blocks = checkpoints.load(work / "sample.npz")
+    blocks = records.load(work / "sample.npz")
     source, target = blocks["source"], blocks["target"]
     points = space.points(source.numbers, source.texts, "source"), space.points(target.numbers, target.texts, "target")
     model, estimate = fit_ratio(*points, halves(source.positions, seed), target.ranks % 2, seed)
@@ -149,7 +151,7 @@ def _fit(space: Space, seed: int, work: Location) -> Estimate:
 def _weigh_part(
     source: Rows, space: Space, estimate: Estimate, work: Location, span: tuple[int, int], out: Location
 ) -> Tally:
-    ratio: CellCounts | RatioModel = checkpoints.load(work / "ratio.npz")
+    ratio: CellCounts | RatioModel = records.load(work / "ratio.npz")
     table, tallies = source.table, []
     others = [*space.spellings(table), *([source.label] if source.label else [])]
     cell_count, classes = len(estimate.source_cells), len(source.classes) if source.classes else 1

@@ -8,11 +8,11 @@ from dshift.errors import InputError
 from dshift.io import outputs, run_folder
 from dshift.io.classes import Classes
 from dshift.io.location import Location
-from dshift.io.model_file import SavedModel
+from dshift.io.model_file import LearnedModel, SavedModel
 from dshift.io.run_folder import RunFolder
 from dshift.io.schema import Schema
 from dshift.io.table import Table
-from dshift.pipeline.execution.attempt import do_once
+from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.ratio import WEIGHTS, Space, weigh_source
@@ -30,7 +30,7 @@ def reweight(
     target: Table,
     settings: Settings,
     discrete: Sequence[str],
-    under: tuple[str, SavedModel] | None,
+    under: tuple[str, SavedModel | LearnedModel] | None,
     run: RunFolder,
     options: ClusterOptions,
     overwrite: bool,
@@ -42,8 +42,7 @@ def reweight(
     survey.refuse_empty(target, NO_TARGET)
     wanted, space = wanted_columns(source, [target], settings), None
     if discrete or under:
-        fitted = under[1].members[0].map if under else None
-        space = Space(under[1].schema.only(fitted.inputs) if under and fitted else Schema(()), discrete, fitted)
+        space = _space_of(under[1]) if under else Space(Schema(()), discrete)
         if wanted.label in space.spellings(source):
             raise InputError(
                 f"--discrete {wanted.label!r} is the label, which is never read from the target. Name other columns."
@@ -51,7 +50,7 @@ def reweight(
         space.spellings(target)
         wanted = replace(wanted, columns=[], categorical=[])
     marks = [(table.fingerprint(), table.reading) for table in (source, target)]
-    fingerprint = fingerprint_of("reweight", marks, settings, list(discrete), under and under[0])
+    fingerprint = fingerprint_of("reweight", marks, settings.marks(), list(discrete), under and under[0])
     run.refuse_other_work(fingerprint, overwrite)
 
     def finished() -> dict[str, Any] | None:
@@ -64,12 +63,19 @@ def reweight(
         found |= _weigh(executor, *tables, wanted, space, settings, folder)
         found["settings"] = {"discrete": list(discrete), "seed": settings.seed}
         found |= {"versions": versions(), "timings": executor.timings}
+        refuse_changed([source, target])
         run.refuse_other_work(fingerprint, overwrite)  # another job may have finished here meanwhile
         run.commit_with(found, folder / WEIGHTS, run.location / WEIGHTS)
         return found
 
     cells = (source.rows + target.rows) * max(len(wanted.columns), 2)
-    return do_once(work, finished, run, fingerprint, [source.location, target.location], options, cells)
+    return do_once(work, finished, run, fingerprint, [source, target], options, cells)
+
+
+def _space_of(model: SavedModel | LearnedModel) -> Space:
+    if isinstance(model, LearnedModel):
+        return Space(model.schema, map=model.classifier)
+    return Space(model.schema.only(model.members[0].map.inputs), map=model.members[0].map)
 
 
 def _weigh(

@@ -9,12 +9,15 @@ import numpy as np
 from dshift.arrays import Array, spans, take_rows
 from dshift.io.classes import UNLABELED, Classes
 from dshift.io.schema import Encoded, Schema
+from dshift.io.side_columns import weights_of
 from dshift.io.table import Batch, Table, batch_rows
 from dshift.selection.order import ranks_of
+from dshift.stored import stored
 
-LEAST_WEIGHT = 1e-6  # so that every vote has some weight
+LEAST_RATIO, NO_WEIGHT = 1e-6, np.float32(1e-30)  # so that every vote has some weight
 
 
+@stored("block")
 @dataclass(frozen=True)
 class Block:
     ranks: Array
@@ -23,25 +26,31 @@ class Block:
     texts: dict[str, Array]
     labels: Array
     weights: Array | None
+    domains: Array | None = None  # keys
+    times: Array | None = None
 
     def __len__(self) -> int:
         return len(self.ranks)
 
     def take(self, rows: Array | slice) -> "Block":
         texts = {name: text[rows] for name, text in self.texts.items()}
-        weights = None if self.weights is None else self.weights[rows]
-        return Block(self.ranks[rows], self.positions[rows], self.numbers[rows], texts, self.labels[rows], weights)
+        arrays = {name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        return dataclasses.replace(self, texts=texts, **arrays)
 
     @staticmethod
     def in_order(blocks: Iterable["Block"]) -> "Block":
-        blocks = list(blocks)
+        joined = Block.joined(list(blocks))
+        return joined.take(np.argsort(joined.ranks))
+
+    @staticmethod
+    def joined(blocks: Sequence["Block"]) -> "Block":
         joined = {
             field.name: np.concatenate([getattr(block, field.name) for block in blocks])
             for field in dataclasses.fields(Block)
             if isinstance(getattr(blocks[0], field.name), np.ndarray)
         }
         texts = {name: np.concatenate([block.texts[name] for block in blocks]) for name in blocks[0].texts}
-        return dataclasses.replace(blocks[0], texts=texts, **joined).take(np.argsort(joined["ranks"]))
+        return dataclasses.replace(blocks[0], texts=texts, **joined)
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,10 @@ class Rows:
     seed: int
     label: str | None = None
     classes: Classes | None = None
-    weights: Table | None = None
+    weights: Table | None = None  # the ratios p_target / p_source
+    weight: str | None = None  # the user's column, by which those are multiplied
+    domain: str | None = None
+    time: str | None = None
 
     @classmethod
     def unlabeled(cls, table: Table, width: int, seed: int) -> "Rows":
@@ -91,7 +103,9 @@ class Rows:
         parts = parts or self.parts
         span, first = (parts[0].start, parts[-1].stop), parts[0].first
         weights = self.weights.batches(*span, batch_rows(schema.load), ["weight"], []) if self.weights else None
-        for encoded in schema.read(self.table, span, [self.label] if self.label else []):
+        for encoded in schema.read(
+            self.table, span, list(filter(None, (self.label, self.weight, self.domain, self.time)))
+        ):
             labels = self.labels_of(encoded.batch)
             usable = np.flatnonzero(labels != UNLABELED)
             ranks = ranks_of(first, first + len(usable), self.count, self.seed)
@@ -99,7 +113,10 @@ class Rows:
             wanted = (low <= ranks) & (ranks < high)
             kept = usable[wanted]
             texts = {name: text[kept] for name, text in encoded.texts.items()}
-            own = np.maximum(next(weights).numbers[kept, 0], LEAST_WEIGHT).astype(np.float32) if weights else None
+            own = np.maximum(next(weights).numbers[kept, 0], LEAST_RATIO).astype(np.float32) if weights else None
+            if self.weight:
+                given = weights_of(self.table, encoded.batch, self.weight, kept).astype(np.float32)
+                own = np.maximum(given if own is None else given * own, NO_WEIGHT)
             numbers = take_rows(encoded.numbers, kept)
             yield Block(ranks[wanted], encoded.batch.start + kept, numbers, texts, labels[kept], own), encoded
 
@@ -107,7 +124,7 @@ class Rows:
         """Every row in the seeded order, by column, with no second copy made on the way. Text is left out."""
         numbers = np.empty((self.count, schema.width), order="F")
         positions, labels = np.empty(self.count, np.int64), np.empty(self.count, np.int32)
-        weights = np.empty(self.count, np.float32) if self.weights else None
+        weights = np.empty(self.count, np.float32) if self.weights or self.weight else None
         for block in self.scan(schema, 0, self.count):
             numbers[block.ranks], positions[block.ranks] = block.numbers, block.positions
             labels[block.ranks] = block.labels

@@ -5,19 +5,35 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
+from dshift.errors import StorageError
 from dshift.io import model_file, run_folder
+from dshift.io.joined import StackedTable
 from dshift.io.location import Location
+from dshift.io.parquet import ParquetTable
 from dshift.io.run_folder import RunFolder
 from dshift.io.table import Table
-from dshift.pipeline.execution.attempt import do_once
+from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.learning.planning import plan_learning
+from dshift.pipeline.learning.stages import learn
+from dshift.pipeline.ratio import WEIGHTS, Space, weigh_source
 from dshift.pipeline.reading.columns import user_code_marks
 from dshift.pipeline.reading.staging import staged
 from dshift.pipeline.search import result
-from dshift.pipeline.search.request import Request, plan_ahead
+from dshift.pipeline.search.intake import take_in
+from dshift.pipeline.search.plan import Plan
+from dshift.pipeline.search.request import Request, look_ahead
 from dshift.pipeline.search.stages import search
 from dshift.pipeline.settings import fingerprint_of, versions
+
+
+def plan_ahead(request: Request, options: ClusterOptions) -> tuple[Plan, int]:
+    """The plan from the source's first rows, and the width of what will be read."""
+    features, rows = look_ahead(request), request.source.rows
+    if request.settings.learned:
+        return plan_learning(request, features, rows, 2, options.memory())[1], features.schema.compacted().load
+    return request.plan(features, rows, 2, options.memory())[1], features.schema.load
 
 
 def select(
@@ -30,7 +46,7 @@ def select(
     plan, load = plan_ahead(request, options)
     inputs = {role: _record_of(table) for role, table in request.tables.items()}
     marks = {role: (given["fingerprint"], given["reading"]) for role, given in inputs.items()}
-    fingerprint = fingerprint_of("select", marks, request.settings, user_code_marks(request.settings))
+    fingerprint = fingerprint_of("select", marks, request.settings.marks(), user_code_marks(request.settings))
     run.refuse_other_work(fingerprint, overwrite)
 
     def finished() -> dict[str, Any] | None:
@@ -40,20 +56,42 @@ def select(
     def work(executor: Executor, folder: Location) -> dict[str, Any]:
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         tables = {role: staged(executor, table, folder / role) for role, table in request.tables.items()}
-        searched = search(executor, replace(request, tables=tables), load, folder, run.model(fingerprint))
+        searched = _search(executor, replace(request, tables=tables), load, folder, run.model(fingerprint))
         found = {"format": run_folder.FORMAT, "kind": "select", "fingerprint": fingerprint}
         found |= {"rule": request.settings.rule, **searched, "inputs": inputs, "settings": asdict(request.settings)}
         found = result.strict(found | {"versions": versions(), "started": started, "timings": executor.timings})
+        refuse_changed(list(request.tables.values()))
         run.refuse_other_work(fingerprint, overwrite)  # another job may have finished here meanwhile
         run.commit(found)
         return found
 
     tables = request.tables.values()
     cells = sum(table.rows for table in tables) * max(load, 4) + plan.sample_rows * len(plan.candidates)
-    found = do_once(work, finished, run, fingerprint, [table.location for table in tables], options, cells)
+    found = do_once(work, finished, run, fingerprint, list(tables), options, cells)
     if report and not (run.report_file.exists() and fingerprint.encode() in run.report_file.read()):
-        run.report_file.write(report(found))
+        page = report(found)
+        run.report_file.remove_drafts()
+        try:
+            run.report_file.write(page)
+        except StorageError:  # a copy of this job may have cleared this draft away too
+            run.report_file.write(page)
     return found
+
+
+def _search(executor: Executor, request: Request, load: int, work: Location, model: Location) -> dict[str, Any]:
+    """Saves the model in the folder `model`, and returns all that `result.json` says of the data."""
+    intake, weighting = take_in(executor, request, load, work), None
+    notices = list(intake.notices)
+    if request.settings.reweight:
+        source, folder = intake.tables["source"], work / "weights"
+        weighting = weigh_source(executor, source, intake.tables["target"].table, Space(intake.features.schema), folder)
+        intake = replace(
+            intake, tables=intake.tables | {"source": replace(source, weights=ParquetTable(folder / WEIGHTS))}
+        )
+        notices += weighting.pop("warnings")
+    found = (learn if request.settings.learned else search)(executor, request, intake, work, model)
+    rows = {role: rows.count for role, rows in intake.tables.items()}
+    return found | {"warnings": found["warnings"] + notices, "rows": rows, "weighting": weighting}
 
 
 def _record_of(table: Table) -> dict[str, Any]:
@@ -62,4 +100,5 @@ def _record_of(table: Table) -> dict[str, Any]:
         "fingerprint": table.fingerprint(),
         "reading": table.reading and vars(table.reading),
         "url": str(table.location) if table.location else None,
+        **({"parts": [_record_of(part) for part in table.parts]} if isinstance(table, StackedTable) else {}),
     }

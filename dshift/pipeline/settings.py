@@ -11,6 +11,7 @@ from typing import Any
 from dshift.errors import InputError, as_names, listing
 from dshift.maps.specs import Spec
 from dshift.neighbors.audit import ENGINES
+from dshift.options import LISTS, Options
 from dshift.selection.paper import RULES
 
 MOST_NEIGHBORS = 10_000
@@ -22,23 +23,21 @@ def check_count(option: str, value: Any, least: int = 1, most: int = 2**32 - 1) 
 
 
 @dataclass(frozen=True)
-class Settings:
+class Settings(Options):
     label: str | None
-    candidates: tuple[str, ...] = ("auto",)
-    rule: str = "auto"
-    k: int | None = None
-    engine: str = "auto"
-    ignore: tuple[str, ...] = ()
-    categorical: tuple[str, ...] = ()
-    scale: str = "standard"
-    committee: int | None = None
-    exhaustive: bool = False
-    reweight: bool = False
-    seed: int = 0
 
     def __post_init__(self) -> None:
-        for name in ("candidates", "ignore", "categorical"):
+        for name in LISTS:
             object.__setattr__(self, name, as_names(getattr(self, name)))
+        for name in ("domain", "time", "weight"):
+            if not isinstance(getattr(self, name), str | None):
+                raise InputError(
+                    f"--{name} must be the name of one column, not a {type(getattr(self, name)).__name__}."
+                )
+        if self.budget is not None:
+            if not (isinstance(self.budget, numbers.Real) and 0 < self.budget < 1e9):
+                raise InputError(f"--budget must be a number of CPU minutes above zero, not {self.budget!r}.")
+            object.__setattr__(self, "budget", float(self.budget))
         for name, choices in (("rule", ("auto", *RULES)), ("engine", ENGINES), ("scale", ("standard", "none"))):
             if getattr(self, name) not in choices:
                 raise InputError(f"--{name} must be one of {listing(choices)}, not {getattr(self, name)!r}.")
@@ -60,6 +59,16 @@ class Settings:
     def automatic(self) -> bool:
         return "auto" in self.candidates
 
+    @property
+    def learned(self) -> bool:
+        """Whether the maps are class scores that are validated on stand-ins, and not spaces that are raced."""
+        return self.rule == "auto" and (self.automatic or any(spec.classifiers() for spec in self.specs))
+
+    def marks(self) -> dict[str, Any]:
+        """For a fingerprint. An option that 0.1 lacked counts only if it is used, so that its runs stay finished."""
+        later = ("domain", "time", "weight", "budget")
+        return {name: value for name, value in vars(self).items() if name not in later or value is not None}
+
 
 def versions() -> dict[str, str]:
     packages = ("dshift", "numpy", "numba", "scipy", "pyarrow", "zarr", "distributed")
@@ -67,6 +76,6 @@ def versions() -> dict[str, str]:
 
 
 def fingerprint_of(*parts: Any) -> str:
-    """Work done by another release is never reused."""
-    described = json.dumps([importlib.metadata.version("dshift"), *parts], default=vars, sort_keys=True)
+    """The same in every release, so that a finished job stays finished. Its first part was once the version."""
+    described = json.dumps(["0.1.0", *parts], default=vars, sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()[:20]

@@ -8,10 +8,12 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.maps.fits import principal_axes
 from dshift.maps.recipe import usable_spread
+from dshift.stored import stored
 
 AXES = 20
 
 
+@stored("ask-pool")
 @dataclass(frozen=True)
 class Pool:
     """A random sample of the target, from which to ask."""

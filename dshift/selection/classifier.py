@@ -10,8 +10,10 @@ from dshift.arrays import Array
 from dshift.maps.feature_map import FeatureMap
 from dshift.neighbors.index import Index, index_of
 from dshift.selection.labeled import labeled_shares
+from dshift.stored import stored
 
 
+@stored("member")
 @dataclass(frozen=True)
 class Member:
     name: str
@@ -29,6 +31,10 @@ class Prediction(NamedTuple):
     codes: Array
     shares: Array
     supported: Array
+
+    @property
+    def confidence(self) -> Array:
+        return self.shares[np.arange(len(self.codes)), self.codes]
 
 
 class Classifier:

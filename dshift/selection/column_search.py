@@ -18,9 +18,11 @@ MOST_COLUMNS = 6
 K = 15
 
 
-def search_columns(sample: Sample, layout: Mapping[str, Array], best: int = 2) -> list[tuple[str, ...]]:
+def search_columns(
+    sample: Sample, layout: Mapping[str, Array], best: int = 2, rows: Array | None = None
+) -> list[tuple[str, ...]]:
     """The best few subsets found. `layout` gives each column's places in the sample: a category has several."""
-    rows = source_folds(len(sample.labels))[0][0][:ROWS]  # not the rows that will score the winners
+    rows = (source_folds(sample)[0][0] if rows is None else rows)[:ROWS]  # not the rows that will score the winners
     spread, labels = usable_spread(sample.deviation), sample.labels[rows]
     source = ((sample.source[rows] - sample.mean) / spread).astype(np.float32)
     target = np.clip((sample.seen_target[: ROWS // 8] - sample.mean) / spread, -1e6, 1e6).astype(np.float32)
@@ -69,3 +71,15 @@ def _screen(source: Array, labels: Array, layout: Mapping[str, Array]) -> list[s
 
     kept = list(dict.fromkeys(best_first(paired)[: SCREENED // 4] + best_first(alone)))[:SCREENED]
     return [name for name in layout if name in kept]
+
+
+def worth_looking_up(column: Array, labels: Array) -> bool:
+    """Whether rows of one value share their label far more often than rows of neighbouring values, as with a code.
+
+    Such a column says nothing on a sample or in bins, and everything in an index of all the rows.
+    """
+    order = np.argsort(column, kind="stable")
+    same_value, same_label = np.diff(column[order]) == 0, np.diff(labels[order]) == 0
+    if min(same_value.sum(), (~same_value).sum()) < 500 or same_value.mean() < 0.5:
+        return False
+    return bool(same_label[same_value].mean() > same_label[~same_value].mean() + 0.1)

@@ -1,4 +1,4 @@
-"""The reducer of `auto`: a score for each candidate, and the few that vote."""
+"""The reducer of `auto` among given candidates: a score for each candidate, and the few that vote."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.selection.evidence import Evidence, TargetEvidence
+from dshift.selection.evidence import Evidence
 from dshift.selection.labeled import FOLDS, LABEL_SHARES, folds_of
 
-AUTOMATIC_COMMITTEE = 9
 # A lead in score of this much gives a member e times the weight. Scores from a few labels are the noisier.
 TEMPERATURE, LABELED_TEMPERATURE = 0.04, 0.3
-AGREEMENT = 0.5  # what agreeing with the other maps on the whole target is worth, in source loss
 # In log-likelihood over all the labels: with a few, a map's own labelled rows often seem the better voters by luck.
 LABEL_SHARE_COST = 2.5
 LEAST_WEIGHT = 0.05  # of a member, relative to φ̂
@@ -26,24 +24,13 @@ class Seat:
     label_share: float
 
 
-def contraction_scores(evidence: Sequence[Evidence], automatic: bool, wide: bool) -> Array:
+def contraction_scores(evidence: Sequence[Evidence]) -> Array:
     """What unlabelled target rows add to each candidate's score. The margin only breaks ties."""
     margins = np.array([1e-4 * math.tanh(found.margin) for found in evidence])
     targets = [found.target for found in evidence if found.target]
     if not targets:
         return margins
-    coverage, distance = np.array([[target.coverage, target.margin] for target in targets]).T
-    if not automatic:
-        return margins + (coverage - 1) / 4
-    # Fitted maps differ in dimension, and a little shift uncovers a map of many dimensions. So coverage
-    # only rules maps out, and agreement with the other maps, which err in different ways, ranks them.
-    apart = np.clip(distance - 2, 0, 1) if wide else np.clip(1 - coverage / 0.2, 0, 1)
-    return margins - apart / 4 + AGREEMENT * (_agreement(targets, 1.05 - apart) - 1)
-
-
-def _agreement(targets: Sequence[TargetEvidence], say: Array) -> Array:
-    guesses = np.array([target.guesses for target in targets])
-    return np.array([np.average((guesses == own).mean(axis=1), weights=say) for own in guesses])
+    return margins + (np.array([target.coverage for target in targets]) - 1) / 4
 
 
 def out_of_fold(evidence: Evidence, label_share: float, outer: Array | int, rows: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.maps.feature_map import FeatureMap
 from dshift.maps.recipe import Sample, usable_spread
+from dshift.selection.split import originals_of
 
 SHOWN_ROWS = 300
 SHOWN_COLUMNS = 25
@@ -58,15 +59,20 @@ def column_shifts(sample: Sample, layout: Mapping[str, Array]) -> list[dict[str,
     return sorted(shifts, key=lambda shift: -shift["distance"])[:SHOWN_COLUMNS]
 
 
+def of_columns(sample: Sample, layout: Mapping[str, Array]) -> dict[str, Any]:
+    return {"before": before(sample), "shifts": column_shifts(sample, layout), "leaks": leaks(sample, layout)}
+
+
 def leaks(sample: Sample, layout: Mapping[str, Array]) -> dict[str, float]:
     """Columns from which alone the label follows almost perfectly, with that balanced accuracy."""
-    labels, found = sample.labels[:EXAMINED_ROWS], {}
+    rows = np.unique(originals_of(sample.source[:EXAMINED_ROWS]))  # a repeat would give any column away
+    labels, found = sample.labels[rows], {}
     half = len(labels) // 2
     sizes = np.bincount(labels[half:], minlength=sample.classes)
     if np.sum(sizes >= 10) < 2:
         return {}
     for name, places in layout.items():
-        column = sample.source[: len(labels), places]
+        column = sample.source[np.ix_(rows, places)]
         values = column.argmax(axis=1) if len(places) > 1 else column[:, 0]
         order = np.argsort(values[:half], kind="stable")
         known = values[:half][order]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,14 +10,19 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.maps.feature_map import FeatureMap
 from dshift.maps.recipe import Recipe, Sample
+from dshift.neighbors.choosing_k import best_rung, k_ladder
 from dshift.neighbors.index import Index, Votes, index_of
 from dshift.selection.labeled import FOLDS, LABEL_SHARES, folds_of, labeled_shares
-from dshift.selection.loss import HeldOut, Mistakes, balancing, choose_k, k_ladder
+from dshift.selection.loss import HeldOut, Mistakes, balancing
+from dshift.selection.quality import Quality, quality_of
+from dshift.selection.split import Split
+from dshift.stored import stored
 
 PROBE_ROWS = 1000
-ALL_FOLDS_BELOW = 2000  # a smaller source is held out whole, a quarter at a time
+Fit = Callable[[Recipe, Sample, Array | None], FeatureMap]  # `Recipe.fit`, perhaps remembered
 
 
+@stored("target-evidence")
 @dataclass(frozen=True)
 class TargetEvidence:
     coverage: float  # the share of target rows as near to the source as its own held-out rows are
@@ -25,6 +31,7 @@ class TargetEvidence:
     confidence: Array
 
 
+@stored("label-evidence")
 @dataclass(frozen=True)
 class LabelEvidence:
     """Class shares of shape (folds, rows, classes). Entry [f, i] saw no label of fold f, nor of row i's fold."""
@@ -35,6 +42,7 @@ class LabelEvidence:
     guesses: Array  # on the probe rows, for each of LABEL_SHARES
 
 
+@stored("evidence")
 @dataclass(frozen=True)
 class Evidence:
     dimensions: int
@@ -47,15 +55,13 @@ class Evidence:
     labels: LabelEvidence | None
 
 
-def source_folds(rows: int) -> list[tuple[Array, Array]]:
-    """Pairs of rows to index and rows to score. Every fourth row of the seeded order is held out."""
-    quarter = np.arange(rows) % 4
-    folds = range(min(rows, 4) if rows < ALL_FOLDS_BELOW else 1)
-    return [(np.flatnonzero(quarter != fold), np.flatnonzero(quarter == fold)) for fold in folds]
+def source_folds(sample: Sample) -> list[tuple[Array, Array]]:
+    """Pairs of rows to index and rows to score."""
+    return Split.by_rank(len(sample.labels), sample.hashes).pairs()
 
 
 def held_out(sample: Sample) -> HeldOut:
-    rows = np.concatenate([scored for _, scored in source_folds(len(sample.labels))])
+    rows = np.concatenate([scored for _, scored in source_folds(sample)])
     weights = None if sample.weights is None else sample.weights[rows]
     return HeldOut(sample.labels[rows], weights, balancing(sample.labels, sample.classes))
 
@@ -65,17 +71,17 @@ def source_index(points: Array, sample: Sample, rows: Array | slice = slice(None
     return index_of(points[rows], sample.labels[rows], sample.classes, weights)
 
 
-def weigh(recipe: Recipe, sample: Sample, k: int | None) -> Evidence:
-    fitted = recipe.fit(sample)
+def weigh(recipe: Recipe, sample: Sample, k: int | None, fit: Fit) -> Evidence:
+    fitted = fit(recipe, sample, None)
     points = fitted.embed(sample.source, "source")
-    folds, scored = source_folds(len(points)), held_out(sample)
+    folds, scored = source_folds(sample), held_out(sample)
     ks = [k] if k else k_ladder(len(folds[0][0]))
     ladders = []
     for indexed, held in folds:
-        seen = recipe.fit(sample, indexed).embed(sample.source, "source") if recipe.supervised else points
+        seen = fit(recipe, sample, indexed).embed(sample.source, "source") if recipe.supervised else points
         ladders.append(source_index(seen, sample, indexed).ladder(seen[held], ks))
     ladder = [Votes(*map(np.concatenate, zip(*rung, strict=True))) for rung in zip(*ladders, strict=True)]
-    rung = choose_k(ladder, scored)
+    rung = best_rung(ladder, scored.labels, scored.even_weights)
     votes, k = ladder[rung], ks[rung]
 
     spread = _spread(points)
@@ -102,6 +108,16 @@ def weigh(recipe: Recipe, sample: Sample, k: int | None) -> Evidence:
     margin = _margin(points[np.concatenate([held for _, held in folds])], votes.winner) / spread
     mistakes = Mistakes(*np.packbits(Mistakes.by_row(votes, scored.labels, scored.balance), axis=1))
     return Evidence(points.shape[1], k, mistakes, votes.winner.astype(np.int16), margin, radius, target, labels)
+
+
+def held_out_quality(recipe: Recipe, sample: Sample, k: int, fit: Fit) -> Quality:
+    shares = []
+    for indexed, held in source_folds(sample):
+        points = fit(recipe, sample, indexed).embed(sample.source, "source")
+        votes = source_index(points, sample, indexed).vote(points[held], k)
+        shares.append(votes.shares + 1e-9 * (votes.winner[:, None] == np.arange(sample.classes)))  # as ties are settled
+    scored = held_out(sample)
+    return quality_of(np.vstack(shares), scored.labels, scored.weights)
 
 
 def tuned_map(recipe: Recipe, fitted: FeatureMap, sample: Sample, known: Array) -> FeatureMap:

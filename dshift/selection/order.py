@@ -3,7 +3,7 @@
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.neighbors.keys import kernel
+from dshift.kernels import kernel
 
 
 def ranks_of(start: int, stop: int, rows: int, seed: int) -> Array:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dshift.arrays import Array
+from dshift.stored import stored
 
 RULES = ("source-margin", "contraction", "target-risk")
 LAMBDA = 3.0
@@ -36,6 +37,7 @@ class Splits:
         return cls(final, *others)
 
 
+@stored("statistics")
 @dataclass(frozen=True)
 class Statistics:
     """Of a share of the rows. Adding the shares gives the statistics of the whole."""

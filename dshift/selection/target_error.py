@@ -11,18 +11,20 @@ from dshift.selection.committee import Seat
 from dshift.selection.evidence import Evidence
 from dshift.selection.labeled import FOLDS, folds_of
 from dshift.selection.verdict import Verdict
+from dshift.stored import stored
 
 LEVEL = 0.9
 # Cross-validated mistakes are not independent, since each label also trains the other folds' models.
 EFFECTIVE_SHARE = 2 / 3
 
 
+@stored("target-error")
 @dataclass(frozen=True)
 class TargetError:
     estimate: float
     low: float
     high: float
-    basis: str  # "labels" or "assumption"
+    basis: str  # "labels", "domains" or "assumption"
     note: str
 
 

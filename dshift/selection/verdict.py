@@ -54,7 +54,7 @@ def judge(
     def verdict(name: str, reason: str) -> Verdict:
         return Verdict(name, reason, fates.tolist(), rivals, float(apart[alive].max(initial=0)) if targets else None)
 
-    if label_mistakes is not None and _no_better_than_chance(label_mistakes[chosen], truth, informative):
+    if label_mistakes is not None and no_better_than_chance(label_mistakes[chosen], truth, informative):
         return verdict("no-candidate-fits", "No candidate predicts the target's labels better than a guess.")
     if label_mistakes is None and not informative:
         return verdict("no-candidate-fits", "No candidate predicts the source's labels better than a guess.")
@@ -100,8 +100,11 @@ def _refuted(mistakes: Array, chosen: int) -> Array:
     return bdtr(better, worse + better, 0.5) < 0.05
 
 
-def _no_better_than_chance(mistakes: Array, truth: Array, informative: bool) -> bool:
-    """If the source gives hope, it takes proof of failure; if not, proof of success."""
+def no_better_than_chance(mistakes: Array, truth: Array, informative: bool) -> bool:
+    """With an informative source, true only if the error is two standard errors above chance.
+
+    With an uninformative one, true unless it is two standard errors below.
+    """
     noise = 1 / np.sqrt(len(truth))  # two standard errors, at most
     chance = 1 - (np.bincount(truth).max() + 1) / (len(truth) + 2)
     return bool(mistakes.mean() + (-noise if informative else noise) >= chance)

@@ -11,6 +11,7 @@ from dshift.maps.feature_map import Linear, Scale
 from dshift.maps.fits import logistic
 from dshift.maps.recipe import usable_spread
 from dshift.neighbors.index import Index, index_of
+from dshift.stored import stored
 from dshift.weighting.sampling import Estimate
 
 CLIP_QUANTILE = 0.999
@@ -31,6 +32,7 @@ def _expand(basis: str, points: Array) -> Array:
     return points
 
 
+@stored("logistic-odds")
 @dataclass(frozen=True)
 class LogisticOdds:
     basis: str
@@ -41,6 +43,7 @@ class LogisticOdds:
         return np.diff(np.vstack(scores), axis=1)[:, 0]
 
 
+@stored("neighbor-odds")
 @dataclass(frozen=True)
 class NeighborOdds:
     points: Array
@@ -66,6 +69,7 @@ def _fit(method: str, points: Array, domains: Array) -> Odds:
     )
 
 
+@stored("ratio-model")
 @dataclass(frozen=True)
 class RatioModel:
     scale: Scale

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array
+from dshift.stored import stored
 from dshift.weighting.sampling import Estimate
 
 
+@stored("cell-counts")
 @dataclass(frozen=True)
 class CellCounts:
     cells: Array  # sorted hashes of the columns' values

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from dshift.arrays import Array, uniform
+from dshift.stored import stored
 
 DISJOINT, UNSUPPORTED = 0.99, 0.02  # of the target's mass outside the source: refused, and warned of
 _FOLDS, _ACCEPTANCE = 1, 2
@@ -25,6 +26,7 @@ def total_variation(first: Array, second: Array) -> float:
     return float(np.abs(first / first.sum() - second / second.sum()).sum() / 2) if first.any() and second.any() else 1.0
 
 
+@stored("tally")
 @dataclass(frozen=True)
 class Tally:
     weight: float
@@ -61,6 +63,7 @@ class Tally:
         return self.weight**2 / self.squared_weight if self.squared_weight else 0.0
 
 
+@stored("ratio-estimate")
 @dataclass(frozen=True)
 class Estimate:
     """What either estimator of the ratio knows before any row is sampled."""

@@ -2,14 +2,16 @@
 
 import contextlib
 import datetime
+import importlib.metadata
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from dshift.errors import DshiftError, InputError, UnreadableError
+from dshift.errors import ChangedError, DamagedError, DshiftError, InputError, UserCodeError
 from dshift.io.location import Location, without_secrets
 from dshift.io.run_folder import RunFolder
+from dshift.io.table import Table
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor, executor_for
 
@@ -22,6 +24,7 @@ class Status:
     def __init__(self, work: Location) -> None:
         self.file, self._written = work / "status.json", 0.0
         self._state: dict[str, Any] = {"format": 1, "stage": "starting", "done": 0, "total": 0, "error": None}
+        self._state["release"] = self.release = importlib.metadata.version("dshift")
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         self._state |= {"stage": stage, "done": done, "total": total}
@@ -34,12 +37,19 @@ class Status:
         self._written = time.monotonic()
 
 
+def refuse_changed(inputs: Sequence[Table]) -> None:
+    """Call this just before a commit."""
+    for table in inputs:
+        if table.changed():
+            raise ChangedError(f"{table.name} changed while it was being read, so nothing was saved. Run this again.")
+
+
 def do_once(
     work: Callable[[Executor, Location], T],
     finished: Callable[[], T | None],
     run: RunFolder,
     fingerprint: str,
-    inputs: Sequence[Location | None],
+    inputs: Sequence[Table],
     options: ClusterOptions,
     cells: int,
     out: Location | None = None,
@@ -62,25 +72,37 @@ def do_once(
 
 
 @contextlib.contextmanager
-def _attempt(run: RunFolder, fingerprint: str, executor: Executor, inputs: Sequence[Location | None]) -> Iterator[None]:
-    """Bad input leaves nothing; other failures leave the work, to be resumed."""
+def _attempt(run: RunFolder, fingerprint: str, executor: Executor, inputs: Sequence[Table]) -> Iterator[None]:
     status = Status(run.work(fingerprint))
+    with contextlib.suppress(DamagedError):
+        if status.file.exists() and status.file.read_json().get("release") != status.release:
+            run.clear_work(fingerprint)  # another release's checkpoints may mean something else
     status.write()
-    executor.backend.require([*filter(None, inputs), status.file])  # which also proves that the folder is shared
+    places = [location for table in inputs for location in table.locations]
+    executor.backend.require([*places, status.file])  # which also proves that the folder is shared
     executor.listeners.append(status)
     try:
-        yield
+        try:
+            yield
+        except Exception:
+            refuse_changed(inputs)  # the likely cause, if so
+            raise
     except Exception as error:
-        if isinstance(error, UnreadableError) and fingerprint in str(error):
-            run.clear_work(fingerprint)  # a rerun would trust the checkpoint that vouches for the damaged file
-        elif not isinstance(error, InputError):
-            with contextlib.suppress(DshiftError):
-                status.write(error=without_secrets(str(error)))
-        else:
-            if not run.result_of(fingerprint):
-                run.model(fingerprint).remove()
-            run.clear_work(fingerprint)
+        _after_failure(error, run, fingerprint, status)
         raise
     finally:
         executor.listeners.remove(status)
     run.clear_work()
+
+
+def _after_failure(error: Exception, run: RunFolder, fingerprint: str, status: Status) -> None:
+    """Bad input leaves nothing. A failure that may pass leaves the work, to be resumed."""
+    if isinstance(error, DamagedError) and fingerprint in str(error):
+        run.clear_work(fingerprint)  # a rerun would trust the checkpoint that vouches for the damaged file
+    elif isinstance(error, InputError | ChangedError) and not isinstance(error, UserCodeError):
+        if not run.result_of(fingerprint):
+            run.model(fingerprint).remove()
+        run.clear_work(fingerprint)
+    else:
+        with contextlib.suppress(DshiftError):
+            status.write(error=without_secrets(str(error)))

@@ -4,25 +4,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from dshift.errors import StorageError
-from dshift.io import model_file, records
+from dshift.errors import DamagedError
+from dshift.io import records
 from dshift.io.location import Location
-from dshift.io.profile import Moments, Profile, Values
-from dshift.neighbors.audit import Audit
-from dshift.pipeline.rows import Block
-from dshift.selection.evidence import Evidence, LabelEvidence, TargetEvidence
-from dshift.selection.loss import HeldOut, Mistakes
-from dshift.selection.paper import Statistics
-from dshift.weighting.continuous import LogisticOdds, NeighborOdds, RatioModel
-from dshift.weighting.discrete import CellCounts
-from dshift.weighting.sampling import Estimate, Tally
-
-ANSWERS = (Profile, Evidence, Mistakes, HeldOut, Statistics, Audit, CellCounts, Tally, RatioModel, Estimate)
-KINDS = (*ANSWERS, *model_file.KINDS, Block, Moments, Values, LabelEvidence, TargetEvidence, LogisticOdds, NeighborOdds)
-
-
-def load(location: Location) -> Any:
-    return records.load(location, KINDS)
 
 
 class Checkpointed:
@@ -32,8 +16,8 @@ class Checkpointed:
     def __call__(self) -> Any:
         if self.location.exists():
             try:
-                return load(self.location)
-            except StorageError as error:
+                return records.load(self.location)
+            except DamagedError as error:
                 logging.getLogger("dshift").warning("%s Computing it again.", error)
         answer = self.call()
         records.save(self.location, answer)

@@ -10,6 +10,7 @@ from dshift.errors import InputError, listing
 from dshift.io.profile import Profile, readable
 from dshift.io.roles import aside_notice, assign_roles
 from dshift.io.schema import Feature, Schema
+from dshift.io.side_columns import domain_column
 from dshift.io.table import ASKED, Table
 from dshift.maps.automatic import automatic_recipes
 from dshift.maps.recipe import NARROW_COLUMNS, Recipe
@@ -31,6 +32,9 @@ class Wanted:
     embeddings: list[str]
     texts: list[str]
     notices: list[str]
+    domain: str | None
+    time: str | None
+    weight: str | None
 
 
 def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -> Wanted:
@@ -38,6 +42,15 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
     if label in source.embeddings:
         raise InputError(f"--label {label!r} is a 2-D array. The labels must be one column.")
     ignored = {source.require(name, "given to --ignore") for name in settings.ignore}
+    sides = {
+        option: source.require(name, f"given to --{option}")
+        for option in ("domain", "time", "weight")
+        if (name := getattr(settings, option))
+    }
+    for option, name in sides.items():
+        if name == label or name in source.embeddings:
+            raise InputError(f"--{option} {name!r} is the label, or a 2-D array. Name another column.")
+    ignored |= set(sides.values())
     categorical = [source.require(name, "given to --categorical") for name in settings.categorical]
     named, embeddings, texts = list[str](), list[str](), list[str]()
     needs_pool = settings.reweight
@@ -53,7 +66,8 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         needs_pool |= spec.kind in ("auto", "subsets", "linear") or None in read
     if clash := [name for name in (*named, *texts, *embeddings) if name == label or name in ignored]:
         raise InputError(
-            f"A candidate reads {listing(clash)}, which is the label or is ignored. Take it out of one of the two."
+            f"A candidate reads {listing(clash)}, which is the label or is ignored, as the domain, the time and the "
+            "weight are. Take it out of one of the two."
         )
     excluded = {label, ASKED, *ignored, *texts, *(source.annotations - set(categorical))}
     pool, notices = [name for name in source.types if needs_pool and name not in excluded], []
@@ -82,6 +96,9 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         list(dict.fromkeys(embeddings)),
         list(dict.fromkeys(texts)),
         notices,
+        domain_column(source, settings.domain),
+        sides.get("time"),
+        sides.get("weight"),
     )
 
 
@@ -99,7 +116,11 @@ class Features:
 
 def features_of(source: Table, wanted: Wanted, profile: Profile, settings: Settings, glimpse: bool = False) -> Features:
     """With `glimpse`, the profile is of the first rows alone, so a column is given the benefit of any doubt."""
-    features, aside, notices = assign_roles(source.name, wanted.columns, profile, wanted.categorical, wanted.named)
+    features, aside, notices = assign_roles(
+        source.name, wanted.columns, profile, wanted.categorical, wanted.named, not source.typed
+    )
+    if not settings.learned:
+        notices += [f"Column {f.name!r} is encoded by its {f.width} commonest categories." for f in features if f.rare]
     if glimpse and profile.rows < source.rows:
         doubted = [name for name, why in aside.items() if why in ("empty", "constant") or name in wanted.named]
         features += [Feature(name, "number", (0.0,)) for name in doubted]
@@ -128,7 +149,9 @@ def features_of(source: Table, wanted: Wanted, profile: Profile, settings: Setti
     return Features(Schema(tuple(kept), widths), tuple(pool), notices, Schema(certain, widths))
 
 
-def candidates_of(source: Table, features: Features, settings: Settings, has_target: bool) -> list[Recipe]:
+def candidates_of(
+    source: Table, features: Features, settings: Settings, has_target: bool, given_only: bool = False
+) -> list[Recipe]:
     def spelled(name: str) -> str:
         return source.require(name, "given to --candidates")
 
@@ -136,7 +159,9 @@ def candidates_of(source: Table, features: Features, settings: Settings, has_tar
     standardise = settings.scale == "standard"
     for spec in settings.specs:
         if spec.kind == "auto":
-            recipes += automatic_recipes(features.pool, features.wide, has_target) if features.pool else []
+            recipes += (
+                automatic_recipes(features.pool, features.wide, has_target) if features.pool and not given_only else []
+            )
             for feature in features.schema.features:
                 if feature.kind == "embedding":
                     recipes += given_recipes(Spec("embedding", feature.name), (), spelled, standardise, settings.seed)

@@ -23,7 +23,8 @@ def copy_table(
     extra: Mapping[str, Table],
     generation: str,
     work: Location,
-) -> None:
+) -> dataset.Manifest:
+    """Write the arrays. The dataset exists once its manifest is committed."""
     if not table.rows:
         raise InputError(f"{table.name} has no rows.")
     for name, other in extra.items():
@@ -56,7 +57,7 @@ def copy_table(
     spans = part_spans(table.rows, len(manifest.order) + sum(manifest.embeddings.values()))
     writes = {str(span[0]): partial(dataset.write_span, out, manifest, table, dict(extra), span) for span in spans}
     executor.map("Writing chunks", writes, work / "chunks")
-    dataset.commit(out, manifest)
+    return manifest
 
 
 def _number_type(table: Table, name: str, profile: Profile, place: int) -> str | None:

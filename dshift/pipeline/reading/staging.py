@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from dshift.io.joined import StackedTable
 from dshift.io.location import Location
 from dshift.io.table import Table
 from dshift.pipeline.execution.cluster_options import ClusterOptions
@@ -9,6 +10,8 @@ from dshift.pipeline.execution.executor import Executor, Threads
 
 
 def staged(executor: Executor, table: Table, folder: Location) -> Table:
+    if isinstance(table, StackedTable):
+        return table.with_parts([staged(executor, part, folder / f"part{i}") for i, part in enumerate(table.parts)])
     if not table.seekable:
         return (
             executor.one(f"Reading {table.name}", partial(table.stage, folder))
@@ -21,5 +24,6 @@ def staged(executor: Executor, table: Table, folder: Location) -> Table:
     from dshift.pipeline.reading.copying import copy_table
 
     if dataset.read_manifest(folder) is None:
-        copy_table(Executor(Threads(ClusterOptions())), table, folder, None, {}, "data", folder / "work")
+        here = Executor(Threads(ClusterOptions()))
+        dataset.commit(folder, copy_table(here, table, folder, None, {}, "data", folder / "work"))
     return dataset.open_zarr(folder, table.name)

@@ -15,7 +15,6 @@ from dshift.io.location import Location
 from dshift.io.profile import MOST_VALUES, Profile, profile_span
 from dshift.io.schema import Schema
 from dshift.io.table import Table, batch_rows
-from dshift.pipeline.execution import checkpoints
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.reading.columns import Wanted
 from dshift.pipeline.rows import Block, Part, Rows, part_spans
@@ -119,12 +118,19 @@ def gather(
         for role, (rows, _) in tables.items()
     }
     executor.one("Merging the sample", partial(_merge, pieces, work / "sample.npz"), work / "merged")
+    return cell_report({role: rows for role, (rows, _) in tables.items()}, counted, imputing=True)
+
+
+def cell_report(
+    tables: dict[str, Rows], counted: dict[str, tuple[dict[str, int], dict[str, int]]], imputing: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """Each table's counts of blank cells, and notices. `counted` has the blank and unseen cells of each part."""
     imputed, notices = {}, []
-    for role, (rows, _) in tables.items():
+    for role, rows in sorted(tables.items()):
         own = [counted[f"{role}-{part.start}"] for part in rows.parts]
         missing, unseen = total_cells(own)
         imputed[role] = dict(missing)
-        notices += cell_notices(rows.table.name, rows.table.rows, missing, unseen)
+        notices += cell_notices(rows.table.name, rows.table.rows, missing, unseen, imputing)
     return imputed, notices
 
 
@@ -134,14 +140,15 @@ def total_cells(parts: Sequence[tuple[dict[str, int], dict[str, int]]]) -> tuple
     return imputed, unseen
 
 
-def cell_notices(table: str, rows: int, imputed: Counter[str], unseen: Counter[str]) -> list[str]:
+def cell_notices(table: str, rows: int, imputed: Counter[str], unseen: Counter[str], imputing: bool) -> list[str]:
     def worst(counts: Counter[str]) -> str:
         more = ", …" if len(counts) > 5 else ""
         return ", ".join(f"{name!r} {count:,}" for name, count in counts.most_common(5)) + more
 
     notices = []
     if imputed:
-        notices.append(f"{imputed.total():,} missing cells of {table} were imputed from the source ({worst(imputed)}).")
+        fate = "imputed from the source" if imputing else "taken as blanks, or imputed for the maps that need it"
+        notices.append(f"{imputed.total():,} missing cells of {table} were {fate} ({worst(imputed)}).")
     if sparse := [name for name, count in imputed.most_common() if count > rows / 2]:
         notices.append(f"Over half of the rows of {table} lack {listing(sparse)}. Consider passing them to --ignore.")
     if unseen:
@@ -165,4 +172,4 @@ def _gather_part(
 
 
 def _merge(pieces: dict[str, list[Location]], out: Location) -> None:
-    records.save(out, {role: Block.in_order(map(checkpoints.load, files)) for role, files in pieces.items()})
+    records.save(out, {role: Block.in_order(map(records.load, files)) for role, files in pieces.items()})

@@ -1,4 +1,4 @@
-"""`--rule auto` as tasks: weigh every candidate on the sample, race the best on more rows, and seat a committee."""
+"""`--rule auto` among given candidates: weigh every candidate on the sample, race the best on more rows, and seat a committee."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ import numpy as np
 
 from dshift.arrays import Array
 from dshift.maps.recipe import Recipe
+from dshift.neighbors.choosing_k import k_for_all_rows
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.search.choice import Choice, Figures
 from dshift.pipeline.search.first_round import weigh_all
@@ -15,7 +16,6 @@ from dshift.pipeline.search.racing import Standings, costs_of, run_race
 from dshift.pipeline.search.study import Study
 from dshift.selection import committee
 from dshift.selection.evidence import Evidence
-from dshift.selection.loss import HeldOut, papers_k
 from dshift.selection.target_error import from_assumption, from_labels
 from dshift.selection.verdict import judge
 
@@ -24,11 +24,11 @@ AFFORDABLE = 20.0  # nominal CPU seconds on the whole source, past which a membe
 
 def choose(
     executor: Executor, study: Study, plan: Plan, recipes: Sequence[Recipe], wide: bool
-) -> tuple[Choice, list[Evidence], HeldOut]:
+) -> tuple[Choice, list[Evidence]]:
     settings, rows = study.settings, study.source.count
     evidence, scored, truth = weigh_all(executor, study, recipes)
-    size = settings.committee or (committee.AUTOMATIC_COMMITTEE if settings.automatic else 1)
-    contraction = committee.contraction_scores(evidence, settings.automatic, wide)
+    size = settings.committee or 1
+    contraction = committee.contraction_scores(evidence)
     from_target_labels, label_shares = committee.label_scores(evidence, truth)
     standings = Standings(evidence, scored, plan.sample_rows)
     run_race(executor, study, plan, recipes, evidence, standings, contraction + from_target_labels, size)
@@ -57,12 +57,9 @@ def choose(
         else from_assumption(source_error, len(standings.scored.labels), evidence, seats, verdict)
     )
     figures = [_figures(i, found, standings, scores, risks) for i, found in enumerate(evidence)]
-    ks = [
-        settings.k or round(standings.ks[s.candidate] * papers_k(rows) / papers_k(standings.indexed[s.candidate])) | 1
-        for s in seats
-    ]
+    ks = [settings.k or k_for_all_rows(standings.ks[s.candidate], standings.indexed[s.candidate], rows) for s in seats]
     ranking = sorted(range(len(recipes)), key=lambda i: (-standings.rows[i], -scores[i]))
-    return Choice(seats, ks, (0, rows), None, ranking, figures, verdict, error, truth, mistakes), evidence, scored
+    return Choice(seats, ks, (0, rows), None, ranking, figures, verdict, error, truth, mistakes), evidence
 
 
 def _figures(i: int, found: Evidence, standings: Standings, scores: Array, risks: Array | None) -> Figures:
@@ -76,4 +73,5 @@ def _figures(i: int, found: Evidence, standings: Standings, scores: Array, risks
         k=standings.ks[i],
         rows=standings.rows[i],
         indexed_rows=standings.indexed[i],
+        engine=standings.engines[i],
     )

@@ -21,6 +21,7 @@ class Figures:
     k: int
     rows: int
     indexed_rows: int
+    engine: str = "exact"  # of its last round
 
 
 @dataclass(frozen=True)

@@ -11,34 +11,32 @@ from dshift.io.location import Location
 from dshift.io.model_file import POOL
 from dshift.maps.feature_map import FeatureMap
 from dshift.maps.recipe import Recipe
-from dshift.pipeline.execution import checkpoints
 from dshift.pipeline.search.saving import member_file
 from dshift.pipeline.search.study import Study
 from dshift.selection import description
 from dshift.selection.asking import pool_of
-from dshift.selection.evidence import source_index
+from dshift.selection.evidence import held_out_quality, source_index
 
 POOL_VOTERS = 3  # of the committee, and as many rivals
 POOL_K = 15
 
 
-def describe(study: Study, seats: int, rivals: Sequence[Recipe], model: Location) -> dict[str, Any]:
-    maps: list[FeatureMap] = [checkpoints.load(member_file(study, i)).map for i in range(min(seats, POOL_VOTERS))]
+def describe(
+    study: Study, seats: int, chosen: Recipe, k: int, rivals: Sequence[Recipe], model: Location
+) -> dict[str, Any]:
+    maps: list[FeatureMap] = [records.load(member_file(study, i)).map for i in range(min(seats, POOL_VOTERS))]
     views: dict[str, Any] = {
         "after": description.after(maps[0], study.sample(maps[0].inputs)),
+        "quality": held_out_quality(chosen, study.sample(chosen.inputs), k, study.fit),
         "before": None,
         "shifts": [],
         "leaks": {},
     }
     if columns := [feature.name for feature in study.schema.features if feature.kind in ("number", "category")]:
         sample, layout = study.sample(columns), study.layout(columns)
-        views |= {
-            "before": description.before(sample),
-            "shifts": description.column_shifts(sample, layout),
-            "leaks": description.leaks(sample, layout),
-        }
+        views |= description.of_columns(sample, layout)
     if study.target:
-        maps += [recipe.fit(study.sample(recipe.inputs)) for recipe in rivals[:POOL_VOTERS]]
+        maps += [study.fit(recipe, study.sample(recipe.inputs), None) for recipe in rivals[:POOL_VOTERS]]
         shares, places = [], []
         for fitted in maps:
             own = study.sample(fitted.inputs)

@@ -31,7 +31,7 @@ def _weigh_group(study: Study, recipes: Sequence[Recipe]) -> list[Evidence]:
     for recipe in recipes:
         if sample is None or recipe.inputs != inputs:
             inputs, sample = recipe.inputs, study.sample(recipe.inputs, target_labels=study.settings.rule == "auto")
-        found.append(weigh(recipe, sample, study.settings.k))
+        found.append(weigh(recipe, sample, study.settings.k, study.fit))
     return found
 
 

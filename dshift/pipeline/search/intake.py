@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from dshift.errors import InputError, listing
 from dshift.io.classes import Classes
 from dshift.io.location import Location
+from dshift.io.side_columns import domain_column
 from dshift.io.table import ASKED
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.reading import survey
@@ -48,11 +49,23 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
                 "The target's labels were chosen by `ask`. They are no random sample, so target_error is biased, "
                 "most likely upward."
             )
-        tables["labeled"] = Rows(labeled, own_parts, own_profile.rows, seed, own.label, classes)
+        tables["labeled"] = Rows(
+            labeled,
+            own_parts,
+            own_profile.rows,
+            seed,
+            own.label,
+            classes,
+            domain=domain_column(labeled, request.settings.domain),
+        )
     if target := request.tables.get("target"):
         survey.refuse_empty(target)
-        tables["target"] = Rows.unlabeled(target, load, seed)
-    tables["source"] = Rows(source, parts, profile.rows, seed, label, classes)
+        tables["target"] = replace(
+            Rows.unlabeled(target, load, seed), domain=domain_column(target, request.settings.domain)
+        )
+    tables["source"] = Rows(
+        source, parts, profile.rows, seed, label, classes, None, wanted.weight, wanted.domain, wanted.time
+    )
     sizes = dict(zip(classes.code_of(list(counts)), counts.values(), strict=True))
     features = features_of(source, wanted, profile, request.settings)
     by_code = [sizes.get(code, 0) for code in range(len(classes))]

@@ -12,6 +12,7 @@ from dshift.arrays import spans
 from dshift.errors import InputError
 from dshift.maps.feature_map import FeatureMap
 from dshift.maps.recipe import Recipe
+from dshift.neighbors.choosing_k import papers_k
 from dshift.neighbors.index import Points
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.search.choice import Choice, Figures
@@ -21,7 +22,6 @@ from dshift.pipeline.search.study import Study, embed, regrouped
 from dshift.selection import paper
 from dshift.selection.committee import Seat
 from dshift.selection.evidence import Evidence
-from dshift.selection.loss import HeldOut, papers_k
 from dshift.selection.paper import Splits, Statistics
 from dshift.selection.target_error import cross_validated_minimum, from_assumption, from_labels
 from dshift.selection.verdict import judge
@@ -40,8 +40,10 @@ def _portion(low: int, high: int, share: int, shares: int) -> tuple[int, int]:
 
 def _statistics(study: Study, recipe: Recipe, splits: Splits, share: int, shares: int) -> Statistics:
     sample = study.sample(recipe.inputs, target_labels=False)
-    fitted = recipe.fit(
-        sample, np.arange(min(splits.train[1], len(sample.labels))) if recipe.supervised and splits.train[1] else None
+    fitted = study.fit(
+        recipe,
+        sample,
+        np.arange(min(splits.train[1], len(sample.labels))) if recipe.supervised and splits.train[1] else None,
     )
     found = _on_source(study, fitted, splits, share, shares) if splits.train[1] else Statistics()
     if splits.target_margin[1] and share == 0:
@@ -88,9 +90,7 @@ def _target_margin(study: Study, fitted: FeatureMap, target: np.ndarray, low: in
     return float(nearest.max())
 
 
-def choose(
-    executor: Executor, study: Study, recipes: Sequence[Recipe], wide: bool
-) -> tuple[Choice, list[Evidence], HeldOut]:
+def choose(executor: Executor, study: Study, recipes: Sequence[Recipe], wide: bool) -> tuple[Choice, list[Evidence]]:
     rule, rows = study.settings.rule, study.source.count
     if rule != "target-risk" and rows < LEAST_ROWS:
         raise InputError(
@@ -133,4 +133,4 @@ def choose(
     ]
     ks, fitted_on = [_k(study, splits.final)], splits.train[1] or None
     choice = Choice(seats, ks, splits.final, fitted_on, ranking, figures, verdict, error, truth, mistakes)
-    return choice, evidence, scored
+    return choice, evidence

@@ -64,8 +64,7 @@ def first_round_batch(candidates: int) -> int:
 def plan_of(
     recipes: Sequence[Recipe], schema: Schema, rows: int, tables: int, classes: int, settings: Settings, limit: int
 ) -> Plan:
-    if rows > MOST_ROWS:
-        raise InputError(f"The source has {rows:,} rows, and the limit is {MOST_ROWS:,}. Sample it.")
+    refuse_too_many_rows(rows)
     first, later = min(rows, sample_rows(schema.load)), list[int]()
     if settings.rule == "auto" and rows > first:
         later = [rows] if settings.exhaustive else round_sizes(first, rows)
@@ -78,7 +77,7 @@ def plan_of(
     row_bytes = 8 * (schema.width + 3)
     fixed = row_bytes * (kept + (tables - 1) * first) + max(fitting, streaming)
     index = rows * bytes_per_row(max(recipe.dimensions(widths[recipe.inputs], classes) for recipe in recipes))
-    _refuse_misfit(settings.engine, limit, fixed, index)
+    refuse_misfit(settings.engine, limit, fixed, index)
 
     spare = min(MOST_HELD, index_memory(limit, fixed) - 2 * index)  # an approximate engine needs two indexes' room
     texts = any(feature.kind == "text" for feature in schema.features)
@@ -103,7 +102,12 @@ def plan_of(
     )
 
 
-def _refuse_misfit(engine: str, limit: int, fixed: int, index: int) -> None:
+def refuse_too_many_rows(rows: int) -> None:
+    if rows > MOST_ROWS:
+        raise InputError(f"The source has {rows:,} rows, and the limit is {MOST_ROWS:,}. Sample it.")
+
+
+def refuse_misfit(engine: str, limit: int, fixed: int, index: int) -> None:
     least, room = int((WORKER_BASE + fixed + LEAST_INDEX) / USABLE), index_memory(limit, fixed)
     if least > limit:
         raise InputError(

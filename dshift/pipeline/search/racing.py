@@ -1,50 +1,77 @@
 """The race's rounds as tasks: the source loss of the best candidates, on more and more rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dshift.arrays import Array
+from dshift.io.location import Location
 from dshift.io.schema import Schema
 from dshift.maps.recipe import Recipe
+from dshift.neighbors.audit import prepare
+from dshift.neighbors.choosing_k import best_rung, k_ladder
+from dshift.neighbors.index import Index, Points, WholeIndex
+from dshift.neighbors.sharded import build_index
 from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.search import stored_points
 from dshift.pipeline.search.plan import Plan, shares_of
 from dshift.pipeline.search.study import Study, regrouped
 from dshift.selection import race
-from dshift.selection.evidence import Evidence, held_out, source_folds
-from dshift.selection.loss import HeldOut, Mistakes, balancing, choose_k, k_ladder
+from dshift.selection.evidence import Evidence, source_folds
+from dshift.selection.loss import HeldOut, Mistakes, balancing
+from dshift.selection.split import QUARTERS
 
 
 def _held_out(study: Study, size: int) -> HeldOut:
-    kept = study.blocks()["source"]
-    blocks = [kept.take(slice(size))] if size <= study.kept_rows else study.source.scan(Schema(()), 0, size)
-    labels = np.empty(-(-size // 4), np.int16)
-    weights = None if kept.weights is None else np.empty(len(labels), np.float32)
+    """Every fourth rank has a place. One that is not scored, since a repeat of it is indexed, has no weight."""
+    kept, repeats = study.blocks()["source"], study.hashes() is not None
+    schema = study.schema if repeats else Schema(())
+    blocks = [kept.take(slice(size))] if size <= study.kept_rows else study.source.scan(schema, 0, size)
+    labels = np.zeros(-(-size // QUARTERS), np.int16)
+    weights = np.zeros(len(labels), np.float32) if repeats or kept.weights is not None else None
     for block in blocks:
-        scored = block.take(block.ranks % 4 == 0)
-        labels[scored.ranks // 4] = scored.labels
+        scored = block.take(study.sides(block)[1])
+        labels[scored.ranks // QUARTERS] = scored.labels
         if weights is not None:
-            weights[scored.ranks // 4] = scored.weights
+            weights[scored.ranks // QUARTERS] = 1 if scored.weights is None else scored.weights
     return HeldOut(labels, weights, balancing(kept.labels[: study.sample_rows], study.classes))
 
 
-def _score(study: Study, recipe: Recipe, size: int, share: tuple[int, int]) -> tuple[int, Mistakes]:
+def _index(study: Study, blocks: Iterator[Points], engine: str, probes: Array) -> tuple[Index, str]:
+    """An approximate index is used only if it passes its audit on `probes`."""
+    if engine == "exact":
+        return build_index(blocks, study.classes, study.index_memory), engine
+    points = Points.join(list(blocks)).in_order()
+    k = study.settings.k or k_ladder(len(points))[-1]
+    approximation, audit = prepare(engine, points, study.classes, k, probes, study.settings.seed)
+    return (approximation.index if approximation else WholeIndex)(points, study.classes), audit.engine
+
+
+def _score(
+    study: Study,
+    recipe: Recipe,
+    size: int,
+    share: tuple[int, int],
+    engine: str,
+    stored: tuple[Location, list[str]] | None,
+) -> tuple[int, str, Mistakes]:
     """Index three quarters of the first `size` rows, and vote on the held-out rows in a range."""
-    sample = study.sample(recipe.inputs)
-    indexed, tuning = source_folds(len(sample.labels))[0]
-    fitted, balance = recipe.fit(sample, indexed), balancing(sample.labels, study.classes)
-    index, k = study.index(fitted, 0, size, held_out=False), study.settings.k
+    sample, fitted = study.sample(recipe.inputs), study.fit_for_race(recipe)
+    points = partial(stored_points.read, *stored) if stored else partial(study.points, fitted)
+    tuning, balance = source_folds(sample)[0][1], balancing(sample.labels, study.classes)
+    probes = fitted.embed(sample.source[tuning], "source")
+    (index, engine), k = _index(study, points(0, size, False), engine, probes), study.settings.k
     if k is None:
         ks = k_ladder(index.size)
-        k = ks[choose_k(index.ladder(fitted.embed(sample.source[tuning], "source"), ks), held_out(sample))]
-    wrong = np.zeros((2, -(-(share[1] - share[0]) // 4)), bool)
-    for points in regrouped(study.points(fitted, *share, held_out=True)):
-        wrong[:, (points.ranks - share[0]) // 4] = Mistakes.by_row(
-            index.vote(points.coordinates, k), points.labels, balance
-        )
-    return k, Mistakes(*np.packbits(wrong, axis=1))
+        scored = HeldOut(sample.labels[tuning], None if sample.weights is None else sample.weights[tuning], balance)
+        k = ks[best_rung(index.ladder(probes, ks), scored.labels, scored.even_weights)]
+    wrong = np.zeros((2, -(-(share[1] - share[0]) // QUARTERS)), bool)
+    for block in regrouped(points(*share, True)):
+        votes = index.vote(block.coordinates, k)
+        wrong[:, (block.ranks - share[0]) // QUARTERS] = Mistakes.by_row(votes, block.labels, balance)
+    return k, engine, Mistakes(*np.packbits(wrong, axis=1))
 
 
 class Standings:
@@ -53,6 +80,7 @@ class Standings:
     def __init__(self, evidence: Sequence[Evidence], scored: HeldOut, size: int) -> None:
         self.ks, self.rows = [found.k for found in evidence], [size] * len(evidence)
         self.indexed, self.errors = list(self.rows), np.zeros((len(evidence), 2))
+        self.dimensions, self.engines = [found.dimensions for found in evidence], ["exact"] * len(evidence)
         self.record(scored, size, size, {i: (found.k, found.mistakes) for i, found in enumerate(evidence)})
 
     def record(self, scored: HeldOut, indexed: int, size: int, found: dict[int, tuple[int, Mistakes]]) -> None:
@@ -82,22 +110,46 @@ def costs_of(study: Study, recipes: Sequence[Recipe], evidence: Sequence[Evidenc
     return np.array(costs) + race.READ_COST * study.source.count * (indexed > study.kept_rows)
 
 
+def _embed(
+    executor: Executor, study: Study, runners: dict[int, Recipe], rows: int
+) -> dict[int, tuple[Location, list[str]]]:
+    """Each stored runner's folder, and the pieces in it."""
+    parts = [None] if rows <= study.kept_rows else study.source.parts
+    folders = {
+        i: study.work / "embeddings" / f"{i}-{rows}"
+        for i, own in runners.items()
+        if stored_points.worth_storing(study, own)
+    }
+    tasks = {
+        f"{i}-{part.start if part else 0}": partial(stored_points.write, study, runners[i], rows, part, folder)
+        for i, folder in folders.items()
+        for part in parts
+    }
+    written = iter(
+        executor.map(f"Embedding {len(folders):,} candidates on {rows:,} rows", tasks, study.work / f"embedded-{rows}")
+    )
+    return {i: (folder, [name for _ in parts for name in next(written)]) for i, folder in folders.items()}
+
+
 def _run_round(
     executor: Executor, study: Study, runners: dict[int, Recipe], indexed: int, rows: int, standings: Standings
 ) -> None:
+    stored = _embed(executor, study, runners, indexed)
+    engines = {i: study.engine_for(indexed * 3 // 4, standings.dimensions[i], rows // 4) for i in runners}
     shares = shares_of(rows, executor.backend.slots, len(runners), unit=32)  # whole bytes of mistakes
     tasks: dict[str, Any] = {
-        f"{i}-{a}-{b}": partial(_score, study, recipe, indexed, (a, b))
+        f"{i}-{a}-{b}": partial(_score, study, recipe, indexed, (a, b), engines[i], stored.get(i))
         for i, recipe in runners.items()
         for a, b in shares
     }
     tasks["labels"] = partial(_held_out, study, rows)
     stage = f"Scoring {len(runners):,} candidates on {rows:,} rows"
-    *answers, scored = executor.map(stage, tasks, study.work / f"round-{rows}")
-    by_runner = {i: answers[place * len(shares) : (place + 1) * len(shares)] for place, i in enumerate(runners)}
-    standings.record(
-        scored, indexed, rows, {i: (own[0][0], Mistakes.join([m for _, m in own])) for i, own in by_runner.items()}
-    )
+    *answers, scored = executor.map(stage, tasks, study.work / f"round-{indexed}-{rows}")
+    found = {}
+    for place, i in enumerate(runners):
+        ks, used, mistakes = zip(*answers[place * len(shares) : (place + 1) * len(shares)], strict=True)
+        found[i], standings.engines[i] = (ks[0], Mistakes.join(list(mistakes))), used[0]
+    standings.record(scored, indexed, rows, found)
 
 
 def run_race(
@@ -114,6 +166,8 @@ def run_race(
     costs, preview = partial(costs_of, study, recipes, evidence), 0
     if not study.settings.exhaustive and len(recipes) > seats:
         preview = race.preview_rows(later, lambda size: costs(size, first).sum(), len(recipes))
+    if study.settings.engine not in ("auto", "exact") and not (study.settings.exhaustive and later):
+        preview = max(preview, first)  # the first round was exact, and every candidate is to meet this engine
     if preview:
         _run_round(executor, study, dict(enumerate(recipes)), preview, first, standings)
     for rows in later:

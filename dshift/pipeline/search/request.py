@@ -6,7 +6,6 @@ from dshift.errors import InputError
 from dshift.io.table import Table
 from dshift.maps.recipe import Recipe
 from dshift.neighbors.cells import require_faiss
-from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.columns import Features, Wanted, candidates_of, features_of, wanted_columns
 from dshift.pipeline.search.plan import Plan, plan_of
@@ -34,8 +33,8 @@ class Request:
         return recipes, plan_of(recipes, features.schema, rows, len(self.tables), classes, self.settings, limit)
 
 
-def plan_ahead(request: Request, options: ClusterOptions) -> tuple[Plan, int]:
-    """The plan from the source's first rows, and the width of what will be read. Most bad input ends here."""
+def look_ahead(request: Request) -> Features:
+    """The features, going by the source's first rows. Most bad input ends here."""
     settings, tables = request.settings, request.tables
     if (settings.reweight or settings.rule == "contraction") and "target" not in tables:
         asking = "--reweight" if settings.reweight else "--rule contraction"
@@ -52,4 +51,4 @@ def plan_ahead(request: Request, options: ClusterOptions) -> tuple[Plan, int]:
     features = features_of(request.source, wanted, survey.glimpse(request.source, wanted), settings, glimpse=True)
     for table in request.others:
         features.certain.spellings(table)
-    return request.plan(features, request.source.rows, 2, options.memory())[1], features.schema.load
+    return features

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from dshift.arrays import Array
 from dshift.errors import listing
 from dshift.io.classes import Classes
 from dshift.maps.recipe import Recipe
 from dshift.neighbors.audit import Audit
 from dshift.pipeline.search.choice import Choice
+from dshift.pipeline.search.intake import Intake
 from dshift.selection.evidence import Evidence
-from dshift.selection.loss import HeldOut
+from dshift.selection.quality import Quality
 
 
 def strict(value: Any) -> Any:
@@ -63,43 +65,68 @@ def describe_choice(
 
 
 def describe_classes(
-    classes: Classes, counts: Sequence[int], choice: Choice, chosen: Evidence, scored: HeldOut
+    intake: Intake, quality: Quality, predicted: Array | None, truth: Array, mistakes: Array
 ) -> list[dict[str, Any]]:
-    def mean(values: np.ndarray) -> float | None:
-        return float(values.mean()) if len(values) else None
-
+    """`predicted` is each class's share of the target's predictions. The last two are of its labelled rows."""
     return [
         {
             "label": value,
-            "source_rows": counts[code],
-            "source_recall": mean(chosen.guesses[scored.labels == code] == code),
-            "target_share": mean(chosen.target.guesses == code) if chosen.target else None,
-            "target_labels": int(np.sum(choice.label_truth == code)),
-            "target_recall": mean(~choice.label_mistakes[choice.label_truth == code]),
+            "source_rows": intake.class_sizes[code],
+            "source_recall": quality.recalls[code],
+            "source_precision": quality.precisions[code],
+            "source_auc": quality.aucs[code],
+            "target_share": None if predicted is None else float(predicted[code]),
+            "target_labels": int(np.sum(truth == code)),
+            "target_recall": float(np.mean(~mistakes[truth == code])) if code in truth else None,
         }
-        for code, value in enumerate(classes.values)
+        for code, value in enumerate(intake.classes.values)
     ]
 
 
-def model_warnings(chosen: Evidence, audits: Sequence[Audit | None], leaks: dict[str, float]) -> list[str]:
+def with_quality(result: dict[str, Any], quality: Quality, classes: Classes) -> dict[str, Any]:
+    """With the held-out figures, and beside the verdict whatever they should make a user wary of."""
+    caveats = []
+    if quality.ties_with_guessing and result["verdict"] != "no-candidate-fits":
+        ranks = f" Its probabilities rank rows with an AUC of {quality.auc:.2f}." if quality.auc else ""
+        caveats.append(
+            f"On held-out source rows it is right {quality.accuracy:.1%} of the time, which does not clearly beat "
+            f"always guessing the commonest class ({quality.baseline:.1%}).{ranks}"
+        )
+    if quality.never_predicted:
+        names = listing(classes.values[code] for code in quality.never_predicted)
+        caveats.append(f"On held-out source rows it never predicts {names}.")
+    figures = {"rows": quality.rows, "accuracy": quality.accuracy, "baseline": quality.baseline, "auc": quality.auc}
+    return result | {"quality": figures, "verdict_reason": " ".join([result["verdict_reason"], *caveats])}
+
+
+def leak_warnings(leaks: dict[str, float]) -> list[str]:
+    if not leaks:
+        return []
+    return [
+        f"Possible leak: {listing(leaks)} alone predicts the label almost perfectly ({max(leaks.values()):.1%}). "
+        "If it would not be known when a prediction is needed, pass it to --ignore."
+    ]
+
+
+def audit_warnings(audits: Sequence[Audit | None], has_target: bool) -> list[str]:
     warnings = []
-    if leaks:
-        warnings.append(
-            f"Possible leak: {listing(leaks)} alone predicts the label almost perfectly ({max(leaks.values()):.1%}). "
-            "If it would not be known when a prediction is needed, pass it to --ignore."
-        )
-    if chosen.target and chosen.target.coverage < 0.5 and chosen.target.margin > 0.5:
-        warnings.append(
-            f"Under the selected map, only {chosen.target.coverage:.0%} of the target lies near the source."
-        )
     for audit in filter(None, audits):
         if audit.engine != audit.tried:
             warnings.append(
                 f"{audit.tried} agreed with exact votes on {audit.agreement:.1%} of rows, at recall "
                 f"{audit.recall:.2f}, so the model searches exactly."
             )
-        elif not chosen.target:
+        elif not has_target:
             warnings.append(
                 f"{audit.engine} was audited on source rows alone. Give --target to audit it on shifted ones."
             )
     return list(dict.fromkeys(warnings))
+
+
+def model_warnings(chosen: Evidence, audits: Sequence[Audit | None], leaks: dict[str, float]) -> list[str]:
+    warnings = leak_warnings(leaks)
+    if chosen.target and chosen.target.coverage < 0.5 and chosen.target.margin > 0.5:
+        warnings.append(
+            f"Under the selected map, only {chosen.target.coverage:.0%} of the target lies near the source."
+        )
+    return warnings + audit_warnings(audits, bool(chosen.target))

@@ -11,9 +11,8 @@ from dshift.io.classes import Classes
 from dshift.io.location import Location
 from dshift.io.model_file import SavedModel
 from dshift.maps.recipe import Recipe
-from dshift.neighbors.audit import Audit, choose_engine, prepare
-from dshift.neighbors.index import Points, bytes_per_row
-from dshift.pipeline.execution import checkpoints
+from dshift.neighbors.audit import Audit, prepare
+from dshift.neighbors.index import Points
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.rows import Part
 from dshift.pipeline.search.choice import Choice
@@ -62,10 +61,7 @@ def save(
     count, queries = choice.final[1] - choice.final[0], study.target.count if study.target else 0
     preparing = {}
     for i, seat in seats:
-        engine, dimensions = study.settings.engine, evidence[seat.candidate].dimensions
-        if engine == "auto":
-            fits = 2 * count * bytes_per_row(dimensions) <= study.index_memory
-            engine = choose_engine(count, dimensions, queries) if fits else "exact"
+        engine = study.engine_for(count, evidence[seat.candidate].dimensions, queries)
         if engine != "exact":
             preparing[str(i)] = partial(_prepare, study, i, engine, folder, rows[i])
     found = dict(
@@ -81,7 +77,7 @@ def _fit_members(study: Study, group: Sequence[_Seated], fitted_on: int | None) 
     sample = study.sample(group[0].recipe.inputs, target_labels=study.settings.rule == "auto")
     for place, recipe, seat, k, radius in group:
         seen = np.arange(min(fitted_on, len(sample.labels))) if fitted_on and recipe.supervised else None
-        fitted = tuned_map(recipe, recipe.fit(sample, seen), sample, np.arange(len(sample.labeled)))
+        fitted = tuned_map(recipe, study.fit(recipe, sample, seen), sample, np.arange(len(sample.labeled)))
         dimensions = fitted.embed(sample.source[:1], "source").shape[1]
         voters = fitted.embed(sample.labeled, "target") if seat.label_share else np.zeros((0, dimensions), np.float32)
         labels = sample.labeled_labels[: len(voters)]
@@ -90,7 +86,7 @@ def _fit_members(study: Study, group: Sequence[_Seated], fitted_on: int | None) 
 
 
 def _embed_part(study: Study, seats: int, ranks: tuple[int, int], part: Part, folder: Location) -> list[list[str]]:
-    members: list[Member] = [checkpoints.load(member_file(study, i)) for i in range(seats)]
+    members: list[Member] = [records.load(member_file(study, i)) for i in range(seats)]
     schema = study.schema.only([name for member in members for name in member.map.inputs])
     files: list[list[str]] = [[] for _ in members]
     for block in filter(len, study.source.scan(schema, *ranks, [part])):
@@ -101,7 +97,7 @@ def _embed_part(study: Study, seats: int, ranks: tuple[int, int], part: Part, fo
 
 
 def _prepare(study: Study, seat: int, engine: str, folder: Location, files: list[str]) -> Audit:
-    member: Member = checkpoints.load(member_file(study, seat))
+    member: Member = records.load(member_file(study, seat))
     sample = study.sample(member.map.inputs)
     queries = member.map.embed(sample.seen_target if len(sample.seen_target) else sample.source, "target")
     points = Points.join(list(model_file.load_rows(folder, files)))
@@ -114,7 +110,7 @@ def _prepare(study: Study, seat: int, engine: str, folder: Location, files: list
 def _assemble(
     study: Study, classes: Classes, rows: list[list[str]], engines: list[str | None], folder: Location
 ) -> None:
-    members = [checkpoints.load(member_file(study, i)) for i in range(len(rows))]
+    members = [records.load(member_file(study, i)) for i in range(len(rows))]
     schema = study.schema.only([name for member in members for name in member.map.inputs])
     model_file.save_model(folder, SavedModel(schema, classes, study.source.label or "", members, rows, engines))
     model_file.verify(folder)  # what an earlier attempt wrote may have been damaged since

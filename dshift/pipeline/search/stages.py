@@ -1,21 +1,20 @@
-"""A search from its tables to its result: survey, sample, choose, save, describe."""
+"""A search among given candidates, or by a named rule, from its tables to its result: sample, choose, save."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from dshift.io.location import Location
-from dshift.io.parquet import ParquetTable
 from dshift.io.schema import Schema
 from dshift.maps.specs import subset
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.memory import index_memory
-from dshift.pipeline.ratio import WEIGHTS, Space, weigh_source
 from dshift.pipeline.reading import survey
 from dshift.pipeline.rows import Rows
 from dshift.pipeline.search import auto_rule, paper_rules, result, saving
 from dshift.pipeline.search.describing import describe
-from dshift.pipeline.search.intake import take_in
+from dshift.pipeline.search.intake import Intake
 from dshift.pipeline.search.plan import Plan
 from dshift.pipeline.search.request import Request
 from dshift.pipeline.search.study import Study
@@ -25,19 +24,10 @@ from dshift.selection.column_search import search_columns
 LEAST_SEARCHED_ROWS = 60
 
 
-def search(executor: Executor, request: Request, load: int, work: Location, model: Location) -> dict[str, Any]:
-    """Saves the model in the folder `model`, and returns all that `result.json` says of the data."""
-    settings, intake = request.settings, take_in(executor, request, load, work)
-    features, tables, warnings = intake.features, dict(intake.tables), list(intake.notices)
+def search(executor: Executor, request: Request, intake: Intake, work: Location, model: Location) -> dict[str, Any]:
+    """Saves the model in the folder `model`, and returns what `result.json` says of it."""
+    settings, features, tables = request.settings, intake.features, intake.tables
     recipes, plan = request.plan(features, tables["source"].count, len(intake.classes), executor.backend.memory)
-
-    weighting = None
-    if settings.reweight:
-        folder, space = work / "weights", Space(features.schema)
-        weighting = weigh_source(executor, tables["source"], tables["target"].table, space, folder)
-        tables["source"] = replace(tables["source"], weights=ParquetTable(folder / WEIGHTS))
-        warnings += weighting.pop("warnings")
-
     imputed, notices = _sample(executor, tables, features.schema, plan, settings, work)
     study = Study(
         settings=settings,
@@ -58,22 +48,29 @@ def search(executor: Executor, request: Request, load: int, work: Location, mode
 
     wide = features.wide or any(feature.kind in ("embedding", "text") for feature in features.schema.features)
     if settings.rule == "auto":
-        choice, evidence, scored = auto_rule.choose(executor, study, plan, recipes, wide)
+        choice, evidence = auto_rule.choose(executor, study, plan, recipes, wide)
     else:
-        choice, evidence, scored = paper_rules.choose(executor, study, recipes, wide)
+        choice, evidence = paper_rules.choose(executor, study, recipes, wide)
     audits = saving.save(executor, study, choice, recipes, evidence, intake.classes, model)
 
+    best = choice.seats[0].candidate
     rivals = [recipes[i] for i in choice.verdict.rivals[:10]]
-    describing = partial(describe, study, len(choice.seats), rivals, model)
-    views, chosen = executor.one("Describing the data", describing, work / "views"), evidence[choice.seats[0].candidate]
-    return result.describe_choice(choice, recipes, evidence, audits) | {
-        "warnings": result.model_warnings(chosen, audits, views.pop("leaks")) + warnings + notices,
-        "classes": result.describe_classes(intake.classes, intake.class_sizes, choice, chosen, scored),
-        "rows": {role: rows.count for role, rows in tables.items()},
+    describing = partial(describe, study, len(choice.seats), recipes[best], evidence[best].k, rivals, model)
+    views, chosen = executor.one("Describing the data", describing, work / "views"), evidence[best]
+    quality = views.pop("quality")
+    predicted = (
+        np.bincount(chosen.target.guesses, minlength=study.classes) / len(chosen.target.guesses)
+        if chosen.target
+        else None
+    )
+    described = result.describe_choice(choice, recipes, evidence, audits) | {
+        "warnings": result.model_warnings(chosen, audits, views.pop("leaks")) + notices,
+        "classes": result.describe_classes(intake, quality, predicted, choice.label_truth, choice.label_mistakes),
         "imputed": imputed,
-        "weighting": weighting,
         "views": views,
+        "validation": None,
     }
+    return result.with_quality(described, quality, intake.classes)
 
 
 def _sample(

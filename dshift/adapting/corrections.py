@@ -1,0 +1,183 @@
+"""What labelled target rows add: corrections to the adapted probabilities, weighted by cross-validation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dshift.adapting.structure import neighborhood_mean, self_trained
+from dshift.arrays import Array, log_softmax, normalised
+from dshift.maps.feature_map import Linear
+from dshift.selection.labeled import FOLDS, folds_of
+from dshift.stored import stored
+
+KERNEL_LABELS = 600  # each costs time for every row that is labelled later
+AMPLITUDES = (0.02, 0.2, 2.0, 20.0)
+PENALTIES = (0.1, 3.0)
+LEAST_SHARE = 0.02
+
+
+class Shown(NamedTuple):
+    """Target rows, as a correction sees them."""
+
+    shares: Array  # adapted without labels
+    unadapted: Array
+    places: Array  # on the target's own axes, with a total variance of one
+    neighbors: Callable[[], Array]
+
+    def take(self, rows: Array | slice) -> "Shown":
+        return Shown(self.shares[rows], self.unadapted[rows], self.places[rows], lambda: self.neighbors()[rows])
+
+    @property
+    def roots(self) -> Array:
+        """Distances between these are Hellinger's between the rows' probabilities."""
+        return np.sqrt((self.shares + self.unadapted) / 2)
+
+
+def _kernels(shown: Shown, places: Array, roots: Array) -> list[Array]:
+    """Several ideas of which rows are alike: by place, at two scales, and by place and scores together."""
+    by_place, by_scores = _squared_gaps(shown.places, places) / 1.6, _squared_gaps(shown.roots, roots)
+    distance = np.sqrt(by_place + 1e-9)
+    logs = (by_place, 8 * by_place, 2 * distance, 2 * by_scores + 2 * by_place, 2 * by_scores + distance)
+    return [np.exp(-np.minimum(log, 50)) for log in logs]
+
+
+def _squared_gaps(first: Array, second: Array) -> Array:
+    return np.maximum((first**2).sum(axis=1)[:, None] + (second**2).sum(axis=1) - 2 * first @ second.T, 0)
+
+
+@stored("local-correction")
+@dataclass(frozen=True)
+class Local:
+    """A row's probabilities move by the mistakes made on labelled rows like it (Gaussian process regression)."""
+
+    places: Array
+    roots: Array
+    coefficients: Array  # (kernels, labelled rows, classes)
+    offset: Array
+
+    @classmethod
+    def fit(cls, labeled: Shown, labels: Array) -> "Local":
+        labeled, labels = labeled.take(slice(KERNEL_LABELS)), labels[:KERNEL_LABELS]
+        truth = np.eye(labeled.shares.shape[1])[labels]
+        solutions, briers = [], []
+        for kernel in _kernels(labeled, labeled.places, labeled.roots):
+            for amplitude in AMPLITUDES:
+                inverse = np.linalg.inv(amplitude * kernel + 0.05 + np.eye(len(labels)))
+                solutions.append(inverse @ (truth - labeled.shares))
+                left_out = truth - solutions[-1] / np.diag(inverse)[:, None]  # each row, predicted without it
+                briers.append(((_as_shares(left_out) - truth) ** 2).sum())
+        weighted = _favouring_least(np.array(briers))[:, None, None] * np.array(solutions)
+        by_kernel = weighted.reshape(-1, len(AMPLITUDES), *truth.shape)
+        coefficients = np.einsum("karc,a->krc", by_kernel, AMPLITUDES)
+        return cls(labeled.places, labeled.roots, coefficients, 0.05 * weighted.sum(axis=(0, 1)))
+
+    def __call__(self, shown: Shown) -> Array:
+        kernels = _kernels(shown, self.places, self.roots)
+        moves = sum(kernel @ own for kernel, own in zip(kernels, self.coefficients, strict=True))
+        return _as_shares(shown.shares + self.offset + moves)
+
+
+def _as_shares(scores: Array) -> Array:
+    return normalised(np.maximum(scores, 1e-3))
+
+
+def _favouring_least(briers: Array, sharpness: float = 1.0) -> Array:
+    weights = np.exp(sharpness * (briers.min() - briers))
+    return weights / weights.sum()
+
+
+@stored("linear-correction")
+@dataclass(frozen=True)
+class Tilt:
+    """Logistic regression on the rows' places, starting from their probabilities."""
+
+    power: float
+    scores: Linear
+
+    @classmethod
+    def fit(cls, labeled: Shown, labels: Array, penalty: float) -> "Tilt":
+        from scipy.optimize import minimize
+
+        logs, truth = np.log(labeled.shares + 0.01), np.eye(labeled.shares.shape[1])[labels]
+        design = np.column_stack([labeled.places, np.ones(len(labels))])
+        ridge = np.append(np.full(labeled.places.shape[1], penalty), 1.0)[:, None]
+
+        def objective(flat: Array) -> tuple[float, Array]:
+            power, matrix = flat[0], flat[1:].reshape(len(ridge), -1)
+            found = log_softmax(power * logs + design @ matrix)
+            excess = np.exp(found) - truth
+            loss = (ridge * matrix**2).sum() / 2 + 3 * (power - 1) ** 2 - (truth * found).sum()
+            return loss, np.append((excess * logs).sum() + 6 * (power - 1), design.T @ excess + ridge * matrix)
+
+        start = np.append(1.0, np.zeros(len(ridge) * truth.shape[1]))
+        best = minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 25}).x
+        matrix = best[1:].reshape(len(ridge), -1)
+        return cls(float(best[0]), Linear(matrix[:-1], matrix[-1]))
+
+    def __call__(self, shown: Shown) -> Array:
+        return np.exp(log_softmax(self.power * np.log(shown.shares + 0.01) + self.scores(shown.places)))
+
+
+@stored("cluster-correction")
+@dataclass(frozen=True)
+class Spread:
+    """The labels, spread over the target's clusters and neighbourhoods."""
+
+    start: Local
+    clusters: Linear
+    sample_shares: Array | None
+
+    @classmethod
+    def fit(cls, start: Local, labeled: Shown, labels: Array, sample: Shown) -> "Spread":
+        shares = start(sample)
+        clusters = self_trained(sample.places[:1000], np.log(shares[:1000]), (labeled.places, labels))
+        return cls(start, clusters, cls(start, clusters, None)._unsmoothed(shares, sample).astype(np.float32))
+
+    def _unsmoothed(self, shares: Array, shown: Shown) -> Array:
+        return 0.3 * shares + 0.7 * np.exp(log_softmax(self.clusters(shown.places)))
+
+    def __call__(self, shown: Shown) -> Array:
+        assert self.sample_shares is not None
+        return 0.6 * self._unsmoothed(self.start(shown), shown) + 0.4 * neighborhood_mean(
+            self.sample_shares, shown.neighbors()
+        )
+
+
+@stored("corrections")
+@dataclass(frozen=True)
+class Corrections:
+    parts: tuple[Local | Tilt | Spread, ...]
+    weights: Array
+
+    def __call__(self, shown: Shown) -> Array:
+        return sum((weight * part(shown) for weight, part in zip(self.weights, self.parts, strict=True)), np.zeros(1))
+
+
+def _fit_each(labeled: Shown, labels: Array, sample: Shown) -> list[Local | Tilt | Spread]:
+    local = Local.fit(labeled, labels)
+    return [
+        local,
+        *(Tilt.fit(labeled, labels, penalty) for penalty in PENALTIES),
+        Spread.fit(local, labeled, labels, sample),
+    ]
+
+
+def fit_corrections(labeled: Shown, labels: Array, sample: Shown) -> tuple[Corrections, Array]:
+    """Also each labelled row's probabilities, from corrections that were fitted and weighted without its fold."""
+    parts, folds = _fit_each(labeled, labels, sample), folds_of(labels)
+    held_out = np.array([labeled.shares] * len(parts))
+    for fold in range(min(FOLDS, len(labels)) if len(labels) > 1 else 0):
+        known, hidden = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
+        held_out[:, hidden] = [
+            part(labeled.take(hidden)) for part in _fit_each(labeled.take(known), labels[known], sample)
+        ]
+    briers = ((held_out - np.eye(held_out.shape[2])[labels]) ** 2).sum(axis=2)
+    honest = np.empty_like(labeled.shares)
+    for fold in range(FOLDS):
+        weights = _favouring_least(briers[:, folds != fold].sum(axis=1))
+        honest[folds == fold] = np.tensordot(weights, held_out[:, folds == fold], 1)
+    weights = _favouring_least(briers.sum(axis=1))
+    kept = np.flatnonzero(weights >= LEAST_SHARE)
+    return Corrections(tuple(parts[i] for i in kept), weights[kept] / weights[kept].sum()), honest

@@ -1,0 +1,63 @@
+"""From the trials on stand-ins to a choice for one target. Pure functions of small statistics."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dshift.adapting.stand_ins import WHOLE
+from dshift.adapting.steps import LEAVE_ALONE, WAYS
+from dshift.adapting.trials import Trial
+from dshift.arrays import Array
+from dshift.stored import stored
+
+RESOLUTION = np.array([0.12, 0.2, 0.1, 0.1])  # signatures this far apart in one part are noticeably unlike
+REAL_DOMAINS_SAY = 60.0  # together, where each made-up stand-in has a say of one
+HARM = 1.5  # a loss counts for this much more than a gain
+STEP_PRICE = 0.002  # what each step must gain, so that leaving the target alone wins ties
+STRUCTURE_PRICE, LARGE_ROWS = 0.005, 100_000  # more, on a large target: it takes a search for each row
+
+
+@stored("validation")
+@dataclass(frozen=True)
+class Validation:
+    trials: tuple[Trial, ...]
+    has_domains: bool  # whether the whole stand-ins are real domains, and not random rows
+
+    @property
+    def whole(self) -> Array:
+        return np.array([trial.kind == WHOLE for trial in self.trials])
+
+    def column(self, name: str) -> Array:
+        return np.array([getattr(trial, name) for trial in self.trials])
+
+    def say(self, signature: Array | None) -> Array:
+        """How much each stand-in counts for a target. Without a signature, only the whole ones do."""
+        rows = self.column("rows")
+        say = rows / (rows + 50)
+        if signature is None:
+            say = say * self.whole
+        else:
+            if self.has_domains:
+                say = say * np.where(self.whole, REAL_DOMAINS_SAY / self.whole.sum(), 1)
+            say = say * (1 + self.distances(signature) ** 2 / 4) ** -4  # Student's t, so that some always count
+        return say / say.sum()
+
+    def distances(self, signature: Array) -> Array:
+        return np.linalg.norm((self.column("signature") - signature) / RESOLUTION, axis=1)
+
+    def gains(self, say: Array) -> Array:
+        """What each way is expected to gain on leaving the target alone, in the mean of error and Brier score."""
+        losses = (self.column("errors") + self.column("briers")[:, :, 0]) / 2
+        gains = losses[:, [LEAVE_ALONE]] - losses
+        return say @ np.where(gains < 0, HARM * gains, gains)
+
+    def merits(self, say: Array, target_rows: int) -> Array:
+        """The gains less their prices; -inf for a way that was not tried."""
+        searching = STRUCTURE_PRICE * min(1.0, target_rows / LARGE_ROWS)
+        prices = np.array([STEP_PRICE * steps.size + searching * bool(steps.structure) for steps in WAYS])
+        return np.nan_to_num(self.gains(say) - prices, nan=-np.inf, neginf=-np.inf)
+
+    def best_power(self, say: Array, way: int) -> int:
+        """The place in POWERS that calibrates this way best. The first, which changes nothing, wins ties."""
+        briers = say @ self.column("briers")[:, way]
+        return int(np.argmin(briers + STEP_PRICE / 2 * (np.arange(len(briers)) > 0)))

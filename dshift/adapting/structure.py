@@ -1,0 +1,60 @@
+"""What a target's own rows say without labels: its class shares, its clusters and its neighbourhoods."""
+
+import numpy as np
+
+from dshift.arrays import Array, log_softmax
+from dshift.maps.feature_map import Linear
+from dshift.maps.fits import class_moments, discriminant, surest, within_class
+from dshift.neighbors.index import exact_engine
+from dshift.neighbors.keys import rows_of
+
+NEIGHBORS = 10
+SELF_TRAINING_ROUNDS = 6
+SHRINKAGE = 0.1
+
+
+def share_factors(shares: Array, prior: Array, follow_target: bool) -> Array:
+    """What to multiply each class's probability by.
+
+    With `follow_target`, the classes' shares are re-estimated by EM (Saerens, Latinne and Decaestecker), and trusted
+    half way. Without it, the mean prediction is held to the source's shares.
+    """
+    factors = np.ones(len(prior))
+    for _ in range(30):
+        mass = factors * (shares.T @ (1 / (shares @ factors)))
+        found = (mass + 10 * prior) / (len(shares) + 10)
+        factors = found / prior if follow_target else factors * prior / found
+    return np.sqrt(factors) if follow_target else factors
+
+
+def self_trained(places: Array, log_shares: Array, labeled: tuple[Array, Array] | None = None) -> Linear:
+    """Class scores that follow the target's clusters, grown from the rows that `log_shares` is surest of."""
+    classes, current = log_shares.shape[1], log_shares
+    one_hot, prior = np.eye(classes), np.exp(log_shares).mean(axis=0) + 1e-4
+    known: tuple[Array | int, ...] = (0, 0, 0)
+    if labeled is not None:  # together they weigh a fifth of the target
+        known = class_moments(labeled[0], one_hot[labeled[1]] * max(1, 0.2 * len(places) / len(labeled[1])))
+    for step in range(1, SELF_TRAINING_ROUNDS + 1):
+        rows, guesses = surest(current, step / SELF_TRAINING_ROUNDS)
+        mass, sums, second = (a + b for a, b in zip(class_moments(places[rows], one_hot[guesses]), known, strict=True))
+        scores = discriminant(sums / (mass + 1)[:, None], within_class(mass, sums, second, SHRINKAGE), prior)
+        scores.offset[mass == 0] -= 50
+        current = log_softmax(scores(places) + log_shares / 2)
+    return scores
+
+
+class Neighborhoods:
+    """The nearest rows of a target's sample, for any row of that target."""
+
+    def __init__(self, places: Array) -> None:
+        self._engine, self._k = exact_engine(np.ascontiguousarray(places, np.float32)), min(NEIGHBORS, len(places))
+
+    def of(self, places: Array) -> Array:
+        return rows_of(np.sort(self._engine.search(np.ascontiguousarray(places, np.float32), self._k), axis=1))
+
+
+def neighborhood_mean(shares: Array, neighbors: Array) -> Array:
+    return (
+        sum((shares[column] for column in neighbors.T[1:]), shares[neighbors[:, 0]].astype(np.float64))
+        / neighbors.shape[1]
+    )

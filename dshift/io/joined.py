@@ -1,0 +1,125 @@
+"""Tables made of other tables: several stacked, or one with more columns beside it."""
+
+import copy
+import hashlib
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from dshift.arrays import spans
+from dshift.errors import InputError, listing
+from dshift.io.cells import is_number
+from dshift.io.location import Location
+from dshift.io.table import Batch, Table
+
+ORIGIN = "(table)"  # the column that says which table a row came from
+
+
+class StackedTable(Table):
+    """The rows of each table in turn, with columns matched by name."""
+
+    def __init__(self, parts: Sequence[Table], ignored: Collection[str] = ()) -> None:
+        first = parts[0]
+        self.parts, self.name = list(parts), " + ".join(part.name for part in parts)
+        self.rows, self.seekable = sum(part.rows for part in parts), all(part.seekable for part in parts)
+        self.partial_overlap, self.typed = first.partial_overlap, any(part.typed for part in parts)
+        self.annotations = frozenset({ORIGIN}).union(*(part.annotations for part in parts))
+        self.notation = next((part.notation for part in parts if part.typed), first.notation)
+        self.reading = next((part.reading for part in parts if part.reading), None)
+        self.key = first.key if all(part.key for part in parts) else None
+        self._refuse_unlike(ignored)
+        shared = [name for name in first.types if all(part.find(name) for part in parts)]
+        self.types = {name: self._common_type(name) for name in shared} | {ORIGIN: pa.string()}
+        self.types |= {name: pa.null() for name in ignored if name not in shared and any(p.find(name) for p in parts)}
+        self.embeddings = {
+            name: width
+            for name, width in first.embeddings.items()
+            if all(part.embeddings.get(name) == width for part in parts)
+        }
+
+    def _refuse_unlike(self, ignored: Collection[str]) -> None:
+        if len({part.notation for part in self.parts if part.typed}) > 1:
+            raise InputError(f"The files {self.name} write their numbers differently. Export them alike.")
+        every = dict.fromkeys(name for part in self.parts for name in part.types if name not in ignored)
+        for part in () if self.partial_overlap else self.parts:
+            if lacking := [name for name in every if not part.find(name)]:
+                raise InputError(f"{part.name} lacks {listing(lacking)}, which another table has. Add or --ignore it.")
+
+    def _common_type(self, name: str) -> pa.DataType:
+        kinds = {part.types[part.require(name, "as in the first table")] for part in self.parts} - {pa.null()}
+        if len(kinds) <= 1:
+            return next(iter(kinds), pa.null())
+        if all(map(pa.types.is_integer, kinds)):
+            return pa.int64()
+        return pa.float64() if all(map(is_number, kinds)) else pa.string()
+
+    @property
+    def locations(self) -> list[Location]:
+        return [location for part in self.parts for location in part.locations]
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(repr([part.fingerprint() for part in self.parts]).encode()).hexdigest()
+
+    def changed(self) -> bool:
+        return any(part.changed() for part in self.parts)
+
+    def with_parts(self, parts: Sequence[Table]) -> "StackedTable":
+        """The same table, read from copies of its parts."""
+        stacked = copy.copy(self)
+        stacked.parts, stacked.rows, stacked.seekable = list(parts), sum(part.rows for part in parts), True
+        return stacked
+
+    def batches(
+        self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
+    ) -> Iterator[Batch]:
+        if not self.seekable:  # only its first rows are wanted, and the count of a part is a guess
+            yield from self._of_part(self.parts[0], start, min(stop, self.parts[0].rows), size, numbers, others)
+            return
+        for low, high in spans(stop, size, start):
+            pieces, first = list[Batch](), 0
+            for part in self.parts:
+                own = max(low - first, 0), min(high - first, part.rows)
+                pieces += self._of_part(part, *own, size, numbers, others) if own[0] < own[1] else ()
+                first += part.rows
+            columns = {
+                name: (np.concatenate if name in self.embeddings else pa.concat_arrays)(
+                    [p.others[name] for p in pieces]
+                )
+                for name in others
+            }
+            yield Batch(low, np.concatenate([piece.numbers for piece in pieces]), columns)
+
+    def _of_part(
+        self, part: Table, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
+    ) -> Iterator[Batch]:
+        spelled = {name: part.require(name, "as in the first table") for name in (*numbers, *others) if name != ORIGIN}
+        wanted = [spelled[name] for name in others if name != ORIGIN]
+        for batch in part.batches(start, stop, size, [spelled[name] for name in numbers], wanted):
+            columns = {
+                name: pa.repeat(part.name, len(batch)) if name == ORIGIN else batch.others[spelled[name]]
+                for name in others
+            }
+            typed = {name: column.cast(self.types[name]) for name, column in columns.items() if name in self.types}
+            yield Batch(batch.start, batch.numbers, columns | typed)
+
+
+class WiderTable(Table):
+    """A table in memory, with columns that were passed beside it. They are never features."""
+
+    def __init__(self, table: Table, columns: dict[str, pa.Array]) -> None:
+        for name, column in columns.items():
+            if len(column) != table.rows:
+                raise InputError(f"{table.name} has {table.rows:,} rows, but `{name.strip('()')}` has {len(column):,}.")
+        self._table, self._columns = table, columns
+        self.name, self.rows, self.embeddings = table.name, table.rows, table.embeddings
+        self.types = table.types | {name: column.type for name, column in columns.items()}
+        self.annotations = table.annotations | set(columns)
+
+    def batches(
+        self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
+    ) -> Iterator[Batch]:
+        inner = [name for name in others if name not in self._columns]
+        for batch in self._table.batches(start, stop, size, numbers, inner):
+            beside = {name: self._columns[name].slice(batch.start, len(batch)) for name in others if name not in inner}
+            yield Batch(batch.start, batch.numbers, batch.others | beside)

@@ -1,0 +1,1 @@
+"""Classifiers whose class scores serve as feature maps. Each is stored as plain arrays."""

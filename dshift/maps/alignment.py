@@ -1,0 +1,54 @@
+"""Scaling for each domain: its columns are given the source's mean and deviation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dshift.arrays import Array, groups_of
+from dshift.maps.encoders import mean_and_variance
+from dshift.maps.feature_map import Scale
+from dshift.maps.recipe import NARROW_COLUMNS
+from dshift.stored import stored
+
+LEAST_ROWS = 20  # a smaller domain is left as it is
+
+
+@stored("source-moments")
+@dataclass(frozen=True)
+class SourceMoments:
+    """Of encoded columns. They are stored with a map, so that any later batch can be aligned to them."""
+
+    mean: Array
+    variance: Array  # within a domain
+    movable: Array  # false for a column of two values, which can change its shares but cannot drift
+
+    @classmethod
+    def of(cls, numbers: Array, domains: Array) -> "SourceMoments":
+        mean, variance = mean_and_variance(numbers)
+        large = [rows for rows in groups_of(domains) if len(rows) >= LEAST_ROWS]
+        if len(large) > 1:
+            within = [mean_and_variance(numbers[rows])[1] for rows in large]
+            variance = np.average(within, axis=0, weights=[len(rows) for rows in large])
+        return cls(mean, variance, can_drift(numbers))
+
+    def alignment(self, numbers: Array) -> Scale:
+        """For the domain that these rows are from. The fewer they are, the less it moves them."""
+        mean, variance = mean_and_variance(numbers)
+        filled = len(numbers) - np.isnan(numbers).sum(axis=0)
+        trust = self.movable * filled / (filled + 10)
+        # A wide table has columns that hardly vary in one domain, and must not be blown up.
+        floor = (0.1 if len(mean) > NARROW_COLUMNS else 0.01) * self.variance.sum() / max(len(mean), 1) + 1e-12
+        spread = ((variance + floor) / (self.variance + floor)) ** (trust / 2)
+        centre = self.mean + trust * (mean - self.mean)
+        return Scale(centre - spread * self.mean, spread)
+
+    def align_each(self, numbers: Array, domains: Array) -> None:
+        """In place."""
+        for rows in groups_of(domains):
+            if len(rows) >= LEAST_ROWS:
+                numbers[rows] = self.alignment(numbers[rows])(numbers[rows])
+
+
+def can_drift(numbers: Array) -> Array:
+    least, most = (extreme.reduce(numbers, axis=0) for extreme in (np.fmin, np.fmax))
+    return ((least < numbers) & (numbers < most)).any(axis=0)

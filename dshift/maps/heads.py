@@ -1,0 +1,197 @@
+"""The learners that turn encoded rows into class scores, with what each costs.
+
+Costs are in nominal CPU seconds. They are formulas, so that no clock decides a result.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.learners import boosting, descent
+from dshift.learners.examples import Examples, Inputs
+from dshift.learners.voting import NearestRows, Voters, placed
+from dshift.maps.fits import leading_axes
+from dshift.maps.recipe import NARROW_COLUMNS
+from dshift.maps.user import Call
+from dshift.neighbors.choosing_k import k_among_rows
+from dshift.stored import stored
+
+Scorer = Callable[[Inputs], Array]
+
+
+class Shape(NamedTuple):
+    rows: int
+    columns: int
+    classes: int
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the user set that a head must heed."""
+
+    effort: float  # from the budget; 1 suits some hundred thousand rows
+    seed: int
+    k: int | None = None
+    engine: str = "auto"
+
+
+class Head(ABC):
+    learns_in_parts: ClassVar[bool] = False  # whether it has `refine` and `blend`
+
+    @abstractmethod
+    def fit(self, examples: Examples, terms: Terms) -> Scorer: ...
+
+    @abstractmethod
+    def fit_cost(self, shape: Shape, effort: float) -> float: ...
+
+    @abstractmethod
+    def row_cost(self, shape: Shape, effort: float) -> float:
+        """Of scoring one row."""
+
+    def most_rows(self, columns: int, effort: float) -> float:
+        """Past these, it gains too little from more."""
+        return math.inf
+
+    def refine(self, fitted: Any, examples: Examples, terms: Terms) -> Scorer:
+        """A copy that has learned from another part of the source."""
+        raise NotImplementedError
+
+    def blend(self, first: Any, second: Any, share: float) -> Scorer:
+        """A weighted mean of two copies, in which the second has this share."""
+        raise NotImplementedError
+
+
+class TreesHead(Head):
+    learns_in_parts = True
+
+    def _rounds(self, rows: int, effort: float) -> int:
+        return round((200 if rows > 30_000 else 100) * min(math.sqrt(effort), 5))
+
+    def fit(self, examples: Examples, terms: Terms) -> Scorer:
+        return boosting.fit_trees(examples, self._rounds(len(examples), terms.effort), terms.seed)
+
+    def refine(self, fitted: Any, examples: Examples, terms: Terms) -> Scorer:
+        return boosting.refit_leaves(fitted, examples)
+
+    def blend(self, first: Any, second: Any, share: float) -> Scorer:
+        return boosting.blend_trees(first, second, share)
+
+    def fit_cost(self, shape: Shape, effort: float) -> float:
+        visits = boosting.columns_for(shape.columns) * boosting.depth_for(shape.rows, shape.classes)
+        growing = boosting.window_for(shape.rows) * (visits * (1 + shape.classes / 5) + 10 * shape.classes) * 1e-9
+        return self._rounds(shape.rows, effort) * (growing + 1e-3) + shape.rows * self.row_cost(shape, effort)
+
+    def row_cost(self, shape: Shape, effort: float) -> float:
+        walk = 1.5 * boosting.depth_for(shape.rows, shape.classes) + shape.classes
+        return (self._rounds(shape.rows, effort) * walk + 10 * shape.columns) * 1e-9
+
+
+class NetHead(Head):
+    learns_in_parts = True
+
+    def _steps(self, rows: int, effort: float) -> int:
+        """Fifteen passes over a small table, and fewer over a large one."""
+        passes = 15 * rows / descent.batch_for(rows)
+        return round(max(150, min(passes * min(math.sqrt(effort), 2), 3000 * effort)))
+
+    def fit(self, examples: Examples, terms: Terms) -> Scorer:
+        return descent.fit_net(examples, self._steps(len(examples), terms.effort), terms.seed)
+
+    def refine(self, fitted: Any, examples: Examples, terms: Terms) -> Scorer:
+        return descent.fit_net(
+            examples, max(100, len(examples) // descent.batch_for(len(examples))), terms.seed, fitted
+        )
+
+    def blend(self, first: Any, second: Any, share: float) -> Scorer:
+        return descent.blend_nets(first, second, share)
+
+    def fit_cost(self, shape: Shape, effort: float) -> float:
+        step = 1e-4 + 1.5 * descent.batch_for(shape.rows) * self.row_cost(shape, effort)
+        return self._steps(shape.rows, effort) * step
+
+    def row_cost(self, shape: Shape, effort: float) -> float:
+        return (500 + 10 * shape.columns + 8 * shape.classes) * 1e-9
+
+
+class LogitsHead(Head):
+    def most_rows(self, columns: int, effort: float) -> float:
+        return 30_000 * effort
+
+    def fit(self, examples: Examples, terms: Terms) -> Scorer:
+        # Stronger for a wide table, whose many weak columns would otherwise fit the source's quirks.
+        width = examples.inputs.numbers.shape[1]
+        return descent.fit_linear(examples, max(1, 30 * min(width / 80, 1) ** 1.5) * max(1, width / 160))
+
+    def fit_cost(self, shape: Shape, effort: float) -> float:
+        return 40 * shape.rows * (self.row_cost(shape, effort) + 15e-9 * shape.classes)
+
+    def row_cost(self, shape: Shape, effort: float) -> float:
+        return (50 + shape.columns * (2 + shape.classes / 8)) * 1e-9
+
+
+@dataclass(frozen=True)
+class RowsHead(Head):
+    """The k-NN vote of the source's rows."""
+
+    directions_only: bool = False  # of wide rows, along their leading axes
+    axes: int = NARROW_COLUMNS
+
+    def most_rows(self, columns: int, effort: float) -> float:
+        return math.inf if columns <= 2 else 4000 * math.sqrt(effort)  # in few columns, a large index is as quick
+
+    def fit(self, examples: Examples, terms: Terms) -> Scorer:
+        numbers = np.nan_to_num(examples.inputs.numbers)
+        axes = leading_axes(numbers, self.axes) if numbers.shape[1] > self.axes else None
+        directions_only = self.directions_only and axes is not None
+        places = placed(numbers, axes, directions_only)
+        k = terms.k or k_among_rows(places, examples.classes)
+        voters = Voters.of(places, examples.labels, examples.weights, examples.classes, k, terms.engine, terms.seed)
+        return NearestRows(voters, np.exp(examples.log_shares()), axes, directions_only)
+
+    def fit_cost(self, shape: Shape, effort: float) -> float:
+        return shape.rows * (2e-7 + shape.columns * 3e-8)
+
+    def row_cost(self, shape: Shape, effort: float) -> float:
+        return 2e-6 + (shape.columns > 2) * shape.rows * min(shape.columns, 12) * 3e-10
+
+
+@stored("user-scores")
+@dataclass(frozen=True)
+class UserScores:
+    call: Call
+    seen: Array  # the classes that it was fitted on
+    classes: int
+
+    def __call__(self, inputs: Inputs) -> Array:
+        scores = np.full((len(inputs), self.classes), -30.0)
+        scores[:, self.seen] = self.call.class_scores(inputs.numbers.astype(np.float64))
+        return scores
+
+
+@dataclass(frozen=True)
+class UserHead(Head):
+    """A scikit-learn classifier. Nothing is pickled: the model keeps the rows, and fits it again on first use."""
+
+    path: str
+
+    def most_rows(self, columns: int, effort: float) -> float:
+        return min(50_000 * effort, 2**22 / columns)
+
+    def fit(self, examples: Examples, terms: Terms) -> Scorer:
+        seen = np.unique(examples.labels)
+        if len(seen) < 2:  # most classifiers refuse one class
+            return LogitsHead().fit(examples, terms)
+        weights = None if np.ptp(examples.weights) == 0 else examples.weights
+        call = Call.checked(self.path, terms.seed, examples.inputs.numbers, examples.labels, weights)
+        return UserScores(call, seen, examples.classes)
+
+    def fit_cost(self, shape: Shape, effort: float) -> float:
+        return shape.rows * shape.columns * 1e-6  # a guess
+
+    def row_cost(self, shape: Shape, effort: float) -> float:
+        return 0.0  # it was asked for, so its cost never unseats it

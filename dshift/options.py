@@ -1,0 +1,41 @@
+"""The options of `select`, each with its default and its help.
+
+The command, the function, the estimator and the job file all take them from here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+
+def _option(default: Any, text: str, metavar: str | None = None) -> Any:
+    return field(default=default, metadata={"help": text, "metavar": metavar})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    domain: str | None = _option(None, "The column that tells sites, subjects or batches apart.", "COL")
+    time: str | None = _option(None, "A date or number to cut into periods, which are validated forwards.", "COL")
+    weight: str | None = _option(None, "The column that says how much each source row counts.", "COL")
+    ignore: Sequence[str] = _option((), "Leave this column out.", "COL")
+    categorical: Sequence[str] = _option((), "Treat this column's values as categories.", "COL")
+    budget: float | None = _option(
+        None, "How much to spend on learning. Default: enough for all the rows, up to 10.", "CPU_MINUTES"
+    )
+    candidates: Sequence[str] = _option(
+        "auto",
+        "`auto` (the default), `subsets:K`, `columns:a,b`, `linear:K`, `embedding:NAME` or `python:module:attribute`.",
+        "SPEC",
+    )
+    rule: str = _option("auto", "auto, source-margin, contraction or target-risk.")
+    k: int | None = _option(None, "Neighbours in a vote. Default: chosen by the rule.")
+    engine: str = _option("auto", "auto, exact, pynndescent or faiss.")
+    scale: str = _option("standard", "`none` leaves given columns unstandardised.")
+    committee: int | None = _option(None, "The most maps that vote. Default: 9 for `auto` candidates, else 1.")
+    exhaustive: bool = _option(False, "Score every given candidate on every row, with no racing.")
+    reweight: bool = _option(False, "Weight source rows by p_target / p_source.")
+    seed: int = _option(0, "Fixes every random choice.")
+
+
+OPTIONS = {option.name: option for option in fields(Options)}
+LISTS = [name for name, option in OPTIONS.items() if option.type == Sequence[str]]

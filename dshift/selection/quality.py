@@ -1,0 +1,65 @@
+"""How good class probabilities are: for each class, and beside always guessing the commonest one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.stored import stored
+
+
+@stored("quality")
+@dataclass(frozen=True)
+class Quality:
+    rows: int
+    accuracy: float
+    baseline: float  # the accuracy of always guessing the commonest class
+    lead_noise: float  # the standard error of the accuracy's lead over that
+    auc: float | None  # the mean over the classes
+    recalls: list[float | None]
+    precisions: list[float | None]
+    aucs: list[float | None]
+
+    @property
+    def ties_with_guessing(self) -> bool:
+        return self.accuracy - self.baseline <= max(2 * self.lead_noise, 1e-9)
+
+    @property
+    def never_predicted(self) -> list[int]:
+        return [
+            code for code, recall in enumerate(self.recalls) if recall is not None and self.precisions[code] is None
+        ]
+
+
+def quality_of(shares: Array, labels: Array, weights: Array | None = None) -> Quality:
+    weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
+    weights, classes, guesses = weights / weights.sum(), shares.shape[1], shares.argmax(axis=1)
+    true, guessed = (np.bincount(codes, weights, classes) for codes in (labels, guesses))
+    right = np.bincount(labels, weights * (guesses == labels), classes)
+    leads = (guesses == labels).astype(float) - (labels == true.argmax())
+    aucs = [auc(shares[:, code], labels == code, weights) for code in range(classes)]
+    known = [value for value in aucs if value is not None]
+    return Quality(
+        rows=len(labels),
+        accuracy=float(right.sum()),
+        baseline=float(true.max()),
+        lead_noise=standard_error(leads, weights),
+        auc=float(np.mean(known)) if known else None,
+        recalls=[float(hits / total) if total else None for hits, total in zip(right, true, strict=True)],
+        precisions=[float(hits / total) if total else None for hits, total in zip(right, guessed, strict=True)],
+        aucs=aucs,
+    )
+
+
+def standard_error(values: Array, weights: Array) -> float:
+    """Of a weighted mean."""
+    return float(np.linalg.norm((values - np.average(values, weights=weights)) * weights) / weights.sum())
+
+
+def auc(scores: Array, positive: Array, weights: Array) -> float | None:
+    """The chance that a row of the class scores above a row of another, with ties counted half."""
+    if positive.all() or not positive.any():
+        return None
+    level = np.unique(scores, return_inverse=True)[1]
+    ours, others = np.bincount(level, weights * positive), np.bincount(level, weights * ~positive)
+    return float(ours @ (np.cumsum(others) - others / 2) / (ours.sum() * others.sum()))

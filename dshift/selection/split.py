@@ -1,0 +1,142 @@
+"""Which source rows a map is fitted on, and which it is scored on.
+
+The rows are dealt into folds. For each fold, a map is fitted on rows outside it and scores the rows inside it. Those
+out-of-fold scores are what is indexed for the vote, and what the probabilities are calibrated on.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dshift.arrays import Array, scramble
+from dshift.stored import stored
+
+FOLDS = 3
+NEVER = -1  # the fold of the rows that are fitted on and never scored
+QUARTERS = 4
+ALL_QUARTERS_BELOW = 2000  # a smaller source is held out whole, a quarter at a time
+LEAST_OF_A_CLASS = 30  # rows that every sample keeps of each class that has them
+LEAST_HELD_OUT = 30
+
+
+@stored("split")
+@dataclass(frozen=True)
+class Split:
+    kind: str  # "rows", "domains" or "periods"
+    folds: Array
+    originals: Array  # each row's first occurrence
+    count: int
+
+    def scored(self, fold: int) -> Array:
+        return np.flatnonzero(self.folds == fold)
+
+    def fitted(self, fold: int) -> Array:
+        """Never a repeat of a scored row; and among periods, never a later one."""
+        outside = self.folds < fold if self.kind == "periods" else self.folds != fold
+        seen = np.zeros(len(self.folds), bool)
+        seen[self.originals[self.folds == fold]] = True
+        return np.flatnonzero(outside & ~seen[self.originals])
+
+    def pairs(self) -> list[tuple[Array, Array]]:
+        return [(self.fitted(fold), self.scored(fold)) for fold in range(self.count)]
+
+    @classmethod
+    def by_rank(cls, rows: int, hashes: Array | None) -> "Split":
+        """For given candidates: every fourth row of the seeded order is held out; or, with repeats, every fourth hash."""
+        folds = np.arange(rows) % QUARTERS if hashes is None else (hashes % QUARTERS).astype(int)
+        return cls("rows", folds, np.arange(rows), min(rows, QUARTERS) if rows < ALL_QUARTERS_BELOW else 1)
+
+    @classmethod
+    def by_row(cls, labels: Array, originals: Array) -> "Split":
+        """For one domain: each class is dealt evenly, and repeats go with their first occurrence."""
+        firsts, group = np.unique(originals, return_inverse=True)
+        dealt = np.empty(len(firsts), np.int64)
+        dealt[np.argsort(labels[firsts], kind="stable")] = np.arange(len(firsts)) % FOLDS
+        return cls("rows", dealt[group], originals, min(FOLDS, len(firsts)))
+
+    @classmethod
+    def by_domain(cls, domains: Array, originals: Array) -> "Split":
+        """Whole domains are dealt, largest first. One that is nearly all of the source is never held out."""
+        sizes = np.bincount(domains)
+        order = np.argsort(-sizes, kind="stable")
+        order = order[(sizes[order] > 0) & (sizes[order] <= 0.95 * len(domains))]
+        dealt = np.full(len(sizes), NEVER)
+        dealt[order] = np.arange(len(order)) % FOLDS
+        return cls("domains", dealt[domains], originals, min(FOLDS, len(order)))
+
+    @classmethod
+    def by_period(cls, periods: Array, originals: Array) -> "Split":
+        """The periods, numbered from zero, form up to four runs. Each run but the first is a fold."""
+        runs = min(FOLDS + 1, periods.max() + 1)
+        return cls("periods", np.maximum(periods, 0) * runs // (periods.max() + 1) - 1, originals, int(runs) - 1)
+
+    def can_validate(self, labels: Array) -> bool:
+        """False where the domains are so few, or so nearly one class each, that a held-out one shows nothing."""
+        pairs = self.pairs()
+        known = [np.isin(labels[scored], labels[fitted]) for fitted, scored in pairs]
+        if not pairs or not all(own.any() for own in known):
+            return False
+        return bool(sum(map(np.sum, known)) >= LEAST_HELD_OUT and np.concatenate(known).mean() > 0.5)
+
+
+def indexed_and_scored(ranks: Array, hashes: Array | None) -> tuple[Array, Array]:
+    """`Split.by_rank`'s first fold, as masks for rows that are streamed. Only every fourth rank is ever scored."""
+    on_turn = ranks % QUARTERS == 0
+    held_out = on_turn if hashes is None else hashes % QUARTERS == 0
+    return ~held_out, held_out & on_turn
+
+
+def content_hashes(rows: Array) -> Array:
+    if rows.dtype == object:
+        from pandas.util import hash_array
+
+        return hash_array(rows[:, 0])
+    bits = (np.nan_to_num(rows, nan=-1e300) + 0.0).view(np.uint64)
+    odd = scramble(np.arange(rows.shape[1]), 0, 0) | np.uint64(1)
+    return scramble((bits ^ (bits >> np.uint64(32))) @ odd, 0, 1)
+
+
+def originals_of(rows: Array) -> Array:
+    """Each row's first occurrence, where equal rows are copies.
+
+    In a table of a few coarse columns, rows are equal by chance, as a target's will be. Each is then its own original.
+    """
+    firsts, group = np.unique(content_hashes(rows), return_index=True, return_inverse=True)[1:]
+    if len(firsts) == len(rows) or len(firsts) < max(len(rows) / 100, 10) or not _tells_rows_apart(rows):
+        return np.arange(len(rows))
+    return firsts[group]
+
+
+def hashes_if_repeated(rows: Array) -> Array | None:
+    """None unless repeats are common enough to flatter a score."""
+    firsts = len(np.unique(originals_of(rows)))
+    return content_hashes(rows) if 40 <= firsts < 0.99 * len(rows) else None
+
+
+def _tells_rows_apart(rows: Array) -> bool:
+    """Whether the columns' entropies add up to well over what it takes to number the rows."""
+    if rows.dtype == object:
+        return True
+    needed = np.log(len(rows)) + 3
+    for column in rows[:5000].T:
+        shares = np.unique(column, return_counts=True)[1] / len(column)
+        if (needed := needed + shares @ np.log(shares)) < 0:
+            return True
+    return False
+
+
+def first_rows(rows: Array, size: int, labels: Array, weights: Array) -> tuple[Array, Array]:
+    """The first `size` of these rows, and more of any class that is rare among them; with weights that undo that."""
+    own, weights = labels[rows], weights[rows]
+    if len(rows) <= size:
+        return rows, weights
+    counts = np.bincount(own)
+    order = np.argsort(own, kind="stable")
+    place_in_class = np.empty(len(rows), np.int64)
+    place_in_class[order] = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+    least = max(1, min(LEAST_OF_A_CLASS, size // len(counts)))
+    kept = (np.arange(len(rows)) < size) | (place_in_class < least)
+    rare = np.bincount(own[:size], minlength=len(counts)) < least
+    expected = counts * size / len(rows)
+    factors = np.where(rare, expected / np.maximum(np.bincount(own[kept], minlength=len(counts)), 1), 1)
+    return rows[kept], weights[kept] * factors[own[kept]]
