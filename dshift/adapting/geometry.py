@@ -49,9 +49,11 @@ class Geometry:
         return self.encoders[0].numbers(rows_for(self.inputs))
 
     def layers(self, rows_for: RowsFor) -> Array:
-        """The rows under every scaling, side by side."""
+        """The rows under the scalings in which structure is sought, side by side."""
         rows = rows_for(self.inputs)
-        return np.nan_to_num(np.hstack([encoder.numbers(rows) for encoder in self.encoders])).astype(np.float64)
+        return np.nan_to_num(
+            np.hstack([encoder.numbers(rows) for encoder in self.encoders[1:] or self.encoders])
+        ).astype(np.float64)
 
     def supports(self, encoded: Array, alignment: Scale | None) -> Array:
         numbers = encoded.astype(np.float64) if alignment is None else alignment(encoded)

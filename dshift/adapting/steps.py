@@ -44,6 +44,7 @@ WAYS = [
         (None, "mixed", "aligned"), (None, "estimated", "held"), (None, "smoothed", "self-trained")
     )
     if not (steps[1] == "estimated" and steps[2])
+    and (steps[0] != "aligned" or steps[1:] in ((None, None), ("held", None)))
 ]
 LEAVE_ALONE = 0
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from dshift.arrays import spans
 from dshift.errors import InputError, listing
-from dshift.io.cells import is_number
+from dshift.io.cells import as_floats, is_number
 from dshift.io.location import Location
 from dshift.io.table import Batch, Table
 
@@ -120,6 +120,9 @@ class WiderTable(Table):
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
         inner = [name for name in others if name not in self._columns]
-        for batch in self._table.batches(start, stop, size, numbers, inner):
-            beside = {name: self._columns[name].slice(batch.start, len(batch)) for name in others if name not in inner}
-            yield Batch(batch.start, batch.numbers, batch.others | beside)
+        for batch in self._table.batches(start, stop, size, [n for n in numbers if n not in self._columns], inner):
+            beside = {name: column.slice(batch.start, len(batch)) for name, column in self._columns.items()}
+            matrix = batch.numbers
+            for place in (i for i, name in enumerate(numbers) if name in beside):
+                matrix = np.insert(matrix, place, as_floats(beside[numbers[place]]), axis=1)
+            yield Batch(batch.start, matrix, batch.others | {name: beside[name] for name in others if name in beside})

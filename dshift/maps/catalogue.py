@@ -14,12 +14,11 @@ HEADS: dict[str, Head] = {
 }
 # Each entry is a head and a scaling.
 ANY_TABLE = (("trees", "standard"), ("net", "compressed"), ("logits", "compressed"))
+NARROW_TABLE = (("logits", "standard"),)
 WIDE_TABLE = (
     ("rows", "compressed"),
-    ("net", "hellinger"),
     ("logits", "hellinger"),
     ("rows", "hellinger"),
-    ("net", "levelled-hellinger"),
     ("logits", "levelled-hellinger"),
     ("rows", "levelled-hellinger"),
 )
@@ -29,7 +28,7 @@ GIVEN_AXES = 64
 
 
 def table_candidates(layout: Layout, classes: int) -> list[Candidate]:
-    pairs = [*ANY_TABLE, *(WIDE_TABLE if layout.wide else ())]
+    pairs = [*ANY_TABLE, *(WIDE_TABLE if layout.wide else NARROW_TABLE)]
     pairs = [pair for pair in pairs if pair[0] != "trees" or classes <= MOST_TREE_CLASSES]
     identity = len(layout.indicators) <= NARROW_COLUMNS
     if not identity and not layout.wide and len(layout.numeric):
@@ -49,5 +48,5 @@ def given_candidate(recipe: Recipe, layout: Layout, specialist: bool = False) ->
 
 
 def scalings_of(layout: Layout) -> list[str]:
-    """Those in which a target's own structure is sought."""
+    """The first measures a target's shift. Its own structure is sought in the others, if there are any."""
     return ["compressed", "hellinger", "levelled-hellinger"] if layout.wide else ["compressed"]

@@ -42,7 +42,7 @@ class Split:
 
     @classmethod
     def by_rank(cls, rows: int, hashes: Array | None) -> "Split":
-        """For given candidates: every fourth row of the seeded order is held out; or, with repeats, every fourth hash."""
+        """For given candidates: every fourth rank is held out; or, with repeats, every fourth hash."""
         folds = np.arange(rows) % QUARTERS if hashes is None else (hashes % QUARTERS).astype(int)
         return cls("rows", folds, np.arange(rows), min(rows, QUARTERS) if rows < ALL_QUARTERS_BELOW else 1)
 

@@ -22,8 +22,9 @@ from dshift.stored import stored
 
 VOTER_CELLS = 100_000  # voters times classes: a search in many dimensions is a scan
 LEAST_VOTERS = 3000
+DRIFT_SAY = 3  # of the drifted stand-ins together, where the held-out rows have one
 SCORED_ROWS = 1000  # of each fold, by each candidate's own vote
-TRIAL_ROWS = 2000
+DOMAIN_TRIAL_ROWS, TRIAL_ROWS = 2000, 700
 
 
 @stored("held-out-rows")
@@ -37,14 +38,10 @@ class HeldOutRows:
 
     @classmethod
     def of(cls, space: Workspace, folds: Sequence[int]) -> "HeldOutRows":
-        parts = []
-        for fold in folds:
-            own: StandIns = records.load(space.stand_ins_file(fold))
-            assert own.block.weights is not None
-            parts.append(
-                (own.block.labels[: own.whole_rows], own.block.weights[: own.whole_rows], np.full(own.whole_rows, fold))
-            )
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+        parts = [records.load(space.held_out_file(fold)) for fold in folds]
+        sizes = [len(labels) for labels, _ in parts]
+        labels, weights = map(np.concatenate, zip(*parts, strict=True))
+        return cls(labels, weights, np.repeat(folds, sizes))
 
     def embedded(self, space: Workspace, candidate: int) -> Array:
         folds, sizes = np.unique(self.folds, return_counts=True)
@@ -137,7 +134,10 @@ def pool(
     weights, shares = [], []
     for variant in (ALONE, ALIGNED if two_variants else ALONE):
         own = evidence[seats, :, variant]
-        weights.append(fit_weights(own, held.labels, held.weights, log_prior)[0])
+        if space.dealt().split.kind == "rows":
+            weights.append(weights[0] if weights else _weights_under_drift(space, folds, seats, own, held, log_prior))
+        else:
+            weights.append(fit_weights(own, held.labels, held.weights, log_prior)[0])
         shares.append(np.exp(pooled(own, weights[-1], log_prior)).astype(np.float32))
     records.save(space.pools_file, Pools(seats, log_prior, weights, shares, held))
 
@@ -150,8 +150,30 @@ def pool(
     return Pooling(seats, weights[ALONE], quality_of(voted, held.labels, held.weights), bool(informative))
 
 
+def _weights_under_drift(
+    space: Workspace, folds: Sequence[int], seats: Sequence[int], evidence: Array, held: HeldOutRows, log_prior: Array
+) -> Array:
+    """Random rows favour the maps that fit the source's quirks. So with one domain, drifted stand-ins have a say in
+    how the weight is shared out, and the rows as they are set only its total."""
+    parts, labels, weights = [evidence], [held.labels], [held.weights / held.weights.sum()]
+    for fold in folds:
+        stand_ins: StandIns = records.load(space.stand_ins_file(fold))
+        if drifted := [own for own in stand_ins.each if own.kind == "drift"]:
+            block = stand_ins.block.take(rows := slice(drifted[0].start, drifted[-1].stop))
+            assert block.weights is not None
+            scores = [embeddings.read(space.embedding(i, fold), rows)[:, ALONE] for i in seats]
+            parts.append(evidence_of(np.array(scores), log_prior))
+            labels.append(block.labels)
+            weights.append(DRIFT_SAY / len(folds) * block.weights / block.weights.sum())
+    shares = (
+        fit_weights(np.concatenate(parts, axis=1), np.concatenate(labels), np.concatenate(weights), log_prior)[0] + 1e-9
+    )
+    shares /= shares.sum()
+    return shares * fit_weights(np.tensordot(shares, evidence, 1)[None], held.labels, held.weights, log_prior)[0]
+
+
 def try_stand_ins(space: Workspace, fold: int, share: tuple[int, int], ways: Sequence[int]) -> list[Trial]:
-    """`share` is (i, n): every n-th of the fold's stand-ins, from the i-th. Their voters are the other folds' rows."""
+    """`share` is (i, n): the i-th of n runs of the fold's stand-ins. Their voters are the other folds' rows."""
     pools: Pools = records.load(space.pools_file)
     stand_ins: StandIns = records.load(space.stand_ins_file(fold))
     geometry: Geometry = records.load(space.geometry_file)[0]
@@ -160,8 +182,10 @@ def try_stand_ins(space: Workspace, fold: int, share: tuple[int, int], ways: Seq
         logs += weights[:, None] * evidence_of(embeddings.read(space.embedding(candidate, fold)), pools.log_prior)
     voters = [pools.held.voters(space, shares, fold) for shares in pools.shares]
 
+    most = TRIAL_ROWS if space.dealt().split.kind == "rows" else DOMAIN_TRIAL_ROWS
+
     def trial(own: StandIn) -> Trial:
-        rows = slice(own.start, min(own.stop, own.start + TRIAL_ROWS))
+        rows = slice(own.start, min(own.stop, own.start + most))
         block = stand_ins.block.take(rows)
         assert block.weights is not None
 
@@ -178,4 +202,5 @@ def try_stand_ins(space: Workspace, fold: int, share: tuple[int, int], ways: Seq
             own.kind, own.domain, len(block), signature, *try_ways(ways, sample, block.labels, block.weights, prior)
         )
 
-    return [trial(own) for own in stand_ins.each[share[0] :: share[1]]]
+    low, high = (len(stand_ins.each) * i // share[1] for i in (share[0], share[0] + 1))
+    return [trial(own) for own in stand_ins.each[low:high]]

@@ -22,7 +22,7 @@ from dshift.selection.domains import follows_the_time, names_the_domain, period_
 from dshift.selection.split import Split, first_rows, originals_of
 from dshift.stored import stored
 
-WHOLE_ROWS, MADE_UP_ROWS = 4000, 400  # of a fold, and of one stand-in
+WHOLE_ROWS, MADE_UP_ROWS = 4000, 300  # of a fold, and of one stand-in
 STAND_IN_CELLS = 2**20  # of a fold's whole stand-ins, in columns or in classes
 MOST_NAMED = 20  # held-out domains of a fold. The rest form one stand-in
 LEAST_DOMAIN_ROWS = 30
@@ -149,15 +149,17 @@ def _save_stand_ins(space: Workspace, source: Block, folds: Split, fold: int, do
         kept, weights = first_rows(rows, max(room // len(named), room // 10), source.labels, source.weights)
         blocks.append(replace(source.take(kept), weights=weights.astype(np.float32)))
         kinds.append((stand_ins.WHOLE, title))
-    whole_rows = sum(map(len, blocks))
+    whole = Block.joined(blocks)
+    records.save(space.held_out_file(fold), (whole.labels, whole.weights))
     measured = [space.schema.places[f.name] for f in space.schema.features if f.kind in ("number", "embedding")]
     numeric, rng = np.concatenate([np.arange(0), *measured]), np.random.default_rng([space.settings.seed, fold])
-    for made in stand_ins.made_up(named, source.numbers, numeric, source.labels, min(MADE_UP_ROWS, room // 3), rng):
+    size = min(MADE_UP_ROWS if len(space.samples().blocks) > 1 else MADE_UP_ROWS // 2, room // 5)
+    for made in stand_ins.made_up(named, source.numbers, numeric, source.labels, size, rng):
         blocks.append(replace(source.take(made.rows), numbers=made.numbers))
         kinds.append((made.kind, titles[made.domain]))
     stops = np.cumsum([len(block) for block in blocks]).tolist()
     each = [StandIn(*kind, stop - len(block), stop) for kind, block, stop in zip(kinds, blocks, stops, strict=True)]
-    records.save(space.stand_ins_file(fold), StandIns(Block.joined(blocks), each, whole_rows))
+    records.save(space.stand_ins_file(fold), StandIns(Block.joined(blocks), each))
     return True
 
 

@@ -19,7 +19,6 @@ from dshift.pipeline.search.intake import Intake
 from dshift.pipeline.search.request import Request
 from dshift.pipeline.search.result import audit_warnings, leak_warnings
 
-TRIAL_SHARES = 2  # tasks for each fold's stand-ins
 DOMAINS_TO_A_TASK = 16
 
 
@@ -112,7 +111,10 @@ def _validate_and_refine(
 ) -> Validation:
     """Neither needs the other, so they share a stage."""
     structure = bool(split.targets) and space.classes <= catalogue.MOST_TREE_CLASSES
-    ways = [way for way, steps in enumerate(WAYS) if structure or not steps.structure]
+    # Made-up shifts keep the source's clusters whole, and so flatter self-training, unless the table is wide.
+    clusters = split.kind != "rows" or intake.features.wide or not intake.features.pool
+    tried = {None: True, "smoothed": structure, "self-trained": structure and clusters}
+    ways = [way for way, steps in enumerate(WAYS) if tried[steps.structure]]
     source = intake.tables["source"]
     reach, starts = sampling.class_reach(space, source.count, intake.class_sizes), [part.start for part in source.parts]
     learning = {key: own for key, own in seated.items() if own.head.learns_in_parts}
@@ -120,8 +122,9 @@ def _validate_and_refine(
         f"part-{number}": partial(fitting.refine, space, number, starts, reach, learning)
         for number in range(1, space.budget.parts if learning else 1)
     }
+    shares = min(8, -(-executor.backend.slots // len(split.folds)))
     for fold in split.folds:
-        for i in range(TRIAL_SHARES):
-            tasks[f"{fold}-{i}"] = partial(evaluating.try_stand_ins, space, fold, (i, TRIAL_SHARES), ways)
+        for i in range(shares):
+            tasks[f"{fold}-{i}-of-{shares}"] = partial(evaluating.try_stand_ins, space, fold, (i, shares), ways)
     answers = executor.map("Scoring stand-ins, and learning from the rest", tasks, space.work / "trials")
     return Validation(tuple(trial for trials in filter(None, answers) for trial in trials), split.kind != "rows")

@@ -59,7 +59,6 @@ class StandIns:
 
     block: Block
     each: list[StandIn]
-    whole_rows: int
 
 
 class MapKey(NamedTuple):
@@ -123,6 +122,10 @@ class Workspace:
 
     def stand_ins_file(self, fold: int) -> Location:
         return self.work / "stand-ins" / f"{fold}.npz"
+
+    def held_out_file(self, fold: int) -> Location:
+        """The labels and weights of the fold's whole stand-ins."""
+        return self.work / "stand-ins" / f"{fold}-labels.npz"
 
     def map_file(self, key: MapKey) -> Location:
         return self.work / "maps" / f"{key}.npz"

@@ -1,4 +1,4 @@
-"""`--rule auto` among given candidates: weigh every candidate on the sample, race the best on more rows, and seat a committee."""
+"""`--rule auto` among given candidates: weigh each on the sample, race the best on more rows, seat a committee."""
 
 from collections.abc import Sequence
 from dataclasses import replace

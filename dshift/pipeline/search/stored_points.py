@@ -22,7 +22,7 @@ def worth_storing(study: Study, recipe: Recipe) -> bool:
 
 def write(study: Study, recipe: Recipe, rows: int, part: Part | None, folder: Location) -> list[str]:
     """The first `rows` of the seeded order; or those of them in one part of the table. Returns the pieces' names."""
-    fitted, names = study.fit_for_race(recipe), []
+    fitted, names = study.fit_for_race(recipe), list[str]()
     for points, held_out in _sides(study.points_by_side(fitted, 0, rows, part)):
         names.append(f"{'scored' if held_out else 'indexed'}-{part.start if part else 0}-{len(names)}")
         embeddings.write(folder / f"{names[-1]}.zarr", points.coordinates)
