@@ -8,6 +8,7 @@ from dshift.adapting import estimate
 from dshift.adapting.classifier import AdaptingClassifier
 from dshift.adapting.corrections import fit_corrections
 from dshift.adapting.geometry import own_axes
+from dshift.adapting.reducer import close_to_best
 from dshift.adapting.side import Side
 from dshift.adapting.steps import LEAVE_ALONE, WAYS, Adaptation, Seen
 from dshift.adapting.trials import signature_of
@@ -20,7 +21,7 @@ from dshift.stored import stored
 
 SAMPLE_ROWS = 4000  # of a target's domain
 STAND_INS_WORTH = 50  # in labels
-CLOSE_MERIT = 0.005  # with labels, a way this far behind the best has 1/e of its weight
+CLOSE_ON_LABELS = 0.005
 
 
 @stored("adapted")
@@ -51,10 +52,9 @@ def adapt(
         merits[np.arange(len(WAYS)) != LEAVE_ALONE] = -np.inf
 
     if labeled is None:
-        way = int(merits.argmax())
-        side = replace(
-            blank, adaptations=(Adaptation.fit(way, sample, model.prior),), power=validation.best_power(say, way)
-        )
+        ways, weights = validation.choice(merits, total_rows)
+        way, adaptations = int(ways[0]), tuple(Adaptation.fit(int(own), sample, model.prior) for own in ways)
+        side = replace(blank, adaptations=adaptations, weights=weights, power=validation.best_power(say, way))
         shares, labeled_shares = side(sample), np.zeros((0, len(model.prior)))
         doubt = 1 - float(shares.max(axis=1).mean())
         error = estimate.from_confidence(validation, signature, way, side.power, doubt, len(encoded))
@@ -67,7 +67,7 @@ def adapt(
 
     if side.steps.scaling:
         side = replace(side, geometry_alignment=model.geometry.source.alignment(encoded))
-    if not side.corrections and not side.steps.structure:
+    if not side.corrections and not any(WAYS[own.way].structure for own in side.adaptations):
         side = replace(side, axes=None, sample_places=None)
     return Adapted(side, validation.gains(say), error, shares.astype(np.float32), labeled_shares)
 
@@ -87,7 +87,5 @@ def _favoured_by_labels(blank: Side, merits: Array, sample: Seen, labeled: Seen,
         mistakes = truth - adaptation(labeled)
         briers[i] = ((mistakes - (mistakes.sum(axis=0) - mistakes) / (len(labels) + 10)) ** 2).sum(axis=1).mean() / 2
     scores = (STAND_INS_WORTH * merits[ways] - len(labels) * briers) / (STAND_INS_WORTH + len(labels))
-    best = np.argsort(-scores, kind="stable")[:4]
-    weights = np.exp((scores[best] - scores.max()) / CLOSE_MERIT)
-    best, weights = best[weights > 0.1], weights[weights > 0.1]
-    return replace(blank, adaptations=tuple(adaptations[i] for i in best), weights=weights / weights.sum())
+    best, weights = close_to_best(scores, CLOSE_ON_LABELS)
+    return replace(blank, adaptations=tuple(adaptations[i] for i in best), weights=weights)

@@ -10,11 +10,19 @@ from dshift.adapting.trials import Trial
 from dshift.arrays import Array
 from dshift.stored import stored
 
-RESOLUTION = np.array([0.12, 0.2, 0.1, 0.1])  # signatures this far apart in one part are noticeably unlike
+RESOLUTION = np.array([0.17, 0.25, 0.13, 0.1, 0.35, 0.3])  # signatures this far apart in one part are noticeably unlike
 REAL_DOMAINS_SAY = 60.0  # together, where each made-up stand-in has a say of one
 HARM = 1.5  # a loss counts for this much more than a gain
 STEP_PRICE = 0.002  # what each step must gain, so that leaving the target alone wins ties
 STRUCTURE_PRICE, LARGE_ROWS = 0.005, 100_000  # more, on a large target: it takes a search for each row
+CLOSE_ON_DOMAINS, CLOSE_ON_MADE_UP = 0.005, 0.02
+
+
+def close_to_best(scores: Array, close: float) -> tuple[Array, Array]:
+    """The places of the few best scores, and weights that fall to 1/e at `close` behind the best."""
+    best = np.argsort(-scores, kind="stable")[:5]
+    weights = np.exp((scores[best] - scores.max()) / close)
+    return best[weights > 0.1], weights[weights > 0.1] / weights[weights > 0.1].sum()
 
 
 @stored("validation")
@@ -56,6 +64,16 @@ class Validation:
         searching = STRUCTURE_PRICE * min(1.0, target_rows / LARGE_ROWS)
         prices = np.array([STEP_PRICE * steps.size + searching * bool(steps.structure) for steps in WAYS])
         return np.nan_to_num(self.gains(say) - prices, nan=-np.inf, neginf=-np.inf)
+
+    def choice(self, merits: Array, target_rows: int) -> tuple[Array, Array]:
+        """The ways to take, best first, and their weights.
+
+        Leaving the target alone wins outright. Otherwise the ways that come close to the best are averaged with it,
+        since the stand-ins cannot rank them surely; but not on a large target, where each costs time.
+        """
+        if merits.argmax() == LEAVE_ALONE or target_rows >= LARGE_ROWS:
+            return merits.argmax(keepdims=True), np.ones(1)
+        return close_to_best(merits, CLOSE_ON_DOMAINS if self.has_domains else CLOSE_ON_MADE_UP)
 
     def best_power(self, say: Array, way: int) -> int:
         """The place in POWERS that calibrates this way best. The first, which changes nothing, wins ties."""

@@ -23,7 +23,7 @@ KINDS = {
     "drift": "drifted measurements",
 }
 PER_FOLD = {"classes": 3, "shares": 2, "part": 5, "drift": 7}
-DRIFTS = (0.25, 0.5, 1, 0.25, 0.5, 1, 3)  # in deviations
+DRIFTS = (0.25, 0.5, 3, 0.3, 0.6, 1, 1)  # in deviations
 LEAST_ROWS = 8
 
 
@@ -75,9 +75,10 @@ def made_up(
         if kind == "drift":  # each column is stretched and moved, and each class moves a little on its own
             reach = DRIFTS[turn] * movable
             stretch = np.exp(np.minimum(reach, 1) / 2 * rng.normal(size=len(mean)))
-            moves = (
-                rng.normal(size=len(mean))
-                + min(0.5, 0.5 / DRIFTS[turn]) * rng.normal(size=(classes, len(mean)))[labels[rows]]
-            )
+            moves = rng.normal(size=len(mean))
+            if turn >= 3:  # columns that vary together also drift together
+                some = standard(np.arange(min(len(measured), 200)))
+                moves = moves / 2 + 1.5 * rng.normal(size=len(some)) @ some / np.sqrt(len(some))
+            moves = moves + min(0.5, 0.5 / DRIFTS[turn]) * rng.normal(size=(classes, len(mean)))[labels[rows]]
             cells[:, numeric] = (cells[:, numeric] - mean) * stretch + mean + reach * deviation * moves
         yield MadeUp(kind, int(domain), rows, cells)

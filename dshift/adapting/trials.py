@@ -26,19 +26,23 @@ class Trial:
 
 
 def signature_of(sample: Seen, encoded: Array, geometry: Geometry, prior: Array) -> Array:
-    """Four numbers that need no label, and tell a drifted measurement from another part of the population.
-
-    They are: how far the predicted shares are from the source's; how far the mean has moved; how much of that move
-    those shares explain; and how much less sure aligning makes the model.
-    """
-    change = sample.shares(None).mean(axis=0) - prior
-    skew = np.abs(change).sum() / 2 / np.sqrt(max(1 - prior @ prior, 1e-3))
-    moved = np.nan_to_num(encoded).mean(axis=0, dtype=np.float64) - geometry.source.mean
-    by_shares = change @ geometry.class_means
-    explained, unexplained = np.linalg.norm(by_shares), np.linalg.norm(moved - by_shares)
-    offset = np.arcsinh(np.linalg.norm(moved) / np.sqrt(max(len(moved), 1)))
-    unsettling = (_entropy(sample.shares("aligned")) - _entropy(sample.shares(None))) / np.log(len(prior))
-    return np.array([skew, offset, explained / (explained + unexplained + 1e-9), unsettling])
+    """Six numbers that need no label, and tell a drifted measurement from another part of the population."""
+    source, means, numbers = geometry.source, geometry.class_means, np.nan_to_num(encoded)
+    alone, aligned = sample.shares(None), sample.shares("aligned")
+    change, moved = alone.mean(axis=0) - prior, numbers.mean(axis=0, dtype=np.float64) - source.mean
+    by_shares, otherwise = np.linalg.norm(change @ means), np.linalg.norm(moved - change @ means)
+    aligned_rows = np.nan_to_num(source.alignment(encoded)(encoded) - source.mean)
+    separation = np.sum(aligned.T @ aligned_rows * means) / len(aligned) / (prior @ (means**2).sum(axis=1) + 1e-9)
+    return np.array(
+        [
+            np.abs(change).sum() / 2 / np.sqrt(max(1 - prior @ prior, 1e-3)),  # how far the predicted shares moved
+            np.arcsinh(np.linalg.norm(moved) / np.sqrt(max(len(moved), 1))),  # how far the mean moved
+            by_shares / (by_shares + otherwise + 1e-9),  # how much of that move the shares explain
+            (_entropy(aligned) - _entropy(alone)) / np.log(len(prior)),  # how much less sure aligning makes the model
+            np.log(numbers.var(axis=0, dtype=np.float64).sum() / (source.variance.sum() + 1e-9) + 0.01),  # the spread
+            np.log(max(separation, 0.02)),  # whether, once aligned, the classes lie as far apart as in the source
+        ]
+    )
 
 
 def _entropy(shares: Array) -> float:
