@@ -7,10 +7,10 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from dshift import bounds
-    from dshift.api import ingest, load, reweight, select
+    from dshift.api import ingest, load, reweight, score, select
     from dshift.estimator import ReweightedClassifier, ShiftClassifier
 
-__all__ = ["ReweightedClassifier", "ShiftClassifier", "bounds", "ingest", "load", "reweight", "select"]
+__all__ = ["ReweightedClassifier", "ShiftClassifier", "bounds", "ingest", "load", "reweight", "score", "select"]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,9 +11,9 @@ from dshift.io.csv_layout import csv_options
 from dshift.io.inputs import GIVEN_LABELS, open_table, open_tables
 from dshift.io.location import Location
 from dshift.io.run_folder import RunFolder
-from dshift.model import Csv, Model, Path
+from dshift.model import Csv, Model, Path, history_at
 from dshift.options import OPTIONS, Options
-from dshift.pipeline import reweighting, selecting
+from dshift.pipeline import reweighting, scoring, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.search.request import Request
 from dshift.pipeline.settings import Settings
@@ -90,6 +90,24 @@ def select(
 def load(run: Path) -> Model:
     """Open the model that `select` saved. Nothing is unpickled; a `python:` map is imported when it is first used."""
     return Model(run)
+
+
+def score(
+    predictions: Any,
+    labels: Any,
+    *,
+    key: str,
+    label: str | None = None,
+    history: Path | None = None,
+    out: Path | None = None,
+    csv: Csv = None,
+) -> dict[str, Any]:
+    """Join late labels to earlier predictions by the column `key`, and say how good those were.
+
+    `label` is the model's own by default. `out` gets the labelled rows, ready to be the next `target_labeled`.
+    """
+    tables = open_table(predictions, "predictions"), open_table(labels, "labels", csv_options(csv))
+    return scoring.score(*tables, key, label, history_at(history), None if out is None else Location.of(out))
 
 
 def ingest(

@@ -1,6 +1,7 @@
 """scikit-learn estimators. They run the cluster job's own tasks, on threads of this process."""
 
 import contextlib
+import copy
 import uuid
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Self
@@ -210,6 +211,18 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, _ShiftEstimator):
         """Rows of that side under φ̂."""
         check_is_fitted(self)
         return self._model.transform(self._rows(X), side=side)
+
+    def check(self, X: Any) -> dict[str, Any]:
+        """The batch's `status`, its `target_error`, and the `columns` that moved, worst first."""
+        check_is_fitted(self)
+        return self._model.check(X if getattr(X, "shape", (1,))[0] == 0 else self._rows(X))
+
+    def realign(self, X: Any) -> Self:
+        """A copy whose target side is fitted to this batch, with no new search."""
+        check_is_fitted(self)
+        realigned = copy.copy(self)
+        realigned._model = self._model.realign(self._rows(X))
+        return realigned
 
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Array:
         """`X` is the source, so it goes through the source's side."""

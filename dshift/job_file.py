@@ -60,10 +60,15 @@ class Predict(Section):
     out: str
     run: str | None = None
     keep: list[str] = []
+    probabilities: bool = False
+    realign: bool = False
+    unassigned: str | None = None
+    history: str | None = None
 
 
 class Gates(Section):
     verdict: list[Verdict] | None = None
+    status: list[Literal["ok", "drifted", "broken"]] | None = None
     max_unsupported: float | None = Field(default=None, ge=0, le=1)
     max_error: float | None = Field(default=None, ge=0, le=1)
 
@@ -122,6 +127,7 @@ class Job(Section):
     gates: Gates = Gates()
     cluster: Cluster = Cluster()
     csv: Csv = Csv()
+    _date: datetime.date | None = None  # that it was read for
 
     @model_validator(mode="after")
     def _complete(self) -> "Job":
@@ -129,8 +135,9 @@ class Job(Section):
             raise ValueError("there is nothing to do: add [[ingest]], [select] or [predict]")
         if self.predict and not (self.predict.run or self.select):
             raise ValueError("[predict] needs `run`, or a [select] before it")
-        if self.gates.max_unsupported is not None and not self.predict:
-            raise ValueError("gates.max_unsupported needs a [predict]")
+        for gate in ("max_unsupported", "status"):
+            if getattr(self.gates, gate) is not None and not self.predict:
+                raise ValueError(f"gates.{gate} needs a [predict]")
         if self.gates != Gates() and not (self.select or self.predict):
             raise ValueError("[gates] needs a [select] or a [predict]")
         return self
@@ -143,6 +150,7 @@ PATH_KEYS = {
     "target",
     "target_labeled",
     "run",
+    "history",
     "scheduler",
     "ca_file",
     "cert",
@@ -198,6 +206,7 @@ def read_job(file: Location, date: datetime.date) -> Job:
         raise InputError(
             f"{file}: {'; '.join(map(_in_words, error.errors()))}. docs/jobs.md lists the keys."
         ) from error
+    job._date = date
     if job.select:
         Settings(job.select.label, **job.select.settings())  # before any ingest spends time
     return job

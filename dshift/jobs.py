@@ -10,6 +10,7 @@ from dshift.io.inputs import open_table
 from dshift.io.location import Location
 from dshift.io.run_folder import RunFolder
 from dshift.job_file import Gates, Job
+from dshift.model import Model, history_at
 from dshift.pipeline import predicting, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import one_cluster
@@ -20,7 +21,7 @@ log = logging.getLogger("dshift")
 
 
 def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any] | None:
-    """Returns the result of the run that it made or used. `cluster` overrides the file's."""
+    """Returns its run's result, with any batch's status and error. `cluster` overrides the file's."""
     options = ClusterOptions(**job.cluster.model_dump(exclude_none=True) | cluster)
     overwrite, csv = overwrite or job.overwrite, job.csv.model_dump()
     result = receipt = None
@@ -43,16 +44,35 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
         if scoring := job.predict:
             run = RunFolder(Location.of(scoring.run or (chosen.out if chosen else "")))
             result, table = run.selection(), open_table(scoring.input, "input", csv_options(csv))
-            receipt = predicting.predict(run, result, table, Location.of(scoring.out), scoring.keep, options, overwrite)
+            columns = predicting.Columns(scoring.keep, scoring.probabilities, scoring.unassigned)
+            history = history_at(scoring.history, job._date)
+            asked = predicting.Prediction(
+                run, result, table, Location.of(scoring.out), columns, scoring.realign, history
+            )
+            receipt = predicting.predict(asked, options, overwrite)
+            if "check" not in receipt and (history or job.gates.status is not None):  # release 0.1 finished this job
+                receipt["check"] = Model(run.location.url).check(table, history=history)
     for warning in [*(result["warnings"] if result and job.select else ()), *(receipt["warnings"] if receipt else ())]:
         log.warning("%s", warning)
+    for column in receipt["check"]["columns"][:5] if receipt and "check" in receipt else ():
+        log.warning("%s.", column["what"])
     if result and (breaches := breached(job.gates, result, receipt)):
         raise GateError(f"The job's outputs are written, but {', and '.join(breaches)}.")
-    return result
+    return result and result | (
+        {"target_error": receipt["check"]["target_error"], "status": receipt["check"]["status"]}
+        if receipt and "check" in receipt
+        else {}
+    )
 
 
 def breached(gates: Gates, result: dict[str, Any], receipt: dict[str, Any] | None) -> list[str]:
     breaches, error = [], result["target_error"]["estimate"]
+    if receipt and gates.status is not None:
+        check = receipt["check"]
+        error = check["target_error"]["estimate"]
+        if check["status"] not in gates.status:
+            why = "".join(f"; {column['what']}" for column in check["columns"][:3])
+            breaches.append(f"the batch is {check['status']}, which is not among gates.status{why}")
     if gates.verdict is not None and result["verdict"] not in gates.verdict:
         breaches.append(f"the verdict {result['verdict']} is not among gates.verdict")
     if gates.max_error is not None and error > gates.max_error:

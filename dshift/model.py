@@ -1,6 +1,7 @@
 """A finished run, for use from Python."""
 
 import contextlib
+import datetime
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,16 +15,20 @@ from dshift.arrays import Array, spans
 from dshift.errors import InputError
 from dshift.io import model_file, records
 from dshift.io.csv_layout import csv_options
+from dshift.io.history import History
 from dshift.io.inputs import open_table
 from dshift.io.location import Location
+from dshift.io.model_file import LearnedModel
 from dshift.io.run_folder import RunFolder
 from dshift.io.schema import Encoded
 from dshift.io.table import Table
-from dshift.pipeline import asking, predicting
+from dshift.pipeline import asking, checking, predicting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import executor_for
 from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor, predictor_of, reader_of
 from dshift.pipeline.reading import survey
+from dshift.pipeline.rows import Block
+from dshift.report.page import render_history
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -34,6 +39,12 @@ Csv = Mapping[str, Any] | None
 FEW_ROWS = 1024  # are labelled sooner than threads start
 
 
+def history_at(folder: Path | History | None, date: datetime.date | None = None) -> History | None:
+    return (
+        folder if folder is None or isinstance(folder, History) else History(Location.of(folder), render_history, date)
+    )
+
+
 class Model:
     """What `select` and `load` return. Its methods take a path, a URL, a frame, an array or an AnnData of target rows.
 
@@ -41,6 +52,8 @@ class Model:
         result: The content of `result.json`.
         classes: The label values, in the order of `predict_proba`'s columns.
     """
+
+    _realigned = False
 
     def __init__(self, run: Path) -> None:
         self._run = RunFolder(Location.of(run))
@@ -80,13 +93,22 @@ class Model:
 
         return np.vstack(self._by_batch(table, [], shares))
 
-    def predict_frame(self, data: Any, *, keep: Sequence[str] = (), csv: Csv = None) -> "pd.DataFrame":
+    def predict_frame(
+        self,
+        data: Any,
+        *,
+        keep: Sequence[str] = (),
+        probabilities: bool = False,
+        unassigned: str | None = None,
+        csv: Csv = None,
+    ) -> "pd.DataFrame":
         """The columns in `keep`, then `prediction`, `confidence` and `supported`, on a frame's own index."""
-        table = self._open(data, csv)
-        kept = predicting.kept_columns(table, keep)
-        schema = predicting.output_schema(self._saved, table, kept)
-        label = partial(predicting.as_table, self._ready(), keep=kept, schema=schema)
-        frame = pa.concat_tables(self._by_batch(table, kept, label)).to_pandas(integer_object_nulls=True)
+        table, predictor = self._open(data, csv), self._ready()
+        columns = predicting.Columns(keep, probabilities, unassigned).checked(self._saved, table)
+        parts = self._by_batch(
+            table, columns.keep, lambda *batch: pa.concat_tables(columns.labelled(predictor, *batch))
+        )
+        frame = pa.concat_tables(parts).to_pandas(integer_object_nulls=True)
         rows = getattr(data, "obs", data)
         return frame.set_axis(rows.index) if hasattr(rows, "set_axis") else frame
 
@@ -102,14 +124,65 @@ class Model:
         out: Path,
         *,
         keep: Sequence[str] = (),
+        probabilities: bool = False,
+        realign: bool = False,
+        unassigned: str | None = None,
+        history: Path | None = None,
         csv: Csv = None,
         workers: int | None = None,
         memory_limit: str | int | None = None,
         scheduler: str | None = None,
     ) -> dict[str, Any]:
         """`dshift predict`: label any number of rows on a cluster. Returns a summary, with any warnings."""
-        options = ClusterOptions(workers, memory_limit, scheduler)
-        return predicting.predict(self._run, self.result, self._open(data, csv), Location.of(out), keep, options)
+        asked = predicting.Prediction(
+            run=self._run,
+            result=self.result,
+            table=self._open(data, csv),
+            out=Location.of(out),
+            columns=predicting.Columns(keep, probabilities, unassigned),
+            realign=realign,
+            history=history_at(history),
+            changed_model=self._saved if self._realigned and isinstance(self._saved, LearnedModel) else None,
+        )
+        return predicting.predict(asked, ClusterOptions(workers, memory_limit, scheduler))
+
+    def check(
+        self,
+        data: Any,
+        *,
+        history: Path | History | None = None,
+        csv: Csv = None,
+        workers: int | None = None,
+        memory_limit: str | int | None = None,
+        scheduler: str | None = None,
+    ) -> dict[str, Any]:
+        """`dshift check`: the batch's `status`, its `target_error`, and the `columns` that moved, worst first."""
+        table, record = open_table(data, "batch", csv_options(csv)), history_at(history)
+        found = checking.without_sample(self._saved, self.result, table)
+        if found is None:
+            rows, sample = self._sampled(table, ClusterOptions(workers, memory_limit, scheduler))
+            found = checking.check(self._ready(), self.result, rows, sample)
+        if record:
+            record.add_batch(predicting.batch_name(table.fingerprint()), table.name, found)
+        return found
+
+    def realign(self, data: Any, *, csv: Csv = None) -> "Model":
+        """A copy whose target side is fitted to this batch, as far as the stand-ins allow. The run is not changed."""
+        model = checking.refuse_to_realign(self._saved)
+        rows, sample = self._sampled(self._open(data, csv), ClusterOptions(in_process=True))
+        copy = object.__new__(Model)
+        vars(copy).update(
+            vars(self), _saved=checking.realign(model, sample, rows.rows), _predictor=None, _realigned=True
+        )
+        return copy
+
+    def _sampled(self, table: Table, options: ClusterOptions) -> tuple[Table, Block]:
+        """The table with its rows counted, and a sample of it. Only a cluster that was asked for reads it."""
+        if not (options.asked_for and table.seekable and table.location):
+            options = ClusterOptions(in_process=True)
+        with tempfile.TemporaryDirectory() as scratch, executor_for(options, 0) as executor:
+            table = table.stage(Location.of(scratch))
+            return table, checking.sample_batch(executor, self._saved, table)
 
     def ask(
         self,

@@ -158,3 +158,9 @@ def paused_in(job, stage, *options):
     until(lambda: process.status() in ("stopped", "zombie"), 240)
     assert process.status() == "stopped", process.communicate()[1]
     return process
+
+
+def sites(rows, offsets, seed=0, names="ABCDEFGH"):
+    """`blobs` from several sites, at each of which every column reads too high or too low by that site's offset."""
+    parts = [blobs(rows, seed + i, shift=offset).assign(site=names[i]) for i, offset in enumerate(offsets)]
+    return pd.concat(parts, ignore_index=True)

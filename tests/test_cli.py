@@ -48,7 +48,12 @@ def files(tmp_path, monkeypatch):
         ("--target no-rows.csv", "no-rows.csv has no rows"),
         ("--ignore z", "no column 'z'"),
         ("--ignore a,b", "repeat the option"),
-        ("--target-labeled good.csv --target-labeled narrow.csv", "takes one table"),
+        ("--target-labeled good.csv --target-labeled narrow.csv", "narrow.csv lacks 'c'"),
+        ("--k 3 --k 5", "--k was given 2 times"),
+        ("--budget 0", "--budget must be"),
+        ("--domain site", "no column 'site'"),
+        ("--domain label", "is the label"),
+        ("--weight a", "a weight of zero or more"),
         ("--candidates subset:2", "is not a SPEC"),
         ("--candidates subsets:0", "is not a SPEC"),
         ("--candidates subsets:5", "needs 5 columns"),
@@ -67,7 +72,9 @@ def files(tmp_path, monkeypatch):
 )
 def test_bad_input_gets_one_message_and_leaves_nothing(words, message, files, monkeypatch, capsys):
     before = sorted(files.iterdir())
-    monkeypatch.setattr(sys, "argv", f"dshift select --source good.csv --label label --out run {words}".split())
+    usual = {"--source": "good.csv", "--label": "label", "--out": "run"}
+    words += "".join(f" {option} {value}" for option, value in usual.items() if option not in words.split())
+    monkeypatch.setattr(sys, "argv", f"dshift select {words}".split())
     monkeypatch.setattr("signal.signal", lambda *_: None)
     for name, value in {"handlers": [], "propagate": True, "level": 0}.items():  # so that they are put back
         monkeypatch.setattr(logging.getLogger("dshift"), name, value)

@@ -10,7 +10,14 @@ from dshift import ReweightedClassifier, ShiftClassifier
 from tests.helpers import blobs, decisions, features, planted
 
 
-@parametrize_with_checks([ShiftClassifier(), ReweightedClassifier(LogisticRegression())])
+def expected_failures(_):
+    reason = "A row of weight 3 is one row of a random split, and three rows are three."
+    return {f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")}
+
+
+@parametrize_with_checks(
+    [ShiftClassifier(), ReweightedClassifier(LogisticRegression())], expected_failed_checks=expected_failures
+)
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

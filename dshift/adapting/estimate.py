@@ -31,7 +31,7 @@ def from_source_alone(validation: Validation) -> TargetError:
 
 
 def from_confidence(
-    validation: Validation, signature: Array, way: int, power: int, doubt: float, rows: int, disagreement: float = 0.0
+    validation: Validation, signature: Array, way: int, power: int, doubt: float, rows: int
 ) -> TargetError:
     """The model's own doubt, corrected by how far that missed on the stand-ins that are like this target."""
     misses = validation.column("errors")[:, way] - validation.column("doubts")[:, way, power]
@@ -53,7 +53,7 @@ def from_confidence(
         "Not checked on any other domain: this is the model's confidence on the target, corrected on made-up shifts. "
         "The true error can lie outside the range. Target labels, or --domain, would check it."
     )
-    return TargetError(error, max(0.0, error - reach), min(1.0, error + 1.5 * reach + disagreement), "assumption", note)
+    return TargetError(error, max(0.0, error - reach), min(1.0, error + 1.5 * reach), "assumption", note)
 
 
 def _weighted_median(values: Array, say: Array) -> float:

@@ -64,6 +64,7 @@ def adapt(
         corrections, labeled_shares = fit_corrections(side.shown(seen), labels, side.shown(sample))
         side = replace(side, corrections=corrections)
         shares, error = side(sample), from_labels(labeled_shares.argmax(axis=1) != labels)
+        side = replace(side, measured=(error, 1 - float(shares.max(axis=1).mean())))
 
     if side.steps.scaling:
         side = replace(side, geometry_alignment=model.geometry.source.alignment(encoded))

@@ -72,7 +72,7 @@ class Validation:
         since the stand-ins cannot rank them surely; but not on a large target, where each costs time.
         """
         if merits.argmax() == LEAVE_ALONE or target_rows >= LARGE_ROWS:
-            return merits.argmax(keepdims=True), np.ones(1)
+            return np.array([merits.argmax()]), np.ones(1)
         return close_to_best(merits, CLOSE_ON_DOMAINS if self.has_domains else CLOSE_ON_MADE_UP)
 
     def best_power(self, say: Array, way: int) -> int:

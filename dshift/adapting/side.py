@@ -12,6 +12,7 @@ from dshift.adapting.structure import Neighborhoods
 from dshift.adapting.trials import POWERS, sharpened
 from dshift.arrays import Array
 from dshift.maps.feature_map import Linear, Scale
+from dshift.selection.target_error import TargetError
 from dshift.stored import stored
 
 
@@ -26,6 +27,7 @@ class Side:
     axes: Linear | None = None  # these two are kept only if something uses the target's structure
     sample_places: Array | None = None
     corrections: Corrections | None = None
+    measured: tuple[TargetError, float] | None = None  # the error on its labels, and its mean doubt at the time
 
     @classmethod
     def left_alone(cls, classes: int) -> "Side":

@@ -14,6 +14,8 @@ for command in (
     commands.ingest,
     commands.select,
     commands.predict,
+    commands.check,
+    commands.score,
     commands.ask,
     commands.reweight,
     bounds.bounds,

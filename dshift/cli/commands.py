@@ -8,12 +8,13 @@ from typer import Argument, Option
 import dshift
 from dshift.cli import display
 from dshift.cli import options as o
-from dshift.errors import InputError
+from dshift.errors import GateError, InputError
 from dshift.io.location import Location
 from dshift.io.run_folder import RunFolder
 
 Run = Annotated[str, Argument(metavar="RUN", help="The folder that select wrote.")]
 Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, NumPy, zarr or AnnData.")]
+HistoryFolder = Annotated[str | None, Option(metavar="DIR", help="Record the batch here, and redraw DIR/report.html.")]
 
 
 @o.with_groups
@@ -76,16 +77,59 @@ def predict(
     data: Input,
     out: Annotated[str, Option(metavar="FILE", help="A .parquet, .csv or .zarr to write.")],
     keep: Annotated[list[str] | None, Option(metavar="COL", help="Copy this column into the output.")] = None,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Add a column for each class's probability.")
+    ] = False,
+    realign: Annotated[bool, Option("--realign", help="Fit the target's side to this batch first.")] = False,
+    unassigned: Annotated[
+        str | None, Option(metavar="TEXT", help="The prediction of rows that are not supported.")
+    ] = None,
+    history: HistoryFolder = None,
     *,
     csv: o.Group,
     cluster: o.Group,
 ) -> None:
     """Label target rows with a saved model."""
-    done = dshift.load(run).write_predictions(data, out, keep=keep or (), csv=csv, **cluster)
+    done = dshift.load(run).write_predictions(
+        data,
+        out,
+        keep=keep or (),
+        probabilities=probabilities,
+        realign=realign,
+        unassigned=unassigned,
+        history=history,
+        csv=csv,
+        **cluster,
+    )
     display.warn(done["warnings"])
+    display.check(done["check"])
     display.say(
         f"Labelled {done['rows']:,} rows, of which {done['unsupported_share']:.1%} lie far from the source: {out}"
     )
+
+
+@o.with_groups
+def check(run: Run, data: Input, history: HistoryFolder = None, *, csv: o.Group, cluster: o.Group) -> None:
+    """Say whether a batch is ok, drifted or broken, and estimate the error on it. Exits 3 if it is broken."""
+    found = dshift.load(run).check(data, history=history, csv=csv, **cluster)
+    display.check(found)
+    if found["status"] == "broken":
+        raise GateError(f"The batch is broken: {found['columns'][0]['what']}.")
+
+
+@o.with_groups
+def score(
+    predictions: Annotated[str, Argument(metavar="PREDICTIONS", help="What predict wrote, with the key kept.")],
+    labels: Annotated[str, Argument(metavar="LABELS", help="The key and the true label of some of those rows.")],
+    key: Annotated[str, Option(metavar="COL", help="The column that both files have.")],
+    label: Annotated[str | None, Option(metavar="COL", help="The labels' column. Default: the model's label.")] = None,
+    history: HistoryFolder = None,
+    out: Annotated[str | None, Option(metavar="FILE", help="Write the labelled rows, for --target-labeled.")] = None,
+    *,
+    csv: o.Group,
+) -> None:
+    """Join late labels to earlier predictions, and say how good those were."""
+    display.score(dshift.score(predictions, labels, key=key, label=label, history=history, out=out, csv=csv))
 
 
 @o.with_groups

@@ -52,7 +52,7 @@ def selection(result: dict[str, Any], run: str | None) -> None:
     candidates = result["candidates"]
     columns = [
         key
-        for key in ("source_loss", "source_margin", "target_margin", "coverage", "target_risk")
+        for key in ("source_loss", "source_error", "source_margin", "target_margin", "coverage", "target_risk")
         if candidates[0][key] is not None
     ]
     rows = [[c["name"], *(words.figure(c[key]) for key in columns), words.fate(c, result)] for c in candidates[:SHOWN]]
@@ -63,19 +63,63 @@ def selection(result: dict[str, Any], run: str | None) -> None:
     voters = len(result["committee"])
     say(f"\nSelected: {result['selected']['name']}" + (f", in a committee of {voters}" if voters > 1 else ""))
     say(f"Verdict: {result['verdict']}. {result['verdict_reason']}\nNext: {words.next_step(result)}")
+    quality = result.get("quality")
+    if quality:
+        say(f"Held-out source rows: {words.quality(quality)}")
+    for target in (result.get("validation") or {}).get("targets", [])[:SHOWN]:
+        say(f"Adapted{' to ' + target['domain'] if target['domain'] else ''}: {words.adapted(target)}")
     _target_error(result)
     if run:
         _report(run)
 
 
+def check(found: dict[str, Any]) -> None:
+    say(f"Status: {found['status']}")
+    for line in [*(f"{column['what']} ({column['status']})." for column in found["columns"][:SHOWN]), *found["notes"]]:
+        say(f"  {line}")
+    _target_error(found)
+
+
+def score(found: dict[str, Any]) -> None:
+    warn(found["warnings"])
+    say(
+        f"Matched {found['matched']:,} of {found['predictions']:,} predictions. Of {found['labels']:,} labelled keys, "
+        f"{found['unmatched_labels']:,} matched none; {found['repeated_labels']:,} repeats and "
+        f"{found['blank_labels']:,} blanks were left out."
+    )
+    rows = [
+        [
+            str(own["label"]),
+            f"{own['rows']:,}",
+            words.percent(own["recall"]),
+            words.percent(own["precision"]),
+            words.figure(own["auc"]),
+        ]
+        for own in found["classes"]
+    ]
+    _table(["class", "rows", "recall", "precision", "AUC"], rows)
+    error, calibration = found["error"], found["calibration"]
+    say(f"\nAccuracy: {found['accuracy']:.1%}. Always guessing the commonest class: {found['baseline']:.1%}.")
+    estimated = f" Estimated at the time: {words.error_range(found['estimated'])}." if found["estimated"] else ""
+    say(f"Error: {words.error_range(error | {'estimate': error['value']})}.{estimated}")
+    say(
+        f"Calibration: the mean confidence was {calibration['confidence']:.1%}, and is off by "
+        f"{100 * calibration['gap']:.1f} points."
+    )
+
+
 def job(steps: "Job", result: dict[str, Any] | None) -> None:
     say(f"Done: {result['selected']['name']}, {result['verdict']}" if result else "Done")
+    if result and "status" in result:
+        say(f"Status of the batch: {result['status']}")
     if result:
         _target_error(result)
     if steps.select:
         _report(steps.select.out)
     if steps.predict:
         say(f"Predictions: {steps.predict.out}")
+    if steps.predict and steps.predict.history:
+        say(f"History: {steps.predict.history.rstrip('/')}/report.html")
 
 
 def plan(found: "Plan") -> None:

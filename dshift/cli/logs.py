@@ -31,7 +31,11 @@ class Lines(logging.Handler):
         self.as_json, self._last = as_json, 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
-        fields = {name: vars(record)[name] for name in ("stage", "done", "total", "status") if name in vars(record)}
+        fields = {
+            name: vars(record)[name]
+            for name in ("stage", "done", "total", "status", "batch_status", "target_error")
+            if name in vars(record)
+        }
         if 0 < fields.get("done", 0) < fields.get("total", 0) and time.monotonic() - self._last < LINE_SECONDS:
             return
         self._last, now = time.monotonic(), datetime.datetime.now(datetime.UTC)

@@ -119,6 +119,8 @@ class InMemory:
 
 def grouped(members: dict[str, Any], name: str) -> Arrays:
     """A group's `X`, with its 1-D arrays as columns and its other 2-D arrays as embeddings."""
+    if "X" not in members and "prediction" in members:  # as `predict` writes them
+        return Arrays(np.empty((members["prediction"].shape[0], 0)), [], members)
     if "X" not in members:
         raise InputError(f"{name} has no array named X. Store the features as a 2-D array X.")
     matrix = members.pop("X")

@@ -10,6 +10,7 @@ from dshift.io.classes import Classes
 from dshift.io.location import Location
 from dshift.io.schema import Schema
 from dshift.maps.user import Call
+from dshift.monitoring.reference import Reference
 from dshift.neighbors.audit import Approximation
 from dshift.neighbors.index import Points
 from dshift.selection.asking import Pool
@@ -47,6 +48,7 @@ class LearnedModel:
     label: str
     domain: str | None  # the column that names a row's domain
     classifier: AdaptingClassifier
+    reference: Reference  # for checking later batches
 
     @property
     def files(self) -> list[str]:

@@ -1,9 +1,11 @@
 """Writing a stream of Arrow tables as Parquet, CSV or zarr. The output appears whole, or not at all."""
 
+import json
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,14 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from dshift.arrays import spans
 from dshift.errors import DamagedError, InputError
+from dshift.io import records
 from dshift.io.cells import guard_formulas, is_number, is_text
 from dshift.io.location import Location
 
 FORMAT = 1
-MARK = "dshift_output"
+MARK, ORIGIN = "dshift_output", "dshift_origin"
 ZARR_CHUNK = 2**18
 
 
@@ -30,23 +34,60 @@ def check_output(out: Location, suffixes: tuple[str, ...] = (".parquet", ".csv",
         raise InputError(f"{out} is a folder that holds something other than predictions. Choose another --out.")
 
 
-def write_tables(out: Location, schema: pa.Schema, tables: Iterable[pa.Table], rows: int) -> None:
+def write_tables(
+    out: Location, schema: pa.Schema, tables: Iterable[pa.Table], rows: int, origin: dict[str, Any] | None = None
+) -> None:
+    """`origin` is kept in the file, where its format has room, for `score` to read."""
+    marks = {MARK: FORMAT} | ({ORIGIN: origin} if origin else {})
     if out.name.lower().endswith(".zarr"):
-        _write_zarr(out, schema, tables, rows)
+        _write_zarr(out, schema, tables, rows, marks)
     elif out.name.lower().endswith(".csv"):
         header = _for_spreadsheets(schema.empty_table()).schema
         with out.writing() as path, pyarrow.csv.CSVWriter(path, header) as writer:
             for table in tables:
                 writer.write_table(_for_spreadsheets(table))
     else:
-        schema = schema.with_metadata({MARK: str(FORMAT)})
-        with out.writing() as path, pq.ParquetWriter(path, schema, write_page_checksum=True) as writer:
+        schema = schema.with_metadata({name: json.dumps(value) for name, value in marks.items()})
+        repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+        with (
+            out.writing() as path,
+            pq.ParquetWriter(path, schema, write_page_checksum=True, use_dictionary=repeating) as writer,
+        ):
             for table in tables:
                 writer.write_table(table)
 
 
 def join_files(out: Location, schema: pa.Schema, files: Iterable[Location], rows: int) -> None:
     write_tables(out, schema, map(read_back, files), rows)
+
+
+def write_part(file: Location, table: pa.Table) -> None:
+    """As Arrow's own bytes, since the parts are joined by one task, which should not have to decode them."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    records.save(file, np.frombuffer(sink.getvalue(), np.uint8))
+
+
+def join_parts(out: Location, schema: pa.Schema, files: Sequence[Location], rows: int, origin: dict[str, Any]) -> None:
+    def tables() -> Iterator[pa.Table]:
+        with ThreadPoolExecutor(4) as pool:  # reading ahead hides the storage's latency
+            for low, high in spans(len(files), 4):
+                yield from (
+                    pa.ipc.open_stream(content).read_all() for content in pool.map(records.load, files[low:high])
+                )
+
+    write_tables(out, schema, tables(), rows, origin)
+
+
+def origin_of(predictions: Location) -> dict[str, Any] | None:
+    if predictions.is_folder():
+        root = predictions / "zarr.json"
+        return root.read_json().get("attributes", {}).get(ORIGIN) if root.exists() else None
+    if not predictions.name.lower().endswith(".parquet"):
+        return None
+    with predictions.failing_to("read"), predictions.open() as content:
+        return json.loads((pq.read_schema(content).metadata or {}).get(ORIGIN.encode(), "null"))
 
 
 def read_back(file: Location) -> pa.Table:
@@ -72,7 +113,7 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
     return pa.table(columns, guard_formulas(pa.array(table.column_names)).to_pylist())
 
 
-def _write_zarr(out: Location, schema: pa.Schema, tables: Iterable[pa.Table], rows: int) -> None:
+def _write_zarr(out: Location, schema: pa.Schema, tables: Iterable[pa.Table], rows: int, marks: dict[str, Any]) -> None:
     import zarr
     import zarr.codecs
 
@@ -82,7 +123,7 @@ def _write_zarr(out: Location, schema: pa.Schema, tables: Iterable[pa.Table], ro
     draft = folder / f".{out.name}.{uuid.uuid4().hex}.tmp"
     try:
         with out.failing_to("write"):
-            group, start = zarr.create_group(draft, attributes={MARK: FORMAT}), 0
+            group, start = zarr.create_group(draft, attributes=marks), 0
             arrays = {
                 field.name: group.create_array(
                     field.name,

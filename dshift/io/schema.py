@@ -14,10 +14,8 @@ from dshift.errors import InputError, listing
 from dshift.io.cells import identity_of, loosely
 from dshift.io.profile import LARGEST, refuse_huge
 from dshift.io.table import Batch, Table, batch_rows
-from dshift.maps.encoders import Fill, Layout
+from dshift.maps.encoders import BLANK, UNSEEN, Fill, Layout
 from dshift.stored import stored
-
-BLANK, UNSEEN = 0, 1  # codes
 
 
 @stored("feature")

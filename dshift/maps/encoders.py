@@ -11,6 +11,7 @@ from dshift.maps.feature_map import Bend, Chain, Scale, apply
 from dshift.maps.recipe import NARROW_COLUMNS, usable_spread
 from dshift.stored import stored
 
+BLANK, UNSEEN = 0, 1  # the codes below those of a category's values
 LARGEST = 1e6  # in deviations: far enough to count as far, and safe to square in float32
 
 
@@ -31,7 +32,7 @@ class Fill:
 def _spread_out(column: Array, width: int) -> Array:
     if not width:
         return column[:, None]
-    return np.where(column[:, None] == 0, np.nan, column[:, None] - 2 == np.arange(width))
+    return np.where(column[:, None] == BLANK, np.nan, column[:, None] - 2 == np.arange(width))
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,28 @@
-"""`predict`: label a table a part to a task, then join the parts into one output."""
+"""`predict`: check a table, label it a part to a task, then join the parts into one output."""
 
+import hashlib
+import logging
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dshift.arrays import spans
 from dshift.errors import InputError, as_names, listing
-from dshift.io import model_file, outputs
+from dshift.io import model_file, outputs, records
+from dshift.io.history import History
 from dshift.io.location import Location
 from dshift.io.model_file import LearnedModel, SavedModel
 from dshift.io.run_folder import RunFolder
 from dshift.io.schema import Encoded
 from dshift.io.table import Table
+from dshift.pipeline import checking
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
@@ -25,104 +30,133 @@ from dshift.pipeline.execution.held import held
 from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor, predictor_of, reader_of
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
+from dshift.pipeline.rows import Block
 from dshift.pipeline.settings import fingerprint_of, versions
 
 OUTPUTS = ("prediction", "confidence", "supported")
+PROBABILITY = "probability_"
 RECEIPT_FORMAT = 1
+PART_CELLS = 2**22  # of the output
 
 
-def kept_columns(table: Table, keep: Sequence[str]) -> list[str]:
-    names = list(
-        dict.fromkeys(
-            [*([table.key] if table.key else []), *(table.require(name, "given to --keep") for name in as_names(keep))]
-        )
-    )
-    if clash := [name for name in names if name in OUTPUTS or name in table.embeddings]:
-        raise InputError(
-            f"--keep {listing(clash)} is an embedding, or has the name of an output column. Leave it out, or rename it."
-        )
-    return names
+@dataclass(frozen=True)
+class Columns:
+    """What the user wants written."""
 
+    keep: Sequence[str] = ()
+    probabilities: bool = False
+    unassigned: str | None = None  # the prediction of a row that is not supported
 
-def output_schema(model: SavedModel | LearnedModel, table: Table, keep: Sequence[str]) -> pa.Schema:
-    own = zip(OUTPUTS, (pa.array(model.classes.values).type, pa.float64(), pa.bool_()), strict=True)
-    return pa.schema([*((name, table.types[name]) for name in keep), *own])
+    def checked(self, model: SavedModel | LearnedModel, table: Table) -> "Columns":
+        """With the table's own spelling of each kept column, and its key first."""
+        asked = (table.require(name, "given to --keep") for name in as_names(self.keep))
+        names = list(dict.fromkeys([*([table.key] if table.key else []), *asked]))
+        ours = {*OUTPUTS, *self._probability_names(model)}
+        if clash := [name for name in names if name in ours or name in table.embeddings]:
+            raise InputError(
+                f"--keep {listing(clash)} is an embedding, or has the name of an output column. Leave it out, or "
+                "rename it."
+            )
+        if self.unassigned is not None and self.unassigned in map(str, model.classes.values):
+            raise InputError(f"--unassigned {self.unassigned!r} is one of the classes. Choose other text.")
+        return Columns(names, self.probabilities, self.unassigned)
 
+    def _probability_names(self, model: SavedModel | LearnedModel) -> list[str]:
+        return [f"{PROBABILITY}{value}" for value in model.classes.values] if self.probabilities else []
 
-def as_table(
-    predictor: VotingPredictor | LearnedPredictor,
-    table: Table,
-    encoded: Encoded,
-    keep: Sequence[str],
-    schema: pa.Schema,
-) -> pa.Table:
-    pieces = [
-        (found.codes, found.confidence.round(6), found.supported) for found in predictor.predictions(table, encoded)
-    ]
-    codes, confidence, supported = map(np.concatenate, zip(*pieces, strict=True))
-    columns = [
-        *(encoded.batch.others[name] for name in keep),
-        predictor.model.classes.decode(codes),
-        confidence,
-        supported,
-    ]
-    return pa.table(columns, schema.names).cast(schema)
+    def schema(self, model: SavedModel | LearnedModel, table: Table) -> pa.Schema:
+        prediction = pa.array(model.classes.values).type if self.unassigned is None else pa.string()
+        own = zip(OUTPUTS, (prediction, pa.float64(), pa.bool_()), strict=True)
+        probabilities = ((name, pa.float64()) for name in self._probability_names(model))
+        return pa.schema([*((name, table.types[name]) for name in self.keep), *own, *probabilities])
+
+    def labelled(
+        self, predictor: VotingPredictor | LearnedPredictor, table: Table, encoded: Encoded
+    ) -> Iterator[pa.Table]:
+        schema, classes, start = self.schema(predictor.model, table), predictor.model.classes, 0
+        for found in predictor.predictions(table, encoded):
+            kept = [encoded.batch.others[name].slice(start, len(found.codes)) for name in self.keep]
+            labels, start = classes.decode(found.codes), start + len(found.codes)
+            if self.unassigned is not None:
+                labels = pc.if_else(
+                    found.supported, pa.array(map(str, classes.values)).take(found.codes), self.unassigned
+                )
+            probabilities = np.ascontiguousarray(found.shares.T).round(6) if self.probabilities else ()
+            yield pa.table(
+                [*kept, labels, found.confidence.round(6), found.supported, *probabilities], schema.names
+            ).cast(schema)
 
 
 @dataclass(frozen=True)
 class _Labelling:
     model: Location
+    files: Location  # where the model's other files are
     table: Table
-    keep: list[str]
-    schema: pa.Schema
+    columns: Columns
     memory: int
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
+    def predictor(self) -> VotingPredictor | LearnedPredictor:
+        def load() -> VotingPredictor | LearnedPredictor:
+            return predictor_of(model_file.load_model(self.model), reader_of(self.files), lambda: self.memory)
+
+        return held("bulk", (self.token, self.model), load)
+
     def part(self, span: tuple[int, int], out: Location) -> tuple[int, dict[str, int], dict[str, int]]:
-        """Write one part. Returns its unsupported rows, and its imputed and unseen cells."""
-        predictor = held(
-            "bulk",
-            self.token,
-            lambda: predictor_of(model_file.load_model(self.model), reader_of(self.model), lambda: self.memory),
-        )
-        unsupported, imputed, unseen = [], Counter[str](), Counter[str]()
+        """Write one part. Returns its unsupported rows, and its blank and unseen cells."""
+        predictor, tables, blank, unseen = self.predictor(), list[pa.Table](), Counter[str](), Counter[str]()
+        others = [*self.columns.keep, *predictor.other_columns(self.table)]
+        for encoded in predictor.model.schema.read(self.table, span, others):
+            tables += self.columns.labelled(predictor, self.table, encoded)
+            blank.update(encoded.imputed)
+            unseen.update(encoded.unseen)
+        whole = pa.concat_tables(tables)
+        outputs.write_part(out, whole)
+        return len(whole) - pc.sum(whole["supported"]).as_py(), dict(blank), dict(unseen)
 
-        def tables() -> Iterator[pa.Table]:
-            others = [*self.keep, *predictor.other_columns(self.table)]
-            for encoded in predictor.model.schema.read(self.table, span, others):
-                labelled = as_table(predictor, self.table, encoded, self.keep, self.schema)
-                unsupported.append(len(labelled) - int(np.sum(labelled["supported"].to_numpy())))
-                imputed.update(encoded.imputed)
-                unseen.update(encoded.unseen)
-                yield labelled
+    def check(self, result: dict[str, Any], sample: Block, realigned: Location | None) -> dict[str, Any]:
+        """With `realigned`, the model is first fitted to the batch, and saved there."""
+        predictor, model = self.predictor(), None
+        if realigned:
+            model = checking.realign(checking.refuse_to_realign(predictor.model), sample, self.table.rows)
+            model_file.save_model(realigned, model)
+        return checking.check(predictor, result, self.table, sample, model)
 
-        outputs.write_tables(out, self.schema, [pa.concat_tables(tables())], span[1] - span[0])
-        return sum(unsupported), dict(imputed), dict(unseen)
+
+@dataclass(frozen=True)
+class Prediction:
+    """A request to `predict`."""
+
+    run: RunFolder
+    result: dict[str, Any]
+    table: Table
+    out: Location
+    columns: Columns = Columns()
+    realign: bool = False
+    history: History | None = None
+    changed_model: LearnedModel | None = None  # one that was realigned in memory, in place of the run's
 
 
 def receipt_of(out: Location) -> Location:
     return out.sibling(f"{out.name}.json")
 
 
-def predict(
-    run: RunFolder,
-    result: dict[str, Any],
-    table: Table,
-    out: Location,
-    keep: Sequence[str],
-    options: ClusterOptions,
-    overwrite: bool | None = None,
-) -> dict[str, Any]:
+def batch_name(fingerprint: str) -> str:
+    """By which a history knows a table of this fingerprint."""
+    return hashlib.sha256(fingerprint.encode()).hexdigest()[:20]
+
+
+def predict(asked: Prediction, options: ClusterOptions, overwrite: bool | None = None) -> dict[str, Any]:
     """A job sets `overwrite`, and gets a receipt beside the output by which a rerun knows that it is done."""
-    folder = run.model(result["fingerprint"])
-    model = model_file.load_model(folder)
-    outputs.check_output(out)
-    if out == table.location or str(out) in (given["url"] for given in result["inputs"].values()):
-        raise InputError(f"--out {out} is the input, or a table that the run was made from. Choose another path.")
-    survey.refuse_empty(table)
-    model.schema.spellings(table)
-    keep = kept_columns(table, keep)
-    fingerprint = fingerprint_of("predict", folder.name, table.fingerprint(), table.reading, keep)
+    table, out, folder = asked.table, asked.out, asked.run.model(asked.result["fingerprint"])
+    model = asked.changed_model or model_file.load_model(folder)
+    columns = _refuse_early(asked, model)
+    given = {"fingerprint": table.fingerprint(), "reading": table.reading and vars(table.reading)}
+    given["url"] = str(table.location) if table.location else None
+    later = {"probabilities": columns.probabilities, "unassigned": columns.unassigned, "realign": asked.realign}
+    later["model"] = hashlib.sha256(records.to_bytes(model)).hexdigest() if asked.changed_model else None
+    used = [{name: value} for name, value in later.items() if value not in (None, False)]  # 0.1's jobs stay finished
+    fingerprint = fingerprint_of("predict", folder.name, given["fingerprint"], table.reading, columns.keep, *used)
     beside = RunFolder(out.sibling(f".{out.name}.dshift"))
 
     def finished() -> dict[str, Any] | None:
@@ -134,13 +168,15 @@ def predict(
 
     def work(executor: Executor, scratch: Location) -> dict[str, Any]:
         executor.backend.require([folder])
+        if asked.changed_model:
+            model_file.save_model(scratch / "model", model)
         rows = staged(executor, table, scratch / "input")
-        labelling = _Labelling(folder, rows, keep, output_schema(model, rows, keep), executor.backend.memory)
+        labelling = _Labelling(
+            scratch / "model" if asked.changed_model else folder, folder, rows, columns, executor.backend.memory
+        )
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
-        receipt |= _label(executor, labelling, table, scratch, out) | {
-            "versions": versions(),
-            "timings": executor.timings,
-        }
+        receipt |= _check_and_label(executor, asked, model, labelling, given, scratch)
+        receipt |= {"versions": versions(), "timings": executor.timings}
         if overwrite is not None:
             receipt_of(out).write_json(receipt | {"output": out.fingerprint()})
         for file in (out, receipt_of(out)):
@@ -149,24 +185,75 @@ def predict(
 
     if overwrite is False and out.exists() and not beside.work(fingerprint).exists() and not finished():
         raise InputError(f"{out} holds predictions for other inputs. Choose another path, or set overwrite.")
+    receipt = do_once(work, finished, beside, fingerprint, [table], options, work_of(model, table), out)
+    if asked.history and "origin" in receipt:
+        noted = receipt["origin"] | {"output": out.fingerprint()}
+        asked.history.add_batch(noted["batch"], table.name, receipt["check"], noted)
+    return receipt
+
+
+def work_of(model: SavedModel | LearnedModel, table: Table) -> int:
+    """In the cells by which `executor_for` decides whether a cluster is worth starting."""
     if isinstance(model, LearnedModel):
-        cells = table.rows * (model.schema.load + len(model.classes)) // 50
-    else:
-        cells = 10 * table.rows * len(model.members) + sum(map(len, model.rows)) * 10_000
-    return do_once(work, finished, beside, fingerprint, [table], options, cells, out)
+        return table.rows * (model.schema.load + len(model.classes)) // 50
+    return 10 * table.rows * len(model.members) + sum(map(len, model.rows)) * 10_000
 
 
-def _label(executor: Executor, labelling: _Labelling, given: Table, work: Location, out: Location) -> dict[str, Any]:
-    rows = labelling.table.rows
-    size = min(2**18, max(2**12, 1 << (rows // 64).bit_length()))
-    files = {span: work / "parts" / f"{span[0]}.parquet" for span in spans(rows, size)}
-    tasks = {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
-    counted = executor.map(f"Labelling {rows:,} rows", tasks, work / "counts")
-    refuse_changed([given])
-    executor.one("Writing predictions", partial(outputs.join_files, out, labelling.schema, list(files.values()), rows))
-    imputed, unseen = survey.total_cells([part[1:] for part in counted])
+def _refuse_early(asked: Prediction, model: SavedModel | LearnedModel) -> Columns:
+    table, out, inputs = asked.table, asked.out, asked.result["inputs"].values()
+    outputs.check_output(out)
+    if out == table.location or str(out) in (own["url"] for given in inputs for own in given.get("parts", [given])):
+        raise InputError(f"--out {out} is the input, or a table that the run was made from. Choose another path.")
+    survey.refuse_empty(table)
+    model.schema.spellings(table)
+    if asked.realign:
+        checking.refuse_to_realign(model)
+    return asked.columns.checked(model, table)
+
+
+def _check_and_label(
+    executor: Executor,
+    asked: Prediction,
+    model: SavedModel | LearnedModel,
+    labelling: _Labelling,
+    given: dict[str, Any],
+    work: Location,
+) -> dict[str, Any]:
+    table, schema = labelling.table, labelling.columns.schema(model, labelling.table)
+    sample = checking.sample_batch(executor, model, table, work / "sample")
+    own = {"target_error": asked.result["target_error"]}
+    tasks: dict[str, Any] = {
+        "check": partial(labelling.check, own, sample, work / "realigned" if asked.realign else None)
+    }
+    if asked.realign:
+        executor.map("Realigning", tasks, work / "counts")
+        labelling = replace(labelling, model=work / "realigned")
+    size = min(2**18, max(2**12, 1 << (table.rows // 16).bit_length()), 1 << (PART_CELLS // len(schema)).bit_length())
+    files = {span: work / "parts" / f"{span[0]}.npz" for span in spans(table.rows, size)}
+    tasks |= {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
+    check, *counted = executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts")
+    logging.getLogger("dshift").info(
+        "The batch is %s, with an estimated error of %.1f%%",
+        check["status"],
+        100 * check["target_error"]["estimate"],
+        extra={"batch_status": check["status"], "target_error": check["target_error"]["estimate"]},
+    )
+    refuse_changed([asked.table])
+    origin = {
+        "batch": batch_name(given["fingerprint"]),
+        "label": model.label,
+        "input": given,
+        "target_error": check["target_error"],
+    }
+    joining = partial(outputs.join_parts, asked.out, schema, list(files.values()), table.rows, origin)
+    executor.one("Writing predictions", joining)
+    blank, unseen = survey.total_cells([part[1:] for part in counted])
     return {
-        "rows": rows,
-        "unsupported_share": sum(part[0] for part in counted) / max(rows, 1),
-        "warnings": survey.cell_notices(labelling.table.name, rows, imputed, unseen, True),
+        "rows": table.rows,
+        "unsupported_share": sum(part[0] for part in counted) / max(table.rows, 1),
+        "status": check["status"],
+        "target_error": check["target_error"],
+        "check": check,
+        "origin": origin,
+        "warnings": survey.cell_notices(table.name, table.rows, blank, unseen, not model.schema.compact),
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dshift.adapting.classifier import UNKNOWN, coordinates_of, some_rows
+from dshift.adapting.classifier import coordinates_of, some_rows
 from dshift.arrays import Array, spans
 from dshift.io import records
 from dshift.io.location import Location
@@ -55,9 +55,6 @@ class VotingPredictor:
     def other_columns(self, table: Table) -> list[str]:
         return []
 
-    def strangers(self, table: Table, encoded: Encoded) -> int:
-        return 0
-
     def predictions(self, table: Table, encoded: Encoded) -> Iterator[Prediction]:
         """Of the batch's rows in turn, in pieces that fit in memory however many classes there are."""
         rows_for = _rows_for(self.model, encoded)
@@ -82,17 +79,15 @@ class LearnedPredictor:
         column = domain_column(table, self.model.domain) if self._classifier.sides else None
         return [column] if column else []
 
-    def _keys(self, table: Table, encoded: Encoded) -> Array | None:
-        for column in self.other_columns(table):
-            return domains_of(table, encoded.batch, column)[0]
-        if len(self._classifier.sides) > 1 and domain_key(table.name) in self._classifier.domains.keys:
-            return np.full(len(encoded.batch), domain_key(table.name))  # one of a repeated --target
-        return None
+    def keys_for(self, table: Table, own: Array | None, rows: int) -> Array | None:
+        """The rows' own keys; or else the table's, if it was one of a repeated --target."""
+        if own is None and len(self._classifier.sides) > 1 and domain_key(table.name) in self._classifier.domains.keys:
+            return np.full(rows, domain_key(table.name))
+        return own
 
-    def strangers(self, table: Table, encoded: Encoded) -> int:
-        """How many rows are of a domain that the model has no side for."""
-        keys = self._keys(table, encoded)
-        return 0 if keys is None else int(np.sum(self._classifier.domains.places(encoded.numbers, keys) == UNKNOWN))
+    def _keys(self, table: Table, encoded: Encoded) -> Array | None:
+        own = [domains_of(table, encoded.batch, column)[0] for column in self.other_columns(table)]
+        return self.keys_for(table, own[0] if own else None, len(encoded.batch))
 
     def predictions(self, table: Table, encoded: Encoded) -> Iterator[Prediction]:
         rows_for, keys = _rows_for(self.model, encoded), self._keys(table, encoded)

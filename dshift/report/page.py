@@ -1,13 +1,31 @@
-"""`report.html`: one file, which loads nothing."""
+"""A run's report and a history's page: one file each, which loads nothing."""
 
 from typing import Any
 
 from dshift.report import charts, words
 
-COLUMNS = ("score", "source_loss", "source_margin", "coverage", "target_margin", "target_risk")
+COLUMNS = (
+    "score",
+    "source_loss",
+    "source_error",
+    "vote_error",
+    "source_margin",
+    "coverage",
+    "target_margin",
+    "target_risk",
+)
 
 
 def render(result: dict[str, Any]) -> bytes:
+    columns = [key for key in COLUMNS if result["candidates"][0].get(key) is not None]
+    return _page("page.html", result={"quality": None, "validation": None} | result, columns=columns)
+
+
+def render_history(nights: list[dict[str, Any]]) -> bytes:
+    return _page("history.html", nights=nights)
+
+
+def _page(template: str, **content: Any) -> bytes:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     environment = Environment(
@@ -18,9 +36,4 @@ def render(result: dict[str, Any]) -> bytes:
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": words.figure, "percent": words.percent, "count": "{:,}".format}
-    columns = [key for key in COLUMNS if result["candidates"][0][key] is not None]
-    return (
-        environment.get_template("page.html")
-        .render(result=result, columns=columns, words=words, charts=charts)
-        .encode()
-    )
+    return environment.get_template(template).render(words=words, charts=charts, **content).encode()

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+USABLE, WITH_CARE = "These predictions can be used.", "Use these predictions with care."
 HEADLINES = {
-    "decided-by-source": "The source was enough to decide.",
-    "decided-by-unlabeled": "The unlabelled target rows settled it.",
-    "decided-by-labels": "The target's labels settled it.",
-    "needs-unlabeled": "The source alone cannot decide.",
-    "needs-labels": "The data at hand cannot decide.",
-    "no-candidate-fits": "No candidate fits.",
+    "decided-by-source": USABLE,
+    "decided-by-unlabeled": USABLE,
+    "decided-by-labels": USABLE,
+    "needs-unlabeled": f"{WITH_CARE} The source alone cannot say how good they are.",
+    "needs-labels": f"{WITH_CARE} It takes target labels to say how good they are.",
+    "no-candidate-fits": "Do not use these predictions.",
 }
 FATES = {
     "selected": "selected",
@@ -19,6 +20,58 @@ FATES = {
     "disagrees": "fits too, but disagrees on the target",
     "survives": "fits too, with a lower score",
 }
+
+
+def headline(result: dict[str, Any]) -> str:
+    quality = result.get("quality") or {}
+    if HEADLINES[result["verdict"]] == USABLE and quality.get("ties_with_guessing"):
+        return f"{WITH_CARE} The labels do not clearly beat always guessing the commonest class."
+    return HEADLINES[result["verdict"]]
+
+
+def expectation(error: dict[str, Any]) -> str:
+    basis = {"labels": "going by the target's labels", "domains": "going by the source's other domains"}
+    return (
+        f"Expect about {1 - error['estimate']:.0%} of them to be right, and between {1 - error['high']:.0%} and "
+        f"{1 - error['low']:.0%}, {basis.get(error['basis'], 'though nothing could check that')}."
+    )
+
+
+def quality(found: dict[str, Any]) -> str:
+    ranking = "" if found["auc"] is None else f"; AUC {found['auc']:.3f}"
+    return (
+        f"{found['accuracy']:.1%} right, where always guessing the commonest class gets "
+        f"{found['baseline']:.1%}{ranking}."
+    )
+
+
+def adapted(target: dict[str, Any]) -> str:
+    steps = [*target["adapted"], *([f"corrected on {target['labels']:,} labels"] if target["labels"] else [])]
+    return "; ".join(steps) or "left alone"
+
+
+def batch_headline(night: dict[str, Any]) -> str:
+    if not night["checked"]:
+        return "The latest batch was too small to check."
+    return {
+        "ok": "The latest predictions can be used.",
+        "drifted": "Use the latest predictions with care: the batch has drifted.",
+        "broken": "Do not use the latest predictions: the batch is broken.",
+    }[night["status"]]
+
+
+def batch_next_step(night: dict[str, Any]) -> str:
+    if night["status"] == "broken":
+        return (
+            "Mend the feed, and label the batch again. If the change is meant, run `dshift select` with it as the "
+            "target."
+        )
+    if night["status"] == "drifted":
+        return (
+            "Predict with `--realign`, or run `dshift select` again. Label some rows, and `dshift score` will say "
+            "how good they are."
+        )
+    return "Nothing is needed." + ("" if night["score"] else " When labels arrive, pass them to `dshift score`.")
 
 
 def next_step(result: dict[str, Any]) -> str:
@@ -34,7 +87,9 @@ def next_step(result: dict[str, Any]) -> str:
             "Do not rely on these predictions. Try other columns or --candidates, or label target rows to learn from."
         )
     check = (
-        "" if "labeled" in rows else " This assumes that some candidate is right; a few target labels would test that."
+        ""
+        if result["target_error"]["basis"] != "assumption"
+        else " This assumes that some candidate is right; a few target labels would test that."
     )
     return f"Label the target with `dshift predict`.{check}"
 
@@ -42,7 +97,11 @@ def next_step(result: dict[str, Any]) -> str:
 def fate(candidate: dict[str, Any], result: dict[str, Any]) -> str:
     if candidate["score"] is None:
         return FATES["source-loss"]
-    dropped = candidate["fate"] == "survives" and candidate["rows"] < result["candidates"][0]["rows"]
+    dropped = (
+        not result.get("validation")
+        and candidate["fate"] == "survives"
+        and candidate["rows"] < result["candidates"][0]["rows"]
+    )
     return f"dropped after {candidate['rows']:,} rows" if dropped else FATES[candidate["fate"]]
 
 

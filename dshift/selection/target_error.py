@@ -1,8 +1,9 @@
 """How wrong the model is on the target: measured where there are labels, and otherwise bound to an assumption."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +27,21 @@ class TargetError:
     high: float
     basis: str  # "labels", "domains" or "assumption"
     note: str
+
+    def moved(self, by: float) -> "TargetError":
+        estimate, low, high = (min(1.0, max(0.0, value + by)) for value in (self.estimate, self.low, self.high))
+        return replace(self, estimate=estimate, low=low, high=high)
+
+
+def mean_error(errors: Sequence[TargetError], sizes: Sequence[float]) -> TargetError:
+    """Over the domains of a target."""
+    estimate, low, high = np.average(
+        [(own.estimate, own.low, own.high) for own in errors], axis=0, weights=sizes
+    ).tolist()
+    basis = Counter(own.basis for own in errors).most_common(1)[0][0]
+    note = next(own.note for own in errors if own.basis == basis)
+    over = f" This is the mean over {len(errors):,} domains of the target." if len(errors) > 1 else ""
+    return TargetError(estimate, low, high, basis, note + over)
 
 
 def exact_interval(error: float, rows: float) -> tuple[float, float]:

@@ -148,7 +148,8 @@ def test_anndata(form, tmp_path):
         found["embedding:X_integrated"]["fate"] != "target-uncovered"
         and found["embedding:X_pca"]["fate"] == "target-uncovered"
     )
-    assert found["identity"]["dimensions"] == 40 and found["identity"]["coverage"] > 0.8  # the shared genes, by name
+    assert found["rows (compressed)"]["coverage"] > 0.8  # the shared genes, by name
+    assert any("10 of the source's genes" in warning for warning in model.result["warnings"])
     model.write_predictions(target, tmp_path / "p.parquet", keep=["depth"])
     written = pd.read_parquet(tmp_path / "p.parquet").set_index("cell")
     assert written.index.equals(query.obs_names) and written.depth.tolist() == query.obs.depth.tolist()

@@ -2,6 +2,7 @@
 
 import numpy as np
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.preprocessing import StandardScaler
 from sklearn.random_projection import GaussianRandomProjection
 
@@ -32,3 +33,6 @@ BOTH = [last, product]
 unfitted = LinearDiscriminantAnalysis()
 unseeded = GaussianRandomProjection(3)
 fitted = StandardScaler().fit(np.array([[0.0] * 4, [4.0] * 4]))
+
+
+FOREST = RandomForestClassifier(20)

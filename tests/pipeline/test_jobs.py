@@ -53,7 +53,7 @@ def test_every_ready_job(tmp_path, monkeypatch):
     drifted = dshift(
         "run", ROOT / "pipelines" / "nightly.toml", "--date", "2030-03-02", "--log-format", "json", status=3
     )
-    assert "gates.max_unsupported" in json.loads(drifted.stderr.splitlines()[-1])["message"]
+    assert "gates.status" in json.loads(drifted.stderr.splitlines()[-1])["message"]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_dates_and_variables_in_paths(tmp_path, monkeypatch):
     job = job_of(
         tmp_path, '[predict]\nrun="${NOT_SET:-r}"\ninput="${SITE}/{date-1}"\nout="{date:%Y/%m}.csv"\nkeep=["{date}"]'
     )
-    assert list(job.predict.model_dump().values()) == ["{date}/2030-02-28", "2030/03.csv", "r", ["{date}"]]
+    assert list(job.predict.model_dump().values())[:4] == ["{date}/2030-02-28", "2030/03.csv", "r", ["{date}"]]
 
 
 @pytest.mark.parametrize("gate", ['verdict = ["decided-by-labels"]', "max_error = 0.001"])

@@ -1,5 +1,6 @@
 """The report in a real browser."""
 
+import re
 import shutil
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import dshift
-from dshift.report.page import render
-from tests.helpers import blobs, figure1, need
+from dshift.io.history import History
+from dshift.io.location import Location
+from dshift.report.page import render, render_history
+from tests.helpers import blobs, figure1, need, sites
 
 HOSTILE = "<img src=x onerror=alert(1)></script>"
 
@@ -73,3 +76,38 @@ def test_five_thousand_candidates_stay_usable(visit, tmp_path):
     assert rows.count() == 100
     page.fill("#filter", "G100/49")
     assert rows.count() == 1 and "g100/49" in rows.inner_text()
+
+
+def assert_opens_with_the_decision(page):
+    header = page.locator("header")
+    assert header.bounding_box()["height"] < 700 and not re.search("[Ͱ-Ͽ]", header.inner_text())
+    assert "predictions" in page.inner_text("h1") and "Expect about" in page.inner_text("#expect")
+    assert "Next:" in header.inner_text()
+
+
+def test_a_run_shows_its_held_out_domains_and_what_was_declined(visit, tmp_path):
+    source = sites(200, [[4, -4, 0, 0], [-4, 0, 4, 0], [0, 4, -4, 0]], names=["A", "B", HOSTILE])
+    dshift.select(source, "label", domain="site", target=blobs(300, seed=9, shift=[-4, 4, 0, 0]), out=tmp_path)
+    page = visit(tmp_path / "report.html")
+    assert_opens_with_the_decision(page)
+    assert page.locator("#held-out tbody tr").count() == 3 and HOSTILE in page.inner_text("#held-out")
+    assert "scaling for each domain" in page.inner_text("#adapted") and "class shares" in page.inner_text("#adapted")
+
+
+@pytest.mark.parametrize("count", [1, 10, 400])
+def test_a_history(count, visit, tmp_path):
+    batch = blobs(300).rename(columns={"a": HOSTILE})
+    model = dshift.select(batch, "label", candidates="subsets:4", out=tmp_path / "run")
+    checks = model.check(batch.assign(**{HOSTILE: 1.0})), model.check(batch)
+    history = History(Location.of(tmp_path / "history"), render_history)
+    history.add_batch("0", HOSTILE, checks[0])
+    first = history.records()[0]
+    score = {"matched": 50, "accuracy": 0.9, "error": {"value": 0.1}}
+    nights = [first | checks[ago % 7 > 0] | {"score": score if ago % 2 else None} for ago in reversed(range(count))]
+    (tmp_path / "page.html").write_bytes(render_history(nights))
+    page = visit(tmp_path / "page.html")
+    assert_opens_with_the_decision(page)
+    assert page.inner_text("#status") == "broken" and f"{HOSTILE} is stuck at 1" in page.inner_text("header")
+    assert page.locator("#statuses rect").count() == page.locator("#batches tbody tr").count() == count
+    assert page.locator("#errors .true").count() == count // 2 and page.locator("img").count() == 0
+    assert page.locator(".moved rect.broken").count() == -(-count // 7)

@@ -26,6 +26,7 @@ def main(folder):
         "committee": {"target_labeled": target[:15], "committee": 4, "reweight": True},
         "graph": {"candidates": "linear:2", "engine": "pynndescent"},
         "cells": {"candidates": "subsets:4", "engine": "faiss", "k": 1, "target": source},
+        "domains": {"domain": "site"},
         "user": {"candidates": "python:numpy:tanh"},
     }
     for name, settings in runs.items():

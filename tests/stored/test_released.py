@@ -1,14 +1,18 @@
 """What earlier releases stored still opens, and gives the answers that it gave."""
 
 import datetime
+import pickle
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import dshift
 from dshift.io.location import Location
 from dshift.job_file import read_job
+from dshift.jobs import run_job
 
 HERE = Path(__file__).parent
 
@@ -25,3 +29,29 @@ def test_runs_models_and_datasets(expected):
 def test_job_files(file):
     job = read_job(Location.of(file), datetime.date(2030, 1, 2))
     assert job.predict.out == "p/2030-01-02.csv" and job.cluster.slurm.cores == 2 and job.select.k == 5
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("pickles/*.pickle")), ids=lambda path: path.stem)
+def test_pickled_estimators(file):
+    estimator, rows, expected = pickle.loads(file.read_bytes())
+    for own in (estimator, pickle.loads(pickle.dumps(estimator))):
+        np.testing.assert_allclose(own.predict_proba(pd.DataFrame(rows)), expected, atol=1e-5)
+    assert estimator.get_params()["budget"] is None and estimator.get_params()["committee"] == 3
+
+
+def test_a_job_that_0_1_finished_stays_finished(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "finished-0.1", tmp_path / "copy"))
+    before = {name: Path(name).read_bytes() for name in ("run/result.json", "predictions.csv")}
+    run_job(read_job(Location.of("job.toml"), datetime.date.today()))
+    Path("job.toml").write_text(Path("job.toml").read_text() + '[gates]\nstatus = ["ok", "drifted"]\n')
+    assert run_job(read_job(Location.of("job.toml"), datetime.date.today()))["status"] in ("ok", "drifted")
+    assert before == {name: Path(name).read_bytes() for name in before}
+
+
+def test_a_model_of_0_1_checks_what_it_can_and_says_so():
+    model, batch = dshift.load(HERE / "v1" / "committee"), pd.read_csv(HERE / "finished-0.1" / "source.csv")
+    assert model.check(batch)["status"] == "ok" and "release 0.1" in model.check(batch)["notes"][0]
+    found = model.check(batch.assign(b=100 * batch.b))
+    assert found["status"] == "broken" and found["columns"][0]["name"] == "b"
+    with pytest.raises(ValueError, match="select again"):
+        model.realign(batch)

@@ -131,7 +131,7 @@ def pool(
         evidence[:, :, ALONE], held.labels, held.weights, log_prior, applicants, space.settings.committee, table_rows
     )
 
-    weights, shares = [], []
+    weights, shares = list[Array](), []
     for variant in (ALONE, ALIGNED if two_variants else ALONE):
         own = evidence[seats, :, variant]
         if space.dealt().split.kind == "rows":

@@ -22,7 +22,7 @@ from dshift.pipeline.learning.splitting import Splitting
 from dshift.pipeline.learning.workspace import Workspace
 from dshift.pipeline.search import result
 from dshift.pipeline.search.intake import Intake
-from dshift.selection.target_error import TargetError
+from dshift.selection.target_error import TargetError, mean_error
 from dshift.selection.verdict import DISAGREEMENT, LOSS_SLACK
 
 MOST_LISTED = 100  # of the target's domains
@@ -88,13 +88,8 @@ def describe(found: Findings, space: Workspace, intake: Intake) -> dict[str, Any
 def _target_error(found: Findings, disagreement: float) -> TargetError:
     if not found.outcomes:
         return estimate.from_source_alone(found.validation)
-    errors, shares = [own.error for own in found.outcomes], [part.share for part in found.splitting.targets]
-    middle, low, high = np.average([(own.estimate, own.low, own.high) for own in errors], axis=0, weights=shares)
-    basis = Counter(own.basis for own in errors).most_common(1)[0][0]
-    typical = next(own for own in errors if own.basis == basis)
-    high = min(1.0, high + disagreement * (basis == "assumption"))
-    note = typical.note + (f" This is the mean over the target's {len(errors):,} domains." if len(errors) > 1 else "")
-    return replace(typical, estimate=float(middle), low=float(low), high=float(high), note=note)
+    error = mean_error([own.error for own in found.outcomes], [part.share for part in found.splitting.targets])
+    return replace(error, high=min(1.0, error.high + disagreement * (error.basis == "assumption")))
 
 
 def _members(found: Findings) -> list[dict[str, Any]]:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dshift.adapting import stand_ins
-from dshift.adapting.classifier import NO_DOMAIN, TargetDomains
+from dshift.adapting.classifier import TargetDomains
 from dshift.adapting.fitting import SAMPLE_ROWS
 from dshift.adapting.geometry import Geometry
+from dshift.adapting.tonight import domains_in
 from dshift.arrays import Array, groups_of
 from dshift.errors import listing
 from dshift.io import records
 from dshift.maps import catalogue
-from dshift.maps.alignment import LEAST_ROWS
 from dshift.maps.encoders import Encoder, fit_encoder
 from dshift.maps.recipe import Sample
 from dshift.pipeline.learning.workspace import Dealt, Samples, StandIn, StandIns, Workspace
@@ -183,14 +183,11 @@ def _target_parts(space: Workspace, samples: Samples, geometry: Geometry) -> tup
     labeled = samples.blocks.get("labeled", nothing)
     role = "target" if len(samples.blocks.get("target", nothing)) >= len(labeled) else "labeled"
     target = samples.blocks.get(role, nothing)
-    keys = np.full(len(target), NO_DOMAIN) if target.domains is None else target.domains
-    groups = sorted(groups_of(keys), key=lambda rows: -len(rows))
-    groups = [rows for rows in groups if len(rows) >= LEAST_ROWS or len(groups) == 1]
-    if len(target) and not groups:  # every domain is too small to be aligned on its own
-        groups, keys = [np.arange(len(target))], np.full(len(target), NO_DOMAIN)
+    domains = domains_in(target.domains, len(target)) if len(target) else []
+    groups = [rows for _, rows in domains]
     most = max(1000, min(SAMPLE_ROWS, 2**21 // max(space.schema.load, space.classes)))
     encoded = [geometry.encoded(space.rows_for(target.take(rows[:most]))) for rows in groups]
-    routes = TargetDomains.of([int(keys[rows[0]]) for rows in groups], encoded, len(geometry.source.mean))
+    routes = TargetDomains.of([key for key, _ in domains], encoded, len(geometry.source.mean))
     places = routes.places(geometry.encoded(space.rows_for(labeled)), labeled.domains if len(groups) > 1 else None)
     parts = [
         TargetPart(

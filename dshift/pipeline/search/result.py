@@ -96,6 +96,7 @@ def with_quality(result: dict[str, Any], quality: Quality, classes: Classes) -> 
         names = listing(classes.values[code] for code in quality.never_predicted)
         caveats.append(f"On held-out source rows it never predicts {names}.")
     figures = {"rows": quality.rows, "accuracy": quality.accuracy, "baseline": quality.baseline, "auc": quality.auc}
+    figures["ties_with_guessing"] = quality.ties_with_guessing
     return result | {"quality": figures, "verdict_reason": " ".join([result["verdict_reason"], *caveats])}
 
 

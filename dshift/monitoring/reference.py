@@ -1,0 +1,119 @@
+"""What a model's columns usually look like, and how far the source's own domains stray from that."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.maps.encoders import BLANK, UNSEEN
+from dshift.stored import stored
+
+PERMUTED_ROWS, PERMUTED_COLUMNS = 150, 48
+
+
+@stored("column-summary")
+@dataclass(frozen=True)
+class Summary:
+    """Of some rows. Each array has an entry for each column, and NaN where that is not known."""
+
+    rows: int
+    blank: Array  # the share of cells
+    varied: Array  # the share of filled cells that differ from the commonest value
+    typical: Array  # that value
+    mean: Array
+    spread: Array  # the standard deviation
+    shares: dict[int, Array]  # of each code among the filled cells, for the columns that are categories
+
+    @classmethod
+    def of(cls, cells: Array, code_counts: Array) -> "Summary":
+        """`cells` is compact: NaN or code 0 where blank."""
+        blank, varied, typical, mean, spread = np.full((5, cells.shape[1]), np.nan)
+        shares = {}
+        for i, column in enumerate(np.asfortranarray(cells).T):
+            filled = column[column != BLANK] if code_counts[i] else column[~np.isnan(column)]
+            blank[i] = 1 - len(filled) / len(column)
+            if not len(filled):
+                continue
+            values, counts = np.unique(filled, return_counts=True)
+            varied[i], typical[i] = 1 - counts.max() / len(filled), values[counts.argmax()]
+            if code_counts[i]:
+                shares[i] = np.bincount(filled.astype(int), minlength=code_counts[i]) / len(filled)
+            else:
+                mean[i], spread[i] = filled.mean(), filled.std()
+        return cls(len(cells), blank, varied, typical, mean, spread, shares)
+
+
+class Gaps(NamedTuple):
+    """How a summary differs from the usual one, for each column. Zero is no difference."""
+
+    blank: Array  # the share of the usually filled cells that are blank
+    stuck: Array  # the log of how many times fewer cells differ from the commonest value
+    shrunk: Array  # the log of how many times smaller the spread is
+    grown: Array
+    shifted: Array  # in the usual deviations
+    unseen: Array  # the share of cells in a category that the source lacks
+    mixed: Array  # the total variation between the categories' shares
+
+    @classmethod
+    def between(cls, found: Summary, usual: Summary) -> "Gaps":
+        unseen, mixed = np.zeros((2, len(usual.mean)))
+        for i in found.shares.keys() & usual.shares.keys():
+            unseen[i] = found.shares[i][UNSEEN] - usual.shares[i][UNSEEN]
+            mixed[i] = np.abs(found.shares[i] - usual.shares[i]).sum() / 2
+        scale = np.where(usual.spread > 0, usual.spread, np.nan)
+        # A column that seldom varies may well not do so in a batch, so a few cells' worth is always allowed.
+        stuck = np.log((usual.varied + 1 / usual.rows) / (found.varied + 3 / found.rows))
+        lumpy = 3 / (np.nan_to_num(usual.varied, nan=1) * found.rows + 1e-9)
+        ratio = np.log(((found.spread / scale) ** 2 + lumpy) / (1 + lumpy) + 1e-12) / 2
+        blank = (found.blank - np.nan_to_num(usual.blank)) / (1 - np.nan_to_num(usual.blank) + 10 / found.rows)
+        gaps = blank, stuck, -ratio, ratio, np.abs(found.mean - usual.mean) / scale, unseen, mixed
+        return cls(*np.maximum(np.nan_to_num(gaps), 0))
+
+
+@stored("reference")
+@dataclass(frozen=True)
+class Reference:
+    names: tuple[str, ...]
+    code_counts: Array
+    source: Summary
+    target: Summary | None  # of the rows that the model was adapted to
+    strays: Array  # (kinds of gap, columns): how far the source's domains go
+    reliance: Array  # of the model on each column, from 0 to 1
+    basis: str  # "domains", "stand-ins", or "moments" where only each column's mean and deviation were kept
+
+
+def strays_of(domains: Sequence[Array], source: Summary, code_counts: Array) -> Array:
+    """The widest gaps of these groups of source rows. Among many, the widest few are left out."""
+    summaries = [Summary.of(cells, code_counts) for cells in domains]
+    gaps = np.array([Gaps.between(own, source) for own in summaries] or [Gaps.between(source, source)])
+    for i in np.flatnonzero(code_counts).tolist():  # a category that one domain alone has would be unseen in it
+        present = [(row, own.shares[i]) for row, own in enumerate(summaries) if i in own.shares]
+        alone = np.sum([shares > 0 for _, shares in present], axis=0) == 1
+        for row, shares in present if len(present) > 1 else ():
+            gaps[row, Gaps._fields.index("unseen"), i] = shares[alone].sum()
+    return np.quantile(gaps, 0.95, axis=0, method="higher")
+
+
+def reliance_of(scores: Callable[[Array], Array], numbers: Array, places: Array, labels: Array) -> Array:
+    """How much the model's probabilities move when each column is shuffled, relative to the column that moves most.
+
+    In a wide table, only the columns whose means differ most between the classes are tried.
+    """
+    rows, tried = numbers[:PERMUTED_ROWS], np.arange(len(places))
+    if len(places) > PERMUTED_COLUMNS:
+        cells = np.nan_to_num(numbers[:2000, places])
+        centred = (cells - cells.mean(axis=0)) / (cells.std(axis=0) + 1e-12)
+        own = [centred[labels[:2000] == label] for label in np.unique(labels[:2000])]
+        tried = np.argsort(-sum((len(part) * part.mean(axis=0) ** 2 for part in own), np.zeros(len(places))))[
+            :PERMUTED_COLUMNS
+        ]
+        rows = rows[: max(20, 2**20 // (PERMUTED_COLUMNS * numbers.shape[1]) // 4)]
+    copies = np.tile(rows, (len(tried) + 1, 1, 1))
+    for copy, place in zip(copies[1:], places[tried], strict=True):
+        copy[:, place] = np.roll(rows[:, place], 1)
+    shares = np.exp(scores(copies.reshape(-1, rows.shape[1]))).reshape(len(copies), len(rows), -1)
+    reliance = np.zeros(len(places))
+    reliance[tried] = np.abs(shares[1:] - shares[0]).sum(axis=2).mean(axis=1)
+    return reliance / (reliance.max(initial=0) or 1)

@@ -1,0 +1,184 @@
+"""`check` and `realign`: one pass samples a batch, and the rest is done on that sample."""
+
+from collections import Counter
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dshift.adapting.fitting import SAMPLE_ROWS
+from dshift.adapting.steps import LEAVE_ALONE
+from dshift.adapting.tonight import error_tonight, realigned
+from dshift.arrays import Array, uniform
+from dshift.errors import InputError
+from dshift.io.checked_columns import checked_columns, from_moments
+from dshift.io.location import Location
+from dshift.io.model_file import LearnedModel, SavedModel
+from dshift.io.schema import Encoded, Schema
+from dshift.io.side_columns import domain_column, domains_of
+from dshift.io.table import Batch, Table
+from dshift.monitoring.faults import Finding, findings_of
+from dshift.monitoring.reference import Summary
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor
+from dshift.pipeline.rows import Block, part_spans
+from dshift.selection.target_error import TargetError
+
+LEAST_ROWS = 30
+MOST_ROWS, MOST_ROWS_OF_DOMAINS, MOST_CELLS = 2 * SAMPLE_ROWS, 100_000, 2**22
+MOST_COLUMNS_LISTED = 25
+
+
+def sample_batch(
+    executor: Executor, model: SavedModel | LearnedModel, table: Table, keep: Location | None = None
+) -> Block:
+    """Random rows of a seekable table in a random order, compact, and the same however the work is spread."""
+    column = domain_column(table, model.domain) if isinstance(model, LearnedModel) else None
+    schema = model.schema if model.schema.compact else model.schema.compacted()
+    size = max(
+        1000, min(MOST_ROWS_OF_DOMAINS if column else MOST_ROWS, MOST_CELLS // max(schema.load, len(model.classes)))
+    )
+    tasks = {
+        str(span[0]): partial(_sample_span, schema, table, column, size / table.rows, span)
+        for span in part_spans(table.rows, schema.load)
+    }
+    return Block.in_order(executor.map("Sampling the batch", tasks, keep))
+
+
+def _sample_span(schema: Schema, table: Table, column: str | None, share: float, span: tuple[int, int]) -> Block:
+    blocks = []
+    for encoded in schema.read(table, span, [column] if column else []):
+        positions = encoded.batch.start + np.arange(len(encoded.batch))
+        draws = uniform(positions, 0, 9)
+        keys = domains_of(table, encoded.batch, column)[0] if column else None
+        block = Block(draws, positions, encoded.numbers, encoded.texts, np.zeros(len(draws), np.int32), None, keys)
+        blocks.append(block.take(np.flatnonzero(draws < share)))
+    return Block.joined(blocks)
+
+
+def without_sample(model: SavedModel | LearnedModel, result: dict[str, Any], table: Table) -> dict[str, Any] | None:
+    """The answer for a batch that needs no reading: one with no rows, or without a column that the model reads."""
+    missing = [feature.name for feature in model.schema.features if not table.find(feature.name)]
+    if table.rows and missing:
+        columns = [
+            {"name": name, "status": "broken", "fault": "missing", "what": f"`{name}` is missing", "severity": None}
+            for name in missing
+        ]
+        error = result["target_error"] | {"high": 1.0, "note": "This batch cannot be labelled."}
+        return _answer("broken", table.rows, error, columns, [], [])
+    return None if table.rows else _too_few(result, 0)
+
+
+def _too_few(result: dict[str, Any], rows: int) -> dict[str, Any]:
+    note = (
+        f"The batch has {rows} rows, and a check needs {LEAST_ROWS}. Nothing was checked, and the error is the "
+        "model's own."
+    )
+    return _answer("ok", rows, result["target_error"], [], [], [note]) | {"checked": False}
+
+
+def _answer(
+    status: str,
+    rows: int,
+    error: dict[str, Any],
+    columns: list[dict[str, Any]],
+    classes: list[dict[str, Any]],
+    notes: list[str],
+) -> dict[str, Any]:
+    found = {"status": status, "checked": True, "rows": rows, "target_error": error}
+    return found | {"columns": columns[:MOST_COLUMNS_LISTED], "classes": classes, "notes": notes}
+
+
+def check(
+    predictor: VotingPredictor | LearnedPredictor,
+    result: dict[str, Any],
+    table: Table,
+    sample: Block,
+    realigned_model: LearnedModel | None = None,
+) -> dict[str, Any]:
+    """The columns are judged as they came, against the stored model. The error is that of the model that labels."""
+    if table.rows < LEAST_ROWS:
+        return _too_few(result, table.rows)
+    model, notes = predictor.model, []
+    findings = _findings(model, sample)
+    status = "ok" if not findings else findings[0].status
+    if isinstance(predictor, LearnedPredictor):
+        used = realigned_model or predictor.model
+        keys = predictor.keys_for(table, sample.domains, len(sample)) if used is model else sample.domains
+        rows_for = partial(used.schema.take, sample.numbers, sample.texts)
+        found, shares, strangers = error_tonight(used.classifier, rows_for, keys, table.rows, unchanged=not findings)
+        error = asdict(found)
+        if strangers:
+            notes.append(
+                f"{strangers:.0%} of the rows are of a domain that the model was not adapted to, and are labelled "
+                "unadapted. --realign would adapt to them."
+            )
+        if status == "ok" and error["low"] > result["target_error"]["high"]:
+            status = "drifted"
+            notes.append(
+                "No one column has moved far, but the estimated error is above the range that the model came with."
+            )
+    else:
+        error, shares = _by_votes(predictor, result, table, sample)
+        notes.append(
+            "This model is from release 0.1, or of given candidates. It keeps only each column's mean and deviation, "
+            "so "
+            "its limits are general ones, and its error estimate is unchecked. Select again with the default "
+            "candidates for more."
+        )
+    if status == "broken":
+        error |= {"high": 1.0, "note": "The batch is broken, so the true error may be far above this estimate."}
+    classes = [
+        {"label": label, "share": float(share)} for label, share in zip(model.classes.values, shares, strict=True)
+    ]
+    return _answer(status, table.rows, error, [asdict(finding) for finding in findings], classes, notes)
+
+
+def _findings(model: SavedModel | LearnedModel, sample: Block) -> list[Finding]:
+    schema = model.schema if model.schema.compact else model.schema.compacted()
+    names, places, code_counts = checked_columns(schema)
+    reference, adapted = from_moments(model.schema) if isinstance(model, SavedModel) else model.reference, False
+    if isinstance(model, LearnedModel):
+        adapted = any(side.corrections or side.adaptations[0].way != LEAVE_ALONE for side in model.classifier.sides)
+    found = Summary.of(sample.numbers[:, places], code_counts)
+    return findings_of(found, reference, adapted, [schema.by_name[name].categories for name in names])
+
+
+def _by_votes(
+    predictor: VotingPredictor, result: dict[str, Any], table: Table, sample: Block
+) -> tuple[dict[str, Any], Array]:
+    """One less the mean confidence, with rows far from the source counted as guesses; and the predicted shares."""
+    schema, sample = predictor.model.schema, sample.take(slice(1000))
+    numbers = schema.layout([feature.name for feature in schema.features]).fill(sample.numbers)
+    encoded = Encoded(Batch(0, numbers, {}), numbers, sample.texts, Counter(), Counter())
+    found = list(predictor.predictions(table, encoded))
+    classes, stored = len(predictor.model.classes), result["target_error"]
+    error = 1 - float(np.concatenate([np.where(own.supported, own.confidence, 1 / classes) for own in found]).mean())
+    reach = max(0.1, (stored["high"] - stored["low"]) / 2)
+    note = "Not checked: this is one less the vote's confidence on this batch."
+    shares = np.bincount(np.concatenate([own.codes for own in found]), minlength=classes) / len(sample)
+    return asdict(TargetError(error, max(0.0, error - reach), min(1.0, error + reach), "assumption", note)), shares
+
+
+def refuse_to_realign(model: SavedModel | LearnedModel) -> LearnedModel:
+    if not isinstance(model, LearnedModel):
+        raise InputError(
+            "This model is from release 0.1, or of given candidates, and has no stand-ins to validate a realignment "
+            "on. Leave out --realign, or select again with the default candidates."
+        )
+    return model
+
+
+def realign(model: LearnedModel, sample: Block, rows: int) -> LearnedModel:
+    """A batch that is too small to judge leaves the model as it is. A broken one never becomes the usual."""
+    if rows < LEAST_ROWS:
+        return model
+    rows_for = partial(model.schema.take, sample.numbers, sample.texts)
+    changed = replace(model, classifier=realigned(model.classifier, rows_for, sample.domains, rows))
+    if any(finding.status == "broken" for finding in _findings(model, sample)):
+        return changed
+    _, places, code_counts = checked_columns(model.schema)
+    return replace(
+        changed, reference=replace(model.reference, target=Summary.of(sample.numbers[:, places], code_counts))
+    )

@@ -1,0 +1,100 @@
+"""Domains as input, and adapting only where it validates, through the public fronts."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dshift
+from tests import helpers
+from tests.helpers import blobs, features, result_of, sites
+
+OFFSETS = [[5, -5, 0, 0], [-5, 0, 5, 0], [0, 5, -5, 0], [3, 3, -4, 0]]
+
+
+def accuracy(model, rows):
+    return np.mean(model.predict(rows) == rows.label)
+
+
+def test_each_domain_of_the_target_is_aligned_on_its_own(tmp_path):
+    source, target = sites(300, OFFSETS), sites(300, [[-6, 6, 0, 0], [6, 0, -6, 0]], seed=9, names="XY")
+    source["site_code"] = source.site.map(ord)
+    model = dshift.select(source, "label", domain="site", target=target.assign(site_code=0), out=tmp_path)
+    found = model.result["validation"]
+    assert accuracy(model, target) > 0.98 and accuracy(model, target.drop(columns="site")) > 0.95
+    assert [own["domain"] for own in found["held_out"]] == list("ABCD") and found["split"] == "domains"
+    assert all(own["error_after"] < 0.03 for own in found["held_out"])
+    assert max(own["error_before"] for own in found["held_out"]) > 0.2
+    assert all(own["adapted"] and own["declined"] for own in found["targets"]) and len(found["targets"]) == 2
+    assert any("standing in for the domain" in own and "site_code" in own for own in model.result["warnings"])
+    assert model.result["target_error"]["basis"] == "domains"
+    assert "not adapted to" in model.check(target.assign(site="Z"))["notes"][0]
+
+
+def test_aligning_is_declined_where_the_domains_are_parts_of_one_population():
+    rng = np.random.default_rng(0)
+    site = rng.integers(6, size=3000)
+    X = rng.normal(size=(3000, 3)) + np.array([-1.5, -1, 0, 0.5, 1, 1.5])[site, None]
+    y, last = X.sum(axis=1) > 0, site == 5
+    model = dshift.ShiftClassifier().fit(X[~last], y[~last], X_target=X[last], domains=site[~last])
+    assert not any("scaling" in step for step in model.result_["validation"]["targets"][0]["adapted"])
+    error = model.result_["target_error"]
+    assert error["low"] <= 1 - model.score(X[last], y[last]) <= error["high"] < 0.12
+
+
+@pytest.mark.parametrize("with_domains", [False, True])
+@pytest.mark.parametrize("classes", [[0], [1, 2]])
+def test_a_target_of_few_classes_comes_to_no_harm(classes, with_domains):
+    source, target = sites(300, np.array(OFFSETS) / 5), blobs(900, seed=9).query("label in @classes")
+    site = source.pop("site")
+    domains = site if with_domains else None
+    model = dshift.ShiftClassifier().fit(features(source), source.label, X_target=features(target), domains=domains)
+    assert model.score(features(target), target.label) > 0.98
+
+
+def test_repeated_sources_and_targets_are_domains(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tables = [blobs(250, i, offset) for i, offset in enumerate([*OFFSETS[:3], [-6, 6, 0, 0], [6, 0, -6, 0]])]
+    tables[0].to_csv("a.csv", index=False)
+    for name, table in zip("bcxy", tables[1:], strict=True):
+        table.iloc[:, ::-1].to_parquet(f"{name}.parquet")
+    words = "--source a.csv --source b.parquet --source c.parquet --target x.parquet --target y.parquet"
+    assert "Adapted to" in helpers.dshift("select", *words.split(), "--label", "label", "--out", "run").stdout
+    assert result_of("run")["rows"] == {"source": 750, "target": 500} and result_of("run")["validation"]["domains"] == 3
+    model = dshift.load("run")
+    for name, table in zip("xy", tables[3:], strict=True):
+        assert np.mean(model.predict(f"{name}.parquet").astype(int) == table.label) > 0.98
+    with pytest.raises(ValueError, match="made from"):
+        model.write_predictions("x.parquet", "b.parquet")
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_periods_are_validated_forwards(as_text, tmp_path):
+    """The rule flips half way, which a split that could see the future would hide."""
+    source, days = blobs(1200).assign(counter=np.arange(1200) / 7), pd.date_range("2024-01-01", periods=1200)
+    source.loc[600:, "label"] = (source.label + 1) % 3
+    source["day"] = days.strftime("%Y-%m-%d") if as_text else days
+    model = dshift.select(source, "label", time="day", out=tmp_path)
+    errors = {own["domain"]: own["error_before"] for own in model.result["validation"]["held_out"]}
+    assert "from 2024-01-01" not in errors and errors["from 2024-10-27"] < 0.05 and errors["from 2025-08-23"] > 0.9
+    assert any("'counter'" in own for own in model.result["warnings"])
+    model.predict(blobs(5))  # it reads neither the day nor the counter
+
+
+@pytest.mark.parametrize(
+    "domains",
+    [np.arange(3000) // 2, np.where(np.arange(3000) % 3, None, "a"), np.zeros(3000), "label"],
+    ids=["thousands and tiny", "mostly blank", "one", "one class each"],
+)
+def test_awkward_domains(domains, tmp_path):
+    source, target = blobs(3000), blobs(300, seed=1)
+    source["site"] = source.label if isinstance(domains, str) else domains
+    model = dshift.select(source, "label", domain="site", target=target.assign(site=np.arange(300)), out=tmp_path)
+    assert accuracy(model, target) > 0.98 and model.result["target_error"]["estimate"] < 0.05
+
+
+def test_labels_teach_what_the_source_cannot():
+    source, target = blobs(600), blobs(600, seed=1)
+    target["label"] = target.label.map({0: 1, 1: 0, 2: 7})
+    given = {"X_target": features(target), "X_labeled": features(target)[:25], "y_labeled": target.label[:25]}
+    model = dshift.ShiftClassifier().fit(features(source), source.label, **given)
+    assert model.score(features(target), target.label) > 0.97 and model.result_["verdict"] == "decided-by-labels"

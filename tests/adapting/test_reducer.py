@@ -1,0 +1,144 @@
+"""The pure functions that decide, on statistics that are written out here."""
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+from dshift.adapting import estimate, verdict
+from dshift.adapting.reducer import RESOLUTION, Validation
+from dshift.adapting.seating import Applicant, seat
+from dshift.adapting.steps import LEAVE_ALONE, WAYS, Steps
+from dshift.adapting.structure import share_factors
+from dshift.adapting.trials import POWERS, Trial
+from dshift.arrays import log_softmax
+from dshift.selection.quality import quality_of
+from dshift.selection.split import Split, first_rows, originals_of
+from dshift.selection.target_error import TargetError
+
+ALIGNED = WAYS.index(Steps("aligned", None, None))
+HERE, THERE = np.zeros(len(RESOLUTION)), 10 * RESOLUTION
+
+
+def trial(gain, signature=HERE, kind="whole", error=0.3, doubt=0.3):
+    errors = np.full(len(WAYS), np.nan)
+    errors[[LEAVE_ALONE, ALIGNED]] = error, error - gain
+    by_power = np.tile(errors[:, None], len(POWERS))
+    return Trial(kind, "", 1000, signature, errors, by_power, np.full_like(by_power, doubt))
+
+
+def chosen(trials, signature=HERE, has_domains=True):
+    validation = Validation(tuple(trials), has_domains)
+    return validation.choice(validation.merits(validation.say(signature), 1000), 1000)[0][0]
+
+
+@pytest.mark.parametrize(
+    ("gains", "way"),
+    [([0.05] * 3, ALIGNED), ([0] * 3, LEAVE_ALONE), ([0.001] * 3, LEAVE_ALONE), ([0.1, -0.08], LEAVE_ALONE)],
+    ids=["a clear gain", "a tie", "a gain within the price", "a loss outweighs a like gain"],
+)
+def test_a_step_must_earn_its_place(gains, way):
+    assert chosen(map(trial, gains)) == way
+
+
+def test_the_stand_ins_that_resemble_the_target_decide():
+    trials = [trial(0.2, HERE, "drift"), trial(-0.5, THERE, "classes"), trial(0, THERE / 2)]
+    assert chosen(trials, HERE, False) == ALIGNED and chosen(trials, THERE, False) == LEAVE_ALONE
+
+
+def test_real_domains_outweigh_made_up_shifts():
+    trials = [trial(-0.02), *[trial(0.1, kind="drift")] * 10]
+    assert chosen(trials) == LEAVE_ALONE and chosen(trials, has_domains=False) == ALIGNED
+
+
+def test_the_estimate_is_corrected_by_the_misses_and_its_range_holds_nine_in_ten():
+    rng, held = np.random.default_rng(0), []
+    for _ in range(400):
+        *misses, own = rng.normal(0.1, 0.05, 7)
+        validation = Validation(tuple(trial(0, error=0.2 + miss, doubt=0.2) for miss in misses), True)
+        found = estimate.from_confidence(validation, HERE, LEAVE_ALONE, 0, doubt=0.3, rows=5000)
+        held.append((found.low <= 0.3 + own <= found.high, found.estimate))
+    assert 0.85 < np.mean(held, axis=0)[0] < 0.96 and np.mean(held, axis=0)[1] == pytest.approx(0.4, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("informative", "basis", "width", "has_target", "adapted", "apart", "name"),
+    [
+        (False, "domains", 0.1, True, True, 0, "no-candidate-fits"),
+        (True, "domains", 0.1, False, False, 0, "decided-by-source"),
+        (True, "domains", 0.5, False, False, 0, "needs-unlabeled"),
+        (True, "assumption", 0.1, False, False, 0, "needs-unlabeled"),
+        (True, "domains", 0.1, True, True, 0.5, "decided-by-unlabeled"),
+        (True, "domains", 0.5, True, True, 0, "needs-labels"),
+        (True, "assumption", 0.2, True, False, 0.5, "needs-labels"),
+    ],
+)
+def test_verdicts(informative, basis, width, has_target, adapted, apart, name):
+    error, nothing = TargetError(0.2, 0.15, 0.15 + width, basis, ""), np.zeros(0, int)
+    assert verdict.judge(informative, error, has_target, adapted, apart, nothing, nothing)[0] == name
+
+
+def test_a_map_that_is_useless_or_dear_and_redundant_gets_no_seat():
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=4000)
+    signals = [labels + rng.normal(size=4000) * noise for noise in (0.7, 0.9, 50)]
+    evidence = np.array([log_softmax(np.column_stack([1 - own, own])) for own in (*signals, signals[1])]) + np.log(2)
+    applicants = [Applicant(cost, False, False) for cost in (1e-6, 1e-6, 1e-6, 1e-4)]
+    given = evidence, labels, np.ones(4000), np.log([0.5, 0.5]), applicants
+    assert (
+        seat(*given, None, 1000) == [0, 1, 3] and seat(*given, None, 10**6) == [0, 1] and seat(*given, 1, 1000) == [0]
+    )
+
+
+def test_class_shares_are_found_without_labels():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=20_000) + np.where(rng.random(20_000) < 0.9, 1, -1)
+    shares, even = np.exp(log_softmax(np.column_stack([-x, x]))), np.array([0.5, 0.5])
+    np.testing.assert_allclose(share_factors(shares, even, True) ** 2 * even, [0.1, 0.9], atol=0.02)
+    held = shares * share_factors(shares, even, False)
+    np.testing.assert_allclose((held / held.sum(axis=1, keepdims=True)).mean(axis=0), even, atol=0.01)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_quality_equals_scikit_learns(seed):
+    rng = np.random.default_rng(seed)
+    shares, labels, weights = rng.dirichlet([1] * 3, 200).round(1), rng.integers(3, size=200), rng.random(200)
+    found, guesses = quality_of(shares, labels, weights), shares.argmax(axis=1)
+    assert found.recalls == pytest.approx(metrics.recall_score(labels, guesses, average=None, sample_weight=weights))
+    assert found.precisions == pytest.approx(
+        metrics.precision_score(labels, guesses, average=None, sample_weight=weights)
+    )
+    assert found.aucs == pytest.approx(
+        [metrics.roc_auc_score(labels == c, shares[:, c], sample_weight=weights) for c in range(3)]
+    )
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_no_split_fits_on_a_scored_row_its_repeat_its_domain_or_its_future(seed):
+    rng = np.random.default_rng(seed)
+    rows = rng.normal(size=(150, 3))[rng.integers(150, size=400)]
+    labels, groups, originals = (
+        rng.integers(3, size=400),
+        rng.integers(rng.integers(2, 9), size=400),
+        originals_of(rows),
+    )
+    for split in (
+        Split.by_row(labels, originals),
+        Split.by_domain(groups, originals),
+        Split.by_period(groups, originals),
+    ):
+        assert split.pairs()
+        for fitted, scored in split.pairs():
+            assert len(fitted) and not set(map(tuple, rows[fitted])) & set(map(tuple, rows[scored]))
+            assert split.kind != "domains" or not set(groups[fitted]) & set(groups[scored])
+            assert split.kind != "periods" or groups[fitted].max() < groups[scored].min()
+
+
+def test_rows_that_are_equal_by_chance_are_no_repeats():
+    coarse = np.random.default_rng(0).integers(20, size=(1000, 2)).astype(float)
+    assert (originals_of(coarse) == np.arange(1000)).all()
+
+
+def test_a_sample_keeps_a_rare_class_at_its_true_weight():
+    labels = np.r_[np.zeros(9990, int), np.ones(10, int)]
+    rows, weights = first_rows(np.arange(10_000), 500, labels, np.ones(10_000))
+    assert labels[rows].sum() == 10 and np.average(labels[rows], weights=weights) == pytest.approx(0.001, rel=0.01)

@@ -1,0 +1,84 @@
+"""The trees and the nets, against scikit-learn and against their definitions written plainly."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+
+from dshift.arrays import log_softmax
+from dshift.learners import boosting, descent
+from dshift.learners.examples import Examples, Inputs
+from dshift.learners.trees import binned
+
+
+def examples(rows, classes, seed=0):
+    """The label depends on a product of numbers, on a blank, and on a category of 200 values."""
+    rng = np.random.default_rng([seed, classes])
+    numbers, codes = rng.normal(size=(rows, 4)).astype(np.float32), rng.integers(200, size=(rows, 1), dtype=np.int32)
+    blank = rng.random(rows) < 0.2
+    score = numbers[:, 0] * numbers[:, 1] + 2 * blank + np.sin(7.0 * codes[:, 0]) + 0.3 * rng.normal(size=rows)
+    numbers[blank, 2] = np.nan
+    labels = np.digitize(score, np.linspace(-1.5, 2.5, classes + 1)[1:-1])
+    watched = np.arange(rows) % 8 == 0
+    return Examples(Inputs(numbers, codes), labels, np.ones(rows, np.float32), watched, np.array([200]), classes)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_they_learn_blanks_and_categories_as_well_as_scikit_learns_trees(classes):
+    known, new = examples(12_000, classes), examples(4000, classes, seed=1)
+    known_rows, new_rows = (np.hstack([own.inputs.numbers, own.inputs.codes]) for own in (known, new))
+    peer = HistGradientBoostingClassifier(categorical_features=[4], random_state=0).fit(known_rows, known.labels)
+    mark = log_loss(new.labels, peer.predict_proba(new_rows))
+    assert new.loss(boosting.fit_trees(known, 300, 0)(new.inputs)) < 1.15 * mark
+    assert new.loss(descent.fit_net(known, 1500, 0)(new.inputs)) < 1.15 * mark
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_compiled_walk_equals_a_plain_one(classes):
+    known = examples(1500, classes)
+    trees, rows = boosting.fit_trees(known, 10, 0), examples(50, classes, seed=1).inputs
+    expected = np.tile(trees.base, (50, 1))
+    for row, bins in enumerate(binned(rows, trees.edges).tolist()):
+        for columns, goes_right, leaves in zip(trees.columns, trees.goes_right.tolist(), trees.leaves, strict=True):
+            node = 0
+            while node < len(columns):
+                word, bit = divmod(bins[columns[node]], 64)
+                node = 2 * node + 1 + (goes_right[node][word] >> bit & 1)
+            expected[row] += leaves[node - len(columns)]
+    found = trees(rows)
+    np.testing.assert_allclose(np.diff(found) if classes == 2 else found, expected, atol=1e-5)
+
+
+def test_the_compiled_net_equals_matrix_products():
+    known = examples(800, 3)
+    net = descent.fit_net(known, 100, 0)
+    numbers, places = net.prepared(known.inputs)
+    units = numbers @ net.matrices[0] + net.offsets[0] + net.vectors[places].sum(axis=1)
+    for matrix, offset in zip(net.matrices[1:], net.offsets[1:], strict=True):
+        units = np.maximum(units, 0) @ matrix + offset
+    np.testing.assert_allclose(net(known.inputs), units, atol=1e-4)
+
+
+def test_the_linear_head_is_weighted_logistic_regression():
+    known = examples(2000, 3)
+    numbers = known.inputs.numbers[:, :2] + np.float32(0.5) * known.labels[:, None].astype(np.float32)
+    weights = np.random.default_rng(0).gamma(1, size=2000).astype(np.float32)
+    known = replace(
+        known, inputs=Inputs(numbers, known.inputs.codes[:, :0]), code_counts=np.zeros(0, int), weights=weights
+    )
+    peer = LogisticRegression(C=1 / 3).fit(numbers, known.labels, weights)
+    found = np.exp(log_softmax(descent.fit_linear(known, 3.0)(known.inputs)))
+    np.testing.assert_allclose(found, peer.predict_proba(numbers), atol=0.01)
+
+
+def test_learning_from_further_parts_gives_a_better_model_of_the_same_size():
+    first, new = examples(3000, 2), examples(6000, 2, seed=9)
+    start = blended = boosting.fit_trees(first, 100, 0)
+    for number in range(1, 6):
+        blended = boosting.blend_trees(
+            blended, boosting.refit_leaves(start, examples(3000, 2, number)), 1 / (number + 1)
+        )
+    assert blended.leaves.shape == start.leaves.shape and new.loss(blended(new.inputs)) < new.loss(start(new.inputs))

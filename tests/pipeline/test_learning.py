@@ -1,0 +1,196 @@
+"""The default search: what it learns from, and that nothing but the data and the seed decides its result."""
+
+import inspect
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client, LocalCluster
+from sklearn.metrics import roc_auc_score
+
+import dshift
+from dshift.job_file import Select
+from dshift.options import OPTIONS
+from dshift.pipeline.learning import budget
+from tests import helpers
+from tests.helpers import blobs, decisions, features, paused_in, planted, result_of, sites
+
+
+def fitted(source, **settings):
+    return dshift.ShiftClassifier(**settings).fit(features(source), source.label)
+
+
+def test_each_option_reaches_every_front():
+    shown, function = helpers.dshift("select", "--help").stdout, inspect.signature(dshift.select).parameters
+    estimator = dshift.ShiftClassifier().get_params()
+    estimator |= {"seed": estimator.pop("random_state"), "weight": None}  # weights go to `fit`
+    for name, option in OPTIONS.items():
+        assert f"--{name}" in shown
+        assert function[name].default == estimator[name] == Select.model_fields[name].default == option.default
+
+
+def test_a_rare_class_is_found_beyond_the_budgets_rows():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(40_000, 4))
+    y = (X[:, 0] > 0).astype(int)
+    y[:25], X[:25, 3] = 2, X[:25, 3] + 9
+    model = dshift.ShiftClassifier(budget=0.005).fit(X, y)
+    assert model.result_["budget"]["rows"] < 10_000
+    assert np.mean(model.predict(rng.normal(size=(100, 4)) + np.array([0, 0, 0, 9])) == 2) > 0.8
+    assert np.mean(model.predict(rng.normal(size=(2000, 4))) == 2) < 0.002
+
+
+def test_a_larger_budget_buys_more_rows_and_a_better_model():
+    def rugged(rows, seed):
+        X = np.random.default_rng(seed).uniform(-1, 1, (rows, 4))
+        return pd.DataFrame(X).assign(label=np.sin(6 * X[:, :2]).prod(axis=1) + X[:, 2] * X[:, 3] > 0)
+
+    source, new = rugged(30_000, 0), rugged(5000, 1)
+    small, large = (fitted(source, budget=minutes) for minutes in (0.001, None))
+    assert small.result_["budget"]["rows"] < large.result_["budget"]["rows"] == 30_000
+    assert small.score(features(new), new.label) + 0.03 < large.score(features(new), new.label)
+
+
+def test_declared_text_is_a_category_of_hundreds_of_values():
+    rng = np.random.default_rng(0)
+    town = rng.integers(300, size=5000)
+    table = pd.DataFrame(
+        {"town": town.astype(str), "a": rng.normal(size=5000), "label": rng.integers(2, size=300)[town]}
+    )
+    assert fitted(table[:4000]).score(features(table)[4000:], table.label[4000:]) > 0.97
+
+
+@pytest.mark.parametrize("candidates", ["auto", "subsets:3"])
+@pytest.mark.parametrize("rows", [100, 3000])
+def test_repeats_do_not_flatter_the_estimate(candidates, rows):
+    rng = np.random.default_rng(0)
+    once = pd.DataFrame(rng.normal(size=(rows, 4))).assign(label=rng.integers(2, size=rows))
+    result = fitted(pd.concat([once] * 8), candidates=candidates, exhaustive=True).result_
+    assert result["target_error"]["estimate"] > 0.35
+
+
+def test_probabilities_are_calibrated_and_rank_as_well_as_the_truth():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(24_000, 3))
+    chance = 1 / (1 + np.exp(2 - X[:, 0] - X[:, 1]))
+    y = rng.random(24_000) < chance
+    found = dshift.ShiftClassifier().fit(X[:12_000], y[:12_000]).predict_proba(X[12_000:])[:, 1]
+    assert np.abs(found - chance[12_000:]).mean() < 0.02
+    assert roc_auc_score(y[12_000:], found) > roc_auc_score(y[12_000:], chance[12_000:]) - 0.005
+
+
+@pytest.mark.parametrize("candidates", ["auto", "columns:x"])
+def test_weights_reach_fitting_voting_and_scoring(candidates, tmp_path):
+    """Three rows in four say the opposite of the fourth, which outweighs them."""
+    rng = np.random.default_rng(0)
+    x, heavy = rng.normal(size=2000), np.arange(2000) % 4 == 0
+    source = pd.DataFrame({"x": x, "label": (x > 0) == heavy, "w": np.where(heavy, 30.0, 1.0)})
+    model = dshift.select(source, "label", weight="w", candidates=candidates, k=31, out=tmp_path)
+    new = pd.DataFrame({"x": [-1.0, 1.0]})
+    assert model.predict(new).tolist() == [False, True] and model.result["quality"]["accuracy"] == pytest.approx(
+        0.9, abs=0.04
+    )
+    estimator = dshift.ShiftClassifier(candidates, k=31).fit(source[["x"]], source.label, sample_weight=source.w)
+    np.testing.assert_array_equal(estimator.predict_proba(new), model.predict_proba(new))
+
+
+def test_a_model_that_only_ties_with_the_commonest_class_says_so():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6000, 2))
+    result = dshift.ShiftClassifier().fit(X, np.where(rng.random(6000) < 0.1 * (X[:, 0] > 0), "rare", "usual")).result_
+    assert "never predicts 'rare'" in result["verdict_reason"] and "commonest class" in result["verdict_reason"]
+    assert result["quality"]["auc"] > 0.7 and result["classes"][0]["source_recall"] == 0
+
+
+@pytest.mark.parametrize("beside", [[], ["auto"]])
+def test_the_users_classifier_is_a_map_and_is_not_pickled(beside, tmp_path, monkeypatch):
+    source, new = planted(1500).drop(columns="f2"), planted(500, seed=1)
+    model = dshift.select(source, "label", candidates=[*beside, "python:tests.maps.user_maps:FOREST"], out=tmp_path)
+    forest = next(own for own in model.result["candidates"] if own["name"].endswith("FOREST"))
+    assert 0.04 < forest["source_error"] < 0.15  # out of fold: on its own rows a forest makes no mistake
+    expected = model.predict(new)
+    for name in ("load", "loads"):
+        monkeypatch.setattr(pickle, name, None)
+    assert (dshift.load(tmp_path).predict(new) == expected).all() and np.mean(expected == new.label) > 0.88
+
+
+def test_parts_workers_and_chunks_do_not_change_the_result(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "MOST_PART_ROWS", 3000)
+    source, target = sites(2000, [0, 1, -1, 2]), blobs(500, seed=7, shift=1.5)
+    source.to_parquet(tmp_path / "s.parquet", row_group_size=701)
+    given = {"target": target, "domain": "site"}
+    spread = dshift.select(tmp_path / "s.parquet", "label", workers=2, out=tmp_path / "spread", **given)
+    here = dshift.select(source, "label", out=tmp_path / "here", **given)
+    assert here.result["budget"]["parts"] == 3 and decisions(here.result) == decisions(spread.result)
+    assert {"trees (standard)", "net (compressed)"} <= {member["name"] for member in here.result["committee"]}
+    np.testing.assert_array_equal(here.predict_proba(target), spread.predict_proba(target))
+
+
+def test_the_default_search_resumes_after_kills_of_its_driver_and_of_a_worker(tmp_path):
+    planted(3000).to_parquet(tmp_path / "s.parquet")
+    planted(600, shifted=True).to_parquet(tmp_path / "t.parquet")
+    job, run = tmp_path / "job.toml", tmp_path / "run"
+    job.write_text(
+        f'[select]\nsource="{tmp_path}/s.parquet"\ntarget="{tmp_path}/t.parquet"\nlabel="label"\nout="{run}"'
+    )
+    for stage in ("Fitting", "Embedding", "Scoring"):
+        process = paused_in(job, stage)
+        process.kill()
+        process.wait()
+        if stage == "Embedding":
+            maps = {path: path.stat().st_mtime_ns for path in run.glob("work/*/maps/*.npz")}
+    assert len(maps) >= 20 and maps == {path: path.stat().st_mtime_ns for path in maps}  # each was fitted once
+    assert len(list(run.glob("work/*/embeddings/*.zarr"))) == 3 * len(maps) // 4
+    process = paused_in(job, "Scoring", "--workers", 1)
+    next(child for child in process.children() if "spawn_main" in " ".join(child.cmdline())).kill()
+    process.resume()
+    log = process.communicate()[1]
+    assert process.returncode == 0, log
+    fresh = dshift.select(tmp_path / "s.parquet", "label", target=tmp_path / "t.parquet", out=tmp_path / "fresh")
+    assert decisions(result_of(run)) == decisions(fresh.result)
+    assert sorted(path.name for path in run.rglob("*") if path.is_file()) == [
+        "model.npz",
+        "pool.npz",
+        "report.html",
+        "result.json",
+    ]
+
+
+@pytest.mark.parametrize("engine", ["faiss", "pynndescent"])
+def test_each_candidates_index_is_built_on_a_worker_from_its_zarr_embedding(engine, tmp_path, monkeypatch):
+    from distributed import get_worker
+
+    from dshift.io import embeddings
+    from dshift.pipeline.search import racing
+
+    read, built, real_read, real_prepare = {}, [], embeddings.read, racing.prepare
+
+    def reading(location):
+        coordinates = real_read(location)
+        read[coordinates.tobytes()] = location.url
+        return coordinates
+
+    def preparing(name, points, *rest):
+        built.append((name, get_worker().name, read[points.coordinates.tobytes()]))
+        return real_prepare(name, points, *rest)
+
+    monkeypatch.setattr(embeddings, "read", reading)
+    monkeypatch.setattr(racing, "prepare", preparing)
+    source, given = planted(3000, columns=4).drop(columns="f2"), {"candidates": "subsets:2"}
+    # The workers are real, but share this process, so that the two spies see them.
+    options = {"processes": False, "host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster):
+        found = dshift.select(
+            source, "label", engine=engine, scheduler=cluster.scheduler_address, out=tmp_path / "a", **given
+        )
+    assert len({url for *_, url in built}) == 3 and all(
+        name == engine and url.endswith(".zarr") for name, _, url in built
+    )
+    exact = dshift.select(source, "label", engine="exact", out=tmp_path / "b", **given)
+    assert found.result["selected"]["name"] == exact.result["selected"]["name"] == "columns:f0,f1"
+
+
+def test_the_engine_governs_the_default_search_too():
+    result = fitted(blobs(1500), engine="faiss").result_
+    assert result["committee"][0]["audit"]["tried"] == "faiss" and result["quality"]["accuracy"] > 0.99
