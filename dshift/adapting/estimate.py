@@ -7,7 +7,7 @@ from dshift.adapting.steps import LEAVE_ALONE
 from dshift.arrays import Array
 from dshift.selection.target_error import LEVEL, TargetError
 
-LEAST_SPREAD = 0.02  # a few domains can agree by luck
+LEAST_SPREAD = 0.027  # a few domains can agree by luck
 UNCHECKED_SPREAD = 0.04  # real shifts do what made-up ones do not
 
 
@@ -42,7 +42,7 @@ def from_confidence(
     noise = np.sqrt(error * (1 - error) / rows)
     if validation.has_domains:
         strangeness = validation.distances(signature)[validation.whole].min()
-        reach = _reach(misses, say, np.hypot(noise, LEAST_SPREAD * max(1.0, min(strangeness, 5) / 2)))
+        reach = _reach(misses, validation.say(None), np.hypot(noise, LEAST_SPREAD * max(1.0, min(strangeness, 5) / 2)))
         note = (
             f"The model's confidence on the target, corrected by how far that missed on {validation.whole.sum()} "
             f"held-out domains of the source, with a {LEVEL:.0%} range from the spread of those misses."
@@ -62,12 +62,9 @@ def _weighted_median(values: Array, say: Array) -> float:
 
 
 def _reach(values: Array, say: Array, least_spread: float) -> float:
-    """Half the width of Student's interval for one more value."""
-    from scipy.special import stdtrit
-
-    count = 1 / (say @ say)
-    spread = np.sqrt(say @ (values - say @ values) ** 2 * count / max(count - 1, 0.5) + least_spread**2)
-    return float(stdtrit(count + 2, (1 + LEVEL) / 2) * spread * np.sqrt(1 + 1 / count))
+    """Half the width of a normal range for one more value."""
+    spread = np.sqrt(say @ (values - say @ values) ** 2 + least_spread**2)
+    return float(1.645 * spread * np.sqrt(1 + say @ say))
 
 
 def _around(error: float, reach: float, basis: str, note: str) -> TargetError:

@@ -26,7 +26,9 @@ def pooled(evidence: Sequence[Array] | Array, map_weights: Array, log_prior: Arr
     return log_softmax(sum((weight * own for weight, own in zip(map_weights, evidence, strict=True)), log_prior))
 
 
-def fit_weights(evidence: Array, labels: Array, weights: Array, log_prior: Array) -> tuple[Array, float]:
+def fit_weights(
+    evidence: Array, labels: Array, weights: Array, log_prior: Array, evenness: float = EVENNESS
+) -> tuple[Array, float]:
     """The maps' weights that make held-out rows likeliest, and that log loss. `evidence` is (maps, rows, classes)."""
     from scipy.optimize import minimize
 
@@ -43,8 +45,8 @@ def fit_weights(evidence: Array, labels: Array, weights: Array, log_prior: Array
     def objective(map_weights: Array) -> tuple[float, Array]:
         loss, slope = loss_and_slope(map_weights)
         uneven, excess, pull = map_weights - map_weights.mean(), map_weights.sum() - 1, PRIOR_ROWS / len(rows)
-        penalty = EVENNESS * maps * uneven @ uneven + pull * excess**2
-        return loss + penalty, slope + 2 * EVENNESS * maps * uneven + 2 * pull * excess
+        penalty = evenness * maps * uneven @ uneven + pull * excess**2
+        return loss + penalty, slope + 2 * evenness * maps * uneven + 2 * pull * excess
 
     start, bounds = np.full(maps, 1 / maps), [(0, None)] * maps
     best = minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"maxiter": 25, "ftol": 1e-6})
@@ -59,10 +61,10 @@ def with_vote(log_shares: Array, voters: Voters | None) -> Array:
     shares = np.exp(log_shares)
     if voters is None:
         return shares
-    votes = voters.vote(shares)
+    votes, reach = voters.vote_on_shares(shares)
     # Voters that had to be sought far off, as around a rare class, speak of other rows.
-    say = (1 - 1 / voters.classes) / 2 * np.exp(-((votes.farthest.astype(np.float64) / 0.7) ** 4))
-    return (1 - say[:, None]) * shares + say[:, None] * votes.shares
+    say = (1 - 1 / voters.classes) / 2 * np.exp(-(np.square(np.square(reach.astype(np.float64) / 0.7))))
+    return (1 - say[:, None]) * shares + say[:, None] * votes
 
 
 @stored("committee")

@@ -4,18 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dshift.adapting.stand_ins import WHOLE
+from dshift.adapting.stand_ins import FEW_CLASSES, WHOLE
 from dshift.adapting.steps import LEAVE_ALONE, WAYS
 from dshift.adapting.trials import Trial
 from dshift.arrays import Array
 from dshift.stored import stored
 
 RESOLUTION = np.array([0.17, 0.25, 0.13, 0.1, 0.35, 0.3])  # signatures this far apart in one part are noticeably unlike
-REAL_DOMAINS_SAY = 60.0  # together, where each made-up stand-in has a say of one
+REAL_DOMAINS_SAY = 300.0  # together, where each made-up stand-in has a say of one
 HARM = 1.5  # a loss counts for this much more than a gain
 STEP_PRICE = 0.002  # what each step must gain, so that leaving the target alone wins ties
-STRUCTURE_PRICE, LARGE_ROWS = 0.005, 100_000  # more, on a large target: it takes a search for each row
-CLOSE_ON_DOMAINS, CLOSE_ON_MADE_UP = 0.005, 0.02
+SHARES_PRICE = 0.015  # EM trusts the probabilities, which a real shift upsets more than any stand-in shows
+TIME_PRICE, LARGE_ROWS = 0.005, 100_000  # more, on a large target, for a step that doubles the time for each row
+CLOSE_ON_DOMAINS, CLOSE_ON_MADE_UP = 0.01, 0.02
 
 
 def close_to_best(scores: Array, close: float) -> tuple[Array, Array]:
@@ -47,7 +48,7 @@ class Validation:
         else:
             if self.has_domains:
                 say = say * np.where(self.whole, REAL_DOMAINS_SAY / self.whole.sum(), 1)
-            say = say * (1 + self.distances(signature) ** 2 / 4) ** -4  # Student's t, so that some always count
+            say = say * (1 + self.distances(signature) ** 2 / 4) ** -5  # Student's t, so that some always count
         return say / say.sum()
 
     def distances(self, signature: Array) -> Array:
@@ -59,11 +60,26 @@ class Validation:
         gains = losses[:, [LEAVE_ALONE]] - losses
         return say @ np.where(gains < 0, HARM * gains, gains)
 
-    def merits(self, say: Array, target_rows: int) -> Array:
-        """The gains less their prices; -inf for a way that was not tried."""
-        searching = STRUCTURE_PRICE * min(1.0, target_rows / LARGE_ROWS)
-        prices = np.array([STEP_PRICE * steps.size + searching * bool(steps.structure) for steps in WAYS])
-        return np.nan_to_num(self.gains(say) - prices, nan=-np.inf, neginf=-np.inf)
+    def merits(self, signature: Array, target_rows: int) -> Array:
+        """The gains less their prices; -inf for a way that was not tried.
+
+        A target whose predicted shares are further from the source's than any real domain's may hold only a few of
+        the classes. A way must then also do no harm on the stand-ins that do.
+        """
+        say, few_classes = self.say(signature), self.column("kind") == FEW_CLASSES
+        gains, usual_skew = self.gains(say), self.column("signature")[self.whole, 0].max()
+        if self.has_domains and few_classes.any() and signature[0] > usual_skew + RESOLUTION[0] / 2:
+            gains = np.minimum(gains, self.gains((say + say * few_classes / (say @ few_classes)) / 2))
+        slowing = TIME_PRICE * min(1.0, target_rows / LARGE_ROWS)
+        prices = np.array(
+            [
+                STEP_PRICE * steps.size
+                + slowing * (bool(steps.structure) + (steps.scaling == "mixed"))
+                + SHARES_PRICE * (steps.shares == "estimated")
+                for steps in WAYS
+            ]
+        )
+        return np.nan_to_num(gains - prices, nan=-np.inf, neginf=-np.inf)
 
     def choice(self, merits: Array, target_rows: int) -> tuple[Array, Array]:
         """The ways to take, best first, and their weights.

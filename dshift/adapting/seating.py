@@ -13,6 +13,8 @@ LEAST_GAIN = 0.25  # over guessing, as a share of the best map's
 SPECIALIST_GAIN = 0.97
 # The log loss that a microsecond for each row must save, on a table of LARGE_ROWS or more.
 PRICE, LARGE_ROWS = 5e-4, 100_000
+LEAST_PRICE = 3e-3  # a cheaper map keeps its seat, since unlike maps are steadier under a shift
+LEAST_WEIGHT = 0.02
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def seat(
     price = PRICE * 1e6 * min(1.0, table_rows / LARGE_ROWS) ** 2
     loss = fitted(seats)[1]
     for dear in sorted(seats[1:], key=lambda i: -applicants[i].row_cost):
-        if price * applicants[dear].row_cost < 1e-3:
+        if price * applicants[dear].row_cost < LEAST_PRICE:
             break
         rest = [i for i in seats if i != dear]
         if (without := fitted(rest)[1]) - loss < price * applicants[dear].row_cost:

@@ -14,15 +14,16 @@ from dshift.maps.encoders import mean_and_variance
 from dshift.maps.fits import leading_axes
 from dshift.maps.recipe import usable_spread
 
-WHOLE = "whole"
+WHOLE, FEW_CLASSES = "whole", "classes"
 KINDS = {
     WHOLE: "held-out rows as they are",
-    "classes": "a few of the classes",
+    FEW_CLASSES: "a few of the classes",
     "shares": "other class shares",
     "part": "a part of the population",
     "drift": "drifted measurements",
 }
-PER_FOLD = {"classes": 3, "shares": 2, "part": 5, "drift": 7}
+PER_FOLD = {FEW_CLASSES: 4, "shares": 2, "part": 4, "drift": 7}
+CLASS_COUNTS = (1, 2, 2, 3)
 DRIFTS = (0.25, 0.5, 3, 0.3, 0.6, 1, 1)  # in deviations
 LEAST_ROWS = 8
 
@@ -50,10 +51,12 @@ def made_up(
     turns = [(kind, turn) for kind, count in PER_FOLD.items() for turn in range(count)]
     for domain, (kind, turn) in zip(np.resize(rng.permutation(len(domains)), len(turns)), turns, strict=True):
         rows = domains[int(domain)]
-        if kind == "classes":
+        if kind == FEW_CLASSES:
             present = np.unique(labels[rows])
             rows = rows[
-                np.isin(labels[rows], rng.choice(present, max(1, min(1 + turn, len(present) - 1)), replace=False))
+                np.isin(
+                    labels[rows], rng.choice(present, max(1, min(CLASS_COUNTS[turn], len(present) - 1)), replace=False)
+                )
             ]
         elif kind == "shares" or (kind == "drift" and rng.random() < 1 / 3):
             chances = rng.gamma(1 if kind == "shares" else 2, size=classes)[labels[rows]]

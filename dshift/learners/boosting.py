@@ -1,6 +1,7 @@
 """Fitting boosted trees: each round grows one tree on a window of the rows."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,7 @@ from dshift.learners.trees import Trees, add_trees, binned, class_scores, find_l
 
 RATE, MANY_CLASS_RATE = 0.1, 0.15
 LARGEST_STEP = 4.0  # Newton's step is far too long for a rare class
-WINDOW_ROWS = 50_000
+WINDOW_ROWS, MANY_CLASS_WINDOW_ROWS = 150_000, 50_000
 PATIENCE = 20  # rounds without a gain on the watched rows
 
 
@@ -22,8 +23,8 @@ def depth_for(rows: int, classes: int) -> int:
     return int(np.clip(math.log2(max(rows, 2)) / 2 - 1.5 + math.log2(classes) / 2, 3, 9))
 
 
-def window_for(rows: int) -> int:
-    return min(WINDOW_ROWS, max(min(rows, 500), rows // 2))
+def window_for(rows: int, classes: int) -> int:
+    return min(WINDOW_ROWS if classes <= 3 else MANY_CLASS_WINDOW_ROWS, max(min(rows, 500), rows // 2))
 
 
 def columns_for(width: int) -> int:
@@ -46,7 +47,7 @@ def fit_trees(examples: Examples, rounds: int, seed: int) -> Trees:
     leaves = np.zeros((rounds, nodes + 1, len(base)), np.float32)
     outputs, watched_outputs = np.tile(base, (len(learned), 1)), np.tile(base, (len(watched), 1))
     best_loss, kept = math.inf, rounds
-    for tree, window in enumerate(_windows(len(learned), rounds, rng)):
+    for tree, window in enumerate(_windows(len(learned), window_for(len(learned), examples.classes), rounds, rng)):
         slopes, curvatures = _slopes(outputs[window], learned.labels[window], learned.weights[window])
         tried = (
             rng.integers(len(bin_counts), size=(nodes, 1))
@@ -101,13 +102,10 @@ def _edges(numbers: Array, count: int) -> Array:
     return edges
 
 
-def _windows(rows: int, rounds: int, rng: np.random.Generator) -> list[Array | slice]:
-    """The rows are in a random order, so a run of them is a sample, and is read with no gathering."""
-    size = window_for(rows)
-    if rows <= 2 * WINDOW_ROWS:
-        return [np.arange(start, start + size) % rows for start in rng.integers(rows, size=rounds)]
-    starts = np.linspace(0, rows - size, -(-rows // size)).astype(int)
-    return [slice(start, start + size) for start in np.resize(starts, rounds)]
+def _windows(rows: int, size: int, rounds: int, rng: np.random.Generator) -> Iterator[Array | slice]:
+    """The rows are in a random order, so a run of them is a sample. It may wrap around the end."""
+    for start in rng.integers(rows, size=rounds):
+        yield slice(start, start + size) if start + size <= rows else np.arange(start, start + size) % rows
 
 
 def _slopes(outputs: Array, labels: Array, weights: Array) -> tuple[Array, Array]:

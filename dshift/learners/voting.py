@@ -1,12 +1,12 @@
 """Labelled points that vote: as a classifier of its own, and on the class scores of the others."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.arrays import Array, normalised
 from dshift.learners.examples import Inputs
 from dshift.neighbors.audit import Approximation, Audit, prepare
 from dshift.neighbors.index import Index, Points, Votes, WholeIndex
@@ -42,8 +42,34 @@ class Voters:
     def vote(self, places: Array) -> Votes:
         return self.index.vote(places, self.k)
 
+    def vote_on_shares(self, shares: Array) -> tuple[Array, Array]:
+        """For voters that are placed by their class probabilities: the vote's shares, and how far it had to reach."""
+        if self.classes > 2 or self.approximation:
+            votes = self.vote(shares)
+            return votes.shares, votes.farthest
+        # Two probabilities lie on a line, where the k nearest are a run of the sorted voters.
+        places, totals = self._line
+        query = shares[:, 1].astype(np.float32)
+        starts = np.searchsorted(self._middles, query)
+        reach = np.maximum(query - places[starts], places[starts + self.k - 1] - query)
+        return totals[starts], np.sqrt(2) * reach
+
+    @cached_property
+    def _middles(self) -> Array:
+        """Past each of these, the run moves on by one voter."""
+        places = self._line[0]
+        return places[: -self.k] / 2 + places[self.k :] / 2
+
+    @cached_property
+    def _line(self) -> tuple[Array, Array]:
+        """The sorted places, and the vote of the run that starts at each."""
+        points = self.points.take(np.argsort(self.points.coordinates[:, 1], kind="stable"))
+        assert points.weights is not None
+        sums = np.cumsum(np.vstack([np.zeros(2), np.eye(2)[points.labels] * points.weights[:, None]]), axis=0)
+        return points.coordinates[:, 1].copy(), normalised(sums[self.k :] - sums[: -self.k] + 1e-300)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "index"}
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 @stored("nearest-rows")

@@ -20,7 +20,7 @@ class SourceMoments:
 
     mean: Array
     variance: Array  # within a domain
-    movable: Array  # false for a column of two values, which can change its shares but cannot drift
+    movable: Array
 
     @classmethod
     def of(cls, numbers: Array, domains: Array) -> "SourceMoments":
@@ -50,5 +50,10 @@ class SourceMoments:
 
 
 def can_drift(numbers: Array) -> Array:
+    """False for a flag, whose shares can change but whose values cannot.
+
+    In a narrow table, the same goes for a column that is mostly at its least value, as a rare count is.
+    """
     least, most = (extreme.reduce(numbers, axis=0) for extreme in (np.fmin, np.fmax))
-    return ((least < numbers) & (numbers < most)).any(axis=0)
+    is_flag = ~((least < numbers) & (numbers < most)).any(axis=0)
+    return ~is_flag & ((numbers.shape[1] > NARROW_COLUMNS) | ((numbers == least).mean(axis=0) <= 0.6))

@@ -83,7 +83,11 @@ class TreesHead(Head):
 
     def fit_cost(self, shape: Shape, effort: float) -> float:
         visits = boosting.columns_for(shape.columns) * boosting.depth_for(shape.rows, shape.classes)
-        growing = boosting.window_for(shape.rows) * (visits * (1 + shape.classes / 5) + 10 * shape.classes) * 1e-9
+        growing = (
+            boosting.window_for(shape.rows, shape.classes)
+            * (visits * (1 + shape.classes / 5) + 10 * shape.classes)
+            * 1e-9
+        )
         return self._rounds(shape.rows, effort) * (growing + 1e-3) + shape.rows * self.row_cost(shape, effort)
 
     def row_cost(self, shape: Shape, effort: float) -> float:

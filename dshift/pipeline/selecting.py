@@ -67,6 +67,8 @@ def select(
 
     tables = request.tables.values()
     cells = sum(table.rows for table in tables) * max(load, 4) + plan.sample_rows * len(plan.candidates)
+    if request.settings.learned:  # its time goes to compiled loops, which threads share as well as workers do
+        cells //= 20
     found = do_once(work, finished, run, fingerprint, list(tables), options, cells)
     if report and not (run.report_file.exists() and fingerprint.encode() in run.report_file.read()):
         page = report(found)

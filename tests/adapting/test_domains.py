@@ -69,13 +69,13 @@ def test_repeated_sources_and_targets_are_domains(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("as_text", [False, True])
 def test_periods_are_validated_forwards(as_text, tmp_path):
-    """The rule flips half way, which a split that could see the future would hide."""
+    """The rule flips for the last quarter, which a split that could see the future would hide."""
     source, days = blobs(1200).assign(counter=np.arange(1200) / 7), pd.date_range("2024-01-01", periods=1200)
-    source.loc[600:, "label"] = (source.label + 1) % 3
+    source.loc[900:, "label"] = (source.label + 1) % 3
     source["day"] = days.strftime("%Y-%m-%d") if as_text else days
     model = dshift.select(source, "label", time="day", out=tmp_path)
     errors = {own["domain"]: own["error_before"] for own in model.result["validation"]["held_out"]}
-    assert "from 2024-01-01" not in errors and errors["from 2024-10-27"] < 0.05 and errors["from 2025-08-23"] > 0.9
+    assert "from 2024-01-01" not in errors and errors["from 2024-10-27"] < 0.05 and errors["from 2026-06-19"] > 0.9
     assert any("'counter'" in own for own in model.result["warnings"])
     model.predict(blobs(5))  # it reads neither the day nor the counter
 

@@ -28,7 +28,7 @@ def trial(gain, signature=HERE, kind="whole", error=0.3, doubt=0.3):
 
 def chosen(trials, signature=HERE, has_domains=True):
     validation = Validation(tuple(trials), has_domains)
-    return validation.choice(validation.merits(validation.say(signature), 1000), 1000)[0][0]
+    return validation.choice(validation.merits(signature, 1000), 1000)[0][0]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from dshift.arrays import log_softmax
 from dshift.learners import boosting, descent
 from dshift.learners.examples import Examples, Inputs
 from dshift.learners.trees import binned
+from dshift.learners.voting import Voters
+from tests.helpers import brute_force
 
 
 def examples(rows, classes, seed=0):
@@ -76,9 +78,24 @@ def test_the_linear_head_is_weighted_logistic_regression():
 
 def test_learning_from_further_parts_gives_a_better_model_of_the_same_size():
     first, new = examples(3000, 2), examples(6000, 2, seed=9)
-    start = blended = boosting.fit_trees(first, 100, 0)
+    start = blended = boosting.fit_trees(first, 600, 0)
     for number in range(1, 6):
         blended = boosting.blend_trees(
             blended, boosting.refit_leaves(start, examples(3000, 2, number)), 1 / (number + 1)
         )
     assert blended.leaves.shape == start.leaves.shape and new.loss(blended(new.inputs)) < new.loss(start(new.inputs))
+
+
+@pytest.mark.parametrize("k", [1, 20, 300])
+def test_the_vote_along_a_line_equals_brute_force(k):
+    rng = np.random.default_rng(k)
+    places, queries, labels, weights = (
+        rng.dirichlet([1, 1], 300),
+        rng.dirichlet([1, 1], 100),
+        rng.integers(2, size=300),
+        rng.random(300),
+    )
+    shares, reach = Voters.of(places, labels, weights, 2, k).vote_on_shares(queries)
+    counts, _, _, farthest = brute_force(places, labels, queries, k, 2, weights)
+    np.testing.assert_allclose(shares, counts / counts.sum(axis=1, keepdims=True), atol=1e-5)
+    np.testing.assert_allclose(reach, farthest, atol=1e-5)

@@ -30,7 +30,7 @@ class Budget:
     def at(cls, effort: float, source_rows: int, width: int) -> "Budget":
         rows = min(source_rows, max(2000, round(ROWS_AT_EFFORT_ONE * effort**2)))
         parts = -(-rows // max(2000, min(MOST_PART_ROWS, SAMPLE_CELLS // max(width, 1))))
-        return cls(effort, rows, parts, max(1000, round(FOLD_ROWS_AT_EFFORT_ONE * min(effort, effort**0.25))))
+        return cls(effort, rows, parts, max(1000, round(FOLD_ROWS_AT_EFFORT_ONE * min(effort, 3))))
 
     def seconds(self, candidates: Sequence[Candidate], classes: int, variants: int) -> float:
         """`variants` is 2 where each map is also fitted with the source's domains aligned."""

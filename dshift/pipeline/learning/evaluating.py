@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.adapting.geometry import Geometry, own_axes
-from dshift.adapting.pooling import evidence_of, fit_weights, pooled, with_vote
-from dshift.adapting.seating import Applicant, seat
+from dshift.adapting.pooling import EVENNESS, evidence_of, fit_weights, pooled, with_vote
+from dshift.adapting.seating import LARGE_ROWS, LEAST_WEIGHT, Applicant, seat
 from dshift.adapting.steps import Seen
 from dshift.adapting.trials import Trial, signature_of, try_ways
 from dshift.arrays import Array, log_softmax, scramble
@@ -23,6 +23,7 @@ from dshift.stored import stored
 VOTER_CELLS = 100_000  # voters times classes: a search in many dimensions is a scan
 LEAST_VOTERS = 3000
 DRIFT_SAY = 3  # of the drifted stand-ins together, where the held-out rows have one
+SMALL_SOURCE = 10_000
 SCORED_ROWS = 1000  # of each fold, by each candidate's own vote
 DOMAIN_TRIAL_ROWS, TRIAL_ROWS = 2000, 700
 
@@ -139,6 +140,13 @@ def pool(
         else:
             weights.append(fit_weights(own, held.labels, held.weights, log_prior)[0])
         shares.append(np.exp(pooled(own, weights[-1], log_prior)).astype(np.float32))
+    if table_rows >= LARGE_ROWS:  # a map with next to no say is not worth its time
+        kept = [
+            place
+            for place in range(len(seats))
+            if max(own[place] / (own.sum() + 1e-12) for own in weights) >= LEAST_WEIGHT
+        ] or [0]
+        seats, weights = [seats[place] for place in kept], [own[kept] for own in weights]
     records.save(space.pools_file, Pools(seats, log_prior, weights, shares, held))
 
     logs = np.log(shares[ALONE] + 1e-30, dtype=np.float64)
@@ -154,7 +162,8 @@ def _weights_under_drift(
     space: Workspace, folds: Sequence[int], seats: Sequence[int], evidence: Array, held: HeldOutRows, log_prior: Array
 ) -> Array:
     """Random rows favour the maps that fit the source's quirks. So with one domain, drifted stand-ins have a say in
-    how the weight is shared out, and the rows as they are set only its total."""
+    how the weight is shared out, and the rows as they are set only its total. A large source has fewer quirks."""
+    quirks = min(1.0, SMALL_SOURCE / space.budget.rows)
     parts, labels, weights = [evidence], [held.labels], [held.weights / held.weights.sum()]
     for fold in folds:
         stand_ins: StandIns = records.load(space.stand_ins_file(fold))
@@ -164,9 +173,12 @@ def _weights_under_drift(
             scores = [embeddings.read(space.embedding(i, fold), rows)[:, ALONE] for i in seats]
             parts.append(evidence_of(np.array(scores), log_prior))
             labels.append(block.labels)
-            weights.append(DRIFT_SAY / len(folds) * block.weights / block.weights.sum())
+            weights.append(DRIFT_SAY * quirks**2 / len(folds) * block.weights / block.weights.sum())
     shares = (
-        fit_weights(np.concatenate(parts, axis=1), np.concatenate(labels), np.concatenate(weights), log_prior)[0] + 1e-9
+        fit_weights(
+            np.concatenate(parts, axis=1), np.concatenate(labels), np.concatenate(weights), log_prior, EVENNESS * quirks
+        )[0]
+        + 1e-9
     )
     shares /= shares.sum()
     return shares * fit_weights(np.tensordot(shares, evidence, 1)[None], held.labels, held.weights, log_prior)[0]

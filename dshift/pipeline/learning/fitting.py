@@ -15,7 +15,7 @@ from dshift.pipeline.learning.splitting import domain_codes
 from dshift.pipeline.learning.workspace import WHOLE_SOURCE, MapKey, Workspace
 from dshift.selection.split import first_rows
 
-WATCHED_SHARE, MOST_WATCHED = 1 / 8, 4000
+WATCHED_SHARE, MOST_WATCHED = 1 / 8, 30_000
 LEAST_ROWS_TO_WATCH = 400
 
 
@@ -71,7 +71,7 @@ def _watched(originals: Array, labels: Array, seed: int) -> Array:
     """Repeats of a row are watched together. A class of a few rows has none to spare."""
     if len(labels) < LEAST_ROWS_TO_WATCH:
         return np.zeros(len(labels), bool)
-    share = min(WATCHED_SHARE, MOST_WATCHED / len(labels))
+    share = min(WATCHED_SHARE, MOST_WATCHED / len(labels) / min(labels.max() + 1, 8) * 2)
     return (scramble(originals, seed, 7) < share * 2.0**64) & (np.bincount(labels)[labels] >= 10)
 
 
