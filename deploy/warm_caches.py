@@ -14,3 +14,4 @@ X, target = rng.normal(size=(2, 5000, 24))
 engines = [{"candidates": "subsets:24", "engine": engine} for engine in sys.argv[1:]]
 for settings in ({}, {"reweight": True}, *engines):
     ShiftClassifier(**settings).fit(X, X[:, 0] > 0, X_target=target).predict(target[:100])
+ShiftClassifier().fit(X[:, :4], (X[:, :2] > 0).sum(axis=1), X_target=target[:, :4]).check(target[:, :4])

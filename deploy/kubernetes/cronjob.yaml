@@ -35,6 +35,9 @@ spec:
   jobTemplate:
     spec:
       backoffLimit: 1  # a retry resumes
+      podFailurePolicy:  # but bad input (2) and a breached gate (3) are not retried
+        rules:
+          - {action: FailJob, onExitCodes: {containerName: launch, operator: In, values: [2, 3]}}
       activeDeadlineSeconds: 21600
       template:
         spec:

@@ -8,7 +8,11 @@ kubectl create -f "$manifest"
 while :; do
     case "$(kubectl get -f "$manifest" -o 'jsonpath={.status.jobStatus}')" in
         Successful) exit 0 ;;
-        Failed) kubectl logs dshift-runner --tail=20 || true; exit 1 ;;
+        Failed)
+            kubectl logs dshift-runner --tail=20 || true
+            # dshift's own status, by which the CronJob knows what is worth retrying.
+            status=$(kubectl get pod dshift-runner -o 'jsonpath={.status.containerStatuses[0].state.terminated.exitCode}' || true)
+            case "$status" in 2 | 3) exit "$status" ;; *) exit 1 ;; esac ;;
     esac
     sleep "${POLL_SECONDS:-15}"
 done

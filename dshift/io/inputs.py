@@ -106,5 +106,5 @@ def _from_memory(data: Any, labels: Any, label: str, name: str) -> Table:
         data = data.compute_chunk_sizes()
     elif not hasattr(data, "shape"):
         data = np.asarray(data)
-    arrays = Arrays(data, None, {} if labels is None else {label: ArrowColumn(labels)})
+    arrays = Arrays(data, None, {} if labels is None else {label: ArrowColumn(labels)}, sparse=hasattr(data, "tocsr"))
     return MatrixTable(InMemory(arrays), name, None)

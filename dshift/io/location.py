@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tempfile
+import threading
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from dshift.errors import DamagedError, DshiftError, InputError, StorageError
 HASHED_BYTES = 2**30
 # Files being written, and what desktops leave in a folder that they show.
 NO_DATA = re.compile(r"\.(tmp|partial)$|/(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)$")
+requests = threading.local()  # its `count` is of the reads and writes that this thread has begun
 
 
 def without_secrets(text: str) -> str:
@@ -77,6 +79,7 @@ class Location:
     @contextlib.contextmanager
     def failing_to(self, action: str) -> Iterator[None]:
         """Name this location in whatever error the storage raises."""
+        requests.count = getattr(requests, "count", 0) + 1
         try:
             yield
         except DshiftError:

@@ -1,6 +1,7 @@
 """Tables whose numbers are one matrix: NumPy, SciPy, Dask, zarr and HDF5 arrays, read in place."""
 
 import contextlib
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from dshift.io.frames import arrow_column
 from dshift.io.location import Location
 from dshift.io.table import Batch, Table, batch_rows, default_names, distinct_names
 
+SPARSE_BATCH_ROWS = 4096
+
 
 @dataclass
 class Arrays:
@@ -25,6 +28,7 @@ class Arrays:
     names: list[str] | None = None
     columns: dict[str, Any] = field(default_factory=dict)  # 1-D
     embeddings: dict[str, Any] = field(default_factory=dict)  # 2-D
+    sparse: bool = False  # whether a slice of the matrix is a SciPy sparse one
 
 
 class ArrowColumn:
@@ -41,7 +45,7 @@ class MatrixTable(Table):
     def __init__(
         self, opener: Callable[[], AbstractContextManager[Arrays]], name: str, location: Location | None
     ) -> None:
-        self._opener, self.name, self.location = opener, name, location
+        self.opener, self.name, self.location = opener, name, location
         with opener() as arrays:
             shape, dtype = arrays.matrix.shape, np.dtype(arrays.matrix.dtype)
             if len(shape) != 2 or dtype.kind not in "biuf":
@@ -55,12 +59,39 @@ class MatrixTable(Table):
                     raise InputError(f"In {name}, {column!r} has {values.shape[0]:,} rows but X has {self.rows:,}.")
             self.types |= {column: _column(values[: 2**12]).type for column, values in arrays.columns.items()}
             self.embeddings = {column: int(values.shape[1]) for column, values in arrays.embeddings.items()}
-            self.annotations = frozenset(arrays.columns)
+            self.annotations, self.sparse = frozenset(arrays.columns), arrays.sparse
+
+    def sparse_batches(
+        self, span: tuple[int, int], names: Sequence[str], others: Sequence[str]
+    ) -> Iterator[Batch] | None:
+        if not self.sparse or not all(name in self._places for name in names):
+            return None
+        places = np.array([self._places[name] for name in names], int)
+
+        def batches() -> Iterator[Batch]:
+            with self.opener() as arrays:
+                for low, high in spans(span[1], SPARSE_BATCH_ROWS, span[0]):
+                    rows = slice(low, high)
+                    yield Batch(low, arrays.matrix[rows][:, places], {n: self._other(arrays, rows, n) for n in others})
+
+        return batches()
+
+    def fingerprint(self) -> str:
+        if self.location or not self.sparse or self.rows * len(self.types) < 2**27:
+            return super().fingerprint()
+        digest = hashlib.sha256(repr(list(self.types)).encode())
+        for batch in (
+            self.sparse_batches((0, self.rows), list(self._places), [*sorted(self.annotations), *self.embeddings]) or ()
+        ):
+            rows: Any = batch.numbers
+            for part in (rows.data, rows.indices, rows.indptr, *batch.others.values()):
+                digest.update(part.tobytes() if isinstance(part, np.ndarray) else repr(part.to_pylist()).encode())
+        return digest.hexdigest()
 
     def batches(
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
-        with self._opener() as arrays:
+        with self.opener() as arrays:
             for low, high in spans(stop, size, start):
                 rows = slice(low, high)
                 yield Batch(

@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -41,6 +42,21 @@ class Moments:
         centred -= offset
         centred[missing] = 0
         return cls(count, np.nan_to_num(least + offset), np.einsum("ij,ij->j", centred, centred), least, most)
+
+    @classmethod
+    def of_sparse(cls, rows: Any) -> "Moments":
+        """Those of the stored cells, and of the zeros between them."""
+        rows, (count, width) = rows.tocsc(), rows.shape
+        rows.sum_duplicates()
+        values, columns = rows.data.astype(np.float64), np.repeat(np.arange(width), np.diff(rows.indptr))
+        zeros, values, columns = count - np.diff(rows.indptr), values[~np.isnan(values)], columns[~np.isnan(values)]
+        filled = zeros + np.bincount(columns, minlength=width)
+        mean = np.bincount(columns, values, width) / np.maximum(filled, 1)
+        scatter = np.bincount(columns, (values - mean[columns]) ** 2, width) + zeros * mean**2
+        least, most = np.tile(np.where(zeros > 0, 0.0, np.nan), (2, 1))
+        np.fmin.at(least, columns, values)
+        np.fmax.at(most, columns, values)
+        return cls(filled, mean, scatter, least, most)
 
     def __add__(self, other: "Moments") -> "Moments":
         count, gap = self.count + other.count, other.mean - self.mean
@@ -101,10 +117,18 @@ def profile_span(
     places = {name: i for i, name in enumerate(columns)}
 
     def of(batch: Batch) -> Profile:
-        matrix, values, kept = batch.numbers, {}, np.ones(len(batch), bool)
+        matrix: Any = batch.numbers
+        values, kept = {}, np.ones(len(batch), bool)
         if label:
             labels = table.exact_values(batch.others[label])
             values[label], kept = _values(labels), labels.is_valid().to_numpy(zero_copy_only=False)
+        if hasattr(matrix, "tocsc"):
+            for row in (
+                np.searchsorted(matrix.indptr, np.flatnonzero(np.abs(matrix.data) > np.float64(LARGEST))[:1], "right")
+                - 1
+            ):
+                refuse_huge(matrix[[row]].toarray(), columns, table.name, batch.start + row)
+            return Profile(int(kept.sum()), Moments.of_sparse(matrix[np.flatnonzero(kept)]), values)
         if texts:
             matrix = np.empty((len(batch), len(columns)), order="F")
             matrix[:, [places[name] for name in numbers]] = batch.numbers
@@ -117,7 +141,9 @@ def profile_span(
         refuse_huge(matrix, columns, table.name, batch.start)
         return Profile(int(kept.sum()), Moments.of(matrix if kept.all() else matrix[kept]), values)
 
-    batches = table.batches(*span, batch_rows(len(columns)), numbers, [*texts, *([label] if label else [])])
+    others = [*texts, *([label] if label else [])]
+    batches = None if texts else table.sparse_batches(span, numbers, others)
+    batches = batches or table.batches(*span, batch_rows(len(columns)), numbers, others)
     nothing = {name: Values(0, {}) for name in [*texts, *([label] if label else [])]}
     return functools.reduce(
         Profile.__add__, map(of, batches), Profile(0, Moments.of(np.empty((0, len(columns)))), nothing)

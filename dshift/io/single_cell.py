@@ -36,7 +36,8 @@ def _arrays(matrix: Any, genes: Any, cells: Any, columns: dict[str, Any], embedd
     if matrix is None:
         matrix, genes = np.empty((cells.shape[0], 0), np.float32), []
     flat = {key: value for key, value in embeddings.items() if len(value.shape) == 2}
-    return Arrays(matrix, [str(gene) for gene in genes], columns | {KEY: cells}, flat)
+    sparse = getattr(matrix, "format", None) == "csr"
+    return Arrays(matrix, [str(gene) for gene in genes], columns | {KEY: cells}, flat, sparse)
 
 
 @dataclass(frozen=True)

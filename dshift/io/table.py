@@ -39,7 +39,7 @@ class Batch:
     others: dict[str, Any]  # Arrow arrays as stored; 2-D arrays for embeddings
 
     def __len__(self) -> int:
-        return len(self.numbers)
+        return self.numbers.shape[0]
 
 
 class Table(ABC):
@@ -65,6 +65,12 @@ class Table(ABC):
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
         """Rows [start, stop) in batches of exactly `size`, but for the last."""
+
+    def sparse_batches(
+        self, span: tuple[int, int], names: Sequence[str], others: Sequence[str]
+    ) -> Iterator[Batch] | None:
+        """Batches whose numbers are a CSR matrix, if that is how the table holds these columns."""
+        return None
 
     @property
     def locations(self) -> list[Location]:

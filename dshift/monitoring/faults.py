@@ -28,7 +28,7 @@ DRIFTS = Gaps(
     mixed=np.array([0.3, 0.15]),
 )
 LEANED_ON, LEAST_RELIANCE = 10, 0.1
-GROSS = 1.5  # times its limit, at which a fault counts in any column that the model makes some use of
+GROSS = 1.2  # times its limit, at which a fault counts in any column that the model makes some use of
 SWAPS_TRIED = 30
 
 

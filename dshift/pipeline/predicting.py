@@ -176,7 +176,7 @@ def predict(asked: Prediction, options: ClusterOptions, overwrite: bool | None =
         )
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
         receipt |= _check_and_label(executor, asked, model, labelling, given, scratch)
-        receipt |= {"versions": versions(), "timings": executor.timings}
+        receipt |= {"versions": versions(), "timings": executor.timings, "stages": executor.stages}
         if overwrite is not None:
             receipt_of(out).write_json(receipt | {"output": out.fingerprint()})
         for file in (out, receipt_of(out)):
@@ -228,7 +228,7 @@ def _check_and_label(
     if asked.realign:
         executor.map("Realigning", tasks, work / "counts")
         labelling = replace(labelling, model=work / "realigned")
-    size = min(2**18, max(2**12, 1 << (table.rows // 16).bit_length()), 1 << (PART_CELLS // len(schema)).bit_length())
+    size = min(2**17, max(2**12, 1 << (table.rows // 16).bit_length()), 1 << (PART_CELLS // len(schema)).bit_length())
     files = {span: work / "parts" / f"{span[0]}.npz" for span in spans(table.rows, size)}
     tasks |= {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
     check, *counted = executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts")

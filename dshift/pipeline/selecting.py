@@ -59,7 +59,9 @@ def select(
         searched = _search(executor, replace(request, tables=tables), load, folder, run.model(fingerprint))
         found = {"format": run_folder.FORMAT, "kind": "select", "fingerprint": fingerprint}
         found |= {"rule": request.settings.rule, **searched, "inputs": inputs, "settings": asdict(request.settings)}
-        found = result.strict(found | {"versions": versions(), "started": started, "timings": executor.timings})
+        found = result.strict(
+            found | {"versions": versions(), "started": started, "timings": executor.timings, "stages": executor.stages}
+        )
         refuse_changed(list(request.tables.values()))
         run.refuse_other_work(fingerprint, overwrite)  # another job may have finished here meanwhile
         run.commit(found)

@@ -1,6 +1,7 @@
 """The deployment files before their own checkers. No container is built or run."""
 
 import importlib.util
+import json
 import os
 import re
 import subprocess
@@ -77,7 +78,23 @@ def test_kubernetes(kubernetes, spawn, tmp_path):
     # The launcher, with only its own rights, waits for the end that the operator would report.
     run("kubectl", "apply", "-f", folder / "cronjob.yaml", check=True)
     own = os.environ | {"KUBECONFIG": str(tmp_path / "launcher"), "POLL_SECONDS": "0.2", "CASCADE": "background"}
-    for ending, status in (("Failed", 1), ("Successful", 0)):
+    for ending, status in (("Failed", 1), ("Failed", 3), ("Successful", 0)):
+        if status == 3:  # the runner's pod, as a breached gate leaves it
+            run("kubectl", "create", "serviceaccount", "default")
+            run("kubectl", "run", "dshift-runner", "--image=dshift", "--restart=Never", check=True)
+            state = {"name": "dshift-runner", "state": {"terminated": {"exitCode": 3}}}
+            patch = json.dumps({"status": {"containerStatuses": [state]}})
+            run(
+                "kubectl",
+                "patch",
+                "pod",
+                "dshift-runner",
+                "--subresource=status",
+                "--type=merge",
+                "-p",
+                patch,
+                check=True,
+            )
         launcher = spawn("sh", folder / "launch.sh", env=own)
         until(
             lambda: (

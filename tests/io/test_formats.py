@@ -9,8 +9,10 @@ import polars
 import pytest
 import scipy.sparse
 import zarr
+from scipy import sparse
 
 import dshift
+from dshift.io.profile import Moments
 from tests import helpers
 from tests.helpers import blobs, decisions
 
@@ -202,3 +204,17 @@ def test_a_column_that_is_mostly_missing_is_warned_of(expected, tmp_path):
 def test_long_ids_with_gaps_are_kept_exactly(expected):
     rows = TABLE[:2].assign(id=pd.array([2**60 + 1, None], "Int64"))
     assert expected.predict_frame(rows, keep=["id"]).id.tolist() == [2**60 + 1, None]
+
+
+def test_a_sparse_matrix_reaches_the_workers_sparse_and_gives_what_the_dense_one_gives(tmp_path):
+    rng = np.random.default_rng(0)
+    dense = rng.poisson(0.3, (9000, 6)) * rng.normal(size=(9000, 6))
+    labels, dense[::50, 2] = np.where(rng.random(9000) < 0.1, None, np.where(dense[:, 0] > 0, "a", "b")), np.nan
+    found, expected = Moments.of_sparse(sparse.csr_array(dense)), Moments.of(dense)
+    for name, value in vars(expected).items():
+        np.testing.assert_allclose(getattr(found, name), value)
+    given = {"candidates": "subsets:1", "k": 5}
+    spread = dshift.select(sparse.csr_array(dense), labels, workers=1, out=tmp_path / "sparse", **given)
+    here = dshift.select(dense, labels, out=tmp_path / "dense", **given)
+    assert spread.result["rows"] == here.result["rows"] and (spread.predict(dense) == here.predict(dense)).all()
+    assert "Writing chunks" not in spread.result["timings"] and spread.result["selected"]["columns"] == ["column0"]

@@ -6,11 +6,12 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from dshift.io.location import Location
+from dshift.io.location import Location, requests
 from dshift.pipeline.execution.checkpoints import Checkpointed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.held import release
@@ -60,23 +61,40 @@ class Threads:
         """These threads see what the caller sees."""
 
 
+def _timed(call: Callable[[], T]) -> tuple[T, float, int]:
+    """With its seconds, and its count of requests to storage."""
+    start, requests.count = time.perf_counter(), 0
+    return call(), round(time.perf_counter() - start, 3), requests.count
+
+
 class Executor:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.timings: dict[str, float] = {}
+        self.stages: list[dict[str, Any]] = []  # each task's time. A task depends on all of the stage before it
+        self._idle_since = time.perf_counter()
         self.listeners: list[Callable[[str, int, int], None]] = []
 
     def map(self, stage: str, tasks: Mapping[str, Callable[[], T]], keep: Location | None = None) -> list[T]:
         """The tasks' answers in order. With `keep`, each is stored there under its key, and never computed twice."""
         calls = [Checkpointed(keep / f"{key}.npz", call) if keep else call for key, call in tasks.items()]
         answers: list[Any] = [None] * len(calls)
-        start = time.perf_counter()
-        if calls:
-            self._report(stage, 0, len(calls))
-        for done, (place, answer) in enumerate(self.backend.run(calls), 1):
-            answers[place] = answer
+        if not calls:
+            return answers
+        start, seconds, requested = time.perf_counter(), [0.0] * len(calls), [0] * len(calls)
+        self._report(stage, 0, len(calls))
+        for done, (place, timed) in enumerate(self.backend.run([partial(_timed, call) for call in calls]), 1):
+            answers[place], seconds[place], requested[place] = timed
             self._report(stage, done, len(calls))
-        self.timings[stage] = round(self.timings.get(stage, 0) + time.perf_counter() - start, 3)
+        end = time.perf_counter()
+        self.timings[stage] = round(self.timings.get(stage, 0) + end - start, 3)
+        record = {
+            "stage": stage,
+            "driver_seconds": round(start - self._idle_since, 3),
+            "wall_seconds": round(end - start, 3),
+        }
+        self.stages.append(record | {"seconds": seconds, "requests": requested})
+        self._idle_since = end
         return answers
 
     def one(self, stage: str, call: Callable[[], T], keep: Location | None = None) -> T:

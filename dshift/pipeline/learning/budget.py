@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dshift.maps.scored import Candidate
 from dshift.pipeline.memory import SAMPLE_CELLS
 from dshift.selection.split import FOLDS
 
-DEFAULT_MINUTES = 10
+DEFAULT_MINUTES, DEFAULT_EFFORT = 10, 3.0
 ROWS_AT_EFFORT_ONE, FOLD_ROWS_AT_EFFORT_ONE = 250_000, 20_000
 MOST_PART_ROWS = 500_000
 STAND_IN_ROWS = 60_000  # that a map scores, with and without alignment
@@ -50,8 +50,13 @@ class Budget:
 def budget_of(
     minutes: float | None, candidates: Sequence[Candidate], source_rows: int, width: int, classes: int, variants: int
 ) -> Budget:
-    """The greatest effort that the minutes pay for. By default, no more than it takes to use every row."""
+    """The greatest effort that the minutes pay for.
+
+    By default it goes to rows first: past DEFAULT_EFFORT, more rounds gain little and slow every later prediction.
+    """
     enough = math.inf if minutes else max(1.0, math.sqrt(source_rows / ROWS_AT_EFFORT_ONE) * 2**0.25)
     budgets = [Budget.at(effort, source_rows, max(width, classes)) for effort in EFFORTS if effort <= enough]
+    if not minutes:
+        budgets = [replace(own, effort=min(own.effort, DEFAULT_EFFORT)) for own in budgets]
     seconds = 60 * (minutes or DEFAULT_MINUTES)
     return [budgets[0], *(own for own in budgets if own.seconds(candidates, classes, variants) <= seconds)][-1]

@@ -23,6 +23,7 @@ from dshift.stored import stored
 VOTER_CELLS = 100_000  # voters times classes: a search in many dimensions is a scan
 LEAST_VOTERS = 3000
 DRIFT_SAY = 3  # of the drifted stand-ins together, where the held-out rows have one
+MOST_DRIFT_CELLS = 2**22  # of the held-out scores: past this, the drifted ones would not fit beside them
 SMALL_SOURCE = 10_000
 SCORED_ROWS = 1000  # of each fold, by each candidate's own vote
 DOMAIN_TRIAL_ROWS, TRIAL_ROWS = 2000, 700
@@ -165,7 +166,7 @@ def _weights_under_drift(
     how the weight is shared out, and the rows as they are set only its total. A large source has fewer quirks."""
     quirks = min(1.0, SMALL_SOURCE / space.budget.rows)
     parts, labels, weights = [evidence], [held.labels], [held.weights / held.weights.sum()]
-    for fold in folds:
+    for fold in folds if evidence.size < MOST_DRIFT_CELLS else ():
         stand_ins: StandIns = records.load(space.stand_ins_file(fold))
         if drifted := [own for own in stand_ins.each if own.kind == "drift"]:
             block = stand_ins.block.take(rows := slice(drifted[0].start, drifted[-1].stop))

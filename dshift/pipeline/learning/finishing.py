@@ -25,7 +25,6 @@ from dshift.pipeline.learning.evaluating import Pools
 from dshift.pipeline.learning.fitting import final_maps
 from dshift.pipeline.learning.splitting import TargetPart, filled_sample
 from dshift.pipeline.learning.workspace import WHOLE_SOURCE, MapKey, StandIns, Workspace
-from dshift.pipeline.memory import sample_rows
 from dshift.selection import description
 from dshift.selection.asking import pool_of
 from dshift.selection.target_error import TargetError
@@ -100,7 +99,7 @@ def save(space: Workspace, firsts: Sequence[int], classes: Classes, label: str, 
     shown = blocks["source"].take(slice(description.SHOWN_ROWS))
     source = model.committee.shares(space.rows_for(shown))
     target = blocks.get("target", blocks.get("labeled", shown.take(slice(0)))).take(
-        slice(sample_rows(2 * space.classes))
+        slice(max(500, 2**20 // space.classes // 2))
     )
     shares = model.predict(space.rows_for(target), target.domains).shares if len(target) else source[:0]
     if "target" in blocks:

@@ -4,6 +4,8 @@ from functools import partial
 
 from dshift.io.joined import StackedTable
 from dshift.io.location import Location
+from dshift.io.matrices import MatrixTable
+from dshift.io.sparse_copy import sparse_copy
 from dshift.io.table import Table
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor, Threads
@@ -20,6 +22,8 @@ def staged(executor: Executor, table: Table, folder: Location) -> Table:
         )
     if table.location or not executor.backend.remote:
         return table
+    if isinstance(table, MatrixTable) and table.sparse:
+        return sparse_copy(table, folder)
     from dshift.io import dataset  # zarr is slow to import
     from dshift.pipeline.reading.copying import copy_table
 
