@@ -1,12 +1,10 @@
-"""On real pairs: accuracy beside peers, how honest the estimates are, what `ask` gains, and what each part earns."""
+"""On real pairs: accuracy beside peers, how honest the estimates are, and what `ask` gains."""
 
 import argparse
-import contextlib
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pairs
@@ -17,10 +15,6 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 
 import dshift
-from dshift.maps import automatic, views
-from dshift.maps.class_shares import share_ratios
-from dshift.pipeline.search import first_round
-from dshift.selection.column_search import search_columns
 
 LABELS = 25
 REGIMES = ("source only", "unlabeled", "25 labels")
@@ -65,78 +59,6 @@ def asking(data, pair, seed):
     }
 
 
-def without(word):
-    return patch.multiple(
-        automatic,
-        **{name: [r for r in getattr(automatic, name) if not word(" ".join(r))] for name in ("NARROW", "WIDE")},
-    )
-
-
-ABLATIONS = {
-    "everything": contextlib.nullcontext,
-    "no committee": lambda: patch("dshift.selection.committee.AUTOMATIC_COMMITTEE", 1),
-    "no column search": lambda: patch("dshift.pipeline.search.stages.LEAST_SEARCHED_ROWS", np.inf),
-    "no per-domain scaling": lambda: without(lambda name: "per-domain" in name),
-    "no class shares": lambda: patch("dshift.maps.views.share_ratios", lambda _, __, classes, ___: np.ones(classes)),
-    "no CORAL": lambda: without(lambda name: "coral" in name),
-    "no Hellinger views": lambda: without(lambda name: "hellinger" in name),
-    "no compressed views": lambda: without(lambda name: "compressed" in name),
-    "no logits": lambda: without(lambda name: "logits" in name),
-    "no shift-LDA": lambda: without(lambda name: "shift-lda" in name),
-    "no self-training": lambda: without(lambda name: "self-trained" in name),
-    "no agreement or coverage": lambda: patch(
-        "dshift.selection.committee.contraction_scores", lambda found, *_: np.zeros(len(found))
-    ),
-    "no voting labels": lambda: patch("dshift.selection.committee.LABEL_SHARES", (0.0,)),
-}
-
-# The first regime in which a part is used at all.
-FIRST_MATTERS = {"no voting labels": 2} | dict.fromkeys(
-    [
-        "no per-domain scaling",
-        "no class shares",
-        "no CORAL",
-        "no shift-LDA",
-        "no self-training",
-        "no agreement or coverage",
-    ],
-    1,
-)
-
-
-def remembered(function, key):
-    """A candidate's evidence, like the column search, is the same in every ablation that leaves its map alone."""
-    answers = {}
-
-    def call(*args):
-        if key(*args) not in answers:
-            answers[key(*args)] = function(*args)
-        return answers[key(*args)]
-
-    return call
-
-
-def ablation(data, pair, seed):
-    task, row = pairs.split(data, pair, seed), {}
-    for regime in REGIMES:
-        with (
-            patch.object(
-                first_round,
-                "weigh",
-                remembered(first_round.weigh, lambda recipe, *_: (recipe.name, views.share_ratios is share_ratios)),
-            ),
-            patch("dshift.pipeline.search.stages.search_columns", remembered(search_columns, lambda *_: None)),
-            patch("dshift.pipeline.search.stages.describe", lambda *_: {"leaks": {}}),
-        ):
-            for name, change in ABLATIONS.items():
-                if REGIMES.index(regime) < FIRST_MATTERS.get(name, 0):
-                    row[name, regime] = row["everything", regime]
-                    continue
-                with change():
-                    row[name, regime] = accuracy(fit(task, regime), task)
-    return row
-
-
 def peers(data, pair, seed):
     """The peers see columns standardised by the source."""
     import skada
@@ -163,7 +85,7 @@ def peers(data, pair, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("part", choices=["intervals", "asking", "ablation", "peers"])
+    parser.add_argument("part", choices=["intervals", "asking", "peers"])
     parser.add_argument("--unlisted", action="store_true", help="the families' other pairs, in place of pairs.csv")
     parser.add_argument("--seeds", type=int, default=1)
     args = parser.parse_args()
@@ -173,16 +95,7 @@ def main():
         rows = list(pool.map(partial(globals()[args.part], args.data), *zip(*cases, strict=True)))
     table = pd.DataFrame(rows, [pair[0] for pair, _ in cases])
     print(f"{len(cases)} cases")
-    if args.part != "ablation":
-        print(table.groupby(level=0).mean().T.assign(mean=table.mean()).T.round(1).to_string())
-        return
-    table.columns = pd.MultiIndex.from_tuples(table.columns)
-    print(table.mean().unstack().loc[list(ABLATIONS), list(REGIMES)].round(1).to_string())
-    change = table.T.groupby(level=0, sort=False).mean().T
-    change = change.sub(change["everything"], axis=0)
-    left_out = pd.DataFrame({family: change.drop(family).mean() for family in set(change.index)})
-    print("\nMean change over the regimes, with each family left out in turn:")
-    print(left_out.agg(["min", "max"], axis=1).round(2).to_string())
+    print(table.groupby(level=0).mean().T.assign(mean=table.mean()).T.round(1).to_string())
 
 
 if __name__ == "__main__":

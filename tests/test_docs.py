@@ -1,10 +1,13 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -18,6 +21,8 @@ BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
 @pytest.mark.parametrize("page", [page for page in PAGES[1:] if BLOCK.search(page.read_text())], ids=lambda p: p.name)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    shutil.copytree(ROOT / "pipelines", "pipelines")
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":

@@ -6,40 +6,40 @@ from dshift.maps.plain import Columns
 from dshift.maps.recipe import NARROW_COLUMNS, Recipe
 from dshift.maps.scored import Candidate
 
-HEADS: dict[str, Head] = {
-    "trees": TreesHead(),
-    "net": NetHead(),
-    "logits": LogitsHead(),
-    "rows": RowsHead(directions_only=True),
-}
-# Each entry is a head and a scaling.
-ANY_TABLE = (("trees", "standard"), ("net", "compressed"), ("logits", "compressed"))
-NARROW_TABLE = (("logits", "standard"),)
-WIDE_TABLE = (
-    ("rows", "compressed"),
-    ("logits", "hellinger"),
-    ("rows", "hellinger"),
-    ("logits", "levelled-hellinger"),
-    ("rows", "levelled-hellinger"),
-)
-EMBEDDING = (("net", "centred"), ("logits", "centred"))
+# Each entry is a name, a head and a scaling.
+Entry = tuple[str, Head, str]
+ROWS: Entry = ("rows", RowsHead(directions_only=True), "compressed")
+ANY_TABLE: list[Entry] = [
+    ("trees", TreesHead(), "standard"),
+    ("net", NetHead(), "compressed"),
+    ("logits", LogitsHead(), "compressed"),
+]
+NARROW_TABLE: list[Entry] = [("logits", LogitsHead(), "standard")]
+WIDE_TABLE: list[Entry] = [
+    ROWS,
+    ("logits", LogitsHead(), "hellinger"),
+    ("rows", RowsHead(directions_only=True), "hellinger"),
+    ("logits", LogitsHead(), "levelled-hellinger"),
+    ("rows", RowsHead(directions_only=True), "levelled-hellinger"),
+]
+EMBEDDING: list[Entry] = [("net", NetHead(), "centred"), ("logits", LogitsHead(), "centred")]
 MOST_TREE_CLASSES = 64  # a leaf holds a score for each class
 GIVEN_AXES = 64
 
 
 def table_candidates(layout: Layout, classes: int) -> list[Candidate]:
-    pairs = [*ANY_TABLE, *(WIDE_TABLE if layout.wide else NARROW_TABLE)]
-    pairs = [pair for pair in pairs if pair[0] != "trees" or classes <= MOST_TREE_CLASSES]
+    entries = [*ANY_TABLE, *(WIDE_TABLE if layout.wide else NARROW_TABLE)]
+    entries = [entry for entry in entries if entry[0] != "trees" or classes <= MOST_TREE_CLASSES]
     identity = len(layout.indicators) <= NARROW_COLUMNS
     if not identity and not layout.wide and len(layout.numeric):
-        pairs.append(("rows", "compressed"))
-    found = [Candidate(f"{head} ({scaling})", layout, scaling, HEADS[head]) for head, scaling in pairs]
+        entries.append(ROWS)
+    found = [Candidate(f"{name} ({scaling})", layout, scaling, head) for name, head, scaling in entries]
     return [*found, *([given_candidate(Columns("identity", layout.names), layout)] if identity else [])]
 
 
 def embedding_candidates(layout: Layout) -> list[Candidate]:
     return [
-        Candidate(f"{head} (embedding:{layout.names[0]})", layout, scaling, HEADS[head]) for head, scaling in EMBEDDING
+        Candidate(f"{name} (embedding:{layout.names[0]})", layout, scaling, head) for name, head, scaling in EMBEDDING
     ]
 
 

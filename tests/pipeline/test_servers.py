@@ -12,7 +12,8 @@ import pandas as pd
 import pytest
 import zarr
 
-from tests.helpers import ROOT, dshift, free_port, listening, need, paused_in, until, write_job
+import dshift as api
+from tests.helpers import ROOT, blobs, dshift, free_port, listening, need, paused_in, until, write_job
 
 DASK = [sys.executable, "-m", "dask"]
 QUIET = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -216,3 +217,13 @@ def test_a_job_on_s3_resumes_there(bucket, job_data, assert_undisturbed, tmp_pat
     bucket.get("bucket/p.zarr/", f"{tmp_path}/p.zarr/", recursive=True)
     expected = pd.read_parquet(tmp_path / "out" / "predictions.parquet").prediction[:50]
     assert zarr.open(tmp_path / "p.zarr", mode="r")["prediction"][:].tolist() == expected.tolist()
+
+
+def test_brackets_in_a_name_are_no_pattern(bucket, tmp_path):
+    model = api.select(blobs(100), "label", candidates="subsets:4", out=tmp_path / "run")
+    blobs(50).to_parquet(tmp_path / "batch.parquet")
+    for name in ("p1.zarr", "p[1].zarr", "p[1].zarr"):
+        dshift("predict", tmp_path / "run", tmp_path / "batch.parquet", "--out", f"s3://bucket/{name}")
+    bucket.get("bucket/p1.zarr/", f"{tmp_path}/p1.zarr/", recursive=True)
+    assert zarr.open(tmp_path / "p1.zarr", mode="r")["prediction"][:].tolist() == model.predict(blobs(50)).tolist()
+    assert "bucket/p[1].zarr/zarr.json" in bucket.find("bucket")
