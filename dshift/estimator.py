@@ -173,6 +173,9 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, _ShiftEstimator):
             settings[option] = [
                 self._name(column) for column in np.array(settings[option], object).ravel() if column is not None
             ]
+        settings |= {
+            option: self._name(settings[option]) for option in ("domain", "time") if settings[option] is not None
+        }
         beside = {}
         if domains is not None:
             if self.domain is not None:
@@ -197,7 +200,11 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, _ShiftEstimator):
         """Of a column that is given by its name or by its position."""
         if isinstance(column, str):
             return column
-        return self.feature_names_in_[column] if hasattr(self, "feature_names_in_") else f"column{column}"
+        return (
+            self.feature_names_in_[column]
+            if hasattr(self, "feature_names_in_")
+            else f"column{range(self.n_features_in_)[column]}"
+        )
 
     def predict(self, X: Any) -> Array:
         codes = self.predict_proba(X).argmax(axis=1)

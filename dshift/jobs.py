@@ -15,6 +15,7 @@ from dshift.pipeline import predicting, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import one_cluster
 from dshift.pipeline.ingesting import ingest
+from dshift.pipeline.output_columns import Columns
 from dshift.report.page import render
 
 log = logging.getLogger("dshift")
@@ -44,11 +45,9 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
         if scoring := job.predict:
             run = RunFolder(Location.of(scoring.run or (chosen.out if chosen else "")))
             result, table = run.selection(), open_table(scoring.input, "input", csv_options(csv))
-            columns = predicting.Columns(scoring.keep, scoring.probabilities, scoring.unassigned)
+            columns = Columns(scoring.keep, scoring.probabilities, scoring.unassigned)
             history = history_at(scoring.history, job._date)
-            asked = predicting.Prediction(
-                run, result, table, Location.of(scoring.out), columns, scoring.realign, history
-            )
+            asked = predicting.Order(run, result, table, Location.of(scoring.out), columns, scoring.realign, history)
             receipt = predicting.predict(asked, options, overwrite)
             if "check" not in receipt and (history or job.gates.status is not None):  # release 0.1 finished this job
                 receipt["check"] = Model(run.location.url).check(table, history=history)

@@ -25,6 +25,7 @@ from dshift.io.table import Table
 from dshift.pipeline import asking, checking, predicting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import executor_for
+from dshift.pipeline.output_columns import Columns
 from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor, predictor_of, reader_of
 from dshift.pipeline.reading import survey
 from dshift.pipeline.rows import Block
@@ -104,7 +105,7 @@ class Model:
     ) -> "pd.DataFrame":
         """The columns in `keep`, then `prediction`, `confidence` and `supported`, on a frame's own index."""
         table, predictor = self._open(data, csv), self._ready()
-        columns = predicting.Columns(keep, probabilities, unassigned).checked(self._saved, table)
+        columns = Columns(keep, probabilities, unassigned).checked(self._saved, table)
         parts = self._by_batch(
             table, columns.keep, lambda *batch: pa.concat_tables(columns.labelled(predictor, *batch))
         )
@@ -134,12 +135,12 @@ class Model:
         scheduler: str | None = None,
     ) -> dict[str, Any]:
         """`dshift predict`: label any number of rows on a cluster. Returns a summary, with any warnings."""
-        asked = predicting.Prediction(
+        asked = predicting.Order(
             run=self._run,
             result=self.result,
             table=self._open(data, csv),
             out=Location.of(out),
-            columns=predicting.Columns(keep, probabilities, unassigned),
+            columns=Columns(keep, probabilities, unassigned),
             realign=realign,
             history=history_at(history),
             changed_model=self._saved if self._realigned and isinstance(self._saved, LearnedModel) else None,

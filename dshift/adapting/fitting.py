@@ -10,7 +10,7 @@ from dshift.adapting.corrections import fit_corrections
 from dshift.adapting.geometry import own_axes
 from dshift.adapting.reducer import close_to_best
 from dshift.adapting.side import Side
-from dshift.adapting.steps import LEAVE_ALONE, WAYS, Adaptation, Seen
+from dshift.adapting.steps import LEAVE_ALONE, WAYS, Adaptation, Seen, Steps
 from dshift.adapting.trials import signature_of
 from dshift.arrays import Array
 from dshift.maps.alignment import LEAST_ROWS
@@ -51,6 +51,9 @@ def adapt(
     if len(encoded) < LEAST_ROWS:
         merits[np.arange(len(WAYS)) != LEAVE_ALONE] = -np.inf
 
+    if _has_collapsed(sample, model.prior):
+        merits[WAYS.index(Steps(None, None, "self-trained"))] = -np.inf
+
     if labeled is None:
         ways, weights = validation.choice(merits, total_rows)
         way, adaptations = int(ways[0]), tuple(Adaptation.fit(int(own), sample, model.prior) for own in ways)
@@ -71,6 +74,14 @@ def adapt(
     if not side.corrections and not any(WAYS[own.way].structure for own in side.adaptations):
         side = replace(side, axes=None, sample_places=None)
     return Adapted(side, validation.gains(say), error, shares.astype(np.float32), labeled_shares)
+
+
+def _has_collapsed(sample: Seen, prior: Array) -> bool:
+    """Whether a common class is all but absent unless the rows are aligned. Self-training would then grow it from a
+    few wrong rows, and could swap it with another."""
+    alone, aligned = (sample.shares(scaling).argmax(axis=1) for scaling in (None, "aligned"))
+    absent = np.bincount(alone, minlength=len(prior)) < len(alone) * prior / 5
+    return bool(absent[aligned].mean() > 0.3)
 
 
 def _unit_axes(layers: Array) -> Linear:

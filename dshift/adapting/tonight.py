@@ -1,6 +1,6 @@
 """A saved classifier meets a later batch: its error on that batch, and sides fitted afresh to it."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 
@@ -29,7 +29,14 @@ def realigned(model: AdaptingClassifier, rows_for: RowsFor, keys: Array | None, 
     domains = [(key, rows[:SAMPLE_ROWS]) for key, rows in domains_in(keys, len(encoded))]
     sides = tuple(adapt(model, some_rows(rows_for, rows), total_rows).side for _, rows in domains)
     routes = TargetDomains.of([key for key, _ in domains], [encoded[rows] for _, rows in domains], encoded.shape[1])
-    return replace(model, domains=routes, sides=sides)
+    if keys is None or NO_DOMAIN in model.domains.keys:
+        return replace(model, domains=routes, sides=sides)
+    # A known domain with too few rows tonight keeps its side.
+    kept = np.flatnonzero(~np.isin(model.domains.keys, routes.keys))
+    if NO_DOMAIN in routes.keys:
+        return model if np.isin(keys, model.domains.keys).any() else replace(model, domains=routes, sides=sides)
+    both = (np.concatenate([own, old[kept]]) for own, old in zip(astuple(routes), astuple(model.domains), strict=True))
+    return replace(model, domains=TargetDomains(*both), sides=(*sides, *(model.sides[i] for i in kept)))
 
 
 def error_tonight(

@@ -9,8 +9,9 @@ import pyarrow as pa
 
 from dshift.arrays import spans
 from dshift.errors import InputError, listing
-from dshift.io.cells import as_floats, is_number
+from dshift.io.cells import as_floats, is_number, is_text
 from dshift.io.location import Location
+from dshift.io.schema import unreadable_number
 from dshift.io.table import Batch, Table
 
 ORIGIN = "(table)"  # the column that says which table a row came from
@@ -50,6 +51,11 @@ class StackedTable(Table):
         kinds = {part.types[part.require(name, "as in the first table")] for part in self.parts} - {pa.null()}
         if len(kinds) <= 1:
             return next(iter(kinds), pa.null())
+        declared = {part.types[part.find(name) or name] for part in self.parts if not part.typed} - {pa.null()}
+        if declared and all(map(is_number, declared)) and self.typed:
+            kinds = declared  # a CSV file's text is read as the other tables declare it
+            if kinds == {pa.bool_()}:
+                return pa.bool_()
         if all(map(pa.types.is_integer, kinds)):
             return pa.int64()
         return pa.float64() if all(map(is_number, kinds)) else pa.string()
@@ -93,6 +99,17 @@ class StackedTable(Table):
     def _of_part(
         self, part: Table, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
+        parsed = [name for name in numbers if part.typed and not part.holds_numbers(part.find(name) or name)]
+        if parsed:
+            direct = [name for name in numbers if name not in parsed]
+            for batch in self._of_part(part, start, stop, size, direct, list(dict.fromkeys([*others, *parsed]))):
+                cells = dict(zip(direct, batch.numbers.T, strict=True)) | {
+                    n: as_floats(batch.others[n]) for n in parsed
+                }
+                yield Batch(
+                    batch.start, np.column_stack([cells[name] for name in numbers]).astype(np.float64), batch.others
+                )
+            return
         spelled = {name: part.require(name, "as in the first table") for name in (*numbers, *others) if name != ORIGIN}
         wanted = [spelled[name] for name in others if name != ORIGIN]
         for batch in part.batches(start, stop, size, [spelled[name] for name in numbers], wanted):
@@ -100,8 +117,25 @@ class StackedTable(Table):
                 name: pa.repeat(part.name, len(batch)) if name == ORIGIN else batch.others[spelled[name]]
                 for name in others
             }
-            typed = {name: column.cast(self.types[name]) for name, column in columns.items() if name in self.types}
+            typed = {
+                name: self._as_common(part, batch.start, name, column)
+                for name, column in columns.items()
+                if name in self.types
+            }
             yield Batch(batch.start, batch.numbers, columns | typed)
+
+    def _as_common(self, part: Table, start: int, name: str, column: pa.Array) -> pa.Array:
+        if not (part.typed and is_text(column.type) and is_number(self.types[name])):
+            return column.cast(self.types[name])
+        numbers, words = part.notation.numbers(column)
+        if words.any():
+            raise unreadable_number(part.name, name, column[int(words.argmax())].as_py(), start + int(words.argmax()))
+        try:
+            return pa.array(numbers, from_pandas=True).cast(self.types[name])
+        except pa.ArrowInvalid as error:
+            raise InputError(
+                f"{part.name}: {name!r} is no {self.types[name]}, as it is in the other tables. Export them alike."
+            ) from error
 
 
 class WiderTable(Table):

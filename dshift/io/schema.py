@@ -115,7 +115,7 @@ class Schema:
         return len(self.mean)
 
     @property
-    def load(self) -> int:
+    def batch_width(self) -> int:
         """The width by which batches are sized: a text column is likely to become a wide embedding."""
         return self.width + 256 * sum(feature.kind == "text" for feature in self.features)
 
@@ -160,7 +160,9 @@ class Schema:
         rest = {name: feature for feature, name in pairs if name not in direct}
         places = [int(self.places[feature.name][0]) for feature in direct.values()]
         names = [feature.name for feature in self.features for _ in feature.mean]
-        for batch in table.batches(*span, batch_rows(self.load), list(direct), list(dict.fromkeys([*rest, *others]))):
+        for batch in table.batches(
+            *span, batch_rows(self.batch_width), list(direct), list(dict.fromkeys([*rest, *others]))
+        ):
             encoded = Encoded(
                 batch,
                 np.empty((len(batch), self.width), order="F" if self.compact else "C") if rest else batch.numbers,

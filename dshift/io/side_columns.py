@@ -1,6 +1,7 @@
 """The columns that describe a row and are no features: its domain, its time and its weight."""
 
 import hashlib
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -21,8 +22,9 @@ def domain_column(table: Table, given: str | None) -> str | None:
 
 
 def domain_key(name: str) -> int:
-    """The same for 7, 7.0 and "7", in any table and on any worker."""
-    return int.from_bytes(hashlib.blake2b(identity_of(name).encode(), digest_size=7).digest())
+    """The same for 7, 7.0 and "7", and for a date however it is stored, in any table and on any worker."""
+    spelling = identity_of(re.sub(r"^(\d{4}-\d\d-\d\d)[ T]00:00:00(\.0+)?(Z|\+00:00)?$", r"\1", name))
+    return int.from_bytes(hashlib.blake2b(spelling.encode(), digest_size=7).digest())
 
 
 def domains_of(table: Table, batch: Batch, column: str) -> tuple[Array, dict[int, str]]:

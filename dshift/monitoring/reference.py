@@ -101,6 +101,8 @@ def reliance_of(scores: Callable[[Array], Array], numbers: Array, places: Array,
 
     In a wide table, only the columns whose means differ most between the classes are tried.
     """
+    if not len(places):
+        return np.zeros(0)
     rows, tried = numbers[:PERMUTED_ROWS], np.arange(len(places))
     if len(places) > PERMUTED_COLUMNS:
         cells = np.nan_to_num(numbers[:2000, places])

@@ -1,5 +1,6 @@
 """`ask`: the target rows most worth labelling, copied out for a person to label."""
 
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from dshift.errors import InputError
 from dshift.io import model_file, outputs, records
 from dshift.io.csv_layout import CsvOptions
 from dshift.io.inputs import open_table
+from dshift.io.joined import StackedTable
 from dshift.io.location import Location
-from dshift.io.table import ASKED, batch_rows
+from dshift.io.table import ASKED, Table, batch_rows
 from dshift.pipeline.settings import check_count
 from dshift.selection.asking import most_worth_labelling
 
@@ -34,17 +36,35 @@ def write_asked(given: dict[str, Any], label: str, positions: Array, out: Locati
     outputs.check_output(out, (".csv", ".parquet"))
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists, and may hold labels already. Choose another --out, or pass --overwrite.")
-    if not given["url"]:
+    parts = given.get("parts", [given])
+    if not all(part["url"] for part in parts):
         raise InputError(
             "This run's target was in memory. Call ask(rows) without `out`, and index the target by its answer."
         )
-    table = open_table(given["url"], "target", CsvOptions(**given["reading"] or {}))
-    if out == table.location or table.fingerprint() != given["fingerprint"]:
+    tables = [open_table(part["url"], "target", CsvOptions(**part["reading"] or {})) for part in parts]
+    table = (
+        tables[0]
+        if len(tables) == 1
+        else StackedTable(
+            tables,
+            set.union(*(set(own.types) for own in tables)) - set.intersection(*(set(own.types) for own in tables)),
+        )
+    )
+    if out in table.locations or table.fingerprint() != given["fingerprint"]:
         raise InputError(
             f"{table.name} has changed since the run, or would be written over. Run select again, or choose "
             "another --out."
         )
-    names = [name for name in table.types if name not in (table.find(label), ASKED)]
+    if isinstance(table, StackedTable):  # its parts' rows must be counted
+        with tempfile.TemporaryDirectory() as scratch:
+            staged = [part.stage(Location.of(scratch) / str(i)) for i, part in enumerate(table.parts)]
+            _write_rows(table.with_parts(staged), label, positions, out)
+    else:
+        _write_rows(table, label, positions, out)
+
+
+def _write_rows(table: Table, label: str, positions: Array, out: Location) -> None:
+    names = [name for name, kind in table.types.items() if name not in (table.find(label), ASKED) and kind != pa.null()]
     if table.partial_overlap:  # nobody labels a cell by reading its genes
         names = [name for name in names if name in table.annotations]
     found, ordered = [], np.sort(positions)

@@ -37,11 +37,12 @@ def sample_batch(
     column = domain_column(table, model.domain) if isinstance(model, LearnedModel) else None
     schema = model.schema if model.schema.compact else model.schema.compacted()
     size = max(
-        1000, min(MOST_ROWS_OF_DOMAINS if column else MOST_ROWS, MOST_CELLS // max(schema.load, len(model.classes)))
+        1000,
+        min(MOST_ROWS_OF_DOMAINS if column else MOST_ROWS, MOST_CELLS // max(schema.batch_width, len(model.classes))),
     )
     tasks = {
         str(span[0]): partial(_sample_span, schema, table, column, size / table.rows, span)
-        for span in part_spans(table.rows, schema.load)
+        for span in part_spans(table.rows, schema.batch_width)
     }
     return Block.in_order(executor.map("Sampling the batch", tasks, keep))
 
@@ -114,6 +115,9 @@ def check(
                 f"{strangers:.0%} of the rows are of a domain that the model was not adapted to, and are labelled "
                 "unadapted. --realign would adapt to them."
             )
+        if strangers > 0.25 and _is_adapted(used):  # its target needed adapting, and these rows get none
+            status = "drifted" if status == "ok" else status
+            error |= {"high": max(error["high"], strangers * (1 - 1 / len(used.classes)))}
         if status == "ok" and error["low"] > result["target_error"]["high"]:
             status = "drifted"
             notes.append(
@@ -135,14 +139,17 @@ def check(
     return _answer(status, table.rows, error, [asdict(finding) for finding in findings], classes, notes)
 
 
+def _is_adapted(model: SavedModel | LearnedModel) -> bool:
+    sides = model.classifier.sides if isinstance(model, LearnedModel) else ()
+    return any(side.corrections or side.adaptations[0].way != LEAVE_ALONE for side in sides)
+
+
 def _findings(model: SavedModel | LearnedModel, sample: Block) -> list[Finding]:
     schema = model.schema if model.schema.compact else model.schema.compacted()
     names, places, code_counts = checked_columns(schema)
-    reference, adapted = from_moments(model.schema) if isinstance(model, SavedModel) else model.reference, False
-    if isinstance(model, LearnedModel):
-        adapted = any(side.corrections or side.adaptations[0].way != LEAVE_ALONE for side in model.classifier.sides)
+    reference = from_moments(model.schema) if isinstance(model, SavedModel) else model.reference
     found = Summary.of(sample.numbers[:, places], code_counts)
-    return findings_of(found, reference, adapted, [schema.by_name[name].categories for name in names])
+    return findings_of(found, reference, _is_adapted(model), [schema.by_name[name].categories for name in names])
 
 
 def _by_votes(

@@ -21,4 +21,4 @@ def index_memory(limit: int, fixed: int) -> int:
 
 def streaming_memory(schema: Schema) -> int:
     """A batch in its several forms."""
-    return 5 * 8 * batch_rows(schema.load) * (schema.load + 4)
+    return 5 * 8 * batch_rows(schema.batch_width) * (schema.batch_width + 4)

@@ -4,87 +4,35 @@ import hashlib
 import logging
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dshift.arrays import spans
-from dshift.errors import InputError, as_names, listing
+from dshift.errors import InputError
 from dshift.io import model_file, outputs, records
 from dshift.io.history import History
 from dshift.io.location import Location
 from dshift.io.model_file import LearnedModel, SavedModel
 from dshift.io.run_folder import RunFolder
-from dshift.io.schema import Encoded
 from dshift.io.table import Table
 from dshift.pipeline import checking
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.execution.held import held
+from dshift.pipeline.output_columns import Columns
 from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor, predictor_of, reader_of
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
 from dshift.pipeline.rows import Block
 from dshift.pipeline.settings import fingerprint_of, versions
 
-OUTPUTS = ("prediction", "confidence", "supported")
-PROBABILITY = "probability_"
 RECEIPT_FORMAT = 1
 PART_CELLS = 2**22  # of the output
-
-
-@dataclass(frozen=True)
-class Columns:
-    """What the user wants written."""
-
-    keep: Sequence[str] = ()
-    probabilities: bool = False
-    unassigned: str | None = None  # the prediction of a row that is not supported
-
-    def checked(self, model: SavedModel | LearnedModel, table: Table) -> "Columns":
-        """With the table's own spelling of each kept column, and its key first."""
-        asked = (table.require(name, "given to --keep") for name in as_names(self.keep))
-        names = list(dict.fromkeys([*([table.key] if table.key else []), *asked]))
-        ours = {*OUTPUTS, *self._probability_names(model)}
-        if clash := [name for name in names if name in ours or name in table.embeddings]:
-            raise InputError(
-                f"--keep {listing(clash)} is an embedding, or has the name of an output column. Leave it out, or "
-                "rename it."
-            )
-        if self.unassigned is not None and self.unassigned in map(str, model.classes.values):
-            raise InputError(f"--unassigned {self.unassigned!r} is one of the classes. Choose other text.")
-        return Columns(names, self.probabilities, self.unassigned)
-
-    def _probability_names(self, model: SavedModel | LearnedModel) -> list[str]:
-        return [f"{PROBABILITY}{value}" for value in model.classes.values] if self.probabilities else []
-
-    def schema(self, model: SavedModel | LearnedModel, table: Table) -> pa.Schema:
-        prediction = pa.array(model.classes.values).type if self.unassigned is None else pa.string()
-        own = zip(OUTPUTS, (prediction, pa.float64(), pa.bool_()), strict=True)
-        probabilities = ((name, pa.float64()) for name in self._probability_names(model))
-        return pa.schema([*((name, table.types[name]) for name in self.keep), *own, *probabilities])
-
-    def labelled(
-        self, predictor: VotingPredictor | LearnedPredictor, table: Table, encoded: Encoded
-    ) -> Iterator[pa.Table]:
-        schema, classes, start = self.schema(predictor.model, table), predictor.model.classes, 0
-        for found in predictor.predictions(table, encoded):
-            kept = [encoded.batch.others[name].slice(start, len(found.codes)) for name in self.keep]
-            labels, start = classes.decode(found.codes), start + len(found.codes)
-            if self.unassigned is not None:
-                labels = pc.if_else(
-                    found.supported, pa.array(map(str, classes.values)).take(found.codes), self.unassigned
-                )
-            probabilities = np.ascontiguousarray(found.shares.T).round(6) if self.probabilities else ()
-            yield pa.table(
-                [*kept, labels, found.confidence.round(6), found.supported, *probabilities], schema.names
-            ).cast(schema)
 
 
 @dataclass(frozen=True)
@@ -124,14 +72,14 @@ class _Labelling:
 
 
 @dataclass(frozen=True)
-class Prediction:
-    """A request to `predict`."""
+class Order:
+    """What the user asked of `predict`."""
 
     run: RunFolder
     result: dict[str, Any]
     table: Table
     out: Location
-    columns: Columns = Columns()
+    columns: Columns
     realign: bool = False
     history: History | None = None
     changed_model: LearnedModel | None = None  # one that was realigned in memory, in place of the run's
@@ -146,7 +94,7 @@ def batch_name(fingerprint: str) -> str:
     return hashlib.sha256(fingerprint.encode()).hexdigest()[:20]
 
 
-def predict(asked: Prediction, options: ClusterOptions, overwrite: bool | None = None) -> dict[str, Any]:
+def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None) -> dict[str, Any]:
     """A job sets `overwrite`, and gets a receipt beside the output by which a rerun knows that it is done."""
     table, out, folder = asked.table, asked.out, asked.run.model(asked.result["fingerprint"])
     model = asked.changed_model or model_file.load_model(folder)
@@ -195,14 +143,18 @@ def predict(asked: Prediction, options: ClusterOptions, overwrite: bool | None =
 def work_of(model: SavedModel | LearnedModel, table: Table) -> int:
     """In the cells by which `executor_for` decides whether a cluster is worth starting."""
     if isinstance(model, LearnedModel):
-        return table.rows * (model.schema.load + len(model.classes)) // 50
+        return table.rows * (model.schema.batch_width + len(model.classes)) // 50
     return 10 * table.rows * len(model.members) + sum(map(len, model.rows)) * 10_000
 
 
-def _refuse_early(asked: Prediction, model: SavedModel | LearnedModel) -> Columns:
-    table, out, inputs = asked.table, asked.out, asked.result["inputs"].values()
+def _run_inputs(result: dict[str, Any]) -> list[str]:
+    return [own["url"] for given in result["inputs"].values() for own in given.get("parts", [given]) if own["url"]]
+
+
+def _refuse_early(asked: Order, model: SavedModel | LearnedModel) -> Columns:
+    table, out = asked.table, asked.out
     outputs.check_output(out)
-    if out == table.location or str(out) in (own["url"] for given in inputs for own in given.get("parts", [given])):
+    if out == table.location or str(out) in _run_inputs(asked.result):
         raise InputError(f"--out {out} is the input, or a table that the run was made from. Choose another path.")
     survey.refuse_empty(table)
     model.schema.spellings(table)
@@ -213,7 +165,7 @@ def _refuse_early(asked: Prediction, model: SavedModel | LearnedModel) -> Column
 
 def _check_and_label(
     executor: Executor,
-    asked: Prediction,
+    asked: Order,
     model: SavedModel | LearnedModel,
     labelling: _Labelling,
     given: dict[str, Any],
@@ -243,6 +195,7 @@ def _check_and_label(
         "batch": batch_name(given["fingerprint"]),
         "label": model.label,
         "input": given,
+        "run_inputs": _run_inputs(asked.result),
         "target_error": check["target_error"],
     }
     joining = partial(outputs.join_parts, asked.out, schema, list(files.values()), table.rows, origin)

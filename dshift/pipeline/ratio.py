@@ -70,8 +70,8 @@ class Space:
 def weigh_source(executor: Executor, source: Rows, target: Table, space: Space, work: Location) -> dict[str, Any]:
     """Write a weight and an accept flag for every source row to WEIGHTS in `work`, and return the diagnostics."""
     tables = {
-        "source": Rows.unlabeled(source.table, space.schema.load, source.seed),
-        "target": Rows.unlabeled(target, space.schema.load, source.seed),
+        "source": Rows.unlabeled(source.table, space.schema.batch_width, source.seed),
+        "target": Rows.unlabeled(target, space.schema.batch_width, source.seed),
     }
     estimate, warnings = (_by_counts if space.discrete else _by_classifier)(executor, tables, space, work)
     if estimate.unsupported_mass >= DISJOINT:
@@ -133,7 +133,7 @@ def _by_classifier(
                 f"{rows.table.name} has {rows.count} rows, and a ratio cannot be estimated from fewer than "
                 f"{LEAST_ROWS}."
             )
-    size = sample_rows(4 * space.schema.load, RATIO_ROWS)
+    size = sample_rows(4 * space.schema.batch_width, RATIO_ROWS)
     _, notices = survey.gather(executor, {role: (rows, size) for role, rows in tables.items()}, space.schema, work)
     fitting = partial(_fit, space, tables["source"].seed, work)
     return executor.one("Estimating the ratio", fitting, work / "estimate"), notices

@@ -102,7 +102,7 @@ class Rows:
     ) -> Iterator[tuple[Block, Encoded]]:
         parts = parts or self.parts
         span, first = (parts[0].start, parts[-1].stop), parts[0].first
-        weights = self.weights.batches(*span, batch_rows(schema.load), ["weight"], []) if self.weights else None
+        weights = self.weights.batches(*span, batch_rows(schema.batch_width), ["weight"], []) if self.weights else None
         for encoded in schema.read(
             self.table, span, list(filter(None, (self.label, self.weight, self.domain, self.time)))
         ):

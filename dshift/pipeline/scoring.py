@@ -17,17 +17,18 @@ from dshift.io.inputs import open_table
 from dshift.io.location import Location
 from dshift.io.table import BATCH_ROWS, Table, batch_rows
 from dshift.monitoring.scoring import figures_of
-from dshift.pipeline.predicting import OUTPUTS, PROBABILITY, receipt_of
+from dshift.pipeline.output_columns import OUTPUTS, PROBABILITY
+from dshift.pipeline.predicting import receipt_of
 
 
 def score(
     predictions: Table, labels: Table, key: str, label: str | None, history: History | None, out: Location | None
 ) -> dict[str, Any]:
+    origin = _origin(predictions, history)
     if out is not None:
         outputs.check_output(out, (".parquet", ".csv"))
-        if out in (*predictions.locations, *labels.locations):
-            raise InputError(f"--out {out} is one of the inputs. Choose another path.")
-    origin = _origin(predictions, history)
+        if out in (*predictions.locations, *labels.locations) or str(out) in origin.get("run_inputs", ()):
+            raise InputError(f"--out {out} is one of the inputs, of this command or of the run. Choose another path.")
     if history and not origin:
         raise InputError(
             f"Nothing in {history.location} records {predictions.name}. Predict with --history, or score without it."
@@ -42,6 +43,10 @@ def score(
     label = _label_column(labels, their_key, label, predicted[own[0]])
     late = _read(labels, [their_key, label])
 
+    if late[label].null_count == len(late[label]):
+        raise InputError(
+            f"The label {label!r} of {labels.name} is blank in every row. Score it once some are filled in."
+        )
     matches, counts = _match(predicted[our_key], late[their_key], late[label])
     rows = np.flatnonzero(matches >= 0)
     if not len(rows):

@@ -32,8 +32,8 @@ def plan_ahead(request: Request, options: ClusterOptions) -> tuple[Plan, int]:
     """The plan from the source's first rows, and the width of what will be read."""
     features, rows = look_ahead(request), request.source.rows
     if request.settings.learned:
-        return plan_learning(request, features, rows, 2, options.memory())[1], features.schema.compacted().load
-    return request.plan(features, rows, 2, options.memory())[1], features.schema.load
+        return plan_learning(request, features, rows, 2, options.memory())[1], features.schema.compacted().batch_width
+    return request.plan(features, rows, 2, options.memory())[1], features.schema.batch_width
 
 
 def select(

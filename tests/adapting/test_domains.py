@@ -98,3 +98,24 @@ def test_labels_teach_what_the_source_cannot():
     given = {"X_target": features(target), "X_labeled": features(target)[:25], "y_labeled": target.label[:25]}
     model = dshift.ShiftClassifier().fit(features(source), source.label, **given)
     assert model.score(features(target), target.label) > 0.97 and model.result_["verdict"] == "decided-by-labels"
+
+
+@pytest.mark.parametrize("labels", [[False, True, True], [0, 1, 2]])
+def test_a_csv_file_stacked_on_parquet_has_the_same_classes(labels, tmp_path):
+    first, second = (blobs(100, seed).assign(label=lambda rows: np.array(labels)[rows.label]) for seed in (0, 1))
+    first.to_parquet(tmp_path / "a.parquet")
+    (second if labels[0] is False else second.astype(float)).to_csv(tmp_path / "b.csv", index=False)
+    paths = [tmp_path / "b.csv", tmp_path / "a.parquet"]
+    model = dshift.select(paths, "label", target=paths, out=tmp_path / "run")
+    assert model.classes.tolist() == sorted(set(labels)) and accuracy(model, second) > 0.97
+    positions = model.ask(6, tmp_path / "ask.csv")
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "ask.csv").a, np.r_[second.a, first.a][positions])
+
+
+def test_a_side_outlasts_another_spelling_of_its_date_and_a_night_with_few_rows(tmp_path):
+    days = pd.date_range("2030-01-01", periods=6)
+    source, target = sites(200, OFFSETS, names=days), sites(200, [[-6, 6, 0, 0], [6, 0, -6, 0]], seed=9, names=days[4:])
+    model = dshift.select(source, "label", domain="site", target=target, out=tmp_path)
+    assert accuracy(model, target.assign(site=target.site.dt.strftime("%Y-%m-%d"))) > 0.98
+    assert accuracy(model.realign(target[:210]), target) > 0.98
+    assert model.check(target.assign(site=np.arange(400) // 15))["status"] == "drifted"

@@ -1,8 +1,7 @@
-"""From the choices to a saved model: the committees, a side for each of the target's domains, and pictures."""
+"""From the choices to a saved model: committees, a side for each of the target's domains, and the rows to ask about."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,20 +10,18 @@ from dshift.adapting.classifier import AdaptingClassifier, coordinates_of
 from dshift.adapting.fitting import adapt
 from dshift.adapting.pooling import Committee
 from dshift.adapting.reducer import Validation
-from dshift.arrays import Array, groups_of
+from dshift.arrays import Array
 from dshift.io import model_file, records
-from dshift.io.checked_columns import checked_columns
 from dshift.io.classes import Classes
 from dshift.io.location import Location
 from dshift.io.model_file import POOL, LearnedModel
-from dshift.io.schema import Schema
 from dshift.maps.scored import Candidate
-from dshift.monitoring.reference import PERMUTED_COLUMNS, Reference, Summary, reliance_of, strays_of
 from dshift.neighbors.audit import Audit
 from dshift.pipeline.learning.evaluating import Pools
 from dshift.pipeline.learning.fitting import final_maps
-from dshift.pipeline.learning.splitting import TargetPart, filled_sample
-from dshift.pipeline.learning.workspace import WHOLE_SOURCE, MapKey, StandIns, Workspace
+from dshift.pipeline.learning.referencing import reference_of
+from dshift.pipeline.learning.splitting import TargetPart
+from dshift.pipeline.learning.workspace import WHOLE_SOURCE, MapKey, Workspace
 from dshift.selection import description
 from dshift.selection.asking import pool_of
 from dshift.selection.target_error import TargetError
@@ -92,7 +89,7 @@ def save(space: Workspace, firsts: Sequence[int], classes: Classes, label: str, 
     read = set(model.geometry.inputs).union(*(own.inputs for own in model.committee.maps))
     schema = space.schema.only([feature.name for feature in space.schema.features if feature.name in read])
     model_file.save_model(
-        folder, LearnedModel(schema, classes, label, space.settings.domain, model, _reference(space, schema, model))
+        folder, LearnedModel(schema, classes, label, space.settings.domain, model, reference_of(space, schema, model))
     )
 
     blocks = space.samples().blocks
@@ -116,41 +113,3 @@ def save(space: Workspace, firsts: Sequence[int], classes: Classes, label: str, 
             coordinates_of(source), coordinates_of(shares[: description.SHOWN_ROWS]), shown.labels
         )
     }
-
-
-def _reference(space: Workspace, schema: Schema, model: AdaptingClassifier) -> Reference:
-    """With one domain, its classes in other shares and parts of its population show how far batches may stray."""
-    blocks, dealt = space.samples().blocks, space.dealt()
-    names, _, code_counts = checked_columns(schema)
-    places = np.array([space.schema.places[name][0] for name in names], int)
-    source, size = blocks["source"], max(500, min(10_000, 2**20 // max(len(names), 1)))
-    if dealt.split.kind == "rows":
-        own: StandIns = records.load(space.stand_ins_file(0))
-        groups = [own.block.numbers[each.rows][:, places] for each in own.each if each.kind in ("shares", "part")]
-    else:
-        large = [rows for rows in groups_of(dealt.domains) if len(rows) >= 30][:100]
-        groups = [source.numbers[np.ix_(rows[: size // 4], places)] for rows in large]
-    usual = Summary.of(source.numbers[:size, places], code_counts)
-    seen = blocks.get("target", blocks.get("labeled"))
-    target = Summary.of(seen.numbers[:size, places], code_counts) if seen and len(seen) >= 30 else None
-
-    def scores(numbers: Array) -> Array:
-        texts = {
-            name: np.resize(text[: len(numbers) // (min(len(places), PERMUTED_COLUMNS) + 1)], len(numbers))
-            for name, text in source.texts.items()
-        }
-        return model.committee.scores(partial(space.schema.take, numbers, texts))
-
-    strays, reliance = strays_of(groups, usual, code_counts), reliance_of(scores, source.numbers, places, source.labels)
-    return Reference(
-        names, code_counts, usual, target, strays, reliance, "stand-ins" if dealt.split.kind == "rows" else "domains"
-    )
-
-
-def describe_columns(space: Workspace) -> dict[str, Any]:
-    columns = tuple(f.name for f in space.full_schema.features if f.kind in ("number", "category"))
-    if not columns:
-        return {"before": None, "shifts": [], "leaks": {}}
-    own = space.full_schema.only(columns)
-    size = max(600, min(description.EXAMINED_ROWS, 2**21 // own.width))
-    return description.of_columns(filled_sample(space, columns, slice(size), size), own.places)

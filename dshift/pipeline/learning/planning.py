@@ -55,17 +55,17 @@ def plan_learning(request: Request, features: Features, rows: int, classes: int,
         request.wanted(),
     )
     variants = 2 if (wanted.domain or wanted.time) and request.others else 1
-    budget = budget_of(request.settings.budget, candidates, rows, schema.load, classes, variants)
+    budget = budget_of(request.settings.budget, candidates, rows, schema.batch_width, classes, variants)
     memory = _memory(budget, schema, classes)
     refuse_misfit("exact", limit, memory, 0)
     fits = len(candidates) * (variants * (FOLDS + 1) + FOLDS + 2)
     return budget, Plan(
         candidates=[candidate.name for candidate in candidates],
-        sample_cap=sample_rows(schema.load),
+        sample_cap=sample_rows(schema.batch_width),
         kept_rows=budget.part_rows,
         holds_source=False,
         rounds=list(dict.fromkeys([min(budget.fold_rows, budget.part_rows), budget.rows])),
-        tasks=(2 + len(request.tables)) * len(part_spans(rows, schema.load)) + fits + budget.parts + 20,
+        tasks=(2 + len(request.tables)) * len(part_spans(rows, schema.batch_width)) + fits + budget.parts + 20,
         memory_limit=limit,
         fixed_memory=memory,
         index_memory=0,
@@ -75,5 +75,5 @@ def plan_learning(request: Request, features: Features, rows: int, classes: int,
 
 def _memory(budget: Budget, schema: Schema, classes: int) -> int:
     """A part of the source, the copies that a learner makes of it, and the scores of the stand-ins."""
-    cells = budget.part_rows * (schema.load + 6)
+    cells = budget.part_rows * (schema.batch_width + 6)
     return 28 * cells + 8 * min(SAMPLE_CELLS, budget.part_rows * classes) + 16 * MIB

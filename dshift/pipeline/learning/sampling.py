@@ -52,7 +52,7 @@ def class_reach(space: Workspace, rows: int, class_sizes: Sequence[int]) -> Arra
 def _size(space: Workspace, role: str, rows: Rows) -> int:
     if role == "source":
         return space.budget.rows
-    width = max(space.schema.load, space.classes)
+    width = max(space.schema.batch_width, space.classes)
     if role == "target" and rows.domain:
         return max(2000, min(MANY_DOMAINS_ROWS, SAMPLE_CELLS // (2 * width)))
     return sample_rows(2 * width)

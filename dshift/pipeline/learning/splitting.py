@@ -1,4 +1,4 @@
-"""The split stage: folds, the stand-ins of each fold, the target's domains, and a search among columns."""
+"""The split stage: the folds, the stand-ins of each fold, and the target's domains."""
 
 from dataclasses import dataclass, replace
 
@@ -14,10 +14,9 @@ from dshift.errors import listing
 from dshift.io import records
 from dshift.maps import catalogue
 from dshift.maps.encoders import Encoder, fit_encoder
-from dshift.maps.recipe import Sample
+from dshift.pipeline.learning.looking import searched_rows
 from dshift.pipeline.learning.workspace import Dealt, Samples, StandIn, StandIns, Workspace
 from dshift.pipeline.rows import Block
-from dshift.selection import column_search
 from dshift.selection.domains import follows_the_time, names_the_domain, period_names, period_of, period_starts
 from dshift.selection.split import Split, first_rows, originals_of
 from dshift.stored import stored
@@ -26,7 +25,6 @@ WHOLE_ROWS, MADE_UP_ROWS = 4000, 300  # of a fold, and of one stand-in
 STAND_IN_CELLS = 2**20  # of a fold's whole stand-ins, in columns or in classes
 MOST_NAMED = 20  # held-out domains of a fold. The rest form one stand-in
 LEAST_DOMAIN_ROWS = 30
-LEAST_SEARCHED_ROWS, SEARCHED_ROWS = 1000, 4500
 
 
 @stored("target-part")
@@ -123,15 +121,10 @@ def _giveaways(space: Workspace, source: Block, domains: Array, pool: tuple[str,
     return found if len(found) < len(pool) else []
 
 
-def _searched(rows: int) -> Array:
-    """The rows that the search among columns sees. They are never scored, since the winner would flatter itself."""
-    return np.arange(2, min(rows, SEARCHED_ROWS), 3) if rows >= LEAST_SEARCHED_ROWS else np.arange(0)
-
-
 def _save_stand_ins(space: Workspace, source: Block, folds: Split, fold: int, domains: Array, names: Array) -> bool:
     assert source.weights is not None
     held, fitted = folds.scored(fold), folds.fitted(fold)
-    unsearched = np.setdiff1d(held, _searched(len(source)), assume_unique=True)
+    unsearched = np.setdiff1d(held, searched_rows(len(source)), assume_unique=True)
     held = unsearched if len(unsearched) else held
     if folds.kind != "rows":  # no map could know a class that only the held-out domains have
         held = held[np.isin(source.labels[held], source.labels[fitted])]
@@ -143,7 +136,7 @@ def _save_stand_ins(space: Workspace, source: Block, folds: Split, fold: int, do
     if rest := groups[len(named) :]:
         named, titles = [*named, np.sort(np.concatenate(rest))], [*titles, f"{len(rest):,} other domains"]
 
-    room = max(400, min(WHOLE_ROWS, STAND_IN_CELLS // max(space.schema.load, space.classes)))
+    room = max(400, min(WHOLE_ROWS, STAND_IN_CELLS // max(space.schema.batch_width, space.classes)))
     blocks, kinds = [], []
     for rows, title in zip(named, titles, strict=True):
         kept, weights = first_rows(rows, max(room // len(named), room // 10), source.labels, source.weights)
@@ -185,7 +178,7 @@ def _target_parts(space: Workspace, samples: Samples, geometry: Geometry) -> tup
     target = samples.blocks.get(role, nothing)
     domains = domains_in(target.domains, len(target)) if len(target) else []
     groups = [rows for _, rows in domains]
-    most = max(1000, min(SAMPLE_ROWS, 2**21 // max(space.schema.load, space.classes)))
+    most = max(1000, min(SAMPLE_ROWS, 2**21 // max(space.schema.batch_width, space.classes)))
     encoded = [geometry.encoded(space.rows_for(target.take(rows[:most]))) for rows in groups]
     routes = TargetDomains.of([key for key, _ in domains], encoded, len(geometry.source.mean))
     places = routes.places(geometry.encoded(space.rows_for(labeled)), labeled.domains if len(groups) > 1 else None)
@@ -201,30 +194,3 @@ def _target_parts(space: Workspace, samples: Samples, geometry: Geometry) -> tup
         for i, (key, rows) in enumerate(zip(routes.keys.tolist(), groups, strict=True))
     ]
     return parts, routes
-
-
-def filled_sample(space: Workspace, names: tuple[str, ...], rows: Array | slice, target_rows: int) -> Sample:
-    """Some of the sampled rows, as the maps that take no blanks or codes read them."""
-    blocks, layout = space.samples().blocks, space.full_schema.layout(names)
-    source = blocks["source"].take(rows)
-    target = blocks.get("target", blocks.get("labeled", source.take(slice(0)))).take(slice(target_rows))
-    own, other = (layout.fill(space.rows_for(block)(names)) for block in (source, target))
-    columns = layout.fill.mean, layout.deviation, layout.indicators
-    return Sample(own, source.labels, space.classes, other, own[:0], source.labels[:0], *columns)
-
-
-def search_columns(space: Workspace, pool: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """Subsets of the columns whose vote may beat the maps that read them all."""
-    source = space.samples().blocks["source"]
-    searched = _searched(len(source))
-    if len(pool) < 2 or not len(searched) or space.classes > catalogue.MOST_TREE_CLASSES:
-        return []
-    numbers = tuple(name for name in pool if space.schema.by_name[name].kind == "number")
-    found: list[tuple[str, ...]] = []
-    if len(numbers) > 1:
-        sample, places = filled_sample(space, numbers, searched, 250), space.full_schema.only(numbers).places
-        found = column_search.search_columns(sample, places, best=1, rows=np.arange(len(searched)))
-    codes = [
-        name for name in numbers if column_search.worth_looking_up(space.rows_for(source)([name])[:, 0], source.labels)
-    ]
-    return list(dict.fromkeys([*found, *((name,) for name in codes[:3])]))

@@ -13,7 +13,17 @@ from dshift.maps import catalogue
 from dshift.maps.scored import Candidate
 from dshift.maps.specs import subset
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.learning import embedding, evaluating, finishing, fitting, planning, result, sampling, splitting
+from dshift.pipeline.learning import (
+    embedding,
+    evaluating,
+    finishing,
+    fitting,
+    looking,
+    planning,
+    result,
+    sampling,
+    splitting,
+)
 from dshift.pipeline.learning.workspace import Workspace
 from dshift.pipeline.search.intake import Intake
 from dshift.pipeline.search.request import Request
@@ -31,8 +41,8 @@ def learn(executor: Executor, request: Request, intake: Intake, work: Location, 
 
     looks: dict[str, Callable[[], Any]] = {
         "split": partial(splitting.split, space, features.pool),
-        "subsets": partial(splitting.search_columns, space, features.pool if request.settings.automatic else ()),
-        "columns": partial(finishing.describe_columns, space),
+        "subsets": partial(looking.search_columns, space, features.pool if request.settings.automatic else ()),
+        "columns": partial(looking.describe_columns, space),
     }
     split, subsets, views = executor.map("Splitting", looks, work / "looks")
     candidates = planning.candidates_for(request, features, classes, without=split.giveaways)

@@ -65,15 +65,15 @@ def plan_of(
     recipes: Sequence[Recipe], schema: Schema, rows: int, tables: int, classes: int, settings: Settings, limit: int
 ) -> Plan:
     refuse_too_many_rows(rows)
-    first, later = min(rows, sample_rows(schema.load)), list[int]()
+    first, later = min(rows, sample_rows(schema.batch_width)), list[int]()
     if settings.rule == "auto" and rows > first:
         later = [rows] if settings.exhaustive else round_sizes(first, rows)
     racing = len(recipes) > 1 and not settings.exhaustive
-    kept = max([first, *(size for size in later if racing and size * (schema.load + 2) <= SAMPLE_CELLS)])
+    kept = max([first, *(size for size in later if racing and size * (schema.batch_width + 2) <= SAMPLE_CELLS)])
 
     widths = {inputs: sum(schema.by_name[name].width for name in inputs) for inputs in {r.inputs for r in recipes}}
     fitting = 8 * first * tables * max(widths[recipe.inputs] * (5 if recipe.shared_work else 2) for recipe in recipes)
-    streaming = streaming_memory(schema) * min(rows, batch_rows(schema.load)) // batch_rows(schema.load)
+    streaming = streaming_memory(schema) * min(rows, batch_rows(schema.batch_width)) // batch_rows(schema.batch_width)
     row_bytes = 8 * (schema.width + 3)
     fixed = row_bytes * (kept + (tables - 1) * first) + max(fitting, streaming)
     index = rows * bytes_per_row(max(recipe.dimensions(widths[recipe.inputs], classes) for recipe in recipes))
@@ -85,12 +85,12 @@ def plan_of(
     fixed += rows * row_bytes * holds_source
     room = index_memory(limit, fixed)
 
-    reading = (2 + tables) * len(part_spans(rows, schema.load))
+    reading = (2 + tables) * len(part_spans(rows, schema.batch_width))
     weighing = len(batched(recipes, first_round_batch(len(recipes))))
     scoring = len(recipes) * (len(later) if settings.rule == "auto" else 1)
     return Plan(
         candidates=[recipe.name for recipe in recipes],
-        sample_cap=sample_rows(schema.load),
+        sample_cap=sample_rows(schema.batch_width),
         kept_rows=kept,
         holds_source=holds_source,
         rounds=[first, *later],

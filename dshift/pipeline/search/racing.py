@@ -105,7 +105,7 @@ class Standings:
 
 
 def costs_of(study: Study, recipes: Sequence[Recipe], evidence: Sequence[Evidence], indexed: int, scored: int) -> Array:
-    widths = [study.schema.only(recipe.inputs).load for recipe in recipes]
+    widths = [study.schema.only(recipe.inputs).batch_width for recipe in recipes]
     costs = [race.cost(indexed, scored, width, found.dimensions) for width, found in zip(widths, evidence, strict=True)]
     return np.array(costs) + race.READ_COST * study.source.count * (indexed > study.kept_rows)
 

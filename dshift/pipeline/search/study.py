@@ -117,7 +117,7 @@ class Study:
 
     def _blocks(self, fitted: FeatureMap, low: int, high: int, part: Part | None) -> Iterator[tuple[Schema, Block]]:
         if part is None and (kept := self._kept(high)):
-            step = max(1, EMBEDDED_CELLS // max(self.schema.only(fitted.inputs).load, 4))
+            step = max(1, EMBEDDED_CELLS // max(self.schema.only(fitted.inputs).batch_width, 4))
             return ((self.schema, kept.take(slice(a, b))) for a, b in spans(high, step, low))
         schema = self.schema.only(fitted.inputs) if self.hashes() is None else self.schema
         return ((schema, block) for block in self.source.scan(schema, low, high, [part] if part else ()) if len(block))

@@ -1,0 +1,65 @@
+"""The columns that `predict` writes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dshift.errors import InputError, as_names, listing
+from dshift.io.model_file import LearnedModel, SavedModel
+from dshift.io.schema import Encoded
+from dshift.io.table import Table
+from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor
+
+OUTPUTS = ("prediction", "confidence", "supported")
+PROBABILITY = "probability_"
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the user wants written."""
+
+    keep: Sequence[str] = ()
+    probabilities: bool = False
+    unassigned: str | None = None  # the prediction of a row that is not supported
+
+    def checked(self, model: SavedModel | LearnedModel, table: Table) -> "Columns":
+        """With the table's own spelling of each kept column, and its key first."""
+        asked = (table.require(name, "given to --keep") for name in as_names(self.keep))
+        names = list(dict.fromkeys([*([table.key] if table.key else []), *asked]))
+        ours = {*OUTPUTS, *self._probability_names(model)}
+        if clash := [name for name in names if name in ours or name in table.embeddings]:
+            raise InputError(
+                f"--keep {listing(clash)} is an embedding, or has the name of an output column. Leave it out, or "
+                "rename it."
+            )
+        if self.unassigned is not None and self.unassigned in map(str, model.classes.values):
+            raise InputError(f"--unassigned {self.unassigned!r} is one of the classes. Choose other text.")
+        return Columns(names, self.probabilities, self.unassigned)
+
+    def _probability_names(self, model: SavedModel | LearnedModel) -> list[str]:
+        return [f"{PROBABILITY}{value}" for value in model.classes.values] if self.probabilities else []
+
+    def schema(self, model: SavedModel | LearnedModel, table: Table) -> pa.Schema:
+        prediction = pa.array(model.classes.values).type if self.unassigned is None else pa.string()
+        own = zip(OUTPUTS, (prediction, pa.float64(), pa.bool_()), strict=True)
+        probabilities = ((name, pa.float64()) for name in self._probability_names(model))
+        return pa.schema([*((name, table.types[name]) for name in self.keep), *own, *probabilities])
+
+    def labelled(
+        self, predictor: VotingPredictor | LearnedPredictor, table: Table, encoded: Encoded
+    ) -> Iterator[pa.Table]:
+        schema, classes, start = self.schema(predictor.model, table), predictor.model.classes, 0
+        for found in predictor.predictions(table, encoded):
+            kept = [encoded.batch.others[name].slice(start, len(found.codes)) for name in self.keep]
+            labels, start = classes.decode(found.codes), start + len(found.codes)
+            if self.unassigned is not None:
+                labels = pc.if_else(
+                    found.supported, pa.array(map(str, classes.values)).take(found.codes), self.unassigned
+                )
+            probabilities = np.ascontiguousarray(found.shares.T).round(6) if self.probabilities else ()
+            yield pa.table(
+                [*kept, labels, found.confidence.round(6), found.supported, *probabilities], schema.names
+            ).cast(schema)
