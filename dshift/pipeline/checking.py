@@ -132,7 +132,13 @@ def check(
             "candidates for more."
         )
     if status == "broken":
-        error |= {"high": 1.0, "note": "The batch is broken, so the true error may be far above this estimate."}
+        # A model is often surest of broken rows. Its usual error, and the rows that changed class, are a better guess.
+        sizes = np.array([own["source_rows"] for own in result["classes"]])
+        guess = min(1.0, result["target_error"]["estimate"] + float(np.abs(shares - sizes / sizes.sum()).sum()) / 2)
+        note = "The batch is broken, so this is only a guess."
+        error = asdict(
+            TargetError(max(error["estimate"], guess), result["target_error"]["low"], 1.0, "assumption", note)
+        )
     classes = [
         {"label": label, "share": float(share)} for label, share in zip(model.classes.values, shares, strict=True)
     ]

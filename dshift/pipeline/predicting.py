@@ -173,7 +173,7 @@ def _check_and_label(
 ) -> dict[str, Any]:
     table, schema = labelling.table, labelling.columns.schema(model, labelling.table)
     sample = checking.sample_batch(executor, model, table, work / "sample")
-    own = {"target_error": asked.result["target_error"]}
+    own = {key: asked.result[key] for key in ("target_error", "classes")}
     tasks: dict[str, Any] = {
         "check": partial(labelling.check, own, sample, work / "realigned" if asked.realign else None)
     }

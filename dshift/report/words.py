@@ -30,6 +30,8 @@ def headline(result: dict[str, Any]) -> str:
 
 
 def expectation(error: dict[str, Any]) -> str:
+    if error["high"] == 1:
+        return "Nothing can say how many of them are right."
     basis = {"labels": "going by the target's labels", "domains": "going by the source's other domains"}
     return (
         f"Expect about {1 - error['estimate']:.0%} of them to be right, and between {1 - error['high']:.0%} and "

@@ -119,3 +119,11 @@ def test_a_side_outlasts_another_spelling_of_its_date_and_a_night_with_few_rows(
     assert accuracy(model, target.assign(site=target.site.dt.strftime("%Y-%m-%d"))) > 0.98
     assert accuracy(model.realign(target[:210]), target) > 0.98
     assert model.check(target.assign(site=np.arange(400) // 15))["status"] == "drifted"
+
+
+def test_domains_so_far_apart_that_only_aligned_maps_learn():
+    rng = np.random.default_rng(0)
+    site, y = np.repeat(np.arange(5), 300), rng.integers(2, size=1500)
+    X = (rng.normal(size=1500) + 5 * y + np.array([0, 40, -25, 90, 60])[site])[:, None]
+    model = dshift.ShiftClassifier().fit(X[:1200], y[:1200], X_target=X[1200:], domains=site[:1200])
+    assert model.score(X[1200:], y[1200:]) > 0.97 and model.result_["verdict"] == "decided-by-unlabeled"

@@ -81,7 +81,7 @@ def test_five_thousand_candidates_stay_usable(visit, tmp_path):
 def assert_opens_with_the_decision(page):
     header = page.locator("header")
     assert header.bounding_box()["height"] < 700 and not re.search("[Ͱ-Ͽ]", header.inner_text())
-    assert "predictions" in page.inner_text("h1") and "Expect about" in page.inner_text("#expect")
+    assert "predictions" in page.inner_text("h1") and "right" in page.inner_text("#expect")
     assert "Next:" in header.inner_text()
 
 

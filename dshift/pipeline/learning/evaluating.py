@@ -129,8 +129,13 @@ def pool(
     mass = np.bincount(source.labels, source.weights / source.weights.mean(), space.classes) + 0.1
     log_prior = np.log(mass / mass.sum())
     evidence = np.array([evidence_of(held.embedded(space, i), log_prior) for i in range(len(applicants))])
+    # Where the source's domains are so far apart that only aligned maps learn much, those speak for the candidates.
+    gains = np.average(evidence[:, np.arange(len(held.labels)), :, held.labels], axis=0, weights=held.weights).max(
+        axis=0
+    )
+    judged = ALIGNED if two_variants and gains[ALIGNED] > max(2 * gains[ALONE], 0.1) else ALONE
     seats = seat(
-        evidence[:, :, ALONE], held.labels, held.weights, log_prior, applicants, space.settings.committee, table_rows
+        evidence[:, :, judged], held.labels, held.weights, log_prior, applicants, space.settings.committee, table_rows
     )
 
     weights, shares = list[Array](), []
@@ -150,13 +155,13 @@ def pool(
         seats, weights = [seats[place] for place in kept], [own[kept] for own in weights]
     records.save(space.pools_file, Pools(seats, log_prior, weights, shares, held))
 
-    logs = np.log(shares[ALONE] + 1e-30, dtype=np.float64)
+    logs = np.log(shares[judged] + 1e-30, dtype=np.float64)
     voted = np.concatenate(
-        [with_vote(logs[held.folds == fold], held.voters(space, shares[ALONE], fold)) for fold in folds]
+        [with_vote(logs[held.folds == fold], held.voters(space, shares[judged], fold)) for fold in folds]
     )
     gains = logs[np.arange(len(logs)), held.labels] - log_prior[held.labels]
     informative = np.average(gains, weights=held.weights) > 1.5 * standard_error(gains, held.weights)
-    return Pooling(seats, weights[ALONE], quality_of(voted, held.labels, held.weights), bool(informative))
+    return Pooling(seats, weights[judged], quality_of(voted, held.labels, held.weights), bool(informative))
 
 
 def _weights_under_drift(
