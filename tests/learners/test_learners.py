@@ -83,7 +83,11 @@ def test_learning_from_further_parts_gives_a_better_model_of_the_same_size():
         blended = boosting.blend_trees(
             blended, boosting.refit_leaves(start, examples(3000, 2, number)), 1 / (number + 1)
         )
-    assert blended.leaves.shape == start.leaves.shape and new.loss(blended(new.inputs)) < new.loss(start(new.inputs))
+
+    def calibrated_loss(trees):  # the committee's weight does this
+        return min(new.loss(scale * trees(new.inputs)) for scale in np.linspace(0.5, 2, 16))
+
+    assert blended.leaves.shape == start.leaves.shape and calibrated_loss(blended) < calibrated_loss(start)
 
 
 @pytest.mark.parametrize("k", [1, 20, 300])

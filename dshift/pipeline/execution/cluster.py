@@ -1,6 +1,7 @@
 """Joining a Dask cluster, checking its workers, and running tasks on it."""
 
 import contextlib
+import functools
 import importlib.metadata
 import itertools
 import logging
@@ -12,6 +13,7 @@ from typing import Any
 from dask.sizeof import sizeof
 from distributed import Client, KilledWorker
 from distributed.comm import CommClosedError
+from threadpoolctl import ThreadpoolController
 
 from dshift.errors import ClusterError, InputError
 from dshift.io.location import Location, without_secrets
@@ -26,11 +28,19 @@ CONNECT_SECONDS = 10
 WORKER_SECONDS, QUEUE_SECONDS = 120, 1800
 
 
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
 class Sized:
     """A task's answer that tells Dask its true size: it would take any dataclass for about 50 bytes."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
-        self.answer = call()
+        with _thread_pools().limit(
+            limits=1
+        ):  # BLAS rounds otherwise on more threads, and a joined worker may have them
+            self.answer = call()
 
     def __sizeof__(self) -> int:
         return _size(self.answer)
