@@ -47,7 +47,7 @@ def adapt(
     sample = model.seen(rows_for, blank)
     signature = signature_of(sample, encoded, model.geometry, model.prior)
     say = validation.say(signature)
-    merits = validation.merits(signature, total_rows)
+    merits = validation.merits(signature, total_rows, len(encoded) < 50 + 15 * len(model.prior))
     if len(encoded) < LEAST_ROWS:
         merits[np.arange(len(WAYS)) != LEAVE_ALONE] = -np.inf
 

@@ -14,6 +14,7 @@ RESOLUTION = np.array([0.17, 0.25, 0.13, 0.1, 0.35, 0.3])  # signatures this far
 REAL_DOMAINS_SAY = 300.0  # together, where each made-up stand-in has a say of one
 HARM = 1.5  # a loss counts for this much more than a gain
 STEP_PRICE = 0.002  # what each step must gain, so that leaving the target alone wins ties
+SKEWED = 0.35
 SHARES_PRICE = 0.015  # EM trusts the probabilities, which a real shift upsets more than any stand-in shows
 TIME_PRICE, LARGE_ROWS = 0.005, 100_000  # more, on a large target, for a step that doubles the time for each row
 CLOSE_ON_DOMAINS, CLOSE_ON_MADE_UP = 0.01, 0.02
@@ -60,16 +61,23 @@ class Validation:
         gains = losses[:, [LEAVE_ALONE]] - losses
         return say @ np.where(gains < 0, HARM * gains, gains)
 
-    def merits(self, signature: Array, target_rows: int) -> Array:
+    def merits(self, signature: Array, target_rows: int, small_sample: bool = False) -> Array:
         """The gains less their prices; -inf for a way that was not tried.
 
         A target whose predicted shares are further from the source's than any real domain's may hold only a few of
-        the classes. A way must then also do no harm on the stand-ins that do.
+        the classes. So may a skewed one whose sample is too small for its signature to tell. A way must then also do
+        no harm on the stand-ins that hold few.
         """
         say, few_classes = self.say(signature), self.column("kind") == FEW_CLASSES
         gains, usual_skew = self.gains(say), self.column("signature")[self.whole, 0].max()
-        if self.has_domains and few_classes.any() and signature[0] > usual_skew + RESOLUTION[0] / 2:
-            gains = np.minimum(gains, self.gains((say + say * few_classes / (say @ few_classes)) / 2))
+        suspect = (
+            signature[0] > usual_skew + RESOLUTION[0] / 2
+            if self.has_domains
+            else small_sample and signature[0] > SKEWED
+        )
+        if suspect and few_classes.any():
+            among_few = say * few_classes / (say @ few_classes)
+            gains = np.minimum(gains, self.gains((say + among_few) / 2 if self.has_domains else among_few))
         slowing = TIME_PRICE * min(1.0, target_rows / LARGE_ROWS)
         prices = np.array(
             [
