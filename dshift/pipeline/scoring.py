@@ -1,5 +1,6 @@
 """`score`: late labels joined to earlier predictions by a key."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,9 +61,10 @@ def score(
     classes, (guesses, true, with_probability) = _classes(
         [predicted[own[0]].take(rows), truth, pa.array(named, pa.string())]
     )
-    if not set(true.tolist()) & set(guesses.tolist()) | set(true.tolist()) & set(with_probability.tolist()):
+    if strange := sorted(set(true.tolist()) - set(guesses.tolist()) - set(with_probability.tolist())):
         counts["warnings"].append(
-            f"No label of {labels.name} is a class that was predicted. Check that they are spelled alike."
+            f"The labels {listing(classes[code] for code in strange)} were never predicted, and count as mistakes. "
+            "Check that they are spelled as in the source."
         )
 
     def numbers(name: str) -> Array:
@@ -157,9 +159,10 @@ def _classes(columns: Sequence[pa.Array]) -> tuple[list[Any], list[Array]]:
     for column in columns:
         cells, codes, earlier = column.dictionary_encode(), [], dict(loose)
         for value in cells.dictionary.to_pylist():
-            code = exact.get(str(value), earlier.get(identity_of(value)))
+            spelling = identity_of(unicodedata.normalize("NFKC", str(value)))
+            code = exact.get(str(value), earlier.get(spelling))
             if code is None:
-                code = exact[str(value)] = loose[identity_of(value)] = len(values)
+                code = exact[str(value)] = loose[spelling] = len(values)
                 values.append(value)
             codes.append(code)
         coded.append(np.array(codes, int)[cells.indices.to_numpy()])

@@ -75,3 +75,10 @@ def test_reruns_and_jobs_at_once_leave_one_record_for_each_batch(model, tmp_path
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 2}))
     with pytest.raises(ValueError, match="Upgrade dshift"):
         model.check(night(5), history=tmp_path)
+
+
+def test_labels_match_in_any_unicode_form_and_a_misspelt_one_is_warned_of():
+    predictions = pd.DataFrame({"id": range(3), "prediction": ["caf\u00e9"] * 3, "confidence": 0.9})
+    labels = pd.DataFrame({"id": range(3), "y": ["cafe\u0301", "caf\u00e9", "caf\u00e9."]})
+    found = dshift.score(predictions, labels, key="id")
+    assert found["accuracy"] == 2 / 3 and "'caf\u00e9.' were never predicted" in found["warnings"][0]
