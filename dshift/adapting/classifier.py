@@ -1,7 +1,7 @@
 """The model that `--rule auto` makes: a committee fitted to the source, and a side for each domain of the target."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
@@ -69,7 +69,7 @@ class AdaptingClassifier:
     geometry: Geometry
     validation: Validation
     domains: TargetDomains
-    sides: tuple[Side, ...] = field(default=())
+    sides: tuple[Side, ...] = ()
 
     @cached_property
     def prior(self) -> Array:

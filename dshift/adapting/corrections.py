@@ -83,8 +83,8 @@ def _as_shares(scores: Array) -> Array:
     return normalised(np.maximum(scores, 1e-3))
 
 
-def _favouring_least(briers: Array, sharpness: float = 1.0) -> Array:
-    weights = np.exp(sharpness * (briers.min() - briers))
+def _favouring_least(briers: Array) -> Array:
+    weights = np.exp(briers.min() - briers)
     return weights / weights.sum()
 
 

@@ -75,6 +75,8 @@ class Schema:
     compact: bool = False  # blanks stay blank, and a category is one column: 0 if blank, 1 if unseen, and 2 upwards
 
     def compacted(self) -> "Schema":
+        if self.compact:
+            return self
         features = (
             Feature(f.name, "code", (0.0,), 1.0, f.categories + f.rare) if f.kind == "category" else f
             for f in self.features

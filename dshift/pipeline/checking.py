@@ -35,7 +35,7 @@ def sample_batch(
 ) -> Block:
     """Random rows of a seekable table in a random order, compact, and the same however the work is spread."""
     column = domain_column(table, model.domain) if isinstance(model, LearnedModel) else None
-    schema = model.schema if model.schema.compact else model.schema.compacted()
+    schema = model.schema.compacted()
     size = max(
         1000,
         min(MOST_ROWS_OF_DOMAINS if column else MOST_ROWS, MOST_CELLS // max(schema.batch_width, len(model.classes))),
@@ -151,7 +151,7 @@ def _is_adapted(model: SavedModel | LearnedModel) -> bool:
 
 
 def _findings(model: SavedModel | LearnedModel, sample: Block) -> list[Finding]:
-    schema = model.schema if model.schema.compact else model.schema.compacted()
+    schema = model.schema.compacted()
     names, places, code_counts = checked_columns(schema)
     reference = from_moments(model.schema) if isinstance(model, SavedModel) else model.reference
     found = Summary.of(sample.numbers[:, places], code_counts)
