@@ -1,7 +1,9 @@
 """The default path on made-up tables that strain memory, on workers of 1 GiB; and the replay of its tasks."""
 
 import argparse
+import itertools
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -111,13 +113,16 @@ def embeddings(folder, rng, count=500_000):
     np.savez(folder / "table.npz", **arrays)
     seconds_of(command("ingest", folder / "table.npz", folder / "table.zarr", "--label", "label"))
     specs = [word for name in ("poor", "good", "fair") for word in ("--candidates", f"embedding:{name}")]
-    for engine in ("auto", "exact"):
-        given = ("--source", folder / "table.zarr", "--label", "label", "--engine", engine, "--out", folder / engine)
+    for more, engine in itertools.product(((), ("--exhaustive",)), ("auto", "exact")):
+        run = folder / f"{engine}{len(more)}"
+        given = ("--source", folder / "table.zarr", "--label", "label", "--engine", engine, "--out", run, *more)
+        before = os.times()
         seconds = seconds_of(command("select", *given, *specs))
-        first = json.loads((folder / engine / "result.json").read_text())["candidates"][0]
+        cpu = sum(os.times()[2:4]) - sum(before[2:4])
+        first = json.loads((run / "result.json").read_text())["candidates"][0]
         print(
-            f"--engine {engine}: {seconds:.0f} s, {first['name']}, scored on {first['rows']:,} rows by "
-            f"{first['engine']}",
+            f"--engine {engine} {' '.join(more)}: {seconds:.0f} s, {cpu:.0f} s of CPU, {first['name']}, scored on "
+            f"{first['rows']:,} rows by {first['engine']}",
             flush=True,
         )
 

@@ -23,6 +23,7 @@ from dshift.io.run_folder import RunFolder
 from dshift.io.schema import Encoded
 from dshift.io.table import Table
 from dshift.pipeline import asking, checking, predicting
+from dshift.pipeline.batch_sample import sample_batch
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import executor_for
 from dshift.pipeline.output_columns import Columns
@@ -183,7 +184,7 @@ class Model:
             options = ClusterOptions(in_process=True)
         with tempfile.TemporaryDirectory() as scratch, executor_for(options, 0) as executor:
             table = table.stage(Location.of(scratch))
-            return table, checking.sample_batch(executor, self._saved, table)
+            return table, sample_batch(executor, self._saved, table)
 
     def ask(
         self,

@@ -1,7 +1,6 @@
 """Fitting boosted trees: each round grows one tree on a window of the rows."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from dshift.arrays import Array
 from dshift.kernels import at, kernel
 from dshift.learners.examples import Examples
 from dshift.learners.growing import PENALTY, grow
-from dshift.learners.trees import Trees, add_trees, binned, class_scores, find_leaves
+from dshift.learners.trees import BLOCK_ROWS, Trees, add_trees, binned, class_scores, find_leaves
 
 RATE, MANY_CLASS_RATE = 0.1, 0.15
 LARGEST_STEP = 4.0  # Newton's step is far too long for a rare class
@@ -47,20 +46,22 @@ def fit_trees(examples: Examples, rounds: int, seed: int) -> Trees:
     leaves = np.zeros((rounds, nodes + 1, len(base)), np.float32)
     outputs, watched_outputs = np.tile(base, (len(learned), 1)), np.tile(base, (len(watched), 1))
     best_loss, kept = math.inf, rounds
-    for tree, window in enumerate(_windows(len(learned), window_for(len(learned), examples.classes), rounds, rng)):
+    size = window_for(len(learned), examples.classes)
+    by_column = np.hstack([bins.T, bins[:size].T]).copy(order="C")  # a window may wrap around the end
+    for tree, first in enumerate(rng.integers(len(learned), size=rounds)):
+        window = _window(first, size, len(learned))
         slopes, curvatures = _slopes(outputs[window], learned.labels[window], learned.weights[window])
         tried = (
             rng.integers(len(bin_counts), size=(nodes, 1))
             + rng.permutation(len(bin_counts))[None, : columns_for(len(bin_counts))]
         )
         tried %= len(bin_counts)
-        grow(
-            np.ascontiguousarray(bins[window].T), slopes, bin_counts, len(edges), tried, columns[tree], goes_right[tree]
-        )
-        leaves[tree] = _leaf_values(bins[window], columns[tree], goes_right[tree], slopes, curvatures)
-        last = columns[tree : tree + 1], goes_right[tree : tree + 1], leaves[tree : tree + 1]
-        add_trees(bins, *last, outputs)
+        grow(by_column, first, slopes, bin_counts, len(edges), tried, columns[tree], goes_right[tree])
+        found = _leaves_of(bins, columns[tree], goes_right[tree])
+        leaves[tree] = _leaf_values(found[window], nodes + 1, slopes, curvatures)
+        _add_leaves(found, leaves[tree], outputs)
         if len(watched):
+            last = columns[tree : tree + 1], goes_right[tree : tree + 1], leaves[tree : tree + 1]
             add_trees(watched_bins, *last, watched_outputs)
             if (loss := watched.loss(class_scores(watched_outputs))) < best_loss:
                 best_loss, kept = loss, tree + 1
@@ -75,8 +76,9 @@ def refit_leaves(trees: Trees, examples: Examples) -> Trees:
     outputs = np.tile(trees.base, (len(examples), 1))
     for tree, (columns, goes_right) in enumerate(zip(trees.columns, trees.goes_right, strict=True)):
         slopes, curvatures = _slopes(outputs, examples.labels, examples.weights)
-        leaves[tree] = _leaf_values(bins, columns, goes_right, slopes, curvatures)
-        add_trees(bins, columns[None], goes_right[None], leaves[tree : tree + 1], outputs)
+        found = _leaves_of(bins, columns, goes_right)
+        leaves[tree] = _leaf_values(found, len(columns) + 1, slopes, curvatures)
+        _add_leaves(found, leaves[tree], outputs)
     return replace(trees, leaves=leaves)
 
 
@@ -102,10 +104,9 @@ def _edges(numbers: Array, count: int) -> Array:
     return edges
 
 
-def _windows(rows: int, size: int, rounds: int, rng: np.random.Generator) -> Iterator[Array | slice]:
+def _window(first: int, size: int, rows: int) -> Array | slice:
     """The rows are in a random order, so a run of them is a sample. It may wrap around the end."""
-    for start in rng.integers(rows, size=rounds):
-        yield slice(start, start + size) if start + size <= rows else np.arange(start, start + size) % rows
+    return slice(first, first + size) if first + size <= rows else np.r_[first:rows, : first + size - rows]
 
 
 def _slopes(outputs: Array, labels: Array, weights: Array) -> tuple[Array, Array]:
@@ -133,10 +134,23 @@ def _fill_slopes(shares: Array, labels: Array, weights: Array, slopes: Array) ->
         slopes[row, -2], slopes[row, -1] = total, 1
 
 
-def _leaf_values(bins: Array, columns: Array, goes_right: Array, slopes: Array, curvatures: Array) -> Array:
+@kernel
+def _leaves_of(bins: Array, columns: Array, goes_right: Array) -> Array:
     found = np.empty(len(bins), np.uint32)
-    find_leaves(bins, columns, goes_right, found)
-    slope, curvature = (_sums_by_leaf(found, part, len(columns) + 1) for part in (slopes, curvatures))
+    for start in range(0, len(bins), BLOCK_ROWS):
+        find_leaves(bins[start : start + BLOCK_ROWS], columns, goes_right, found[start : start + BLOCK_ROWS])
+    return found
+
+
+@kernel
+def _add_leaves(found: Array, values: Array, outputs: Array) -> None:
+    for row in range(len(found)):
+        for output in range(values.shape[1]):
+            outputs[at(row), at(output)] += values[found[at(row)], at(output)]
+
+
+def _leaf_values(found: Array, leaves: int, slopes: Array, curvatures: Array) -> Array:
+    slope, curvature = (_sums_by_leaf(found, part, leaves) for part in (slopes, curvatures))
     step = slope[:, :-2] / (curvature + PENALTY)
     return (RATE if step.shape[1] == 1 else MANY_CLASS_RATE) * np.clip(step, -LARGEST_STEP, LARGEST_STEP)
 

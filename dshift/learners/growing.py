@@ -8,56 +8,77 @@ from dshift.kernels import Scalar, at, fast_kernel, kernel
 PENALTY = 1.0  # on a leaf's value, in units of curvature
 CATEGORY_PENALTY = 10.0  # draws a category of few rows towards the rest
 LEAST_ROWS = 10  # of a leaf
+BLOCK_ROWS = 1024  # whose slopes stay in cache while each column is counted
 
 
 @kernel
 def grow(
-    bins: Array, slopes: Array, bin_counts: Array, numeric: int, tried: Array, columns: Array, goes_right: Array
+    bins: Array,
+    first: int,
+    slopes: Array,
+    bin_counts: Array,
+    numeric: int,
+    tried: Array,
+    columns: Array,
+    goes_right: Array,
 ) -> None:
     """Fill in `columns` and `goes_right`, which start as zeros. A node that is not split sends every row left.
 
-    `bins` is (columns, rows), and its first `numeric` columns are ordered. `slopes` holds each row's gradients, then
-    its curvature, then a one. `tried` is (nodes, some): the columns that each node may split on.
+    `bins` is (columns, rows), and its first `numeric` columns are ordered. `slopes` is of the rows from `first` on:
+    each one's gradients, then its curvature, then a one. `tried` is (nodes, some): the columns that each node may
+    split on.
     """
     rows = np.arange(len(slopes)).astype(np.uint32)
     bounds = np.zeros((2 * len(columns) + 1, 2), np.int64)
     bounds[0, 1] = len(rows)
-    spare = np.empty_like(rows)
-    histogram = np.empty((bin_counts.max(), slopes.shape[1]), np.float32)
-    right, best_right = np.empty(len(histogram), np.bool_), np.empty(len(histogram), np.bool_)
+    spare, gathered = np.empty_like(rows), np.empty((BLOCK_ROWS, slopes.shape[1]), np.float32)
+    histograms = np.empty((tried.shape[1], bin_counts.max(), slopes.shape[1]), np.float32)
+    right, best_right = np.empty(bin_counts.max(), np.bool_), np.empty(bin_counts.max(), np.bool_)
     for node in range(len(columns)):
         start, stop = bounds[node, 0], bounds[node, 1]
         own, best_gain, middle = rows[start:stop], 0.0, stop
         if len(own) >= 2 * LEAST_ROWS:
-            for column in tried[node]:
-                size = bin_counts[column]
-                _count(bins[column], slopes, own, histogram[:size])
-                gain = _best_split(histogram[:size], column < numeric, right)
+            for low in range(0, len(own), BLOCK_ROWS):
+                block = own[low : low + BLOCK_ROWS]
+                _gather(slopes, block, gathered)
+                for i, column in enumerate(tried[node]):
+                    if not low:
+                        histograms[i, : bin_counts[column]] = 0
+                    _count(bins[column, first:], gathered, block, histograms[i])
+            for i, column in enumerate(tried[node]):
+                gain = _best_split(histograms[i, : bin_counts[column]], column < numeric, right)
                 if gain > best_gain:
                     best_gain, columns[node] = gain, column
                     right, best_right = best_right, right
         if best_gain > 0:
             for place in range(bin_counts[columns[node]]):
                 goes_right[node, place >> 6] |= at(best_right[place]) << at(place & 63)
-            middle = start + _partition(own, bins[columns[node]], best_right, spare)
+            middle = start + _partition(own, bins[columns[node], first:], best_right, spare)
         bounds[2 * node + 1, 0], bounds[2 * node + 1, 1] = start, middle
         bounds[2 * node + 2, 0], bounds[2 * node + 2, 1] = middle, stop
 
 
+@kernel
+def _gather(slopes: Array, rows: Array, gathered: Array) -> None:
+    for i in range(len(rows)):
+        for channel in range(slopes.shape[1]):
+            gathered[at(i), at(channel)] = slopes[rows[at(i)], at(channel)]
+
+
 @fast_kernel
 def _count(column: Array, slopes: Array, rows: Array, histogram: Array) -> None:
-    histogram[:] = 0
+    """Add these rows to the histogram. `slopes` are theirs, in their order."""
     if slopes.shape[1] == 3:  # two classes: a loop so short would cost more than its body
-        for row in rows:
-            place = column[row]
-            histogram[place, 0] += slopes[row, 0]
-            histogram[place, 1] += slopes[row, 1]
+        for i in range(len(rows)):
+            place = column[rows[at(i)]]
+            histogram[place, 0] += slopes[at(i), 0]
+            histogram[place, 1] += slopes[at(i), 1]
             histogram[place, 2] += 1
         return
-    for row in rows:
-        place = column[row]
+    for i in range(len(rows)):
+        place = column[rows[at(i)]]
         for channel in range(slopes.shape[1]):
-            histogram[place, at(channel)] += slopes[row, at(channel)]
+            histogram[place, at(channel)] += slopes[at(i), at(channel)]
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""`check` and `realign`: one pass samples a batch, and the rest is done on that sample."""
+"""`check` and `realign`, which are done on a sample of the batch."""
 
 from collections import Counter
 from dataclasses import asdict, replace
@@ -7,55 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from dshift.adapting.fitting import SAMPLE_ROWS
 from dshift.adapting.steps import LEAVE_ALONE
 from dshift.adapting.tonight import error_tonight, realigned
-from dshift.arrays import Array, uniform
+from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.io.checked_columns import checked_columns, from_moments
-from dshift.io.location import Location
 from dshift.io.model_file import LearnedModel, SavedModel
-from dshift.io.schema import Encoded, Schema
-from dshift.io.side_columns import domain_column, domains_of
+from dshift.io.schema import Encoded
 from dshift.io.table import Batch, Table
 from dshift.monitoring.faults import Finding, findings_of
 from dshift.monitoring.reference import Summary
-from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor
-from dshift.pipeline.rows import Block, part_spans
+from dshift.pipeline.rows import Block
 from dshift.selection.target_error import TargetError
 
 LEAST_ROWS = 30
-MOST_ROWS, MOST_ROWS_OF_DOMAINS, MOST_CELLS = 2 * SAMPLE_ROWS, 100_000, 2**22
 MOST_COLUMNS_LISTED = 25
-
-
-def sample_batch(
-    executor: Executor, model: SavedModel | LearnedModel, table: Table, keep: Location | None = None
-) -> Block:
-    """Random rows of a seekable table in a random order, compact, and the same however the work is spread."""
-    column = domain_column(table, model.domain) if isinstance(model, LearnedModel) else None
-    schema = model.schema.compacted()
-    size = max(
-        1000,
-        min(MOST_ROWS_OF_DOMAINS if column else MOST_ROWS, MOST_CELLS // max(schema.batch_width, len(model.classes))),
-    )
-    tasks = {
-        str(span[0]): partial(_sample_span, schema, table, column, size / table.rows, span)
-        for span in part_spans(table.rows, schema.batch_width)
-    }
-    return Block.in_order(executor.map("Sampling the batch", tasks, keep))
-
-
-def _sample_span(schema: Schema, table: Table, column: str | None, share: float, span: tuple[int, int]) -> Block:
-    blocks = []
-    for encoded in schema.read(table, span, [column] if column else []):
-        positions = encoded.batch.start + np.arange(len(encoded.batch))
-        draws = uniform(positions, 0, 9)
-        keys = domains_of(table, encoded.batch, column)[0] if column else None
-        block = Block(draws, positions, encoded.numbers, encoded.texts, np.zeros(len(draws), np.int32), None, keys)
-        blocks.append(block.take(np.flatnonzero(draws < share)))
-    return Block.joined(blocks)
 
 
 def without_sample(model: SavedModel | LearnedModel, result: dict[str, Any], table: Table) -> dict[str, Any] | None:

@@ -20,6 +20,7 @@ from dshift.io.model_file import LearnedModel, SavedModel
 from dshift.io.run_folder import RunFolder
 from dshift.io.table import Table
 from dshift.pipeline import checking
+from dshift.pipeline.batch_sample import Sampler, sample_batch
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
@@ -32,7 +33,7 @@ from dshift.pipeline.rows import Block
 from dshift.pipeline.settings import fingerprint_of, versions
 
 RECEIPT_FORMAT = 1
-PART_CELLS = 2**22  # of the output
+PART_ROWS, PART_CELLS = 2**16, 2**22  # of the output
 
 
 @dataclass(frozen=True)
@@ -50,17 +51,21 @@ class _Labelling:
 
         return held("bulk", (self.token, self.model), load)
 
-    def part(self, span: tuple[int, int], out: Location) -> tuple[int, dict[str, int], dict[str, int]]:
-        """Write one part. Returns its unsupported rows, and its blank and unseen cells."""
+    def part(self, span: tuple[int, int], out: Location) -> tuple[Block, int, dict[str, int], dict[str, int]]:
+        """Write one part. Returns its share of the batch's sample, its unsupported rows, and its blank and unseen
+        cells."""
         predictor, tables, blank, unseen = self.predictor(), list[pa.Table](), Counter[str](), Counter[str]()
-        others = [*self.columns.keep, *predictor.other_columns(self.table)]
-        for encoded in predictor.model.schema.read(self.table, span, others):
+        schema, sampler, picked = predictor.model.schema, Sampler.of(predictor.model, self.table), []
+        others = [*self.columns.keep, *predictor.other_columns(self.table), *sampler.domains]
+        for encoded in schema.read(self.table, span, others):
             tables += self.columns.labelled(predictor, self.table, encoded)
+            picked += [sampler.pick(encoded)] if schema.compact else []
             blank.update(encoded.imputed)
             unseen.update(encoded.unseen)
         whole = pa.concat_tables(tables)
         outputs.write_part(out, whole)
-        return len(whole) - pc.sum(whole["supported"]).as_py(), dict(blank), dict(unseen)
+        sample = Block.joined(picked) if schema.compact else sampler.read(span)
+        return sample, len(whole) - pc.sum(whole["supported"]).as_py(), dict(blank), dict(unseen)
 
     def check(self, result: dict[str, Any], sample: Block, realigned: Location | None) -> dict[str, Any]:
         """With `realigned`, the model is first fitted to the batch, and saved there."""
@@ -172,18 +177,18 @@ def _check_and_label(
     work: Location,
 ) -> dict[str, Any]:
     table, schema = labelling.table, labelling.columns.schema(model, labelling.table)
-    sample = checking.sample_batch(executor, model, table, work / "sample")
-    own = {key: asked.result[key] for key in ("target_error", "classes")}
-    tasks: dict[str, Any] = {
-        "check": partial(labelling.check, own, sample, work / "realigned" if asked.realign else None)
-    }
+    checker = partial(labelling.check, {key: asked.result[key] for key in ("target_error", "classes")})
     if asked.realign:
-        executor.map("Realigning", tasks, work / "counts")
+        sample = sample_batch(executor, model, table, work / "sample")
+        check = executor.one("Realigning", partial(checker, sample, work / "realigned"), work / "checked")
         labelling = replace(labelling, model=work / "realigned")
-    size = min(2**17, max(2**12, 1 << (table.rows // 16).bit_length()), 1 << (PART_CELLS // len(schema)).bit_length())
+    size = min(PART_ROWS, 1 << max(12, (table.rows // 16).bit_length()), 1 << (PART_CELLS // len(schema)).bit_length())
     files = {span: work / "parts" / f"{span[0]}.npz" for span in spans(table.rows, size)}
-    tasks |= {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
-    check, *counted = executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts")
+    tasks = {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
+    parts = executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts")
+    samples, counted = [part[0] for part in parts], [part[1:] for part in parts]
+    if not asked.realign:
+        check = executor.one("Checking the batch", partial(checker, Block.in_order(samples), None), work / "checked")
     logging.getLogger("dshift").info(
         "The batch is %s, with an estimated error of %.1f%%",
         check["status"],

@@ -77,7 +77,7 @@ def _deal(space: Workspace, role: str, rows: Rows, part: Part, reach: Array) -> 
             block = replace(block, weights=weights)
             wanted = (block.ranks < np.maximum(reach[block.labels], size)) & (weights > NO_WEIGHT)
             block = block if wanted.all() else block.take(wanted)
-        blocks.append(block)
+        blocks.append(_narrowed(block))
     block = Block.joined(blocks)
     blocks.clear()
 
@@ -93,13 +93,25 @@ def _deal(space: Workspace, role: str, rows: Rows, part: Part, reach: Array) -> 
     return dict(blank), dict(unseen)
 
 
+def _narrowed(block: Block) -> Block:
+    """In single precision, if that loses nothing: the pieces of a large source are most of a run's scratch files."""
+    with np.errstate(over="ignore"):
+        numbers = block.numbers.astype(np.float32)
+    lossless = ((numbers == block.numbers) | np.isnan(numbers)).all()
+    return replace(block, numbers=np.ascontiguousarray(numbers)) if lossless else block
+
+
+def _widened(block: Block) -> Block:
+    return replace(block, numbers=block.numbers.astype(np.float64, copy=False))
+
+
 def _merge(space: Workspace, starts: dict[str, list[int]], reach: Array) -> None:
     blocks, names, are_dates = {}, dict[int, str](), False
     for role, own in starts.items():
         pieces: list[Samples] = [records.load(space.piece_file(role, 0, start)) for start in own]
         names |= {key: name for piece in pieces for key, name in piece.domain_names.items()}
         are_dates |= any(piece.times_are_dates for piece in pieces)
-        blocks[role] = Block.in_order(piece.blocks[role] for piece in pieces)
+        blocks[role] = _widened(Block.in_order(piece.blocks[role] for piece in pieces))
     source = blocks["source"]
     if len(source) < 2:
         raise InputError(
@@ -115,4 +127,5 @@ def later_part(space: Workspace, number: int, starts: Sequence[int], reach: Arra
     """A part of the source after the first. It shares the first one's rows of the rare classes."""
     first, rare = space.samples().blocks["source"], reach > space.budget.part_rows
     pieces = (records.load(space.piece_file("source", number, start)).blocks["source"] for start in starts)
-    return Block.joined([*(piece.take(~rare[piece.labels]) for piece in pieces), first.take(rare[first.labels])])
+    common = (piece.take(~rare[piece.labels]) for piece in pieces)
+    return _widened(Block.joined([*common, first.take(rare[first.labels])]))

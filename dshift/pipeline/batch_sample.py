@@ -1,0 +1,52 @@
+"""Random rows of a batch in a random order, compact, and the same however the work is spread."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from dshift.adapting.fitting import SAMPLE_ROWS
+from dshift.arrays import uniform
+from dshift.io.location import Location
+from dshift.io.model_file import LearnedModel, SavedModel
+from dshift.io.schema import Encoded, Schema
+from dshift.io.side_columns import domain_column, domains_of
+from dshift.io.table import Table
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.rows import Block, part_spans
+
+MOST_ROWS, MOST_ROWS_OF_DOMAINS, MOST_CELLS = 2 * SAMPLE_ROWS, 100_000, 2**22
+
+
+@dataclass(frozen=True)
+class Sampler:
+    schema: Schema
+    table: Table
+    domains: list[str]  # the table's column of domains, if it has one
+    share: float
+
+    @classmethod
+    def of(cls, model: SavedModel | LearnedModel, table: Table) -> "Sampler":
+        column = domain_column(table, model.domain) if isinstance(model, LearnedModel) else None
+        schema, most = model.schema.compacted(), MOST_ROWS_OF_DOMAINS if column else MOST_ROWS
+        size = max(1000, min(most, MOST_CELLS // max(schema.batch_width, len(model.classes))))
+        return cls(schema, table, [column] if column else [], size / table.rows)
+
+    def pick(self, encoded: Encoded) -> Block:
+        positions = encoded.batch.start + np.arange(len(encoded.batch))
+        draws = uniform(positions, 0, 9)
+        keys = domains_of(self.table, encoded.batch, self.domains[0])[0] if self.domains else None
+        block = Block(draws, positions, encoded.numbers, encoded.texts, np.zeros(len(draws), np.int32), None, keys)
+        return block.take(np.flatnonzero(draws < self.share))
+
+    def read(self, span: tuple[int, int]) -> Block:
+        return Block.joined([self.pick(encoded) for encoded in self.schema.read(self.table, span, self.domains)])
+
+
+def sample_batch(
+    executor: Executor, model: SavedModel | LearnedModel, table: Table, keep: Location | None = None
+) -> Block:
+    """In a pass of its own over a seekable table."""
+    sampler = Sampler.of(model, table)
+    tasks = {str(span[0]): partial(sampler.read, span) for span in part_spans(table.rows, sampler.schema.batch_width)}
+    return Block.in_order(executor.map("Sampling the batch", tasks, keep))
