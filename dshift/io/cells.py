@@ -1,5 +1,6 @@
 """What a cell holds: a number, text, or nothing."""
 
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,9 +34,14 @@ def as_floats(column: pa.Array) -> Array:
     return wide.to_numpy(zero_copy_only=False)
 
 
+def composed(text: str) -> str:
+    """An accent can be stored as part of its letter, or after it. They are the same text."""
+    return unicodedata.normalize("NFC", text)
+
+
 def loosely(name: str) -> str:
     """The form in which names and categories are compared."""
-    return " ".join(name.split()).casefold()
+    return composed(" ".join(name.split()).casefold())
 
 
 def identity_of(value: object) -> str:

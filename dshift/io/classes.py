@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import Array
-from dshift.io.cells import identity_of, is_number, is_text
+from dshift.io.cells import composed, identity_of, is_number, is_text
 from dshift.stored import stored
 
 UNLABELED = -1
@@ -32,16 +32,17 @@ class Classes:
             for kind in (int, float):
                 if all(_round_trips(kind, value) for value in values):
                     return cls(tuple(sorted(map(kind, values))))
-        return cls(tuple(sorted(values)))
+        # Of two Unicode forms of one text, the composed one sorts last and is kept.
+        return cls(tuple(sorted({composed(str(value)): value for value in sorted(values)}.values())))
 
     def __len__(self) -> int:
         return len(self.values)
 
     def code_of(self, found: Sequence[Any]) -> list[int]:
         """By exact spelling where there is one, since "1.1" and "1.10" may be two classes."""
-        exact = {str(value): code for code, value in enumerate(self.values)}
+        exact = {composed(str(value)): code for code, value in enumerate(self.values)}
         loose = {identity_of(value): code for code, value in enumerate(self.values)}
-        return [exact.get(str(value), loose.get(identity_of(value), UNLABELED)) for value in found]
+        return [exact.get(composed(str(value)), loose.get(identity_of(value), UNLABELED)) for value in found]
 
     def extended(self, found: Sequence[Any]) -> "Classes":
         """With the values that are no class yet, if they are of the classes' own type."""

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -48,6 +48,8 @@ class Layout:
     skipped_lines: int  # all that stands above the first row of data
     names: list[str]
     notation: Notation
+    aligned: bool = False  # whether a run of spaces is one separator
+    row_names: str | None = None  # the first column, if the header has no cell for it
 
 
 def layout_of(lines: list[str], options: CsvOptions, file: str) -> Layout:
@@ -56,12 +58,23 @@ def layout_of(lines: list[str], options: CsvOptions, file: str) -> Layout:
         mark: _records(lines[skipped:], mark) for mark in ([options.separator] if options.separator else SEPARATORS)
     }
     separator = max(parsed, key=lambda mark: _regularity(parsed[mark]))
-    records = parsed[separator]
+    records, aligned = parsed[separator], False
+    if separator == " ":
+        squeezed = _records(squeezed_lines(lines[skipped:]), separator, aligned=True)
+        aligned = squeezed != records and _regularity(squeezed) >= _regularity(records)
+        aligned &= len({len(cells) for _, _, cells in squeezed[len(squeezed) // 2 :]}) == 1
+        records = squeezed if aligned else records
     if not records:
         raise InputError(f"{file} has no rows.")
     width = _usual_width(records)
     first = 0 if options.skip_rows is not None else _table_start(records, width)
     (start, end, cells), body = records[first], [cells for _, _, cells in records[first + 1 :]]
+    row_names = None
+    if len(cells) == width - 1 and options.header is not False and not _is_data(cells):
+        if not any(row[-1].strip() for row in body):  # each row ends with a separator
+            cells = [*cells, ""]
+        elif len({row[0] for row in body}) == len(body):  # as R writes them
+            cells, row_names = ["", *cells], "Unnamed: 0"
     if len(cells) != width:
         raise InputError(
             f"{file}: line {skipped + start + 1} has {len(cells)} cells but most lines have {width}. Give every column "
@@ -77,16 +90,22 @@ def layout_of(lines: list[str], options: CsvOptions, file: str) -> Layout:
     missing = (*MISSING, *options.missing)
     notation = Notation(options.decimal or _decimal_mark(body, options.thousands), options.thousands, missing)
     if options.header is False or (options.header is None and not _is_header(cells, body, missing)):
-        return Layout(separator, skipped + start, default_names(width), notation)
+        return Layout(separator, skipped + start, default_names(width), notation, aligned)
     names = [" ".join(cell.split()) or f"Unnamed: {i}" for i, cell in enumerate(cells)]
-    return Layout(separator, skipped + end, distinct_names(names, file), notation)
+    mend = " If its first line is data, pass --no-header."
+    return Layout(separator, skipped + end, distinct_names(names, file, mend), notation, aligned, row_names)
+
+
+def squeezed_lines(lines: Iterable[str]) -> Iterator[str]:
+    """For a reader that skips the spaces before each cell."""
+    return (line.strip() + "\n" for line in lines)
 
 
 Record = tuple[int, int, list[str]]  # first line, the line after the last, and cells
 
 
-def _records(lines: list[str], separator: str) -> list[Record]:
-    reader, records, start = csv.reader(lines, delimiter=separator), [], 0
+def _records(lines: Iterable[str], separator: str, aligned: bool = False) -> list[Record]:
+    reader, records, start = csv.reader(lines, delimiter=separator, skipinitialspace=aligned), [], 0
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -128,9 +147,13 @@ def _is_data(cells: list[str]) -> bool:
 
 
 def _is_header(cells: list[str], body: list[list[str]], missing: tuple[str, ...]) -> bool:
-    """Whether the first row has no number, or has a name above a column of numbers, or just counts the columns."""
+    """Whether the first row is all names, or has a name above a column of numbers, or just counts the columns."""
     numbers = [cell.strip() for cell in cells if _is_number(cell)]
-    if not numbers or (len(numbers) > 2 and numbers == [str(i) for i in range(len(numbers))]):
+    if not numbers:  # a name seldom recurs in its own column
+        recurring = sum(any(row[i : i + 1] == [cell] for row in body) for i, cell in enumerate(cells) if cell.strip())
+        repeated = sum(row == cells for row in body)  # files that were joined with their headers
+        return recurring <= len(cells) / 2 or (repeated > 0 and any(_is_data(row) for row in body))
+    if len(numbers) > 2 and numbers == [str(i) for i in range(len(numbers))]:
         return True
     for i, cell in enumerate(cells):
         below = [row[i] for row in body if len(row) == len(cells) and row[i].strip() not in missing]

@@ -12,9 +12,11 @@ import zarr
 from zarr.codecs import Crc32cCodec
 
 from dshift.errors import InputError
-from dshift.io.cells import is_number
+from dshift.io.arrow_columns import as_text
+from dshift.io.cells import is_number, is_text
 from dshift.io.location import Location
-from dshift.io.matrices import Arrays, MatrixTable, grouped
+from dshift.io.matrices import Arrays, MatrixTable
+from dshift.io.plain_zarr import plain_zarr_table
 from dshift.io.table import Table, batch_rows
 from dshift.io.zarr_stores import StrictStore, store_at
 
@@ -118,9 +120,9 @@ def write_span(
 
 
 def _stored(column: pa.Array, kind: str) -> pa.Array:
-    if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
-        return pa.array([None if value is None else str(value) for value in column.to_pylist()], pa.string())
-    return column.cast(kind)
+    own = column.type
+    printable = is_number(own) or is_text(own) or pa.types.is_timestamp(own) or pa.types.is_date(own)
+    return column.cast(kind) if printable or pa.types.is_time(own) or pa.types.is_duration(own) else as_text(column)
 
 
 @dataclass(frozen=True)
@@ -155,19 +157,10 @@ def _open_dataset(location: Location, manifest: Manifest) -> Iterator[Arrays]:
     )
 
 
-@contextlib.contextmanager
-def _open_users(location: Location) -> Iterator[Arrays]:
-    try:
-        node = zarr.open(store_at(location), mode="r")
-    except (ValueError, FileNotFoundError) as error:
-        raise InputError(f"{location} is no complete zarr store. If an ingest was cut short, run it again.") from error
-    yield Arrays(node) if isinstance(node, zarr.Array) else grouped(dict(node.arrays()), str(location))
-
-
 def open_zarr(location: Location, name: str | None = None) -> Table:
     manifest = read_manifest(location)
     if manifest is None:
-        return MatrixTable(functools.partial(_open_users, location), str(location), location)
+        return plain_zarr_table(location)
     table = MatrixTable(functools.partial(_open_dataset, location, manifest), name or str(location), location)
     table.content, types = location / manifest.generation, manifest.numbers | manifest.others
     table.types = {column: pa.type_for_alias(types[column]) for column in manifest.order}

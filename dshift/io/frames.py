@@ -6,19 +6,28 @@ from typing import Any
 
 import pyarrow as pa
 
+from dshift.errors import InputError
+from dshift.io.arrow_columns import describe_columns, rebatch
 from dshift.io.location import Location
-from dshift.io.parquet import ParquetTable
-from dshift.io.table import Batch, Table, arrow_layout, default_names, rebatch
+from dshift.io.parquet import ParquetTable, stored_indexes
+from dshift.io.profile import MOST_VALUES
+from dshift.io.table import Batch, Table, default_names
 
 
 def arrow_column(values: Any) -> pa.Array:
     try:
         column = pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):  # objects of several types
-        column = pa.array([None if value is None else str(value) for value in values])
+        column = pa.array([None if _is_blank(value) else str(value) for value in values])
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+
+
+def _is_blank(value: Any) -> bool:
+    import pandas as pd
+
+    return pd.isna(value) is True
 
 
 def to_arrow(frame: Any) -> pa.Table:
@@ -30,14 +39,25 @@ def to_arrow(frame: Any) -> pa.Table:
 
 
 class FrameTable(Table):
-    def __init__(self, frame: pa.Table, name: str) -> None:
+    def __init__(self, given: Any, name: str, beside: dict[str, pa.Array] | None = None) -> None:
+        frame = to_arrow(given)
+        self.categories = frozenset(
+            column
+            for column, kind in zip(frame.column_names, getattr(given, "dtypes", ()), strict=False)
+            if 0 < len(getattr(getattr(kind, "categories", None), "values", ())) <= MOST_VALUES
+        )
+        self.annotations = stored_indexes(frame.schema)
+        for column, values in (beside or {}).items():
+            if len(values) != len(frame):
+                raise InputError(f"{name} has {len(frame):,} rows but {len(values):,} labels.")
+            frame = frame.append_column(column, values)
         self.name, self.rows, self._frame = name, len(frame), frame
-        self.types, self.embeddings = arrow_layout(frame.schema, name)
+        describe_columns(self, frame.schema, frame)
 
     def batches(
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
-        return rebatch([self._frame.slice(start, stop - start)], start, size, numbers, others)
+        return rebatch(self, [self._frame.slice(start, stop - start)], start, size, numbers, others)
 
 
 class DaskFrameTable(FrameTable):
@@ -46,7 +66,7 @@ class DaskFrameTable(FrameTable):
     seekable = False
 
     def __init__(self, frame: Any, name: str) -> None:
-        super().__init__(to_arrow(frame.head(1000)), name)
+        super().__init__(frame.head(1000), name)
         self.rows, self._whole = len(frame), frame.rename(columns=dict(zip(frame.columns, self.types, strict=False)))
 
     def fingerprint(self) -> str:
@@ -56,7 +76,9 @@ class DaskFrameTable(FrameTable):
 
     def stage(self, folder: Location) -> Table:
         self._whole.to_parquet(folder.url, write_index=False, storage_options=folder.options)
-        return ParquetTable(folder, self.name)
+        staged = ParquetTable(folder, self.name)
+        staged.categories = self.categories
+        return staged
 
 
 def _hash_partition(frame: Any) -> Any:

@@ -10,15 +10,20 @@ import numpy as np
 from dshift.errors import InputError
 from dshift.io.csv_layout import CsvOptions
 from dshift.io.csv_table import CsvTable
-from dshift.io.frames import DaskFrameTable, FrameTable, arrow_column, to_arrow
+from dshift.io.frames import DaskFrameTable, FrameTable, arrow_column
 from dshift.io.joined import StackedTable
 from dshift.io.location import Location
 from dshift.io.matrices import Arrays, ArrowColumn, InMemory, MatrixTable
 from dshift.io.numpy_files import open_numpy
 from dshift.io.parquet import ParquetTable
+from dshift.io.parquet_folders import starts_as_parquet
 from dshift.io.single_cell import anndata_table, is_anndata_store
 from dshift.io.table import Table
 
+UNREAD_ENDINGS = (
+    *("xls", "xlsx", "xlsm", "ods", "json", "jsonl", "ndjson", "pkl", "pickle", "feather", "arrow", "orc", "avro"),
+    *("h5", "hdf5", "nc", "mat", "loom", "rds", "rdata", "sav", "dta", "sas7bdat", "sqlite"),
+)
 GIVEN_LABELS = "(label)"  # the column that holds labels passed beside the rows
 
 
@@ -81,23 +86,23 @@ def _from_storage(location: Location, csv: CsvOptions) -> Table:
         return MatrixTable(functools.partial(open_numpy, location), str(location), location)
     if suffix == "h5ad":
         return anndata_table(location, str(location))
-    if suffix in ("xls", "xlsx", "ods", "json", "jsonl", "pkl", "pickle", "feather", "h5"):
+    if suffix in UNREAD_ENDINGS:
         raise InputError(f"dshift does not read .{suffix} files such as {location}. Export it as CSV or Parquet.")
-    return CsvTable(location, csv)
+    return ParquetTable(location) if suffix != "csv" and starts_as_parquet(location) else CsvTable(location, csv)
 
 
 def _from_memory(data: Any, labels: Any, label: str, name: str) -> Table:
-    if hasattr(data, "obsm") or hasattr(data, "map_partitions"):
-        if labels is not None:
-            raise InputError(f"Put the labels of {name} in one of its columns, and name that column.")
-        return anndata_table(data, name) if hasattr(data, "obsm") else DaskFrameTable(data, name)
+    beside = {} if labels is None else {label: labels}
+    if hasattr(data, "obsm"):
+        return anndata_table(data, name)
+    if hasattr(data, "map_partitions"):
+        if not beside:
+            return DaskFrameTable(data, name)
+        data = data.compute()  # the labels are in memory, and only their order ties them to the rows
     if hasattr(data, "collect"):  # a lazy Polars frame
         data = data.collect()
     if hasattr(data, "columns") or isinstance(data, dict):
-        frame = to_arrow(data)
-        if labels is not None and len(labels) != len(frame):
-            raise InputError(f"{name} has {len(frame):,} rows but {len(labels):,} labels.")
-        return FrameTable(frame if labels is None else frame.append_column(label, labels), name)
+        return FrameTable(data, name, beside)
     if isinstance(data, np.ma.MaskedArray):
         data = np.ma.filled(data.astype(float), np.nan)
     elif hasattr(data, "tocsr"):
@@ -106,5 +111,7 @@ def _from_memory(data: Any, labels: Any, label: str, name: str) -> Table:
         data = data.compute_chunk_sizes()
     elif not hasattr(data, "shape"):
         data = np.asarray(data)
-    arrays = Arrays(data, None, {} if labels is None else {label: ArrowColumn(labels)}, sparse=hasattr(data, "tocsr"))
+    arrays = Arrays(
+        data, None, {key: ArrowColumn(column) for key, column in beside.items()}, sparse=hasattr(data, "tocsr")
+    )
     return MatrixTable(InMemory(arrays), name, None)

@@ -29,6 +29,8 @@ class StackedTable(Table):
         self.notation = next((part.notation for part in parts if part.typed), first.notation)
         self.reading = next((part.reading for part in parts if part.reading), None)
         self.key = first.key if all(part.key for part in parts) else None
+        self.categories = frozenset[str]().union(*(part.categories for part in parts))
+        self.notices = tuple(notice for part in parts for notice in part.notices)
         self._refuse_unlike(ignored)
         shared = [name for name in first.types if all(part.find(name) for part in parts)]
         self.types = {name: self._common_type(name) for name in shared} | {ORIGIN: pa.string()}
@@ -42,7 +44,8 @@ class StackedTable(Table):
     def _refuse_unlike(self, ignored: Collection[str]) -> None:
         if len({part.notation for part in self.parts if part.typed}) > 1:
             raise InputError(f"The files {self.name} write their numbers differently. Export them alike.")
-        every = dict.fromkeys(name for part in self.parts for name in part.types if name not in ignored)
+        optional = {*ignored, *self.annotations}
+        every = dict.fromkeys(name for part in self.parts for name in part.types if name not in optional)
         for part in () if self.partial_overlap else self.parts:
             if lacking := [name for name in every if not part.find(name)]:
                 raise InputError(f"{part.name} lacks {listing(lacking)}, which another table has. Add or --ignore it.")
@@ -142,13 +145,17 @@ class WiderTable(Table):
     """A table in memory, with columns that were passed beside it. They are never features."""
 
     def __init__(self, table: Table, columns: dict[str, pa.Array]) -> None:
+        if not table.seekable:
+            raise InputError(f"Put {listing(name.strip('()') for name in columns)} in a column of {table.name}.")
         for name, column in columns.items():
             if len(column) != table.rows:
                 raise InputError(f"{table.name} has {table.rows:,} rows, but `{name.strip('()')}` has {len(column):,}.")
         self._table, self._columns = table, columns
+        self.key, self.partial_overlap, self.notices = table.key, table.partial_overlap, table.notices
+        self.typed, self.notation = table.typed, table.notation
         self.name, self.rows, self.embeddings = table.name, table.rows, table.embeddings
         self.types = table.types | {name: column.type for name, column in columns.items()}
-        self.annotations = table.annotations | set(columns)
+        self.annotations, self.categories = table.annotations | set(columns), table.categories
 
     def batches(
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import re
@@ -12,27 +13,64 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import fsspec
 
 from dshift.errors import DamagedError, DshiftError, InputError, StorageError
 
 HASHED_BYTES = 2**30
+OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "adl")
 # Files being written, and what desktops leave in a folder that they show.
 NO_DATA = re.compile(r"\.(tmp|partial)$|/(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)$")
+# In Azure's URLs, what stands before the @ is the container.
+USER = re.compile(r"\b(?!(?:abfs|wasb)s?://[^/\s:]*@)(\w+)://[^/\s]*@")
 requests = threading.local()  # its `count` is of the reads and writes that this thread has begun
 
 
 def without_secrets(text: str) -> str:
     """The text with the password and query of every URL in it removed."""
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(USER, r"\1://", text))
 
 
 def _is_damage(error: Exception) -> bool:
     """A missing file, or content that Arrow cannot decode. A failing service raises neither."""
     undecoded = re.search("checksum|corrupt|magic bytes|thrift|file size is", str(error), re.IGNORECASE)
-    return isinstance(error, FileNotFoundError) or bool(undecoded)
+    from_a_reader = type(error).__name__ in ("OSError", "ArrowInvalid", "ValueError")
+    return isinstance(error, FileNotFoundError) or bool(undecoded and from_a_reader and not getattr(error, "errno", 0))
+
+
+class _RemoteFile(io.RawIOBase):
+    """So that no reader takes a failing service for a damaged file."""
+
+    def __init__(self, location: "Location") -> None:
+        self._location = location
+        with location.failing_to("read"):
+            self._file = location.fs.open(location.url, "rb")
+
+    def read(self, size: int | None = -1) -> bytes:
+        try:
+            return self._file.read(size)
+        except Exception as error:
+            raise StorageError(f"Cannot read {self._location}: {without_secrets(str(error))}") from error
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        content = self.read(len(view))
+        view[: len(content)] = content
+        return len(content)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -67,7 +105,7 @@ class Location:
     @property
     def options(self) -> dict[str, Any]:
         # A cached listing would hide what other workers have written.
-        return {"use_listings_cache": False} if self.url.startswith(("s3:", "s3a:", "gs:", "abfs:")) else {}
+        return {"use_listings_cache": False} if self.url.partition("://")[0] in OBJECT_STORES else {}
 
     @property
     def fs(self) -> Any:
@@ -86,7 +124,9 @@ class Location:
             raise
         except Exception as error:
             kind = DamagedError if action == "read" and _is_damage(error) else StorageError
-            raise kind(f"Cannot {action} {self}: {without_secrets(str(error))}") from error
+            denied = isinstance(error, PermissionError) and not self.local
+            mend = ". The credentials must allow reading, writing and listing, as S3's ListBucket does." * denied
+            raise kind(f"Cannot {action} {self}: {without_secrets(str(error))}{mend}") from error
 
     def exists(self) -> bool:
         return self._kind() is not None
@@ -101,7 +141,7 @@ class Location:
         return None
 
     def open(self) -> IO[bytes]:
-        return self.fs.open(self.url, "rb")
+        return self.fs.open(self.url, "rb") if self.local else cast(IO[bytes], _RemoteFile(self))
 
     def read(self) -> bytes:
         with self.failing_to("read"):
@@ -139,10 +179,9 @@ class Location:
                 draft.unlink(missing_ok=True)
 
     def children(self) -> list["Location"]:
-        try:
+        paths = []
+        with self.failing_to("list"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
             paths = self.fs.ls(self.url, detail=False)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
         return [self / path.rstrip("/").rpartition("/")[2] for path in sorted(paths)]
 
     def files(self) -> dict["Location", dict[str, Any]]:
@@ -156,7 +195,7 @@ class Location:
 
     def remove(self) -> None:
         """Tidy up. Another copy of the job may be doing the same, and leftovers harm nothing."""
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(StorageError), self.failing_to("remove"):
             if self.local:
                 self.fs.rm(self.url, recursive=True)
                 return
@@ -193,6 +232,7 @@ class Location:
                 stat = os.stat(file.url)
                 mark = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             else:
-                mark = (info["size"], info.get("ETag") or self.fs.ukey(file.url))
+                with file.failing_to("reach"):
+                    mark = (info["size"], info.get("ETag") or self.fs.ukey(file.url))
             digest.update(repr((file.url[len(self.url) :], mark)).encode())
         return digest.hexdigest()

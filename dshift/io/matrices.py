@@ -46,7 +46,7 @@ class MatrixTable(Table):
         self, opener: Callable[[], AbstractContextManager[Arrays]], name: str, location: Location | None
     ) -> None:
         self.opener, self.name, self.location = opener, name, location
-        with opener() as arrays:
+        with self.opened() as arrays:
             shape, dtype = arrays.matrix.shape, np.dtype(arrays.matrix.dtype)
             if len(shape) != 2 or dtype.kind not in "biuf":
                 raise InputError(f"{name} must be a 2-D array of numbers, but has shape {shape} and type {dtype}.")
@@ -61,6 +61,11 @@ class MatrixTable(Table):
             self.embeddings = {column: int(values.shape[1]) for column, values in arrays.embeddings.items()}
             self.annotations, self.sparse = frozenset(arrays.columns), arrays.sparse
 
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Arrays]:
+        with self.location.failing_to("read") if self.location else contextlib.nullcontext(), self.opener() as arrays:
+            yield arrays
+
     def sparse_batches(
         self, span: tuple[int, int], names: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch] | None:
@@ -69,7 +74,7 @@ class MatrixTable(Table):
         places = np.array([self._places[name] for name in names], int)
 
         def batches() -> Iterator[Batch]:
-            with self.opener() as arrays:
+            with self.opened() as arrays:
                 for low, high in spans(span[1], SPARSE_BATCH_ROWS, span[0]):
                     rows = slice(low, high)
                     yield Batch(low, arrays.matrix[rows][:, places], {n: self._other(arrays, rows, n) for n in others})
@@ -91,7 +96,7 @@ class MatrixTable(Table):
     def batches(
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
-        with self.opener() as arrays:
+        with self.opened() as arrays:
             for low, high in spans(stop, size, start):
                 rows = slice(low, high)
                 yield Batch(

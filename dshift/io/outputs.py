@@ -17,21 +17,31 @@ import pyarrow.parquet as pq
 from dshift.arrays import spans
 from dshift.errors import DamagedError, InputError
 from dshift.io import records
+from dshift.io.arrow_columns import as_text
 from dshift.io.cells import guard_formulas, is_number, is_text
 from dshift.io.location import Location
 
 FORMAT = 1
-MARK, ORIGIN = "dshift_output", "dshift_origin"
+MARK, ORIGIN, ARRAYS = "dshift_output", "dshift_origin", "dshift_arrays"
 ZARR_CHUNK = 2**18
 
 
 def check_output(out: Location, suffixes: tuple[str, ...] = (".parquet", ".csv", ".zarr")) -> None:
     if not out.name.lower().endswith(suffixes):
         raise InputError(f"--out {out} must end in {' or '.join(suffixes)}.")
-    root = out / "zarr.json"
-    ours = out.name.lower().endswith(".zarr") and (not root.exists() or MARK in root.read_json().get("attributes", {}))
-    if out.exists() and out.is_folder() and not (ours and (not out.children() or (out / "prediction").exists())):
+    if out.is_folder() and not _is_our_store(out):
         raise InputError(f"{out} is a folder that holds something other than predictions. Choose another --out.")
+
+
+def _is_our_store(folder: Location) -> bool:
+    """Replacing it deletes it whole, so it must hold dshift's arrays and nothing else."""
+    root, names = folder / "zarr.json", {child.name for child in folder.children()}
+    if not folder.name.lower().endswith(".zarr") or names & {".zgroup", ".zarray"}:
+        return False
+    if not root.exists():  # empty, or an upload that was cut short
+        return not names or (not folder.local and "prediction" in names)
+    marks = root.read_json().get("attributes", {})
+    return MARK in marks and names - {"zarr.json", ".DS_Store"} <= set(marks.get(ARRAYS, names))
 
 
 def write_tables(
@@ -96,11 +106,7 @@ def read_back(file: Location) -> pa.Table:
 
 
 def _as_text(column: Any) -> pa.Array:
-    return (
-        column
-        if is_text(column.type)
-        else pa.array([None if v is None else str(v) for v in column.to_pylist()], pa.string())
-    )
+    return column if is_text(column.type) else as_text(column)
 
 
 def _for_spreadsheets(table: pa.Table) -> pa.Table:
@@ -123,7 +129,7 @@ def _write_zarr(out: Location, schema: pa.Schema, tables: Iterable[pa.Table], ro
     draft = folder / f".{out.name}.{uuid.uuid4().hex}.tmp"
     try:
         with out.failing_to("write"):
-            group, start = zarr.create_group(draft, attributes=marks), 0
+            group, start = zarr.create_group(draft, attributes=marks | {ARRAYS: schema.names}), 0
             arrays = {
                 field.name: group.create_array(
                     field.name,

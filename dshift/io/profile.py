@@ -79,6 +79,7 @@ class Values:
     example: str = ""  # the first such cell, and its row
     example_row: int = 0
     padded: bool = False  # whether some cell has leading zeros, as codes do
+    digits: bool = True  # whether every cell is nothing but digits
 
     def __add__(self, other: "Values") -> "Values":
         counts = None
@@ -87,9 +88,8 @@ class Values:
         first = self if self.words else other
         sums = (self.words + other.words, self.amounts + other.amounts)
         kept = counts if len(counts or ()) <= MOST_VALUES else None
-        return Values(
-            self.filled + other.filled, kept, *sums, first.example, first.example_row, self.padded or other.padded
-        )
+        forms = (self.padded or other.padded, self.digits and other.digits)
+        return Values(self.filled + other.filled, kept, *sums, first.example, first.example_row, *forms)
 
 
 @stored("profile")
@@ -158,12 +158,14 @@ def _values(column: pa.Array, words: pa.Array | None = None, first_word: int = 0
     ):
         counts = dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True))
     if words is None or not len(words):
-        padded = (
-            words is not None and is_text(column.type) and pc.any(pc.match_substring_regex(filled, r"^0\d")).as_py()
+        if words is None or not is_text(column.type):
+            return Values(len(filled), counts)
+        padded = pc.any(pc.match_substring_regex(filled, r"^0\d"), min_count=0).as_py()
+        return Values(
+            len(filled), counts, padded=padded, digits=pc.all(pc.ascii_is_decimal(filled), min_count=0).as_py()
         )
-        return Values(len(filled), counts, padded=bool(padded))
     amounts = pc.sum(pc.match_substring_regex(words, NUMBER_LIKE)).as_py()
-    return Values(len(filled), counts, len(words), amounts, words[0].as_py(), first_word)
+    return Values(len(filled), counts, len(words), amounts, words[0].as_py(), first_word, digits=False)
 
 
 def refuse_huge(numbers: Array, names: Sequence[str], table: str, start: int) -> None:

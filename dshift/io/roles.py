@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from dshift.errors import InputError, listing
-from dshift.io.cells import identity_of, loosely
+from dshift.io.cells import NUMBER, NUMBER_LIKE, identity_of, loosely
 from dshift.io.profile import MOST_VALUES, Profile, Values
 from dshift.io.schema import Feature, unreadable_number
 
-MOST_CATEGORIES = 50
+MOST_CATEGORIES, FEW_VALUES = 50, 12
 ID_NAME = re.compile(
     r"(^|[\W_])(?i:id|uuid|key|number|date|timestamp)$|[a-z]I[Dd]$|^index$|^[Dd]ate[\W_]|^Unnamed: \d+$|^__index_level_"
 )
@@ -33,7 +35,7 @@ def assign_roles(
     features, aside, notices, moments = [], {}, [], profile.moments
     for i, name in enumerate(columns):
         values, count = profile.values.get(name), int(moments.count[i])
-        declared = types_declared and values is not None and _holds_codes(values)
+        declared = types_declared and values is not None and _is_text(values, name in insisted)
         if values is not None and (values.words or declared or name in categorical):
             if reason := _unusable(table, name, values, name in categorical, declared):
                 aside[name] = reason
@@ -62,11 +64,26 @@ def _is_id(name: str, count: int, least: float, most: float) -> bool:
     )
 
 
-def _holds_codes(values: Values) -> bool:
-    """Of a column that its file declares as text: true unless it is plainly measurements, written out."""
-    if not values.counts or len(values.counts) > values.filled / 2:
+def _repeats(values: Values) -> bool:
+    return values.counts is not None and len(values.counts) <= max(values.filled / 2, 5)
+
+
+def _is_text(values: Values, insisted: bool) -> bool:
+    """Of a column that its file declares as text. It is believed, unless it is plainly measurements written out:
+    numbers with signs or fractions, too many to be categories."""
+    return bool(values.filled) and bool(values.words or _repeats(values) or (values.digits and not insisted))
+
+
+def _mixes_codes(values: Values) -> bool:
+    """Of a column in a CSV file that is mostly numbers: whether its words are too many to be strays."""
+    if not _repeats(values):
         return False
-    return values.words > values.amounts or all(str(value).isdecimal() for value in values.counts)
+    texts = [str(value) for value in values.counts or ()]
+    if len(texts) <= FEW_VALUES:
+        return values.words >= values.filled / 20
+    # One word that recurs among many numbers is a mark for a missing cell.
+    kinds = np.sum(~pc.match_substring_regex(pa.array(texts), f"{NUMBER}|{NUMBER_LIKE}").to_numpy(zero_copy_only=False))
+    return bool(kinds > 2 and values.words - values.amounts >= values.filled / 50)
 
 
 def _unusable(table: str, name: str, values: Values, asked: bool, declared: bool) -> str | None:
@@ -78,13 +95,15 @@ def _unusable(table: str, name: str, values: Values, asked: bool, declared: bool
         return None if values.counts else "empty"
     if DATE.fullmatch(values.example) and values.words > values.filled / 2:
         return "a date or a time"
-    if not declared and values.filled - values.words + values.amounts > values.filled / 2:
+    numeric = values.filled - values.words + values.amounts > values.filled / 2
+    if numeric and declared and not _repeats(values):
+        return "text, as its table declares, with too many values (store it as numbers if it is a quantity)"
+    if numeric and not declared and not _mixes_codes(values):
         if ID_NAME.search(name):
             return "an id"
-        raise unreadable_number(
-            table, name, values.example, values.example_row, " If it holds categories, pass --categorical."
-        )
-    if values.counts is None or len(values.counts) > max(values.filled / 2, 5):
+        more = " If it holds categories, pass --categorical."
+        raise unreadable_number(table, name, values.example, values.example_row, more)
+    if values.counts is None or not _repeats(values):
         return "an id or free text"
     if len(values.counts) == 1:
         return "constant"

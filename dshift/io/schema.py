@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from dshift.arrays import Array
 from dshift.errors import InputError, listing
-from dshift.io.cells import identity_of, loosely
+from dshift.io.cells import composed, identity_of, loosely
 from dshift.io.profile import LARGEST, refuse_huge
 from dshift.io.table import Batch, Table, batch_rows
 from dshift.maps.encoders import BLANK, UNSEEN, Fill, Layout
@@ -30,7 +30,7 @@ class Feature:
 
     @cached_property
     def place_of(self) -> dict[str, int]:
-        return {category: i for i, category in enumerate(self.categories)}
+        return {composed(category): i for i, category in enumerate(self.categories)}
 
     @cached_property
     def looked_up(self) -> dict[str, int]:
@@ -53,8 +53,9 @@ class Feature:
 
 def unreadable_number(table: str, name: str, cell: str, row: int, more: str = "") -> InputError:
     return InputError(
-        f"{table}: column {name!r} holds numbers, but row {row + 1:,} has {cell!r}. Say how numbers are written with "
-        f"--decimal or --thousands, pass --missing {cell!r} if that marks a missing cell, or --ignore the column.{more}"
+        f"{table}: column {name!r} holds numbers, but row {row + 1:,} has {cell!r}. Mend the cell, or --ignore the "
+        f"column. In a CSV file, say how numbers are written with --decimal or --thousands, or pass --missing {cell!r} "
+        f"if that marks a missing cell.{more}"
     )
 
 

@@ -2,6 +2,8 @@
 
 import hashlib
 import re
+import unicodedata
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
@@ -21,17 +23,21 @@ def domain_column(table: Table, given: str | None) -> str | None:
     return (table.find(given) if given else None) or table.find(ORIGIN)
 
 
-def domain_key(name: str) -> int:
+def domain_key(name: str, known: Collection[int] = ()) -> int:
     """The same for 7, 7.0 and "7", and for a date however it is stored, in any table and on any worker."""
     spelling = identity_of(re.sub(r"^(\d{4}-\d\d-\d\d)[ T]00:00:00(\.0+)?(Z|\+00:00)?$", r"\1", name))
-    return int.from_bytes(hashlib.blake2b(spelling.encode(), digest_size=7).digest())
+    key, decomposed = (
+        int.from_bytes(hashlib.blake2b(unicodedata.normalize(form, spelling).encode(), digest_size=7).digest())
+        for form in ("NFC", "NFD")
+    )
+    return decomposed if key not in known and decomposed in known else key  # release 0.2 hashed a name as it came
 
 
-def domains_of(table: Table, batch: Batch, column: str) -> tuple[Array, dict[int, str]]:
+def domains_of(table: Table, batch: Batch, column: str, known: Collection[int] = ()) -> tuple[Array, dict[int, str]]:
     """Each row's domain as a key, and the keys' names."""
     cells = table.exact_values(batch.others[column]).dictionary_encode(null_encoding="encode")
     names = [BLANK_DOMAIN if value is None else str(value) for value in cells.dictionary.to_pylist()]
-    keys = [domain_key(name) for name in names]
+    keys = [domain_key(name, known) for name in names]
     return np.array(keys, np.int64)[cells.indices.to_numpy()], dict(zip(keys, names, strict=True))
 
 

@@ -2,20 +2,22 @@
 
 import hashlib
 import itertools
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dshift.arrays import Array, spans
+from dshift.arrays import Array
 from dshift.errors import InputError, listing, suggestion
-from dshift.io.cells import Notation, as_floats, is_number, is_text, loosely
+from dshift.io.cells import Notation, is_number, is_text, loosely
 from dshift.io.location import Location
 
 ASKED = "dshift_row"  # the column that `ask` adds
@@ -49,6 +51,10 @@ class Table(ABC):
     rows: int
     types: dict[str, pa.DataType]
     embeddings: dict[str, int]  # widths
+    lists: Mapping[str, pa.DataType] = MappingProxyType({})  # the embeddings that are a column of lists
+    categories: frozenset[str] = frozenset()  # columns of numbers that are declared to be categories
+    notices: tuple[str, ...] = ()  # what its reader must tell the user
+    hint = ""  # why a column might not be found
     notation = Notation()
     location: Location | None = None  # None for data in memory
     content: Location | None = None  # the part of that location which holds the data, if not all of it
@@ -129,6 +135,8 @@ class Table(ABC):
         if name in self.types or name in self.embeddings:
             return name
         matches = self._by_loose_name.get(loosely(name), [])
+        if numbered := re.fullmatch(r"(column)?(\d+)", name):  # a frame's column 3 is an array's column3
+            matches = matches or self._by_loose_name.get(numbered[2] if numbered[1] else f"column{name}", [])
         if len(matches) > 1:
             raise InputError(f"In {self.name}, {name!r} could mean {listing(matches)}. Spell it exactly.")
         return matches[0] if matches else None
@@ -139,55 +147,13 @@ class Table(ABC):
             hint = suggestion(name, [*self.types, *self.embeddings])
             if "," in name and all(map(self.find, name.split(","))):
                 hint = "To name several columns, repeat the option."
-            elif "column0" in self.types:
-                hint += " If its first line names the columns, pass --header."
-            raise InputError(f"{self.name} has no column {name!r} ({purpose}). {hint}")
+            raise InputError(f"{self.name} has no column {name!r} ({purpose}). {hint} {self.hint}".strip())
         return found
 
 
-def distinct_names(names: Sequence[str], table: str) -> list[str]:
+def distinct_names(names: Sequence[str], table: str, mend: str = "") -> list[str]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"{table} has more than one column named {listing(repeated)}. Rename or remove the copies.")
+        raise InputError(
+            f"{table} has more than one column named {listing(repeated)}. Rename or remove the copies.{mend}"
+        )
     return list(names)
-
-
-def arrow_layout(schema: pa.Schema, table: str) -> tuple[dict[str, pa.DataType], dict[str, int]]:
-    """The columns' types, and the widths of the fixed-size lists, which are embeddings."""
-    types, embeddings = {}, {}
-    for name, kind in zip(distinct_names(schema.names, table), schema.types, strict=True):
-        if pa.types.is_fixed_size_list(kind) and is_number(kind.value_type):
-            embeddings[name] = kind.list_size
-        else:
-            types[name] = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return types, embeddings
-
-
-def rebatch(
-    pieces: Iterable[pa.Table], start: int, size: int, numbers: Sequence[str], others: Sequence[str]
-) -> Iterator[Batch]:
-    """Arrow tables of any sizes as batches of one size, so that no sum depends on how a file is chunked."""
-    held: list[pa.Table] = []
-    for piece in pieces:
-        held.append(piece)
-        if (count := sum(map(len, held))) >= size:
-            joined = pa.concat_tables(held, promote_options="permissive")
-            for low, _ in spans(count - count % size, size):
-                yield _as_batch(joined.slice(low, size), start + low, numbers, others)
-            held, start = [joined.slice(count - count % size)], start + count - count % size
-    if sum(map(len, held)):
-        yield _as_batch(pa.concat_tables(held, promote_options="permissive"), start, numbers, others)
-
-
-def _as_batch(table: pa.Table, start: int, numbers: Sequence[str], others: Sequence[str]) -> Batch:
-    matrix = np.empty((len(table), len(numbers)), order="F")
-    for i, name in enumerate(numbers):
-        matrix[:, i] = as_floats(_plain(table[name]))
-    return Batch(start, matrix, {name: _plain(table[name]) for name in others})
-
-
-def _plain(column: pa.ChunkedArray) -> Any:
-    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if pa.types.is_fixed_size_list(array.type) and is_number(array.type.value_type):
-        width = array.type.list_size
-        return as_floats(array.values.slice(array.offset * width, len(array) * width)).reshape(-1, width)
-    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array

@@ -32,3 +32,16 @@ class StrictStore(WrapperStore[Any]):
                     f"The chunk {self._name}/{key} is {fault}. Restore it, or ingest again with --overwrite."
                 )
         return chunk
+
+
+def absent_chunk_notices(location: Location, arrays: dict[str, Any]) -> tuple[str, ...]:
+    """Most writers skip a chunk that holds only the fill value, so a lost chunk cannot be told from such a one."""
+    with location.failing_to("read"):
+        absent = {name: array.nchunks - array.nchunks_initialized for name, array in arrays.items() if array.size}
+    return tuple(
+        f"{count:,} chunks of {name!r} are absent from {location}, and were read as "
+        f"{arrays[name].fill_value or 'zeros'}. "
+        "If they should hold other values, copy the store again."
+        for name, count in sorted(absent.items())
+        if count > 0
+    )

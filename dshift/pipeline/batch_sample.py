@@ -24,18 +24,20 @@ class Sampler:
     table: Table
     domains: list[str]  # the table's column of domains, if it has one
     share: float
+    known: frozenset[int]  # the keys of the model's domains
 
     @classmethod
     def of(cls, model: SavedModel | LearnedModel, table: Table) -> "Sampler":
         column = domain_column(table, model.domain) if isinstance(model, LearnedModel) else None
         schema, most = model.schema.compacted(), MOST_ROWS_OF_DOMAINS if column else MOST_ROWS
         size = max(1000, min(most, MOST_CELLS // max(schema.batch_width, len(model.classes))))
-        return cls(schema, table, [column] if column else [], size / table.rows)
+        known = model.classifier.domains.keys.tolist() if isinstance(model, LearnedModel) else ()
+        return cls(schema, table, [column] if column else [], size / table.rows, frozenset(known))
 
     def pick(self, encoded: Encoded) -> Block:
         positions = encoded.batch.start + np.arange(len(encoded.batch))
         draws = uniform(positions, 0, 9)
-        keys = domains_of(self.table, encoded.batch, self.domains[0])[0] if self.domains else None
+        keys = domains_of(self.table, encoded.batch, self.domains[0], self.known)[0] if self.domains else None
         block = Block(draws, positions, encoded.numbers, encoded.texts, np.zeros(len(draws), np.int32), None, keys)
         return block.take(np.flatnonzero(draws < self.share))
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dshift.errors import InputError, as_names, listing
+from dshift.io.arrow_columns import as_lists
 from dshift.io.model_file import LearnedModel, SavedModel
 from dshift.io.schema import Encoded
 from dshift.io.table import Table
@@ -30,7 +31,7 @@ class Columns:
         asked = (table.require(name, "given to --keep") for name in as_names(self.keep))
         names = list(dict.fromkeys([*([table.key] if table.key else []), *asked]))
         ours = {*OUTPUTS, *self._probability_names(model)}
-        if clash := [name for name in names if name in ours or name in table.embeddings]:
+        if clash := [name for name in names if name in ours or name not in table.types | {**table.lists}]:
             raise InputError(
                 f"--keep {listing(clash)} is an embedding, or has the name of an output column. Leave it out, or "
                 "rename it."
@@ -46,14 +47,20 @@ class Columns:
         prediction = pa.array(model.classes.values).type if self.unassigned is None else pa.string()
         own = zip(OUTPUTS, (prediction, pa.float64(), pa.bool_()), strict=True)
         probabilities = ((name, pa.float64()) for name in self._probability_names(model))
-        return pa.schema([*((name, table.types[name]) for name in self.keep), *own, *probabilities])
+        return pa.schema(
+            [*((name, table.lists.get(name) or table.types[name]) for name in self.keep), *own, *probabilities]
+        )
 
     def labelled(
         self, predictor: VotingPredictor | LearnedPredictor, table: Table, encoded: Encoded
     ) -> Iterator[pa.Table]:
         schema, classes, start = self.schema(predictor.model, table), predictor.model.classes, 0
+        others = encoded.batch.others
+        columns = [
+            as_lists(others[name], table.lists[name]) if name in table.lists else others[name] for name in self.keep
+        ]
         for found in predictor.predictions(table, encoded):
-            kept = [encoded.batch.others[name].slice(start, len(found.codes)) for name in self.keep]
+            kept = [column.slice(start, len(found.codes)) for column in columns]
             labels, start = classes.decode(found.codes), start + len(found.codes)
             if self.unassigned is not None:
                 labels = pc.if_else(

@@ -213,5 +213,8 @@ def _check_and_label(
         "target_error": check["target_error"],
         "check": check,
         "origin": origin,
-        "warnings": survey.cell_notices(table.name, table.rows, blank, unseen, not model.schema.compact),
+        "warnings": [
+            *asked.table.notices,
+            *survey.cell_notices(table.name, table.rows, blank, unseen, not model.schema.compact),
+        ],
     }

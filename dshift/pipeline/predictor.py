@@ -86,7 +86,8 @@ class LearnedPredictor:
         return own
 
     def _keys(self, table: Table, encoded: Encoded) -> Array | None:
-        own = [domains_of(table, encoded.batch, column)[0] for column in self.other_columns(table)]
+        known = set(self._classifier.domains.keys.tolist())
+        own = [domains_of(table, encoded.batch, column, known)[0] for column in self.other_columns(table)]
         return self.keys_for(table, own[0] if own else None, len(encoded.batch))
 
     def predictions(self, table: Table, encoded: Encoded) -> Iterator[Prediction]:

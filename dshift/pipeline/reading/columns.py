@@ -69,11 +69,13 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
             f"A candidate reads {listing(clash)}, which is the label or is ignored, as the domain, the time and the "
             "weight are. Take it out of one of the two."
         )
+    declared = [name for name in source.types if name in source.categories and source.holds_numbers(name)]
     excluded = {label, ASKED, *ignored, *texts, *(source.annotations - set(categorical))}
-    pool, notices = [name for name in source.types if needs_pool and name not in excluded], []
+    pool = [name for name in source.types if needs_pool and name not in excluded]
+    notices = [notice for table in (source, *others) for notice in table.notices]
     if settings.automatic:
         embeddings += [
-            name for name in source.embeddings if name not in ignored and all(table.find(name) for table in others)
+            name for name in source.embeddings if name not in excluded and all(table.find(name) for table in others)
         ]
     if source.partial_overlap and (absent := {name for name in pool if not all(table.find(name) for table in others)}):
         if len(absent) == len(pool) and not embeddings:
@@ -92,7 +94,7 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         columns,
         pool,
         set(named),
-        categorical,
+        [*categorical, *declared],
         list(dict.fromkeys(embeddings)),
         list(dict.fromkeys(texts)),
         notices,

@@ -9,7 +9,7 @@ from typing import Any
 
 from dshift.errors import InputError, listing
 from dshift.io import records
-from dshift.io.cells import loosely
+from dshift.io.cells import composed, loosely
 from dshift.io.classes import UNLABELED, Classes, can_label
 from dshift.io.location import Location
 from dshift.io.profile import MOST_VALUES, Profile, profile_span
@@ -81,8 +81,9 @@ def label_notices(table: Table, counts: dict[Any, int]) -> list[str]:
     notices = []
     if left_out := table.rows - sum(counts.values()):
         notices.append(f"{left_out:,} rows of {table.name} have no label and were left out.")
-    spellings = Counter(loosely(str(value)) for value in counts)
-    if alike := sorted(str(value) for value in counts if spellings[loosely(str(value))] > 1):
+    labels = {composed(str(value)) for value in counts}
+    spellings = Counter(map(loosely, labels))
+    if alike := sorted(label for label in labels if spellings[loosely(label)] > 1):
         notices.append(
             f"The labels {listing(alike)} differ only in case or spaces, and were kept as different classes."
         )

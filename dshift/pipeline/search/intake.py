@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from dshift.errors import InputError, listing
 from dshift.io.classes import Classes
 from dshift.io.location import Location
@@ -28,11 +30,11 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
     source, seed, label = request.source, request.settings.seed, wanted.label or ""
     profile, parts = survey.profiled(executor, source, wanted, load, work / "profile")
     counts = survey.label_counts(source, label, profile)
-    if len(counts) < 2:
+    classes, notices = Classes.of(counts, source.typed), survey.label_notices(source, counts)
+    if len(classes) < 2:
         raise InputError(
             f"The label {label!r} of {source.name} has only one class, {next(iter(counts))!r}. Two or more are needed."
         )
-    classes, notices = Classes.of(counts, source.typed), survey.label_notices(source, counts)
     if lone := [value for value, count in counts.items() if count == 1]:
         notices.append(
             f"The classes {listing(lone)} have one source row each. Remove any that is a slip or a totals row."
@@ -66,7 +68,6 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
     tables["source"] = Rows(
         source, parts, profile.rows, seed, label, classes, None, wanted.weight, wanted.domain, wanted.time
     )
-    sizes = dict(zip(classes.code_of(list(counts)), counts.values(), strict=True))
+    sizes = np.bincount(classes.code_of(list(counts)), list(counts.values()), len(classes)).astype(int).tolist()
     features = features_of(source, wanted, profile, request.settings)
-    by_code = [sizes.get(code, 0) for code in range(len(classes))]
-    return Intake(features, tables, classes, by_code, features.notices + notices)
+    return Intake(features, tables, classes, sizes, features.notices + notices)

@@ -1,0 +1,69 @@
+"""Which files of a folder make up a Parquet table, in what order, and what their paths say."""
+
+import contextlib
+import re
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from dshift.errors import InputError, listing
+from dshift.io.location import Location
+
+ENDINGS = (".parquet", ".pq", ".parq")
+# These keep the files of deleted rows beside the live ones.
+TABLE_FORMATS = {
+    "Delta Lake": r"/_delta_log/",
+    "Hudi": r"/\.hoodie/",
+    "Iceberg": r"/metadata/[^/]*\.metadata\.json$",
+}
+BLANK_KEY = "__HIVE_DEFAULT_PARTITION__"
+
+
+def starts_as_parquet(file: Location) -> bool:
+    with file.failing_to("read"), file.open() as content:
+        return content.read(5) == b"PAR1\x15"  # the fifth byte starts a page's header, and no line of text
+
+
+def parts_of(folder: Location) -> tuple[list[Location], tuple[str, ...]]:
+    """The files in the order of `pandas.read_parquet`, and notices. Dask's part.N files are in the order of N."""
+    listed = folder.files()
+    paths = {file: file.url[len(folder.url) :] for file in listed}
+    for kind, pattern in TABLE_FORMATS.items():
+        if any(re.search(pattern, path) for path in paths.values()):
+            raise InputError(
+                f"{folder} is a {kind} table, whose files also hold deleted rows. Export its live rows as Parquet."
+            )
+    shown = [file for file, path in paths.items() if not re.search(r"/[._]", path)]
+    others = [file for file in shown if not file.name.lower().endswith(ENDINGS) and listed[file]["size"]]
+    others = [file for file in others if not starts_as_parquet(file)]
+    files = [file for file in shown if file not in others and (listed[file]["size"] or file.name.endswith(ENDINGS))]
+    if not files:
+        raise InputError(f"{folder} holds no .parquet file and is no zarr store. Name the file itself.")
+    notices = (
+        [f"In {folder}, {listing(file.name for file in others)} are not Parquet, and were not read."] if others else []
+    )
+
+    by_name = sorted(files, key=lambda file: file.url)
+    by_number = sorted(files, key=lambda file: _padded(r"\d+", file.url))
+    ordered = sorted(files, key=lambda file: _padded(r"(?<=/part\.)\d+(?=\.parquet$)", file.url))
+    if by_name != by_number:
+        order = "their numbers, as Dask" if ordered == by_number else "their names, as pandas"
+        notices.append(f"The files of {folder} were read in the order of {order} reads them. Match rows by a key.")
+    return ordered, tuple(notices)
+
+
+def _padded(digits: str, path: str) -> str:
+    return re.sub(digits, lambda number: number[0].zfill(20), path)
+
+
+def partition_columns(folder: Location, files: list[Location]) -> dict[str, dict[Location, pa.Scalar]]:
+    """For each `key=value` level of the folder, each file's value. They are whole numbers if all can be."""
+    keys = [dict(re.findall(r"/([^/=]+)=([^/]*)(?=/)", file.url[len(folder.url) :])) for file in files]
+    columns = {}
+    for name in dict.fromkeys(name for own in keys for name in own):
+        texts = (own.get(name, BLANK_KEY) for own in keys)
+        values = pa.array([None if text == BLANK_KEY else unquote(text) for text in texts], pa.string())
+        with contextlib.suppress(pa.ArrowInvalid):
+            values = values.cast(pa.int32())
+        columns[unquote(name)] = dict(zip(files, values, strict=True))
+    return columns
