@@ -1,7 +1,7 @@
 # docker compose -f deploy/compose.yaml run --rm job
 # The cluster listens on the project's private network alone: no port is published.
 x-dshift: &dshift
-  image: dshift:0.2.0
+  image: dshift:0.3.0
   build:
     context: ..
     dockerfile: deploy/Dockerfile
@@ -11,6 +11,10 @@ x-dshift: &dshift
     - ${DSHIFT_RUNS:-../runs}:/runs
 
 services:
+  folders:  # Docker creates a missing runs folder as root's, where the image's user could not write
+    <<: *dshift
+    user: root
+    command: [sh, -c, '[ "$$(stat -c %u /runs)" != 0 ] || chown 1000 /runs']
   scheduler:
     <<: *dshift
     command: [dask, scheduler, --no-dashboard]
@@ -25,4 +29,6 @@ services:
     command: [dshift, run, /jobs/nightly.toml, --log-format, json, --workers, "2"]
     environment:
       DASK_SCHEDULER_ADDRESS: tcp://scheduler:8786
-    depends_on: [worker]
+    depends_on:
+      worker: {condition: service_started}
+      folders: {condition: service_completed_successfully}

@@ -1,6 +1,7 @@
 """The errors that dshift raises on purpose. Each message names the cause and the mend."""
 
 import difflib
+import numbers
 from collections.abc import Iterable
 
 
@@ -36,6 +37,12 @@ class ClusterError(DshiftError, RuntimeError):
     """The cluster cannot do the work."""
 
 
+class UnreachableError(ClusterError, InputError):
+    """No scheduler answers at the address. That may pass, or the address may be wrong."""
+
+    exit_status = 1
+
+
 class GateError(DshiftError):
     """A job finished, but outside the limits that it states."""
 
@@ -57,8 +64,10 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def as_names(given: str | Iterable[str] | None) -> tuple[str, ...]:
-    """One name is not a list of its letters."""
-    return (given,) if isinstance(given, str) else tuple(() if given is None else given)
+    """One name is not a list of its letters. A frame may name its columns by numbers."""
+    if isinstance(given, str | numbers.Integral):
+        return (str(given),)
+    return () if given is None else tuple(map(str, given))
 
 
 def mib(size: float) -> str:

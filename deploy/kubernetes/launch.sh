@@ -4,6 +4,8 @@
 set -eu
 manifest="$(dirname "$0")/daskjob.yaml"
 kubectl delete --ignore-not-found --cascade="${CASCADE:-foreground}" -f "$manifest"
+# At the deadline, or when the night is cancelled, this pod is stopped. Its cluster must not outlive it.
+trap 'kubectl delete --ignore-not-found --wait=false -f "$manifest"; exit 1' TERM INT
 kubectl create -f "$manifest"
 while :; do
     case "$(kubectl get -f "$manifest" -o 'jsonpath={.status.jobStatus}')" in
@@ -14,5 +16,6 @@ while :; do
             status=$(kubectl get pod dshift-runner -o 'jsonpath={.status.containerStatuses[0].state.terminated.exitCode}' || true)
             case "$status" in 2 | 3) exit "$status" ;; *) exit 1 ;; esac ;;
     esac
-    sleep "${POLL_SECONDS:-15}"
+    sleep "${POLL_SECONDS:-15}" &  # a signal does not interrupt a foreground sleep
+    wait $!
 done

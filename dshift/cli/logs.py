@@ -3,7 +3,6 @@
 import datetime
 import json
 import logging
-import os
 import sys
 import time
 
@@ -89,6 +88,5 @@ def start_log(form: str) -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     # What goes wrong on a cluster reaches the user as one message of dshift's own.
-    for library in ("distributed", "dask_jobqueue", "tornado", "asyncio"):
+    for library in ("distributed", "distributed.client", "dask_jobqueue", "tornado", "asyncio"):
         logging.getLogger(library).handlers, logging.getLogger(library).propagate = [logging.NullHandler()], False
-    os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.kernels import kernel
+from dshift.kernels import cached_by_dshift, kernel
 from dshift.neighbors.index import exact_engine
 from dshift.neighbors.keys import ID_MASK, keep_smallest, rows_of, score_rows
 from dshift.stored import stored
@@ -61,9 +61,10 @@ def _descend(points: Array, seed: int) -> Array:
     """Pairs of near rows."""
     if len(points) <= 4 * DEGREE:
         return np.array(np.triu_indices(len(points), 1))
-    from pynndescent import NNDescent  # late: importing it compiles for many seconds
-
     with _building:
+        with cached_by_dshift():
+            from pynndescent import NNDescent  # late: importing it compiles for many seconds
+
         built = NNDescent(points - points.mean(axis=0), n_neighbors=DEGREE, random_state=seed, n_jobs=1)
         neighbors, distances = built.neighbor_graph
     rows, places = np.nonzero((neighbors >= 0) & np.isfinite(distances))  # it marks a missing neighbour so

@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from dshift.errors import ChangedError, DamagedError, DshiftError, InputError, UserCodeError
+from dshift.errors import ChangedError, DamagedError, DshiftError, InputError, StorageError, UserCodeError
 from dshift.io.location import Location, without_secrets
 from dshift.io.run_folder import RunFolder
 from dshift.io.table import Table
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor, executor_for
+from dshift.pipeline.execution.retrying import retried
 
 T = TypeVar("T")
 log = logging.getLogger("dshift")
@@ -29,7 +30,8 @@ class Status:
     def __call__(self, stage: str, done: int, total: int) -> None:
         self._state |= {"stage": stage, "done": done, "total": total}
         if done == 0 or time.monotonic() - self._written > STATUS_SECONDS:
-            self.write()
+            with contextlib.suppress(StorageError):  # progress is not worth failing for
+                self.write()
 
     def write(self, **changes: Any) -> None:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
@@ -77,7 +79,7 @@ def _attempt(run: RunFolder, fingerprint: str, executor: Executor, inputs: Seque
     with contextlib.suppress(DamagedError):
         if status.file.exists() and status.file.read_json().get("release") != status.release:
             run.clear_work(fingerprint)  # another release's checkpoints may mean something else
-    status.write()
+    retried(status.write)
     places = [location for table in inputs for location in table.locations]
     executor.backend.require([*places, status.file])  # which also proves that the folder is shared
     executor.listeners.append(status)

@@ -2,29 +2,33 @@
 
 import contextlib
 import functools
-import importlib.metadata
 import itertools
 import logging
 import queue
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
 from dask.sizeof import sizeof
-from distributed import Client, KilledWorker
+from distributed import Client, KilledWorker, Security
 from distributed.comm import CommClosedError
 from threadpoolctl import ThreadpoolController
 
-from dshift.errors import ClusterError, InputError
+from dshift.errors import ClusterError, InputError, UnreachableError
 from dshift.io.location import Location, without_secrets
 from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.execution.health import LOOK_SECONDS, Watch
 from dshift.pipeline.execution.held import release
 from dshift.pipeline.execution.launch import local_cluster, security_of, slurm_cluster
+from dshift.pipeline.execution.retrying import retried
 from dshift.pipeline.execution.shield import shielded
 
 log = logging.getLogger("dshift")
 
 CONNECT_SECONDS = 10
+TYPED_ADDRESS_SECONDS = 45  # it may be a slip. One from the environment is an operator's, and gets WORKER_SECONDS
+TASKS_FOR_A_WORKER = 10  # that Dask, by its default guess of a task's time, starts one worker for
 WORKER_SECONDS, QUEUE_SECONDS = 120, 1800
 
 
@@ -60,33 +64,49 @@ class DaskBackend:
     def __init__(self, client: Client, options: ClusterOptions) -> None:
         self.client = client
         self.patience = options.timeout or (QUEUE_SECONDS if options.slurm else WORKER_SECONDS)
-        wanted = options.workers or 1
-        try:
-            client.wait_for_workers(wanted, timeout=self.patience)
-        except TimeoutError as error:
-            raise ClusterError(
-                f"Only {len(client.nthreads())} of {wanted} workers joined within {self.patience:g} s. "
-                "Check the workers' logs, or raise the job's cluster.timeout."
-            ) from error
+        self._wait_for(options.workers or 1)
+        self._watch = Watch(client, self.patience)
         workers = client.scheduler_info(n_workers=-1)["workers"].values()
-        self.slots = sum(worker["nthreads"] for worker in workers)
-        self.memory = min((worker["memory_limit"] or options.memory()) // worker["nthreads"] for worker in workers)
+        self.slots = max(1, sum(worker["nthreads"] for worker in workers))
+        shares = [(worker["memory_limit"] or options.memory()) // worker["nthreads"] for worker in workers]
+        self.memory = min(shares, default=options.memory())
         if options.memory_limit:
             self.memory = min(self.memory, options.memory())
 
+    def _wait_for(self, wanted: int) -> None:
+        if (present := self._workers()) >= wanted:
+            return
+        log.info("Waiting up to %g s for workers: %d of %d have joined", self.patience, present, wanted)
+        # An adaptive cluster starts workers only for tasks. These need a resource that none has, so they stay waiting.
+        demand = self.client.map(int, range(TASKS_FOR_A_WORKER * wanted), pure=False, resources={"dshift-demand": 1})
+        deadline = time.monotonic() + self.patience
+        try:
+            while (present := self._workers()) < wanted:
+                if time.monotonic() > deadline:
+                    raise ClusterError(
+                        f"Only {present} of {wanted} workers joined within {self.patience:g} s. "
+                        "Check the workers' logs, or raise the job's cluster.timeout."
+                    )
+                time.sleep(0.1)
+        finally:
+            self.client.cancel(demand)
+
+    def _workers(self) -> int:
+        """Paused ones count too: the watch reports those, and `Client.wait_for_workers` would not."""
+        return len(self.client.nthreads())
+
     def check_versions(self) -> None:
-        def installed() -> str | None:  # local, so that it is sent whole to processes that lack dshift
-            import importlib.metadata
-            import importlib.util
-
-            return importlib.metadata.version("dshift") if importlib.util.find_spec("dshift") else None
-
-        ours = importlib.metadata.version("dshift")
-        found = {f"worker {name}": version for name, version in self.client.run(installed).items()}
-        for process, version in (found | {"scheduler": self.client.run_on_scheduler(installed)}).items():
-            if version != ours:
-                state = f"has dshift {version}" if version else "lacks dshift"
-                raise ClusterError(f"The {process} {state}. Install dshift {ours} there.")
+        """No code is sent, since another Python's bytecode would crash the process."""
+        found: Any = self.client.get_versions(packages=["dshift"])
+        ours = _releases(found["client"])
+        processes = {f"worker {name}": own for name, own in found["workers"].items()} | {
+            "scheduler": found["scheduler"]
+        }
+        for process, versions in processes.items():
+            for package, version in _releases(versions).items():
+                if version != ours[package]:
+                    state = f"has {package} {version}" if version else f"lacks {package}"
+                    raise ClusterError(f"The {process} {state}. Install {package} {ours[package]} there.")
 
     def require(self, locations: Sequence[Location]) -> None:
         for worker, unseen in self.client.run(_unseen, locations).items():
@@ -97,7 +117,8 @@ class DaskBackend:
                 )
 
     def run(self, calls: Sequence[Callable[[], Any]]) -> Iterator[tuple[int, Any]]:
-        waiting, running, idle = iter(enumerate(calls)), dict[Any, int](), 0
+        waiting, running = iter(enumerate(calls)), dict[Any, int]()
+        self._watch.task_ended()
         ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
         try:
             while True:
@@ -108,13 +129,12 @@ class DaskBackend:
                     running[future] = place
                 if not running:
                     return
+                self._watch.look()
                 try:
-                    future = ended.get(timeout=2)
+                    future = ended.get(timeout=LOOK_SECONDS)
                 except queue.Empty:
-                    idle = 0 if self.client.nthreads() else idle + 2
-                    if idle > self.patience:
-                        raise ClusterError(f"The cluster has had no worker for {idle} s. Rerun to resume.") from None
                     continue
+                self._watch.task_ended()
                 answer = future.result().answer
                 yield running.pop(future), answer
         except KilledWorker as error:
@@ -128,14 +148,44 @@ class DaskBackend:
                 self.client.cancel(list(running))
 
 
+def _releases(versions: dict[str, Any]) -> dict[str, str | None]:
+    return {"Python": ".".join(versions["host"]["python"].split(".")[:2]), "dshift": versions["packages"].get("dshift")}
+
+
 def _unseen(locations: Sequence[Location]) -> list[str]:
     def seen(location: Location) -> bool:
         try:
-            return location.exists()
+            return retried(location.exists)
         except (OSError, InputError):
             return False
 
     return [str(location) for location in locations if not seen(location)]
+
+
+def _connect(target: Any, options: ClusterOptions, security: Security) -> Client:
+    """A scheduler may start later than the job that uses it."""
+    patience = options.timeout or (TYPED_ADDRESS_SECONDS if options.scheduler else WORKER_SECONDS)
+    deadline, name = time.monotonic() + patience, without_secrets(str(target))
+    mend = (
+        "Check the address and any TLS settings, or leave out --scheduler and DASK_SCHEDULER_ADDRESS to start a local "
+        "cluster."
+    )
+    warned = False
+    while True:
+        try:
+            return Client(target, timeout=CONNECT_SECONDS, security=security, set_as_default=False)
+        except (ValueError, RuntimeError, TypeError) as error:
+            raise InputError(f"Cannot reach a Dask scheduler at {name} ({error}). {mend}") from error
+        except OSError as error:
+            if time.monotonic() + 1 > deadline:
+                raise UnreachableError(
+                    f"Cannot reach a Dask scheduler at {name} ({error}). {mend} If it is only slow to start, raise the "
+                    "job's cluster.timeout."
+                ) from error
+            if not warned:
+                warned = True
+                log.warning("No Dask scheduler answers at %s yet. Waiting up to %g s for it.", name, patience)
+            time.sleep(1)
 
 
 @contextlib.contextmanager
@@ -144,16 +194,7 @@ def dask_backend(options: ClusterOptions) -> Iterator[DaskBackend]:
     with contextlib.ExitStack() as stack:
         launch = slurm_cluster if options.slurm else local_cluster
         target = options.address or stack.enter_context(shielded(launch(options, security)))
-        try:
-            client = Client(
-                target, timeout=max(options.timeout or 0, CONNECT_SECONDS), security=security, set_as_default=False
-            )
-        except (OSError, ValueError, RuntimeError, TypeError) as error:
-            raise InputError(
-                f"Cannot reach a Dask scheduler at {without_secrets(str(target))} ({error}). Check the address and any "
-                "TLS settings, or leave out --scheduler and DASK_SCHEDULER_ADDRESS to start a local cluster."
-            ) from error
-        stack.enter_context(client)
+        client = stack.enter_context(_connect(target, options, security))
         backend = DaskBackend(client, options)
         if options.address or options.slurm:
             backend.check_versions()

@@ -15,6 +15,7 @@ from dshift.io.location import Location, requests
 from dshift.pipeline.execution.checkpoints import Checkpointed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.held import release
+from dshift.pipeline.execution.retrying import retried
 
 T = TypeVar("T")
 log = logging.getLogger("dshift")
@@ -64,7 +65,7 @@ class Threads:
 def _timed(call: Callable[[], T]) -> tuple[T, float, int]:
     """With its seconds, and its count of requests to storage."""
     start, requests.count = time.perf_counter(), 0
-    return call(), round(time.perf_counter() - start, 3), requests.count
+    return retried(call), round(time.perf_counter() - start, 3), requests.count
 
 
 class Executor:

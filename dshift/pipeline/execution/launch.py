@@ -23,6 +23,7 @@ OWN_CLUSTER = {
     "distributed.worker.memory.spill": False,
     "distributed.worker.profile.enabled": False,
     "distributed.nanny.environ.NUMBA_NUM_THREADS": 1,
+    "distributed.nanny.pre-spawn-environ.DASK_LOGGING__DISTRIBUTED": "critical",  # they share the driver's stderr
     "distributed.nanny.pre-spawn-environ.ARROW_DEFAULT_MEMORY_POOL": "system",
     # With Dask's own setting, glibc hands every block of queries back to the kernel and faults it in again.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 2**25,
