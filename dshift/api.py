@@ -1,14 +1,17 @@
 """The functions behind the commands."""
 
 import inspect
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from dshift import fronts
 from dshift.errors import InputError, as_names, suggestion
 from dshift.io import model_file
 from dshift.io.asked import only_names_cells, with_targets_rows
 from dshift.io.csv_layout import csv_options
 from dshift.io.inputs import GIVEN_LABELS, open_table, open_tables
+from dshift.io.joined import WiderTable
 from dshift.io.location import Location
 from dshift.io.run_folder import RunFolder
 from dshift.model import Csv, Model, Path, history_at
@@ -24,14 +27,23 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def _labeled(source: Any, label: Any) -> tuple[Any, str | None]:
     """The source with its labels, and the name of their column."""
-    if isinstance(label, int):
+    if isinstance(label, numbers.Integral):
         label = f"column{label}"
     if label is not None and not isinstance(label, str):
         return (source, label), GIVEN_LABELS
     return source, GIVEN_LABELS if isinstance(source, tuple) else label
 
 
-def request_of(source: Any, label: Any, target: Any, target_labeled: Any, csv: Csv, **options: Any) -> Request:
+def request_of(
+    source: Any,
+    label: Any,
+    target: Any,
+    target_labeled: Any,
+    csv: Csv,
+    beside: dict[str, Any] | None = None,
+    **options: Any,
+) -> Request:
+    """`beside` holds more columns for the source's rows."""
     source, label = _labeled(source, label)
     if label is None:
         raise InputError("Name the source's label column with `label`, or pass the labels themselves.")
@@ -46,6 +58,8 @@ def request_of(source: Any, label: Any, target: Any, target_labeled: Any, csv: C
         for role, data in given.items()
         if data is not None
     }
+    if beside:
+        tables["source"] = WiderTable(tables["source"], beside)
     if tables["source"].partial_overlap and "labeled" in tables and only_names_cells(tables["labeled"]):
         tables["labeled"] = with_targets_rows(tables["labeled"], tables.get("target"), label)
     return Request(tables, settings)
@@ -60,6 +74,7 @@ def _taking_options(function: F) -> F:
 
 
 @_taking_options
+@fronts.advising(fronts.function)
 def select(
     source: Any,
     label: Any = None,
@@ -87,11 +102,13 @@ def select(
     return Model(out)
 
 
+@fronts.advising(fronts.function)
 def load(run: Path) -> Model:
     """Open the model that `select` saved. Nothing is unpickled; a `python:` map is imported when it is first used."""
     return Model(run)
 
 
+@fronts.advising(fronts.function)
 def score(
     predictions: Any,
     labels: Any,
@@ -110,6 +127,7 @@ def score(
     return scoring.score(*tables, key, label, history_at(history), None if out is None else Location.of(out))
 
 
+@fronts.advising(fronts.function)
 def ingest(
     data: Any,
     out: Path,
@@ -130,6 +148,7 @@ def ingest(
     ingest(table, Location.of(out), label, arrays, overwrite, ClusterOptions(workers, memory_limit, scheduler))
 
 
+@fronts.advising(fronts.function)
 def reweight(
     source: Any,
     target: Any,

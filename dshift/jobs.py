@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from dshift import fronts
 from dshift.api import request_of
 from dshift.errors import GateError
 from dshift.io.csv_layout import csv_options
@@ -52,7 +53,7 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
             if "check" not in receipt and (history or job.gates.status is not None):  # release 0.1 finished this job
                 receipt["check"] = Model(run.location.url).check(table, history=history)
     for warning in [*(result["warnings"] if result and job.select else ()), *(receipt["warnings"] if receipt else ())]:
-        log.warning("%s", warning)
+        log.warning("%s", fronts.job(warning))
     for column in receipt["check"]["columns"][:5] if receipt and "check" in receipt else ():
         log.warning("%s.", column["what"])
     if result and (breaches := breached(job.gates, result, receipt)):

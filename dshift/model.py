@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from dshift import fronts
 from dshift.arrays import Array, spans
 from dshift.errors import InputError
 from dshift.io import model_file, records
@@ -86,6 +87,7 @@ class Model:
         """The label of each row."""
         return self.classes[self.predict_proba(data, csv=csv).argmax(axis=1)]
 
+    @fronts.advising(fronts.function)
     def predict_proba(self, data: Any, *, csv: Csv = None) -> Array:
         """Each class's probability."""
         table, predictor = self._open(data, csv), self._ready()
@@ -95,6 +97,7 @@ class Model:
 
         return np.vstack(self._by_batch(table, [], shares))
 
+    @fronts.advising(fronts.function)
     def predict_frame(
         self,
         data: Any,
@@ -114,12 +117,14 @@ class Model:
         rows = getattr(data, "obs", data)
         return frame.set_axis(rows.index) if hasattr(rows, "set_axis") else frame
 
+    @fronts.advising(fronts.function)
     def transform(self, data: Any, *, side: Literal["source", "target"] = "target", csv: Csv = None) -> Array:
         """The rows under φ̂. Pass `side="source"` for source rows, so that both domains land in one space."""
         if side not in ("source", "target"):
             raise InputError(f"side must be 'source' or 'target', not {side!r}.")
         return np.vstack(self._by_batch(self._open(data, csv), [], partial(self._ready().transform, side=side)))
 
+    @fronts.advising(fronts.function)
     def write_predictions(
         self,
         data: Any,
@@ -148,6 +153,7 @@ class Model:
         )
         return predicting.predict(asked, ClusterOptions(workers, memory_limit, scheduler))
 
+    @fronts.advising(fronts.function)
     def check(
         self,
         data: Any,
@@ -168,6 +174,7 @@ class Model:
             record.add_batch(predicting.batch_name(table.fingerprint()), table.name, found)
         return found
 
+    @fronts.advising(fronts.function)
     def realign(self, data: Any, *, csv: Csv = None) -> "Model":
         """A copy whose target side is fitted to this batch, as far as the stand-ins allow. The run is not changed."""
         model = checking.refuse_to_realign(self._saved)
@@ -186,6 +193,7 @@ class Model:
             table = table.stage(Location.of(scratch))
             return table, sample_batch(executor, self._saved, table)
 
+    @fronts.advising(fronts.function)
     def ask(
         self,
         rows: int,

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Option
 from typer.core import TyperCommand
 
+from dshift import fronts
 from dshift.cli.logs import start_log
 from dshift.errors import InputError
 from dshift.options import LISTS, OPTIONS
@@ -74,7 +75,8 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
         for name, options in groups.items():
             values = {option.name: given.pop(option.name) for option in options}
             given[name] = {key: value for key, value in values.items() if value not in (None, [])}
-        command(**given)
+        with fronts.advising(fronts.job if "job" in given else fronts.command):
+            command(**given)
 
     parameters = [parameter for name, parameter in own.items() if name not in groups]
     parameters += [*(option for options in groups.values() for option in options), LOG_FORMAT]

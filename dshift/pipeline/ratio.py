@@ -75,9 +75,13 @@ def weigh_source(executor: Executor, source: Rows, target: Table, space: Space, 
     }
     estimate, warnings = (_by_counts if space.discrete else _by_classifier)(executor, tables, space, work)
     if estimate.unsupported_mass >= DISJOINT:
+        apart = [] if space.discrete or space.map else executor.one("Comparing columns", partial(_apart, space, work))
+        apart = apart or list(space.discrete)
+        cause = f" They differ most in {listing(apart, 5)}." if apart else ""
+        mend = " If that is an id or a date, --ignore it." * bool(apart and not space.discrete)
         raise InputError(
             f"The supports are disjoint: {estimate.unsupported_mass:.1%} of {target.name} lies where "
-            f"{source.table.name} has no rows, so no weights can match them. {USE_SELECT}"
+            f"{source.table.name} has no rows, so no weights can match them.{cause}{mend} {USE_SELECT}"
         )
     files = {part: work / "weights" / f"{part.start}.parquet" for part in tables["source"].parts}
     tasks = {
@@ -146,6 +150,20 @@ def _fit(space: Space, seed: int, work: Location) -> Estimate:
     model, estimate = fit_ratio(*points, halves(source.positions, seed), target.ranks % 2, seed)
     records.save(work / "ratio.npz", model)
     return estimate
+
+
+def _apart(space: Space, work: Location) -> list[str]:
+    """The columns in which the two samples overlap least."""
+    from scipy.stats import ks_2samp
+
+    blocks, names = records.load(work / "sample.npz"), [f.name for f in space.schema.features if f.width]
+    source, target = blocks["source"].numbers[:2000], blocks["target"].numbers[:2000]
+    gaps = ks_2samp(source, target, method="asymp").statistic
+    # A category's columns are shares, whose gaps add up.
+    combine = {name: np.sum if space.schema.by_name[name].kind == "category" else np.max for name in names}
+    by_name = {name: min(1.0, combine[name](gaps[space.schema.places[name]])) for name in names}
+    widest = max(by_name.values(), default=0)
+    return sorted((name for name in names if by_name[name] >= 0.9 * widest), key=lambda name: -by_name[name])
 
 
 def _weigh_part(

@@ -112,12 +112,12 @@ def refuse_misfit(engine: str, limit: int, fixed: int, index: int) -> None:
     if least > limit:
         raise InputError(
             f"This run needs {mib(least)} for each worker, but each has {mib(limit)}. "
-            "Raise --memory-limit, use fewer --workers, or --ignore some columns."
+            "To need less, --ignore some columns. To have more, raise --memory-limit or use fewer --workers."
         )
     if engine in ("pynndescent", "faiss") and 2 * index > room:
         raise InputError(
             f"--engine {engine} needs {mib(2 * index)} on one worker, which has {mib(room)} "
-            "to spare. Raise --memory-limit, or use --engine exact, which shards its index."
+            "to spare. Use --engine exact, which shards its index. Or else raise --memory-limit."
         )
 
 

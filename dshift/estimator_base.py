@@ -1,0 +1,128 @@
+"""What the two estimators share: taking their input as scikit-learn's own do, and as `dshift.select` does."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
+
+from dshift.arrays import Array
+from dshift.errors import InputError
+from dshift.io.location import Location
+from dshift.io.run_folder import RunFolder
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+
+IN_PROCESS = ClusterOptions(in_process=True)
+_NUMBERS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
+
+
+@contextlib.contextmanager
+def run_in_memory() -> Iterator[RunFolder]:
+    location = Location(f"memory://dshift-{uuid.uuid4().hex}")
+    try:
+        yield RunFolder(location)
+    finally:
+        location.remove()
+
+
+def seed_of(random_state: Any) -> int:
+    return int(
+        random_state if isinstance(random_state, int | np.integer) else check_random_state(random_state).randint(2**31)
+    )
+
+
+def is_table(rows: Any) -> bool:
+    """Whether only dshift's own readers can open it: a path, an AnnData, or a list of those or of frames."""
+    if isinstance(rows, list):
+        return bool(rows) and all(
+            isinstance(own, os.PathLike) or hasattr(own, "obsm") or hasattr(own, "columns") for own in rows
+        )
+    return isinstance(rows, str | os.PathLike) or hasattr(rows, "obsm")
+
+
+def eager(rows: Any) -> Any:
+    """What scikit-learn's own checks can measure."""
+    if hasattr(rows, "column_names"):  # an Arrow table
+        return rows.to_pandas()
+    if hasattr(rows, "map_partitions"):
+        return rows.compute()
+    return rows.collect() if hasattr(rows, "collect") else rows
+
+
+def labels_of(y: Any) -> Array:
+    """With None for each missing one."""
+    import pandas as pd
+
+    if y is None:
+        raise InputError("This estimator requires y to be passed, but the target y is None.")
+    y = column_or_1d(eager(y), warn=True)
+    missing = pd.isna(y)
+    check_classification_targets(np.array(y[~missing].tolist()) if y.dtype == object else y[~missing])
+    if y.dtype == object:
+        y = y.copy()
+        y[missing] = None
+    return y
+
+
+class ShiftEstimator(BaseEstimator):
+    def _rows(self, rows: Any, reset: bool = False) -> Any:
+        """Frames keep their types and are matched by name; arrays are matched by position."""
+        rows = eager(rows)
+        if reset:
+            for learned in ("_numbered", "feature_names_in_", "n_features_in_"):
+                self.__dict__.pop(learned, None)
+        if is_table(rows):
+            return rows
+        is_frame = hasattr(rows, "columns")
+        if reset and is_frame and not all(isinstance(name, str) for name in rows.columns):
+            # scikit-learn keeps no names that are not text.
+            self._numbered, self.n_features_in_ = list(rows.columns), len(rows.columns)
+            return rows
+        if is_frame and reset:
+            return validate_data(self, rows, skip_check_array=True)
+        named = hasattr(self, "feature_names_in_")
+        if is_frame and self._matches_by_name(rows):
+            return rows
+        numbers = validate_data(self, rows, reset=reset, **_NUMBERS)
+        if not (named or hasattr(self, "_numbered")):
+            return numbers
+        import pandas as pd
+
+        return pd.DataFrame(check_array(numbers, ensure_all_finite=False), columns=self._columns)
+
+    @property
+    def _columns(self) -> list[Any]:
+        """Of the frame that it was fitted on; none after an array."""
+        return list(getattr(self, "_numbered", getattr(self, "feature_names_in_", ())))
+
+    def _matches_by_name(self, frame: Any) -> bool:
+        """Not after an array, nor if this frame is an array wrapped with default names and the first had its own."""
+        if not hasattr(self, "n_features_in_"):
+            return True
+        unnamed = list(frame.columns) == list(range(len(frame.columns)))
+        if hasattr(self, "_numbered"):
+            return not unnamed or bool(set(frame.columns) & set(self._columns))
+        return bool(self._columns) and any(isinstance(name, str) for name in frame.columns)
+
+    def _names(self, columns: Any) -> list[str]:
+        """Of columns that are given by name or by position. A number that names a column of the frame is its name."""
+        names = []
+        for column in np.array(() if columns is None else columns, object).ravel():
+            if isinstance(column, str) or column in self._columns or not hasattr(self, "n_features_in_"):
+                names.append(str(column))
+            elif not -self.n_features_in_ <= column < self.n_features_in_:
+                raise InputError(f"There is no column at position {column}: X has {self.n_features_in_} columns.")
+            else:
+                names.append(str(self._columns[column]) if self._columns else f"column{column % self.n_features_in_}")
+        return names
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags

@@ -1,0 +1,76 @@
+"""Advice in the words of the front that was used. Every message is written with the command's flags."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+
+from dshift.errors import DshiftError
+from dshift.options import OPTIONS
+
+Front = Callable[[str], str]
+
+CSV_FLAGS = ("separator", "decimal", "thousands", "encoding", "header", "no-header", "skip-rows", "missing")
+CLUSTER_FLAGS = ("workers", "memory-limit", "scheduler")
+OTHER_FLAGS = (
+    *("source", "target", "target-labeled", "label", "out", "overwrite", "keep", "probabilities", "realign"),
+    *("unassigned", "history", "embedding", "discrete", "run", "key", "rows"),
+)
+_FLAGS = sorted((*OPTIONS, *CSV_FLAGS, *CLUSTER_FLAGS, *OTHER_FLAGS), key=len, reverse=True)
+FLAG = re.compile(rf"(?<![^ (])--({'|'.join(_FLAGS)})(?![\w-])")
+
+_entered = ContextVar("front", default=False)
+
+
+@contextlib.contextmanager
+def advising(front: Front) -> Iterator[None]:
+    """Reword the errors that are raised within. The outermost front is the user's. It also serves as a decorator."""
+    outermost, token = not _entered.get(), _entered.set(True)
+    try:
+        yield
+    except DshiftError as error:
+        if outermost:
+            error.args = (front(str(error)),)
+        raise
+    finally:
+        _entered.reset(token)
+
+
+def _keyword(flag: str) -> str:
+    return "embeddings" if flag == "embedding" else flag.replace("-", "_")
+
+
+def command(message: str) -> str:
+    return message
+
+
+def function(message: str) -> str:
+    def spelled(flag: str) -> str:
+        if flag in ("header", "no-header"):
+            return f"csv={{'header': {flag == 'header'}}}"
+        return f"csv={{'{_keyword(flag)}': …}}" if flag in CSV_FLAGS else f"{_keyword(flag)}=…"
+
+    named = [f"--{flag} is {spelled(flag)}" for flag in dict.fromkeys(FLAG.findall(message))]
+    return f"{message} (In Python, {'; '.join(named)}.)" if named else message
+
+
+def job(message: str) -> str:
+    def key(flag: str) -> str:
+        if flag in ("header", "no-header"):
+            return f"csv.header = {str(flag == 'header').lower()}"
+        if flag in OPTIONS or flag.startswith(("source", "target")):
+            return f"select.{_keyword(flag)}"
+        return f"{'csv.' * (flag in CSV_FLAGS)}{'cluster.' * (flag in CLUSTER_FLAGS)}{_keyword(flag)}"
+
+    return FLAG.sub(lambda found: f"`{key(found[1])}`", message)
+
+
+def estimator(names: Mapping[str, str]) -> Front:
+    """`names` has the estimator's word for each flag that it has. A sentence of advice about any other is left out."""
+
+    def reworded(message: str) -> str:
+        first, *advice = re.split(r"(?<=[.?]) (?=[A-Z])", message)
+        kept = [first, *(sentence for sentence in advice if names.keys() >= set(FLAG.findall(sentence)))]
+        return FLAG.sub(lambda found: f"`{names.get(found[1], _keyword(found[1]))}`", " ".join(kept))
+
+    return reworded

@@ -1,0 +1,141 @@
+"""The scikit-learn meta-estimator that corrects covariate shift."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from sklearn import get_config
+from sklearn.base import ClassifierMixin, MetaEstimatorMixin, clone
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing, get_tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, has_fit_parameter
+
+from dshift import fronts
+from dshift.arrays import Array
+from dshift.errors import InputError
+from dshift.estimator_base import IN_PROCESS, ShiftEstimator, eager, is_table, labels_of, run_in_memory, seed_of
+from dshift.io.inputs import GIVEN_LABELS, open_table
+from dshift.io.outputs import read_back
+from dshift.pipeline import reweighting
+from dshift.pipeline.settings import Settings
+
+_FRONT = fronts.estimator({name: name for name in ("ignore", "categorical", "discrete")} | {"label": "y"})
+
+
+def _weight_parameter(estimator: Any) -> str | None:
+    """The name under which its `fit` takes weights. A Pipeline hands them to its last step, a search to its model."""
+    if has_fit_parameter(estimator, "sample_weight"):
+        return "sample_weight"
+    if isinstance(estimator, Pipeline):
+        step, last = estimator.steps[-1]
+        inner = _weight_parameter(last)
+        return inner and (inner if get_config()["enable_metadata_routing"] else f"{step}__{inner}")
+    return _weight_parameter(estimator.estimator) if hasattr(estimator, "refit") else None
+
+
+def _in_memory(rows: Any) -> Any:
+    """What the wrapped classifier can take."""
+    if hasattr(rows, "obsm"):
+        return rows.to_df()
+    if is_table(rows):
+        raise InputError(
+            "The wrapped classifier needs one frame or array. Read the table first, or use dshift.reweight."
+        )
+    return eager(rows)
+
+
+def _wrapped_has(method: str) -> Any:
+    return available_if(lambda self: hasattr(self.estimator, method))
+
+
+class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, ShiftEstimator):
+    """Any classifier, trained on the source made to look like the target.
+
+    After Pagnoni, Gramatovici and Liu, "PAC Learning Guarantees Under Covariate Shift".
+
+    Args:
+        estimator: The classifier to train.
+        method: "rejection" trains on the accepted rows; "weights" passes every row with a `sample_weight`;
+            "auto" takes weights where the classifier's `fit` has them.
+        discrete: Names or positions of the columns in whose cells to count. By default a classifier
+            estimates the ratio in every column.
+        ignore, categorical: Columns that the ratio leaves out, and that it takes as categories.
+
+    Attributes:
+        estimator_: The trained classifier.
+        weights_, accepted_: For each source row.
+        result_: The diagnostics of `dshift reweight`, or None if `fit` was given no target.
+    """
+
+    def __init__(
+        self,
+        estimator: Any,
+        *,
+        method: str = "auto",
+        discrete: Sequence[str | int] | None = None,
+        ignore: Sequence[str | int] = (),
+        categorical: Sequence[str | int] = (),
+        random_state: Any = 0,
+    ) -> None:
+        self.estimator = estimator
+        self.method = method
+        self.discrete = discrete
+        self.ignore = ignore
+        self.categorical = categorical
+        self.random_state = random_state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An earlier release's pickle lacks the later parameters."""
+        super().__setstate__({"ignore": (), "categorical": ()} | state)
+
+    @fronts.advising(_FRONT)
+    def fit(self, X: Any, y: Any, X_target: Any = None) -> Self:
+        """With no `X_target` there is no shift to correct, and every weight is one."""
+        weighable = _weight_parameter(self.estimator)
+        if self.method not in ("auto", "rejection", "weights") or (self.method == "weights" and not weighable):
+            raise InputError(
+                "method must be 'auto', 'rejection' or, if the estimator's fit takes sample_weight, 'weights'; "
+                f"not {self.method!r}."
+            )
+        rows, y = self._rows(_in_memory(X), reset=True), labels_of(y)
+        check_consistent_length(rows, y)
+        self.weights_, self.accepted_, self.result_ = np.ones(len(y)), np.ones(len(y), bool), None
+        if X_target is not None:
+            source, target = open_table((rows, y), "source"), open_table(self._rows(_in_memory(X_target)), "target")
+            discrete, ignore, categorical = map(self._names, (self.discrete, self.ignore, self.categorical))
+            settings = Settings(GIVEN_LABELS, ignore=ignore, categorical=categorical, seed=seed_of(self.random_state))
+            with run_in_memory() as run:
+                self.result_ = reweighting.reweight(source, target, settings, discrete, None, run, IN_PROCESS, False)
+                written = read_back(run.location / "weights.parquet")
+            self.weights_, self.accepted_ = written["weight"].to_numpy(), written["accepted"].to_numpy()
+        if weighable and self.method != "rejection":
+            self.estimator_ = clone(self.estimator).fit(rows, y, **{weighable: self.weights_})
+        else:
+            self.estimator_ = clone(self.estimator).fit(
+                _safe_indexing(rows, np.flatnonzero(self.accepted_)), y[self.accepted_]
+            )
+        self.classes_ = self.estimator_.classes_
+        return self
+
+    def _call(self, method: str, X: Any) -> Array:
+        check_is_fitted(self)
+        X, names = _in_memory(X), self._columns
+        by_name = names and set(names) <= set(getattr(X, "columns", ()))
+        return getattr(self.estimator_, method)(X[names] if by_name else X)
+
+    def predict(self, X: Any) -> Array:
+        return self._call("predict", X)
+
+    @_wrapped_has("predict_proba")
+    def predict_proba(self, X: Any) -> Array:
+        return self._call("predict_proba", X)
+
+    @_wrapped_has("decision_function")
+    def decision_function(self, X: Any) -> Array:
+        return self._call("decision_function", X)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags = get_tags(self.estimator).input_tags
+        return tags
