@@ -54,10 +54,17 @@ def request_of(
     settings, reading = Settings(label, **options), csv_options(csv)
     given = {"source": source, "target": target, "labeled": target_labeled}
     tables = {
-        role: open_tables(data, role.replace("labeled", "labelled target"), reading, label, settings.ignore)
+        role: open_tables(
+            data, role.replace("labeled", "labelled target"), reading, label, settings.ignore, settings.layer
+        )
         for role, data in given.items()
         if data is not None
     }
+    if settings.layer is not None and tables["source"].layer is None:
+        why = [notice for notice in tables["source"].notices if "has no layer" in notice] or ["It is no AnnData."]
+        raise InputError(
+            f"--layer {settings.layer!r} is not in {tables['source'].name}. {why[0].rpartition('was read. ')[2]}"
+        )
     if beside:
         tables["source"] = WiderTable(tables["source"], beside)
     if tables["source"].partial_overlap and "labeled" in tables and only_names_cells(tables["labeled"]):

@@ -54,3 +54,9 @@ def groups_of(keys: Array) -> list[Array]:
         return [np.arange(len(keys))][: len(keys)]
     order = np.argsort(keys, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+
+
+def gaps_to(points: Array, landmarks: Array) -> Array:
+    """From each point to the nearest landmark."""
+    nearest = ((landmarks**2).sum(axis=1)[:, None] - 2 * landmarks @ points.T).min(axis=0)
+    return np.sqrt(np.maximum(nearest + np.einsum("ij,ij->i", points, points), 0))

@@ -48,6 +48,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         *,
         domain: str | None = Options.domain,
         time: str | None = Options.time,
+        layer: str | None = Options.layer,
         ignore: Sequence[str] = Options.ignore,
         categorical: Sequence[str] = Options.categorical,
         budget: float | None = Options.budget,
@@ -63,6 +64,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         self.candidates = candidates
         self.domain = domain
         self.time = time
+        self.layer = layer
         self.ignore = ignore
         self.categorical = categorical
         self.budget = budget
@@ -177,7 +179,8 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         check_is_fitted(self)
-        return np.array([f"shiftclassifier{i}" for i in range(self.result_["candidates"][0]["dimensions"])], object)
+        width = self.result_.get("dimensions") or self.result_["candidates"][0]["dimensions"]
+        return np.array([f"shiftclassifier{i}" for i in range(width)], object)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -45,7 +45,8 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
             result = selecting.select(request, RunFolder(Location.of(chosen.out)), options, overwrite, render)
         if scoring := job.predict:
             run = RunFolder(Location.of(scoring.run or (chosen.out if chosen else "")))
-            result, table = run.selection(), open_table(scoring.input, "input", csv_options(csv))
+            result = run.selection()
+            table = open_table(scoring.input, "input", csv_options(csv), layer=result["settings"].get("layer"))
             columns = Columns(scoring.keep, scoring.probabilities, scoring.unassigned)
             history = history_at(scoring.history, job._date)
             asked = predicting.Order(run, result, table, Location.of(scoring.out), columns, scoring.realign, history)

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from os import PathLike
@@ -119,7 +120,7 @@ class Model:
 
     @fronts.advising(fronts.function)
     def transform(self, data: Any, *, side: Literal["source", "target"] = "target", csv: Csv = None) -> Array:
-        """The rows under φ̂. Pass `side="source"` for source rows, so that both domains land in one space."""
+        """The rows in the space that source and target share. Pass `side="source"` for source rows."""
         if side not in ("source", "target"):
             raise InputError(f"side must be 'source' or 'target', not {side!r}.")
         return np.vstack(self._by_batch(self._open(data, csv), [], partial(self._ready().transform, side=side)))
@@ -165,7 +166,7 @@ class Model:
         scheduler: str | None = None,
     ) -> dict[str, Any]:
         """`dshift check`: the batch's `status`, its `target_error`, and the `columns` that moved, worst first."""
-        table, record = open_table(data, "batch", csv_options(csv)), history_at(history)
+        table, record = self._table(data, "batch", csv), history_at(history)
         found = checking.without_sample(self._saved, self.result, table)
         if found is None:
             rows, sample = self._sampled(table, ClusterOptions(workers, memory_limit, scheduler))
@@ -215,9 +216,12 @@ class Model:
         return positions
 
     def _open(self, data: Any, csv: Csv) -> Table:
-        table = open_table(data, "input", csv_options(csv))
+        table = self._table(data, "input", csv)
         survey.refuse_empty(table)
         return table
+
+    def _table(self, data: Any, role: str, csv: Csv) -> Table:
+        return open_table(data, role, csv_options(csv), layer=self.result["settings"].get("layer"))
 
     def _detach(self) -> None:
         """Read every file, so that the run's folder is needed no more."""
@@ -231,6 +235,8 @@ class Model:
 
     def _by_batch(self, table: Table, others: Sequence[str], function: Callable[[Table, Encoded], T]) -> list[T]:
         others = [*others, *self._ready().other_columns(table)]
+        for notice in (*table.notices, *self._saved.schema.gene_notices(table)):
+            warnings.warn(notice, stacklevel=4)
 
         def part(table: Table, span: tuple[int, int]) -> list[T]:
             return [function(table, encoded) for encoded in self._saved.schema.read(table, span, others)]

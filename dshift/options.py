@@ -17,6 +17,7 @@ class Options:
     domain: str | None = _option(None, "The column that tells sites, subjects or batches apart.", "COL")
     time: str | None = _option(None, "A date or number to cut into periods, which are validated forwards.", "COL")
     weight: str | None = _option(None, "The column that says how much each source row counts.", "COL")
+    layer: str | None = _option(None, "Read an AnnData's genes from this layer, or from `raw`, and not from X.", "NAME")
     ignore: Sequence[str] = _option((), "Leave this column out.", "COL")
     categorical: Sequence[str] = _option((), "Treat this column's values as categories.", "COL")
     budget: float | None = _option(

@@ -7,6 +7,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from dshift.adapting.geometry import Geometry
+from dshift.adapting.novelty import doubted
 from dshift.adapting.pooling import Committee
 from dshift.adapting.reducer import Validation
 from dshift.adapting.side import Side
@@ -92,6 +93,7 @@ class AdaptingClassifier:
             aligned=lambda: self.for_aligned_rows.shares(rows_for, side.alignments),
             places=places,
             neighborhoods=lambda: side.neighborhoods,
+            cells=self.geometry.classes is not None,
         )
 
     def predict(self, rows_for: RowsFor, keys: Array | None = None) -> Prediction:
@@ -101,11 +103,27 @@ class AdaptingClassifier:
         shares, supported = np.empty((len(places), len(self.prior)), np.float32), np.empty(len(places), bool)
         for rows in groups_of(places):
             side = self.side_at(places[rows[0]])
-            shares[rows] = side(self.seen(rows_for if len(rows) == len(places) else some_rows(rows_for, rows), side))
-            supported[rows] = self.geometry.supports(encoded[rows], side.geometry_alignment)
+            seen = self.seen(rows_for if len(rows) == len(places) else some_rows(rows_for, rows), side)
+            shares[rows] = side(seen)
+            if classes := self.geometry.classes:
+                neighbors = None if side.novelty.sample is None else seen.neighbors
+                familiarity = side.novelty.familiarity(classes.strangeness(side.aligned(encoded[rows])), neighbors)
+                familiarity[~classes.known[shares[rows].argmax(axis=1)]] = 1  # the target's labels added that class
+                shares[rows], supported[rows] = doubted(shares[rows], familiarity), familiarity >= 0.5
+            else:
+                supported[rows] = self.geometry.supports(encoded[rows], side.geometry_alignment)
         # Rounding to single precision removes what the size of a batch does to the last bits.
         exact = normalised(shares.astype(np.float64))
         return Prediction(exact.argmax(axis=1), exact, supported)
 
-    def embed(self, rows_for: RowsFor, side: Domain) -> Array:
-        return coordinates_of(self.committee.shares(rows_for) if side == "source" else self.predict(rows_for).shares)
+    def embed(self, rows_for: RowsFor, side: Domain, keys: Array | None = None) -> Array:
+        """The rows in the space that source and target share."""
+        if self.geometry.classes is None:
+            shares = self.committee.shares(rows_for) if side == "source" else self.predict(rows_for, keys).shares
+            return coordinates_of(shares)
+        # Class scores would put all the sure rows of a class on one point, and hide a new class among the others.
+        encoded = self.geometry.encoded(rows_for)
+        places = self.domains.places(encoded, keys) if side == "target" else np.full(len(encoded), UNKNOWN)
+        for rows in groups_of(places):
+            encoded[rows] = self.side_at(places[rows[0]]).aligned(encoded[rows])
+        return self.geometry.classes.coordinates(encoded)

@@ -8,9 +8,10 @@ from dshift.adapting import estimate
 from dshift.adapting.classifier import AdaptingClassifier
 from dshift.adapting.corrections import fit_corrections
 from dshift.adapting.geometry import own_axes
+from dshift.adapting.novelty import Novelty
 from dshift.adapting.reducer import close_to_best
 from dshift.adapting.side import Side
-from dshift.adapting.steps import LEAVE_ALONE, WAYS, Adaptation, Seen, Steps
+from dshift.adapting.steps import FOR_CELLS, LEAVE_ALONE, WAYS, Adaptation, Seen, Steps
 from dshift.adapting.trials import signature_of
 from dshift.arrays import Array
 from dshift.maps.alignment import LEAST_ROWS
@@ -22,6 +23,7 @@ from dshift.stored import stored
 SAMPLE_ROWS = 4000  # of a target's domain
 STAND_INS_WORTH = 50  # in labels
 CLOSE_ON_LABELS = 0.005
+CELLS_HEAD_START = 0.02  # made-up stand-ins are too small, and too unlike a batch effect, to show what FOR_CELLS gains
 
 
 @stored("adapted")
@@ -48,6 +50,8 @@ def adapt(
     signature = signature_of(sample, encoded, model.geometry, model.prior)
     say = validation.say(signature)
     merits = validation.merits(signature, total_rows, len(encoded) < 50 + 15 * len(model.prior))
+    if model.geometry.classes:
+        merits[FOR_CELLS] += CELLS_HEAD_START
     if len(encoded) < LEAST_ROWS:
         merits[np.arange(len(WAYS)) != LEAVE_ALONE] = -np.inf
 
@@ -55,7 +59,7 @@ def adapt(
         merits[WAYS.index(Steps(None, None, "self-trained"))] = -np.inf
 
     if labeled is None:
-        ways, weights = validation.choice(merits, total_rows)
+        ways, weights = validation.choice(merits, total_rows, only_best=sample.cells)
         way, adaptations = int(ways[0]), tuple(Adaptation.fit(int(own), sample, model.prior) for own in ways)
         side = replace(blank, adaptations=adaptations, weights=weights, power=validation.best_power(say, way))
         shares, labeled_shares = side(sample), np.zeros((0, len(model.prior)))
@@ -69,9 +73,12 @@ def adapt(
         shares, error = side(sample), from_labels(labeled_shares.argmax(axis=1) != labels)
         side = replace(side, measured=(error, 1 - float(shares.max(axis=1).mean())))
 
-    if side.steps.scaling:
-        side = replace(side, geometry_alignment=model.geometry.source.alignment(encoded))
-    if not side.corrections and not any(WAYS[own.way].structure for own in side.adaptations):
+    classes, alignment = model.geometry.classes, model.geometry.source.alignment(encoded)
+    if side.steps.scaling or classes:
+        side = replace(side, geometry_alignment=alignment)
+    if classes and len(encoded) >= LEAST_ROWS:
+        side = replace(side, novelty=Novelty.of(classes.strangeness(alignment(encoded)), sample.neighbors))
+    elif not side.corrections and not any(WAYS[own.way].structure for own in side.adaptations):
         side = replace(side, axes=None, sample_places=None)
     return Adapted(side, validation.gains(say), error, shares.astype(np.float32), labeled_shares)
 

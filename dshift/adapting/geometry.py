@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.adapting.novelty import ClassSpace
+from dshift.arrays import Array, gaps_to
 from dshift.maps.alignment import SourceMoments
 from dshift.maps.encoders import Encoder
 from dshift.maps.feature_map import Linear, Scale
@@ -25,6 +26,7 @@ class Geometry:
     class_means: Array  # less the source's mean
     landmarks: Array  # source rows, spread out so that every source row has one near it
     radius: float  # a row with no landmark within this is unsupported
+    classes: ClassSpace | None = None  # where rows that are unlike every class are looked for
 
     @classmethod
     def of(
@@ -35,15 +37,20 @@ class Geometry:
         labels: Array,
         classes: int,
         domains: Array,
+        by_class: bool = False,
     ) -> "Geometry":
         encoded = encoders[0].numbers(rows)
-        source, numbers = SourceMoments.of(encoded, domains), np.nan_to_num(encoded).astype(np.float64)
+        source, numbers = (
+            SourceMoments.of(encoded, domains, labels if by_class else None),
+            np.nan_to_num(encoded).astype(np.float64),
+        )
         means = np.zeros((classes, numbers.shape[1]))
         np.add.at(means, labels, numbers - source.mean)
         means /= np.maximum(np.bincount(labels, minlength=classes), 1)[:, None]
         landmarks = _landmarks(numbers[::2], means[np.unique(labels)][:LANDMARKS] + source.mean)
-        gaps = _gaps(numbers[1::2] if len(numbers) > 1 else numbers, landmarks)
-        return cls(inputs, encoders, source, means, landmarks, max(1.5 * float(np.quantile(gaps, 0.99)), 0.5))
+        gaps = gaps_to(numbers[1::2] if len(numbers) > 1 else numbers, landmarks)
+        space = ClassSpace.of(source.centres, encoded, labels, classes) if source.centres else None
+        return cls(inputs, encoders, source, means, landmarks, max(1.5 * float(np.quantile(gaps, 0.99)), 0.5), space)
 
     def encoded(self, rows_for: RowsFor) -> Array:
         return self.encoders[0].numbers(rows_for(self.inputs))
@@ -57,7 +64,7 @@ class Geometry:
 
     def supports(self, encoded: Array, alignment: Scale | None) -> Array:
         numbers = encoded.astype(np.float64) if alignment is None else alignment(encoded)
-        return _gaps(np.where(np.isnan(numbers), 0, numbers), self.landmarks) <= self.radius
+        return gaps_to(np.where(np.isnan(numbers), 0, numbers), self.landmarks) <= self.radius
 
 
 def own_axes(layers: Array) -> Linear:
@@ -68,14 +75,8 @@ def own_axes(layers: Array) -> Linear:
 
 def _landmarks(numbers: Array, means: Array) -> Array:
     """The classes' means, and then each time the row farthest from all so far."""
-    chosen, gaps = list(means), _gaps(numbers, means)
+    chosen, gaps = list(means), gaps_to(numbers, means)
     for _ in range(min(LANDMARKS // 2, len(numbers))):
         chosen.append(numbers[gaps.argmax()])
-        gaps = np.minimum(gaps, _gaps(numbers, chosen[-1][None]))
+        gaps = np.minimum(gaps, gaps_to(numbers, chosen[-1][None]))
     return np.array(chosen)
-
-
-def _gaps(numbers: Array, landmarks: Array) -> Array:
-    """From each row to the nearest landmark."""
-    nearest = ((landmarks**2).sum(axis=1)[:, None] - 2 * landmarks @ numbers.T).min(axis=0)
-    return np.sqrt(np.maximum(nearest + np.einsum("ij,ij->i", numbers, numbers), 0))

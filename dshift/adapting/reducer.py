@@ -89,13 +89,13 @@ class Validation:
         )
         return np.nan_to_num(gains - prices, nan=-np.inf, neginf=-np.inf)
 
-    def choice(self, merits: Array, target_rows: int) -> tuple[Array, Array]:
+    def choice(self, merits: Array, target_rows: int, only_best: bool = False) -> tuple[Array, Array]:
         """The ways to take, best first, and their weights.
 
         Leaving the target alone wins outright. Otherwise the ways that come close to the best are averaged with it,
         since the stand-ins cannot rank them surely; but not on a large target, where each costs time.
         """
-        if merits.argmax() == LEAVE_ALONE or target_rows >= LARGE_ROWS:
+        if merits.argmax() == LEAVE_ALONE or only_best or target_rows >= LARGE_ROWS:
             return np.array([merits.argmax()]), np.ones(1)
         return close_to_best(merits, CLOSE_ON_DOMAINS if self.has_domains else CLOSE_ON_MADE_UP)
 

@@ -1,12 +1,13 @@
 """A model's target side: all that was fitted to one domain of the target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from dshift.adapting.corrections import Corrections, Shown
+from dshift.adapting.novelty import Novelty
 from dshift.adapting.steps import LEAVE_ALONE, WAYS, Adaptation, Seen, Steps
 from dshift.adapting.structure import Neighborhoods
 from dshift.adapting.trials import POWERS, sharpened
@@ -28,6 +29,7 @@ class Side:
     sample_places: Array | None = None
     corrections: Corrections | None = None
     measured: tuple[TargetError, float] | None = None  # the error on its labels, and its mean doubt at the time
+    novelty: Novelty = field(default_factory=Novelty)
 
     @classmethod
     def left_alone(cls, classes: int) -> "Side":
@@ -41,6 +43,10 @@ class Side:
     def neighborhoods(self) -> Neighborhoods:
         assert self.sample_places is not None
         return Neighborhoods(self.sample_places)
+
+    def aligned(self, encoded: Array) -> Array:
+        """Rows in the geometry's columns, moved to the source."""
+        return encoded if self.geometry_alignment is None else self.geometry_alignment(encoded)
 
     def shown(self, seen: Seen) -> Shown:
         return Shown(self._adapted(seen), seen.shares(None), seen.places, lambda: seen.neighbors)

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dshift.adapting.structure import Neighborhoods, neighborhood_mean, self_trained, share_factors
+from dshift.adapting.structure import NEIGHBORS, Neighborhoods, neighborhood_mean, self_trained, share_factors
 from dshift.arrays import Array, log_softmax, normalised
 from dshift.maps.feature_map import Linear
 from dshift.stored import stored
@@ -47,6 +47,8 @@ WAYS = [
     and (steps[0] != "aligned" or steps[1:] in ((None, None), ("held", None)))
 ]
 LEAVE_ALONE = 0
+FOR_CELLS = WAYS.index(Steps("mixed", None, "smoothed"))
+SURE = 0.9
 
 
 class Seen:
@@ -58,11 +60,13 @@ class Seen:
         aligned: Callable[[], Array],
         places: Callable[[], Array],
         neighborhoods: Callable[[], Neighborhoods] | None = None,
+        cells: bool = False,
     ) -> None:
         """Without `neighborhoods`, these rows are the target's sample itself."""
         self._shares = {None: alone, "aligned": aligned, "mixed": self._mixed}
         self._known: dict[str | None, Array] = {}
         self._places, self._neighborhoods = places, neighborhoods
+        self.cells = cells
 
     def shares(self, scaling: str | None) -> Array:
         if scaling not in self._known:
@@ -91,6 +95,7 @@ class Adaptation:
     factors: Array  # for each class
     clusters: Linear | None
     sample_shares: Array | None  # of the target's sample, to be averaged over a row's neighbours in it
+    spares_rare: bool = False  # whether a row that is sure of a class too rare to fill a neighbourhood is left alone
 
     @classmethod
     def fit(cls, way: int, sample: Seen, prior: Array) -> "Adaptation":
@@ -101,7 +106,11 @@ class Adaptation:
         if steps.structure == "self-trained":
             clusters = self_trained(sample.places, np.log(normalised(shares * factors)))
         unsmoothed = cls(way, factors, clusters, None)
-        return cls(way, factors, clusters, unsmoothed(sample).astype(np.float32)) if steps.structure else unsmoothed
+        return (
+            cls(way, factors, clusters, unsmoothed(sample).astype(np.float32), sample.cells)
+            if steps.structure
+            else unsmoothed
+        )
 
     def __call__(self, seen: Seen) -> Array:
         """Probabilities of shape (rows, classes)."""
@@ -113,5 +122,8 @@ class Adaptation:
             shares = 0.4 * shares + 0.6 * np.exp(log_softmax(self.clusters(seen.places)))
         if self.sample_shares is None:
             return shares
-        own = 0.3 if self.clusters is None else 0.5
+        own: Any = 0.3 if self.clusters is None else 0.5
+        if self.spares_rare:
+            rare = np.bincount(self.sample_shares.argmax(axis=1), minlength=shares.shape[1]) < NEIGHBORS
+            own = np.where(rare[shares.argmax(axis=1)] & (shares.max(axis=1) > SURE), 1.0, own)[:, None]
         return own * shares + (1 - own) * neighborhood_mean(self.sample_shares, seen.neighbors)

@@ -75,7 +75,10 @@ def select(
 def predict(
     run: Run,
     data: Input,
-    out: Annotated[str, Option(metavar="FILE", help="A .parquet, .csv or .zarr to write.")],
+    out: Annotated[
+        str,
+        Option(metavar="FILE", help="A .parquet, .csv or .zarr to write; or for AnnData, a labelled copy as .h5ad."),
+    ],
     keep: Annotated[list[str] | None, Option(metavar="COL", help="Copy this column into the output.")] = None,
     probabilities: Annotated[
         bool, Option("--probabilities", help="Add a column for each class's probability.")

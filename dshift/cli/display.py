@@ -63,6 +63,8 @@ def selection(result: dict[str, Any], run: str | None) -> None:
     voters = len(result["committee"])
     say(f"\nSelected: {result['selected']['name']}" + (f", in a committee of {voters}" if voters > 1 else ""))
     say(f"Verdict: {result['verdict']}. {result['verdict_reason']}\nNext: {words.next_step(result)}")
+    if result.get("genes"):
+        say(words.genes(result["genes"]))
     quality = result.get("quality")
     if quality:
         say(f"Held-out source rows: {words.quality(quality)}")

@@ -15,9 +15,9 @@ def only_names_cells(labeled: Table) -> bool:
 
 def with_targets_rows(sheet: Table, target: Table | None, label: str) -> Table:
     """The target's rows that the sheet names, with the sheet's labels."""
-    if target is None or target.key != KEY:
+    if target is None or not (key := target.key):
         raise InputError(f"{sheet.name} only names cells. Give the AnnData that it was asked of as --target.")
-    names = {name: sheet.require(name, "which `ask` wrote") for name in (ASKED, KEY, label)}
+    names = {name: sheet.require(name, "which `ask` wrote") for name in (ASKED, key, label)}
     batches = list(sheet.batches(0, 2**32, batch_rows(len(names)), [], list(names.values())))
     if not batches:
         return sheet
@@ -35,8 +35,8 @@ def with_targets_rows(sheet: Table, target: Table | None, label: str) -> Table:
     parts, offsets = np.divmod(positions.astype(np.int64), size)
     for part in np.unique(parts).tolist():
         span, here = (part * size, min((part + 1) * size, target.rows)), np.flatnonzero(parts == part)
-        [batch] = target.batches(*span, size, genes, [KEY, *target.embeddings])
-        if batch.others[KEY].take(offsets[here]).to_pylist() != given[KEY].take(here).to_pylist():
+        [batch] = target.batches(*span, size, genes, [key, *target.embeddings])
+        if batch.others[key].take(offsets[here]).to_pylist() != given[key].take(here).to_pylist():
             raise mismatch
         found.matrix[here] = batch.numbers[offsets[here]]
         for name, embedding in found.embeddings.items():

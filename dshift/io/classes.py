@@ -38,6 +38,11 @@ class Classes:
     def __len__(self) -> int:
         return len(self.values)
 
+    @property
+    def arrow_type(self) -> pa.DataType:
+        """Without building an array, for which Arrow would import pandas."""
+        return {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}[type(self.values[0])]
+
     def code_of(self, found: Sequence[Any]) -> list[int]:
         """By exact spelling where there is one, since "1.1" and "1.10" may be two classes."""
         exact = {composed(str(value)): code for code, value in enumerate(self.values)}

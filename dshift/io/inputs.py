@@ -27,21 +27,27 @@ UNREAD_ENDINGS = (
 GIVEN_LABELS = "(label)"  # the column that holds labels passed beside the rows
 
 
-def open_table(data: Any, role: str, csv: CsvOptions | None = None, label: str | None = None) -> Table:
+def open_table(
+    data: Any, role: str, csv: CsvOptions | None = None, label: str | None = None, layer: str | None = None
+) -> Table:
     """`data` is a path or URL, a frame, an array, an AnnData, or a pair of rows and labels to call `label`."""
     if isinstance(data, Table):
         return data
     if isinstance(data, str | os.PathLike | Location):
-        table = _from_storage(location := Location.of(data), csv or CsvOptions())
+        table = _from_storage(location := Location.of(data), csv or CsvOptions(), layer)
         table.stamp = None if table.content else location.stamp()  # a dataset is never changed in place
         return table
     data, labels = data if isinstance(data, tuple) else (data, None)
     if labels is not None and isinstance(data, str | os.PathLike):
         raise InputError(f"The labels of {data} must be one of its columns. Pass that column's name as `label`.")
-    return _from_memory(data, None if labels is None else _label_column(labels), label or GIVEN_LABELS, f"the {role}")
+    return _from_memory(
+        data, None if labels is None else _label_column(labels), label or GIVEN_LABELS, f"the {role}", layer
+    )
 
 
-def open_tables(data: Any, role: str, csv: CsvOptions, label: str | None, ignored: Sequence[str]) -> Table:
+def open_tables(
+    data: Any, role: str, csv: CsvOptions, label: str | None, ignored: Sequence[str], layer: str | None
+) -> Table:
     """As `open_table`, but a list of paths or frames is stacked, and remembers which row came from which."""
     several = (
         isinstance(data, list)
@@ -55,10 +61,10 @@ def open_tables(data: Any, role: str, csv: CsvOptions, label: str | None, ignore
         )
     )
     if not several or (isinstance(data[0], tuple) and np.isscalar(data[0][0])):
-        return open_table(data, role, csv, label)
+        return open_table(data, role, csv, label, layer)
     if len(data) == 1:
-        return open_table(data[0], role, csv, label)
-    return StackedTable([open_table(item, f"{role} {i}", csv, label) for i, item in enumerate(data, 1)], ignored)
+        return open_table(data[0], role, csv, label, layer)
+    return StackedTable([open_table(item, f"{role} {i}", csv, label, layer) for i, item in enumerate(data, 1)], ignored)
 
 
 def _label_column(labels: Any) -> Any:
@@ -68,7 +74,7 @@ def _label_column(labels: Any) -> Any:
     return arrow_column(labels.ravel())
 
 
-def _from_storage(location: Location, csv: CsvOptions) -> Table:
+def _from_storage(location: Location, csv: CsvOptions, layer: str | None) -> Table:
     if not location.exists():
         raise InputError(f"{location} does not exist. Check the path.")
     suffix = location.name.lower().rpartition(".")[2]
@@ -76,7 +82,7 @@ def _from_storage(location: Location, csv: CsvOptions) -> Table:
         if suffix != "zarr" and not any((location / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
             return ParquetTable(location)
         if is_anndata_store(location):
-            return anndata_table(location, str(location))
+            return anndata_table(location, str(location), layer)
         from dshift.io.dataset import open_zarr  # zarr is slow to import
 
         return open_zarr(location)
@@ -85,16 +91,16 @@ def _from_storage(location: Location, csv: CsvOptions) -> Table:
     if suffix in ("npy", "npz"):
         return MatrixTable(functools.partial(open_numpy, location), str(location), location)
     if suffix == "h5ad":
-        return anndata_table(location, str(location))
+        return anndata_table(location, str(location), layer)
     if suffix in UNREAD_ENDINGS:
         raise InputError(f"dshift does not read .{suffix} files such as {location}. Export it as CSV or Parquet.")
     return ParquetTable(location) if suffix != "csv" and starts_as_parquet(location) else CsvTable(location, csv)
 
 
-def _from_memory(data: Any, labels: Any, label: str, name: str) -> Table:
+def _from_memory(data: Any, labels: Any, label: str, name: str, layer: str | None) -> Table:
     beside = {} if labels is None else {label: labels}
     if hasattr(data, "obsm"):
-        return anndata_table(data, name)
+        return anndata_table(data, name, layer, beside)
     if hasattr(data, "map_partitions"):
         if not beside:
             return DaskFrameTable(data, name)

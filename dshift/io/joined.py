@@ -28,7 +28,7 @@ class StackedTable(Table):
         self.annotations = frozenset({ORIGIN}).union(*(part.annotations for part in parts))
         self.notation = next((part.notation for part in parts if part.typed), first.notation)
         self.reading = next((part.reading for part in parts if part.reading), None)
-        self.key = first.key if all(part.key for part in parts) else None
+        self.key, self.layer = first.key if all(part.key == first.key for part in parts) else None, first.layer
         self.categories = frozenset[str]().union(*(part.categories for part in parts))
         self.notices = tuple(notice for part in parts for notice in part.notices)
         self._refuse_unlike(ignored)
@@ -86,11 +86,9 @@ class StackedTable(Table):
             yield from self._of_part(self.parts[0], start, min(stop, self.parts[0].rows), size, numbers, others)
             return
         for low, high in spans(stop, size, start):
-            pieces, first = list[Batch](), 0
-            for part in self.parts:
-                own = max(low - first, 0), min(high - first, part.rows)
-                pieces += self._of_part(part, *own, size, numbers, others) if own[0] < own[1] else ()
-                first += part.rows
+            pieces = list[Batch]()
+            for part, own in self._spans_of_parts(low, high):
+                pieces += self._of_part(part, *own, size, numbers, others)
             columns = {
                 name: (np.concatenate if name in self.embeddings else pa.concat_arrays)(
                     [p.others[name] for p in pieces]
@@ -98,6 +96,27 @@ class StackedTable(Table):
                 for name in others
             }
             yield Batch(low, np.concatenate([piece.numbers for piece in pieces]), columns)
+
+    def sparse_batches(
+        self, span: tuple[int, int], size: int, names: Sequence[str], others: Sequence[str]
+    ) -> Iterator[Batch] | None:
+        from scipy import sparse
+
+        if others or any(part.sparse_batches((0, 0), size, names, []) is None for part in self.parts):
+            return None
+
+        def batch(low: int, high: int) -> Batch:
+            found = [part.sparse_batches(own, size, names, []) or () for part, own in self._spans_of_parts(low, high)]
+            return Batch(low, sparse.vstack([piece.numbers for pieces in found for piece in pieces], "csr"), {})
+
+        return (batch(low, high) for low, high in spans(span[1], size, span[0]))
+
+    def _spans_of_parts(self, low: int, high: int) -> Iterator[tuple[Table, tuple[int, int]]]:
+        first = 0
+        for part in self.parts:
+            if (start := max(low - first, 0)) < (stop := min(high - first, part.rows)):
+                yield part, (start, stop)
+            first += part.rows
 
     def _of_part(
         self, part: Table, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
@@ -152,7 +171,7 @@ class WiderTable(Table):
                 raise InputError(f"{table.name} has {table.rows:,} rows, but `{name.strip('()')}` has {len(column):,}.")
         self._table, self._columns = table, columns
         self.key, self.partial_overlap, self.notices = table.key, table.partial_overlap, table.notices
-        self.typed, self.notation = table.typed, table.notation
+        self.typed, self.notation, self.layer = table.typed, table.notation, table.layer
         self.name, self.rows, self.embeddings = table.name, table.rows, table.embeddings
         self.types = table.types | {name: column.type for name, column in columns.items()}
         self.annotations, self.categories = table.annotations | set(columns), table.categories
@@ -167,3 +186,8 @@ class WiderTable(Table):
             for place in (i for i, name in enumerate(numbers) if name in beside):
                 matrix = np.insert(matrix, place, as_floats(beside[numbers[place]]), axis=1)
             yield Batch(batch.start, matrix, batch.others | {name: beside[name] for name in others if name in beside})
+
+    def sparse_batches(
+        self, span: tuple[int, int], size: int, names: Sequence[str], others: Sequence[str]
+    ) -> Iterator[Batch] | None:
+        return None if others else self._table.sparse_batches(span, size, names, [])

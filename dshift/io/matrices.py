@@ -29,6 +29,9 @@ class Arrays:
     columns: dict[str, Any] = field(default_factory=dict)  # 1-D
     embeddings: dict[str, Any] = field(default_factory=dict)  # 2-D
     sparse: bool = False  # whether a slice of the matrix is a SciPy sparse one
+    key: str | None = None  # these three become the table's
+    layer: str | None = None
+    notices: tuple[str, ...] = ()
 
 
 class ArrowColumn:
@@ -60,6 +63,7 @@ class MatrixTable(Table):
             self.types |= {column: _column(values[: 2**12]).type for column, values in arrays.columns.items()}
             self.embeddings = {column: int(values.shape[1]) for column, values in arrays.embeddings.items()}
             self.annotations, self.sparse = frozenset(arrays.columns), arrays.sparse
+            self.key, self.layer, self.notices = arrays.key, arrays.layer, arrays.notices
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Arrays]:
@@ -67,7 +71,7 @@ class MatrixTable(Table):
             yield arrays
 
     def sparse_batches(
-        self, span: tuple[int, int], names: Sequence[str], others: Sequence[str]
+        self, span: tuple[int, int], size: int, names: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch] | None:
         if not self.sparse or not all(name in self._places for name in names):
             return None
@@ -75,9 +79,10 @@ class MatrixTable(Table):
 
         def batches() -> Iterator[Batch]:
             with self.opened() as arrays:
-                for low, high in spans(span[1], SPARSE_BATCH_ROWS, span[0]):
+                for low, high in spans(span[1], size, span[0]):
                     rows = slice(low, high)
-                    yield Batch(low, arrays.matrix[rows][:, places], {n: self._other(arrays, rows, n) for n in others})
+                    numbers = _columns_of(arrays.matrix, rows, places)
+                    yield Batch(low, numbers, {name: self._other(arrays, rows, name) for name in others})
 
         return batches()
 
@@ -86,7 +91,10 @@ class MatrixTable(Table):
             return super().fingerprint()
         digest = hashlib.sha256(repr(list(self.types)).encode())
         for batch in (
-            self.sparse_batches((0, self.rows), list(self._places), [*sorted(self.annotations), *self.embeddings]) or ()
+            self.sparse_batches(
+                (0, self.rows), SPARSE_BATCH_ROWS, list(self._places), [*sorted(self.annotations), *self.embeddings]
+            )
+            or ()
         ):
             rows: Any = batch.numbers
             for part in (rows.data, rows.indices, rows.indptr, *batch.others.values()):
@@ -119,6 +127,14 @@ class MatrixTable(Table):
         if name in arrays.columns:
             return _column(arrays.columns[name][rows])
         return _column(_block(arrays.matrix, rows, [self._places[name]])[:, 0]).cast(self.types[name])
+
+
+def _columns_of(matrix: Any, rows: slice, places: Array) -> Any:
+    """Of a sparse matrix. Whole rows are read a few at a time."""
+    from scipy import sparse
+
+    pieces = [matrix[low:high][:, places] for low, high in spans(rows.stop, SPARSE_BATCH_ROWS, rows.start)]
+    return pieces[0] if len(pieces) == 1 else sparse.vstack(pieces, "csr")
 
 
 def _dense(block: Any) -> Array:

@@ -79,15 +79,14 @@ def write_part(file: Location, table: pa.Table) -> None:
     records.save(file, np.frombuffer(sink.getvalue(), np.uint8))
 
 
-def join_parts(out: Location, schema: pa.Schema, files: Sequence[Location], rows: int, origin: dict[str, Any]) -> None:
-    def tables() -> Iterator[pa.Table]:
-        with ThreadPoolExecutor(4) as pool:  # reading ahead hides the storage's latency
-            for low, high in spans(len(files), 4):
-                yield from (
-                    pa.ipc.open_stream(content).read_all() for content in pool.map(records.load, files[low:high])
-                )
+def read_parts(files: Sequence[Location]) -> Iterator[pa.Table]:
+    with ThreadPoolExecutor(4) as pool:  # reading ahead hides the storage's latency
+        for low, high in spans(len(files), 4):
+            yield from (pa.ipc.open_stream(content).read_all() for content in pool.map(records.load, files[low:high]))
 
-    write_tables(out, schema, tables(), rows, origin)
+
+def join_parts(out: Location, schema: pa.Schema, files: Sequence[Location], rows: int, origin: dict[str, Any]) -> None:
+    write_tables(out, schema, read_parts(files), rows, origin)
 
 
 def origin_of(predictions: Location) -> dict[str, Any] | None:

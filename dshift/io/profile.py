@@ -16,6 +16,7 @@ from dshift.io.cells import NUMBER_LIKE, is_text
 from dshift.io.table import Batch, Table, batch_rows
 from dshift.stored import stored
 
+SPARSE_PROFILE_ROWS = 4096
 LARGEST = 1e50  # so that no square or product of cells overflows
 MOST_VALUES = 1000  # of a category or a label
 
@@ -123,6 +124,8 @@ def profile_span(
             labels = table.exact_values(batch.others[label])
             values[label], kept = _values(labels), labels.is_valid().to_numpy(zero_copy_only=False)
         if hasattr(matrix, "tocsc"):
+            if table.partial_overlap and matrix.dtype.kind == "f":
+                matrix.data[np.isinf(matrix.data)] = np.nan
             for row in (
                 np.searchsorted(matrix.indptr, np.flatnonzero(np.abs(matrix.data) > np.float64(LARGEST))[:1], "right")
                 - 1
@@ -138,11 +141,13 @@ def profile_span(
             values[name] = _values(
                 column.filter(kept), column.filter(words & kept), batch.start + int((words & kept).argmax())
             )
+        if table.partial_overlap:  # one gene must not stop the run
+            matrix[np.isinf(matrix)] = np.nan
         refuse_huge(matrix, columns, table.name, batch.start)
         return Profile(int(kept.sum()), Moments.of(matrix if kept.all() else matrix[kept]), values)
 
     others = [*texts, *([label] if label else [])]
-    batches = None if texts else table.sparse_batches(span, numbers, others)
+    batches = None if texts or not numbers else table.sparse_batches(span, SPARSE_PROFILE_ROWS, numbers, others)
     batches = batches or table.batches(*span, batch_rows(len(columns)), numbers, others)
     nothing = {name: Values(0, {}) for name in [*texts, *([label] if label else [])]}
     return functools.reduce(

@@ -1,5 +1,6 @@
 """How a table's columns become the matrix that maps read: imputed with categories one-hot, or else compact."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,11 +12,16 @@ import pyarrow as pa
 
 from dshift.arrays import Array
 from dshift.errors import InputError, listing
+from dshift.io import genes
 from dshift.io.cells import composed, identity_of, loosely
 from dshift.io.profile import LARGEST, refuse_huge
-from dshift.io.table import Batch, Table, batch_rows
+from dshift.io.table import SHADOWED, Batch, Table, batch_rows
+from dshift.maps.counts import GeneAxes
 from dshift.maps.encoders import BLANK, UNSEEN, Fill, Layout
 from dshift.stored import stored
+
+GENE_ROWS = 2048  # that are held in all their genes at once
+GENES = "(genes)"  # the name of the feature that they become
 
 
 @stored("feature")
@@ -27,6 +33,7 @@ class Feature:
     deviation: float = 1.0  # a category's columns are not scaled: a rare one would swamp the rest
     categories: tuple[str, ...] = ()
     rare: tuple[str, ...] = ()  # the further values that a code tells apart
+    genes: GeneAxes | None = None  # of an embedding that is no column, but is computed from the table's genes
 
     @cached_property
     def place_of(self) -> dict[str, int]:
@@ -66,6 +73,15 @@ class Encoded:
     texts: dict[str, Array]
     imputed: Counter[str]
     unseen: Counter[str]  # cells of a category that the source's encoding lacks
+
+
+def _projected(axes: GeneAxes, table: Table, span: tuple[int, int], size: int) -> Iterator[Array]:
+    columns, kind = genes.matched(axes.genes, table), genes.values_of(table)
+    present = np.flatnonzero([column is not None for column in columns])
+    step = min(size, GENE_ROWS)
+    pieces = (axes(rows, kind, present) for rows in genes.gene_batches(table, span, step, list(filter(None, columns))))
+    while some := list(itertools.islice(pieces, size // step)):
+        yield np.concatenate(some)
 
 
 @stored("schema")
@@ -138,46 +154,75 @@ class Schema:
             self._taken[key] = None if np.array_equal(places, np.arange(self.width)) else places
         return numbers if self._taken[key] is None else numbers[:, self._taken[key]]
 
-    def spellings(self, table: Table) -> list[str]:
-        """The table's own name for each feature."""
+    def spellings(self, table: Table) -> list[str | None]:
+        """The table's own name for each feature. It is None for a gene that the table lacks, and for GENES."""
         if self.unnamed_widths and table.unnamed_width not in (0, *self.unnamed_widths):
             raise InputError(
                 f"{table.name} has {table.unnamed_width} unnamed columns, but the source has {self.unnamed_widths[0]}. "
                 "They are matched by position: give both tables the same columns, or name them."
             )
-        if table.partial_overlap and (absent := [f.name for f in self.features if not table.find(f.name)]):
-            raise InputError(
-                f"{table.name} lacks {listing(absent, 5)}, which the model reads. "
-                "Run select with it as --target, so that only what both tables have is used."
-            )
-        names = [table.require(f.name, "the source has it: add it, or select with --ignore") for f in self.features]
+        found = self._gene_columns(table)
+        for feature in self.features:
+            if feature.genes:
+                genes.refuse_unlike_values(feature.genes.kind, "The model's source", table)
+        names = [None if f.genes else self._spelling(f, table, found) for f in self.features]
         for feature, name in zip(self.features, names, strict=True):
-            width = table.embeddings.get(name)
-            if width != (feature.width if feature.kind == "embedding" else None):
+            width = table.embeddings.get(name or "")
+            if name and width != (feature.width if feature.kind == "embedding" else None):
                 raise InputError(f"{table.name}: {name!r} is {width or 1} wide, but the source's is {feature.width}.")
         return names
 
+    @staticmethod
+    def _spelling(feature: Feature, table: Table, gene_columns: dict[str, str | None]) -> str | None:
+        gene = feature.name.removesuffix(SHADOWED)
+        if feature.kind == "number" and gene in gene_columns:
+            return gene_columns[gene] or table.find(feature.name)
+        return table.require(feature.name, "the source has it: add it, or select with --ignore")
+
+    def _gene_columns(self, table: Table) -> dict[str, str | None]:
+        """The table's column for each gene that is read. A table that has too few of them is refused."""
+        ours = [gene for feature in self.features if feature.genes for gene in feature.genes.genes]
+        if table.partial_overlap:
+            ours += [f.name.removesuffix(SHADOWED) for f in self.features if f.kind == "number"]
+        if not ours:
+            return {}
+        found = dict(zip(ours, genes.matched(ours, table), strict=True))
+        shared = sum(bool(column or table.find(gene) in table.annotations) for gene, column in found.items())
+        genes.refuse_few_shared(ours, "The model", table, shared, genes.LEAST_SHARE * len(found))
+        return found
+
+    def gene_notices(self, table: Table) -> list[str]:
+        found = self._gene_columns(table)
+        notices = genes.case_notices(list(found), list(found.values()), table)
+        if absent := [gene for gene, column in found.items() if not column and not table.find(gene)]:
+            notices.append(
+                f"{table.name} lacks {len(absent):,} of the {len(found):,} genes that the model reads "
+                f"({listing(absent, 5)}), and is labelled without them. Selecting with it as --target would fit the "
+                "model to the genes that both have."
+            )
+        return notices
+
     def read(self, table: Table, span: tuple[int, int], others: Sequence[str] = ()) -> Iterator[Encoded]:
-        pairs = list(zip(self.features, self.spellings(table), strict=True))
+        pairs = [(f, name) for f, name in zip(self.features, self.spellings(table), strict=True) if name]
         direct = {name: f for f, name in pairs if f.kind == "number" and table.holds_numbers(name)}
         rest = {name: feature for feature, name in pairs if name not in direct}
         places = [int(self.places[feature.name][0]) for feature in direct.values()]
         names = [feature.name for feature in self.features for _ in feature.mean]
-        for batch in table.batches(
-            *span, batch_rows(self.batch_width), list(direct), list(dict.fromkeys([*rest, *others]))
-        ):
-            encoded = Encoded(
-                batch,
-                np.empty((len(batch), self.width), order="F" if self.compact else "C") if rest else batch.numbers,
-                {},
-                Counter(),
-                Counter(),
-            )
-            if rest:
+        size, all_direct = batch_rows(self.batch_width), len(direct) == len(self.features)
+        projected = {f.name: _projected(f.genes, table, span, size) for f in self.features if f.genes}
+        for batch in table.batches(*span, size, list(direct), list(dict.fromkeys([*rest, *others]))):
+            order: Literal["C", "F"] = "F" if self.compact else "C"
+            numbers = batch.numbers if all_direct else np.full((len(batch), self.width), np.nan, order=order)
+            encoded = Encoded(batch, numbers, {}, Counter(), Counter())
+            for name, vectors in projected.items():
+                encoded.numbers[:, self.places[name]] = next(vectors)
+            if not all_direct:
                 encoded.numbers[:, places] = batch.numbers
             for name, feature in rest.items():
                 self._encode(table, name, feature, encoded)
             if not (np.abs(encoded.numbers) <= LARGEST).all():
+                if table.partial_overlap:  # one gene or one entry of obsm must not stop the run
+                    encoded.numbers[np.isinf(encoded.numbers)] = np.nan
                 refuse_huge(encoded.numbers, names, table.name, batch.start)
                 missing = np.isnan(encoded.numbers)
                 if not self.compact:

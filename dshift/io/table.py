@@ -21,6 +21,7 @@ from dshift.io.cells import Notation, is_number, is_text, loosely
 from dshift.io.location import Location
 
 ASKED = "dshift_row"  # the column that `ask` adds
+SHADOWED = " (gene)"  # ends the column of a gene that an annotation is named like
 BATCH_CELLS = 2**21
 BATCH_ROWS = 2**16
 
@@ -61,6 +62,8 @@ class Table(ABC):
     annotations: frozenset[str] = frozenset()  # columns that are features only if asked for by name
     key: str | None = None  # a column that names the rows, and goes with every prediction
     partial_overlap = False  # whether it is usual for two such tables to share only some columns
+    gene_values: str | None = None  # "counts", "logged" or "scaled", once that has been judged
+    layer: str | None = None  # of an AnnData, if its genes were not read from X
     typed = False  # whether its text is what someone typed in a CSV file, numbers included
     reading: object = None  # the options that it was read with
     stamp: list[object] | None = None  # of its files when it was opened
@@ -73,7 +76,7 @@ class Table(ABC):
         """Rows [start, stop) in batches of exactly `size`, but for the last."""
 
     def sparse_batches(
-        self, span: tuple[int, int], names: Sequence[str], others: Sequence[str]
+        self, span: tuple[int, int], size: int, names: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch] | None:
         """Batches whose numbers are a CSR matrix, if that is how the table holds these columns."""
         return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array, groups_of
+from dshift.maps.class_centres import ClassCentres
 from dshift.maps.encoders import mean_and_variance
 from dshift.maps.feature_map import Scale
 from dshift.maps.recipe import NARROW_COLUMNS
@@ -21,18 +22,22 @@ class SourceMoments:
     mean: Array
     variance: Array  # within a domain
     movable: Array
+    centres: ClassCentres | None = None  # if it has them, a domain is only moved, and by how far its classes did
 
     @classmethod
-    def of(cls, numbers: Array, domains: Array) -> "SourceMoments":
+    def of(cls, numbers: Array, domains: Array, labels: Array | None = None) -> "SourceMoments":
+        """With `labels`, domains will be aligned class by class."""
         mean, variance = mean_and_variance(numbers)
         large = [rows for rows in groups_of(domains) if len(rows) >= LEAST_ROWS]
         if len(large) > 1:
             within = [mean_and_variance(numbers[rows])[1] for rows in large]
             variance = np.average(within, axis=0, weights=[len(rows) for rows in large])
-        return cls(mean, variance, can_drift(numbers))
+        return cls(mean, variance, can_drift(numbers), None if labels is None else ClassCentres.of(numbers, labels))
 
     def alignment(self, numbers: Array) -> Scale:
         """For the domain that these rows are from. The fewer they are, the less it moves them."""
+        if self.centres:
+            return Scale(self.centres.offset(numbers), np.ones(1))
         mean, variance = mean_and_variance(numbers)
         filled = len(numbers) - np.isnan(numbers).sum(axis=0)
         trust = self.movable * filled / (filled + 10)

@@ -1,7 +1,7 @@
 """The class Φ of `--rule auto`. A new kind of map is a `Head` in a file of its own, and one line here."""
 
 from dshift.maps.encoders import Layout
-from dshift.maps.heads import Head, LogitsHead, NetHead, RowsHead, TreesHead
+from dshift.maps.heads import DiscriminantHead, Head, LogitsHead, NetHead, RowsHead, TreesHead
 from dshift.maps.plain import Columns
 from dshift.maps.recipe import NARROW_COLUMNS, Recipe
 from dshift.maps.scored import Candidate
@@ -23,6 +23,7 @@ WIDE_TABLE: list[Entry] = [
     ("rows", RowsHead(directions_only=True), "levelled-hellinger"),
 ]
 EMBEDDING: list[Entry] = [("net", NetHead(), "centred"), ("logits", LogitsHead(), "centred")]
+CELLS: list[Entry] = [("discriminant", DiscriminantHead(), "centred"), *EMBEDDING]
 MOST_TREE_CLASSES = 64  # a leaf holds a score for each class
 GIVEN_AXES = 64
 
@@ -40,6 +41,13 @@ def table_candidates(layout: Layout, classes: int) -> list[Candidate]:
 def embedding_candidates(layout: Layout) -> list[Candidate]:
     return [
         Candidate(f"{name} (embedding:{layout.names[0]})", layout, scaling, head) for name, head, scaling in EMBEDDING
+    ]
+
+
+def cell_candidates(layout: Layout, title: str) -> list[Candidate]:
+    """On the genes' axes, or on an entry of `obsm`. A query often holds few of the types, so they align by class."""
+    return [
+        Candidate(f"{name} ({title})", layout, scaling, head, aligns_by_class=True) for name, head, scaling in CELLS
     ]
 
 

@@ -14,8 +14,10 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.learners import boosting, descent
 from dshift.learners.examples import Examples, Inputs
+from dshift.learners.net import blank_net
 from dshift.learners.voting import NearestRows, Voters, placed
-from dshift.maps.fits import leading_axes
+from dshift.maps.class_centres import class_statistics
+from dshift.maps.fits import discriminant, leading_axes
 from dshift.maps.recipe import NARROW_COLUMNS
 from dshift.maps.user import Call
 from dshift.neighbors.choosing_k import k_among_rows
@@ -136,6 +138,27 @@ class LogitsHead(Head):
 
     def row_cost(self, shape: Shape, effort: float) -> float:
         return (50 + shape.columns * (2 + shape.classes / 8)) * 1e-9
+
+
+class DiscriminantHead(Head):
+    """Gaussian classes with one covariance. It leans on every marker at once, and so loses least when some fail."""
+
+    def most_rows(self, columns: int, effort: float) -> float:
+        return 100_000
+
+    def fit(self, examples: Examples, terms: Terms) -> Scorer:
+        numbers = np.nan_to_num(examples.inputs.numbers).astype(np.float64)
+        mass, means, within = class_statistics(numbers, examples.labels, examples.weights, examples.classes)
+        scores = discriminant(means, within, np.exp(examples.log_shares()))
+        net = blank_net(examples.inputs, examples.code_counts, [examples.classes])
+        net.matrices[0][:], net.offsets[0][:] = scores.matrix, scores.offset - 1e3 * (mass == 0)
+        return net
+
+    def fit_cost(self, shape: Shape, effort: float) -> float:
+        return shape.rows * shape.columns * (shape.columns + shape.classes) * 2e-10
+
+    def row_cost(self, shape: Shape, effort: float) -> float:
+        return LogitsHead().row_cost(shape, effort)
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ class Candidate:
     encoding: str | Recipe  # the name of a scaling, or a given map
     head: Head
     specialist: bool = False  # found by a search among columns, so it sits only if it is nearly the best
+    aligns_by_class: bool = False
 
     @property
     def columns(self) -> list[str] | None:
@@ -89,7 +90,7 @@ class Candidate:
     def fit(self, source: SourceRows, terms: Terms, each_domain_aligned: bool) -> ScoreMap:
         encoder = self._fit_encoder(source)
         inputs = _encoded(encoder, source.rows)
-        moments = SourceMoments.of(inputs.numbers, source.domains)
+        moments = SourceMoments.of(inputs.numbers, source.domains, source.labels if self.aligns_by_class else None)
         if each_domain_aligned:
             moments.align_each(inputs.numbers, source.domains)
         lift = _lift(source)

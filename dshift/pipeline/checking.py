@@ -13,7 +13,7 @@ from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.io.checked_columns import checked_columns, from_moments
 from dshift.io.model_file import LearnedModel, SavedModel
-from dshift.io.schema import Encoded
+from dshift.io.schema import GENES, Encoded
 from dshift.io.table import Batch, Table
 from dshift.monitoring.faults import Finding, findings_of
 from dshift.monitoring.reference import Summary
@@ -27,7 +27,13 @@ MOST_COLUMNS_LISTED = 25
 
 def without_sample(model: SavedModel | LearnedModel, result: dict[str, Any], table: Table) -> dict[str, Any] | None:
     """The answer for a batch that needs no reading: one with no rows, or without a column that the model reads."""
-    missing = [feature.name for feature in model.schema.features if not table.find(feature.name)]
+    as_genes = [f.name for f in model.schema.features if f.genes or (table.partial_overlap and f.kind == "number")]
+    missing = [f.name for f in model.schema.features if f.name not in as_genes and not table.find(f.name)]
+    if table.rows and as_genes and not missing:
+        try:
+            model.schema.gene_notices(table)
+        except InputError:
+            missing = [GENES]
     if table.rows and missing:
         columns = [
             {"name": name, "status": "broken", "fault": "missing", "what": f"`{name}` is missing", "severity": None}
@@ -68,7 +74,7 @@ def check(
     """The columns are judged as they came, against the stored model. The error is that of the model that labels."""
     if table.rows < LEAST_ROWS:
         return _too_few(result, table.rows)
-    model, notes = predictor.model, []
+    model, notes = predictor.model, predictor.model.schema.gene_notices(table)
     findings = _findings(model, sample)
     status = "ok" if not findings else findings[0].status
     if isinstance(predictor, LearnedPredictor):

@@ -44,7 +44,7 @@ class Columns:
         return [f"{PROBABILITY}{value}" for value in model.classes.values] if self.probabilities else []
 
     def schema(self, model: SavedModel | LearnedModel, table: Table) -> pa.Schema:
-        prediction = pa.array(model.classes.values).type if self.unassigned is None else pa.string()
+        prediction = model.classes.arrow_type if self.unassigned is None else pa.string()
         own = zip(OUTPUTS, (prediction, pa.float64(), pa.bool_()), strict=True)
         probabilities = ((name, pa.float64()) for name in self._probability_names(model))
         return pa.schema(

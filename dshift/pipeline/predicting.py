@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 
 from dshift.arrays import spans
 from dshift.errors import InputError
-from dshift.io import model_file, outputs, records
+from dshift.io import labelled_cells, model_file, outputs, records
+from dshift.io.arrow_columns import as_lists
 from dshift.io.history import History
 from dshift.io.location import Location
 from dshift.io.model_file import LearnedModel, SavedModel
@@ -43,6 +44,7 @@ class _Labelling:
     table: Table
     columns: Columns
     memory: int
+    with_space: bool  # whether each row's place in the shared space is written too
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def predictor(self) -> VotingPredictor | LearnedPredictor:
@@ -58,7 +60,11 @@ class _Labelling:
         schema, sampler, picked = predictor.model.schema, Sampler.of(predictor.model, self.table), []
         others = [*self.columns.keep, *predictor.other_columns(self.table), *sampler.domains]
         for encoded in schema.read(self.table, span, others):
-            tables += self.columns.labelled(predictor, self.table, encoded)
+            labelled = pa.concat_tables(self.columns.labelled(predictor, self.table, encoded))
+            if self.with_space:
+                places = predictor.transform(self.table, encoded, "target")
+                labelled = labelled.append_column(labelled_cells.SPACE, as_lists(places, pa.list_(pa.float32())))
+            tables.append(labelled)
             picked += [sampler.pick(encoded)] if schema.compact else []
             blank.update(encoded.imputed)
             unseen.update(encoded.unseen)
@@ -125,7 +131,12 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
             model_file.save_model(scratch / "model", model)
         rows = staged(executor, table, scratch / "input")
         labelling = _Labelling(
-            scratch / "model" if asked.changed_model else folder, folder, rows, columns, executor.backend.memory
+            scratch / "model" if asked.changed_model else folder,
+            folder,
+            rows,
+            columns,
+            executor.backend.memory,
+            labelled_cells.is_h5ad(out),
         )
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
         receipt |= _check_and_label(executor, asked, model, labelling, given, scratch)
@@ -148,7 +159,8 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
 def work_of(model: SavedModel | LearnedModel, table: Table) -> int:
     """In the cells by which `executor_for` decides whether a cluster is worth starting."""
     if isinstance(model, LearnedModel):
-        return table.rows * (model.schema.batch_width + len(model.classes)) // 50
+        genes = sum(len(feature.genes.genes) for feature in model.schema.features if feature.genes)
+        return table.rows * (model.schema.batch_width + genes // 10 + len(model.classes)) // 50
     return 10 * table.rows * len(model.members) + sum(map(len, model.rows)) * 10_000
 
 
@@ -158,9 +170,12 @@ def _run_inputs(result: dict[str, Any]) -> list[str]:
 
 def _refuse_early(asked: Order, model: SavedModel | LearnedModel) -> Columns:
     table, out = asked.table, asked.out
-    outputs.check_output(out)
     if out == table.location or str(out) in _run_inputs(asked.result):
         raise InputError(f"--out {out} is the input, or a table that the run was made from. Choose another path.")
+    if labelled_cells.is_h5ad(out):
+        labelled_cells.check_output(out, table)
+    else:
+        outputs.check_output(out, (".parquet", ".csv", ".zarr", labelled_cells.ENDING))
     survey.refuse_empty(table)
     model.schema.spellings(table)
     if asked.realign:
@@ -203,8 +218,17 @@ def _check_and_label(
         "run_inputs": _run_inputs(asked.result),
         "target_error": check["target_error"],
     }
-    joining = partial(outputs.join_parts, asked.out, schema, list(files.values()), table.rows, origin)
-    executor.one("Writing predictions", joining)
+    parts_in_order, keep = list(files.values()), labelling.columns.keep
+    if not labelling.with_space:
+        executor.one(
+            "Writing predictions", partial(outputs.join_parts, asked.out, schema, parts_in_order, table.rows, origin)
+        )
+    elif asked.table.location:
+        executor.one(
+            "Writing predictions", partial(labelled_cells.write, asked.out, asked.table.location, parts_in_order, keep)
+        )
+    else:  # only this process has the AnnData
+        labelled_cells.write(asked.out, vars(asked.table)["in_memory"], parts_in_order, keep)
     blank, unseen = survey.total_cells([part[1:] for part in counted])
     return {
         "rows": table.rows,
@@ -215,6 +239,7 @@ def _check_and_label(
         "origin": origin,
         "warnings": [
             *asked.table.notices,
+            *model.schema.gene_notices(table),
             *survey.cell_notices(table.name, table.rows, blank, unseen, not model.schema.compact),
         ],
     }

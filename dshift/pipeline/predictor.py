@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dshift.adapting.classifier import coordinates_of, some_rows
+from dshift.adapting.classifier import some_rows
 from dshift.arrays import Array, spans
 from dshift.io import records
 from dshift.io.location import Location
@@ -98,6 +98,12 @@ class LearnedPredictor:
             )
 
     def transform(self, table: Table, encoded: Encoded, side: Domain) -> Array:
-        if side == "source":
-            return self._classifier.embed(_rows_for(self.model, encoded), side)
-        return np.vstack([coordinates_of(found.shares) for found in self.predictions(table, encoded)])
+        rows_for, keys = _rows_for(self.model, encoded), self._keys(table, encoded)
+        return np.vstack(
+            [
+                self._classifier.embed(
+                    some_rows(rows_for, slice(low, high)), side, None if keys is None else keys[low:high]
+                )
+                for low, high in spans(len(encoded.batch), self._step)
+            ]
+        )

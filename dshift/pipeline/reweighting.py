@@ -40,7 +40,8 @@ def reweight(
         raise InputError("--discrete and --run each say where to estimate the ratio. Give one of them.")
     survey.refuse_empty(source)
     survey.refuse_empty(target, NO_TARGET)
-    wanted, space = wanted_columns(source, [target], settings), None
+    # The ratio is estimated in the columns as they are, so no map is learned from them.
+    wanted, space = wanted_columns(source, [target], replace(settings, rule="source-margin")), None
     if discrete or under:
         space = _space_of(under[1]) if under else Space(Schema(()), discrete)
         if wanted.label in space.spellings(source):

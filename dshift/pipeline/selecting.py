@@ -95,7 +95,12 @@ def _search(executor: Executor, request: Request, load: int, work: Location, mod
         notices += weighting.pop("warnings")
     found = (learn if request.settings.learned else search)(executor, request, intake, work, model)
     rows = {role: rows.count for role, rows in intake.tables.items()}
-    return found | {"warnings": found["warnings"] + notices, "rows": rows, "weighting": weighting}
+    return found | {
+        "warnings": found["warnings"] + notices,
+        "rows": rows,
+        "weighting": weighting,
+        "genes": intake.genes,
+    }
 
 
 def _record_of(table: Table) -> dict[str, Any]:

@@ -29,11 +29,9 @@ class Settings(Options):
     def __post_init__(self) -> None:
         for name in LISTS:
             object.__setattr__(self, name, as_names(getattr(self, name)))
-        for name in ("domain", "time", "weight"):
+        for name in ("domain", "time", "weight", "layer"):
             if not isinstance(getattr(self, name), str | None):
-                raise InputError(
-                    f"--{name} must be the name of one column, not a {type(getattr(self, name)).__name__}."
-                )
+                raise InputError(f"--{name} must be one name, not a {type(getattr(self, name)).__name__}.")
         if self.budget is not None:
             if not (isinstance(self.budget, numbers.Real) and 0 < self.budget < 1e9):
                 raise InputError(f"--budget must be a number of CPU minutes above zero, not {self.budget!r}.")
@@ -66,7 +64,7 @@ class Settings(Options):
 
     def marks(self) -> dict[str, Any]:
         """For a fingerprint. An option that 0.1 lacked counts only if it is used, so that its runs stay finished."""
-        later = ("domain", "time", "weight", "budget")
+        later = ("domain", "time", "weight", "budget", "layer")
         return {name: value for name, value in vars(self).items() if name not in later or value is not None}
 
 

@@ -27,11 +27,14 @@ def domains(view: dict[str, Any] | None) -> list[Dot]:
     if not view:
         return []
     points = view["source"] + view["target"]
-    styles = [f"c{label % COLOURS}" for label in view["labels"]] + ["target"] * len(view["target"])
+    styles = [f"c{label % COLOURS}" for label in view["labels"]]
+    # A target row has the colour of its prediction, unless it is not supported.
+    predicted = view.get("predicted", [-1] * len(view["target"]))
+    styles += ["target" if code < 0 else f"target c{code % COLOURS}" for code in predicted]
     if len(points[0]) > 1:
         heights = _spread([point[1] for point in points])
     else:  # one dimension: a band for each domain
-        heights = [(15 if style == "target" else 55) + i * 37 % 30 for i, style in enumerate(styles)]
+        heights = [(15 if style.startswith("target") else 55) + i * 37 % 30 for i, style in enumerate(styles)]
     return [
         Dot(x, 100 - y, style)
         for x, y, style in zip(_spread([point[0] for point in points]), heights, styles, strict=True)

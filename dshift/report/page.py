@@ -18,7 +18,7 @@ COLUMNS = (
 
 def render(result: dict[str, Any]) -> bytes:
     columns = [key for key in COLUMNS if result["candidates"][0].get(key) is not None]
-    return _page("page.html", result={"quality": None, "validation": None} | result, columns=columns)
+    return _page("page.html", result={"quality": None, "validation": None, "genes": None} | result, columns=columns)
 
 
 def render_history(nights: list[dict[str, Any]]) -> bytes:

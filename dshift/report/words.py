@@ -119,3 +119,13 @@ def percent(value: float | None) -> str:
 
 def error_range(error: dict[str, Any]) -> str:
     return f"{error['estimate']:.1%} ({error['low']:.1%} to {error['high']:.1%})"
+
+
+def genes(found: dict[str, Any]) -> str:
+    kinds = {"counts": "raw counts", "logged": "logged values", "scaled": "scaled values"}
+    tables = "; ".join(
+        f"the {role.replace('labeled', 'labelled target')} has {own['genes']:,}, as {kinds[own['values']]} in "
+        f"{own['layer']}"
+        for role, own in found["tables"].items()
+    )
+    return f"Genes: {found['shared']:,} are shared ({tables}). Taken: {', '.join(found['steps'])}."

@@ -214,7 +214,7 @@ def try_stand_ins(space: Workspace, fold: int, share: tuple[int, int], ways: Seq
             layers = geometry.layers(space.rows_for(block))
             return own_axes(layers)(layers)
 
-        sample = Seen(lambda: shares(ALONE), lambda: shares(ALIGNED), places)
+        sample = Seen(lambda: shares(ALONE), lambda: shares(ALIGNED), places, cells=geometry.classes is not None)
         signature = signature_of(sample, geometry.encoded(space.rows_for(block)), geometry, prior)
         return Trial(
             own.kind, own.domain, len(block), signature, *try_ways(ways, sample, block.labels, block.weights, prior)

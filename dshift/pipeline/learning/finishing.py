@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dshift.adapting.classifier import AdaptingClassifier, coordinates_of
+from dshift.adapting.classifier import AdaptingClassifier
 from dshift.adapting.fitting import adapt
 from dshift.adapting.pooling import Committee
 from dshift.adapting.reducer import Validation
@@ -22,8 +22,10 @@ from dshift.pipeline.learning.fitting import final_maps
 from dshift.pipeline.learning.referencing import reference_of
 from dshift.pipeline.learning.splitting import TargetPart
 from dshift.pipeline.learning.workspace import WHOLE_SOURCE, MapKey, Workspace
+from dshift.pipeline.rows import Block
 from dshift.selection import description
 from dshift.selection.asking import pool_of
+from dshift.selection.classifier import Prediction
 from dshift.selection.target_error import TargetError
 from dshift.stored import stored
 
@@ -94,12 +96,12 @@ def save(space: Workspace, firsts: Sequence[int], classes: Classes, label: str, 
 
     blocks = space.samples().blocks
     shown = blocks["source"].take(slice(description.SHOWN_ROWS))
-    source = model.committee.shares(space.rows_for(shown))
     target = blocks.get("target", blocks.get("labeled", shown.take(slice(0)))).take(
         slice(max(500, 2**20 // space.classes // 2))
     )
-    shares = model.predict(space.rows_for(target), target.domains).shares if len(target) else source[:0]
-    if "target" in blocks:
+    found = model.predict(space.rows_for(target), target.domains) if len(target) else None
+    if "target" in blocks and found:
+        shares = found.shares
         rows, labeled = (
             np.nan_to_num(space.rows_for(own)(model.geometry.inputs))
             for own in (target, blocks.get("labeled", shown.take(slice(0))))
@@ -108,8 +110,20 @@ def save(space: Workspace, firsts: Sequence[int], classes: Classes, label: str, 
             rows, labeled = shares, shares[:0]
         opinions = [np.exp(own.log_shares(space.rows_for(target)(own.inputs))) for own in model.committee.maps[:3]]
         records.save(folder / POOL, pool_of(target.positions, rows, labeled, [shares, *opinions]))
-    return {
-        "after": description.scatter(
-            coordinates_of(source), coordinates_of(shares[: description.SHOWN_ROWS]), shown.labels
-        )
-    }
+    return _views(space, model, shown, target.take(slice(description.SHOWN_ROWS)), found)
+
+
+def _views(
+    space: Workspace, model: AdaptingClassifier, source: Block, target: Block, found: Prediction | None
+) -> dict[str, Any]:
+    after = model.embed(space.rows_for(source), "source")
+    moved = model.embed(space.rows_for(target), "target", target.domains) if found else after[:0]
+    views: dict[str, Any] = {"after": description.scatter(after, moved, source.labels)}
+    views["dimensions"] = after.shape[1]
+    if model.geometry.classes:
+        before = (np.nan_to_num(model.geometry.encoded(space.rows_for(block))) for block in (source, target))
+        views["before"] = description.scatter(next(before), next(before), source.labels)
+    if found:
+        views["after"]["predicted"] = np.where(found.supported, found.codes, -1)[: len(target)].tolist()
+        views["unsupported_share"] = float(1 - found.supported.mean())
+    return views

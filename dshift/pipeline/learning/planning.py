@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from dshift.errors import InputError
-from dshift.io.schema import Schema
+from dshift.io.schema import GENES, Schema
 from dshift.maps import catalogue
 from dshift.maps.heads import UserHead
 from dshift.maps.plain import Columns
@@ -37,8 +37,15 @@ def candidates_for(
         else:
             found.append(catalogue.given_candidate(recipe, layout))
     for feature in schema.features if settings.automatic else ():
-        if feature.kind == "embedding":
-            found += catalogue.embedding_candidates(schema.layout([feature.name]))
+        if feature.kind != "embedding" or feature.name in without:
+            continue
+        layout = schema.layout([feature.name])
+        if request.source.partial_overlap:
+            found += catalogue.cell_candidates(
+                layout, "genes" if feature.name == GENES else f"embedding:{feature.name}"
+            )
+        else:
+            found += catalogue.embedding_candidates(layout)
     if len(found) > MOST_GIVEN:
         raise InputError(
             f"--candidates makes {len(found):,} maps, and beside `auto` or a classifier the limit is {MOST_GIVEN}. "

@@ -1,5 +1,6 @@
 """The split stage: the folds, the stand-ins of each fold, and the target's domains."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,9 +13,11 @@ from dshift.adapting.tonight import domains_in
 from dshift.arrays import Array, groups_of
 from dshift.errors import listing
 from dshift.io import records
+from dshift.io.schema import GENES
 from dshift.maps import catalogue
 from dshift.maps.encoders import Encoder, fit_encoder
 from dshift.pipeline.learning.looking import searched_rows
+from dshift.pipeline.learning.same_space import other_spaces
 from dshift.pipeline.learning.workspace import Dealt, Samples, StandIn, StandIns, Workspace
 from dshift.pipeline.rows import Block
 from dshift.selection.domains import follows_the_time, names_the_domain, period_names, period_of, period_starts
@@ -46,12 +49,13 @@ class Splitting:
     kind: str
     folds: list[int]  # that have rows to score
     domains: int
-    giveaways: list[str]  # columns that stand in for the domain
+    giveaways: list[str]  # columns that stand in for the domain, or are another space in the target
     targets: list[TargetPart]
     notices: list[str]
 
 
-def split(space: Workspace, pool: tuple[str, ...]) -> Splitting:
+def split(space: Workspace, pool: tuple[str, ...], entries: Sequence[str]) -> Splitting:
+    """`entries` are those of `obsm` that nobody asked for by name."""
     samples = space.samples()
     source, notices = samples.blocks["source"], []
     starts = np.zeros(0) if source.times is None else period_starts(source.times)
@@ -60,7 +64,13 @@ def split(space: Workspace, pool: tuple[str, ...]) -> Splitting:
     if giveaways:
         notices.append(f"Set aside as standing in for the domain or the time: {listing(giveaways)}.")
     pool = tuple(name for name in pool if name not in giveaways)
+    if foreign := other_spaces(space, pool, entries):
+        notices.append(
+            f"The obsm entries {listing(foreign)} were left out: they are not plainly one space in both files."
+        )
+        giveaways = [*giveaways, *foreign]
     inputs = pool or tuple(f.name for f in space.schema.features if f.name not in giveaways and f.kind != "text")[:1]
+    inputs = (GENES,) if GENES in space.schema.by_name else inputs
     inputs = inputs or (space.schema.features[0].name,)
 
     originals = originals_of(space.rows_for(source)(inputs))
@@ -168,7 +178,9 @@ def _geometry(space: Workspace, source: Block, inputs: tuple[str, ...], domains:
         is_embedding = space.schema.by_name[inputs[0]].kind == "embedding"
         scalings = ["centred"] if is_embedding else catalogue.scalings_of(layout)
         encoders = tuple(fit_encoder(scaling, layout, rows) for scaling in scalings)
-    return Geometry.of(inputs, encoders, rows, source.labels[kept], space.classes, domains[kept])
+    return Geometry.of(
+        inputs, encoders, rows, source.labels[kept], space.classes, domains[kept], by_class=inputs == (GENES,)
+    )
 
 
 def _target_parts(space: Workspace, samples: Samples, geometry: Geometry) -> tuple[list[TargetPart], TargetDomains]:

@@ -40,7 +40,7 @@ def learn(executor: Executor, request: Request, intake: Intake, work: Location, 
     blanks, notices = sampling.sample(executor, space, tables, intake.class_sizes)
 
     looks: dict[str, Callable[[], Any]] = {
-        "split": partial(splitting.split, space, features.pool),
+        "split": partial(splitting.split, space, features.pool, _unasked_entries(request, intake)),
         "subsets": partial(looking.search_columns, space, features.pool if request.settings.automatic else ()),
         "columns": partial(looking.describe_columns, space),
     }
@@ -86,7 +86,18 @@ def learn(executor: Executor, request: Request, intake: Intake, work: Location, 
     described = result.describe(found, space, intake)
     leaks = {name: accuracy for name, accuracy in views.pop("leaks").items() if name not in split.giveaways}
     warnings = leak_warnings(leaks) + audit_warnings([audit], has_target=True) + split.notices + notices
-    return described | {"warnings": warnings, "imputed": blanks, "views": views}
+    if (share := views.pop("unsupported_share", 0)) >= 0.02 and intake.genes:
+        warnings.append(
+            f"{share:.0%} of the target's cells are unlike every type of the source, and are not `supported`. The "
+            "estimated error does not count those that are of a new type."
+        )
+    return described | {"warnings": warnings, "imputed": blanks, "dimensions": views.pop("dimensions"), "views": views}
+
+
+def _unasked_entries(request: Request, intake: Intake) -> list[str]:
+    asked = {request.source.find(spec.argument) for spec in request.settings.specs if spec.kind == "embedding"}
+    entries = [f.name for f in intake.features.schema.features if f.kind == "embedding" and not f.genes]
+    return [name for name in entries if name not in asked] if request.source.partial_overlap else []
 
 
 def _embed(
@@ -125,6 +136,8 @@ def _validate_and_refine(
     clusters = split.kind != "rows" or intake.features.wide or not intake.features.pool
     tried = {None: True, "smoothed": structure, "self-trained": structure and clusters}
     ways = [way for way, steps in enumerate(WAYS) if tried[steps.structure]]
+    if intake.genes:  # no two samples of cells need share their types' shares, or even their types
+        ways = [way for way in ways if WAYS[way].shares != "held" and WAYS[way].structure != "self-trained"]
     source = intake.tables["source"]
     reach, starts = sampling.class_reach(space, source.count, intake.class_sizes), [part.start for part in source.parts]
     learning = {key: own for key, own in seated.items() if own.head.learns_in_parts}

@@ -9,12 +9,14 @@ from pathlib import Path
 from dshift.errors import InputError, listing
 from dshift.io.profile import Profile, readable
 from dshift.io.roles import aside_notice, assign_roles
-from dshift.io.schema import Feature, Schema
+from dshift.io.schema import GENES, Feature, Schema
 from dshift.io.side_columns import domain_column
 from dshift.io.table import ASKED, Table
 from dshift.maps.automatic import automatic_recipes
+from dshift.maps.counts import MOST_AXES, GeneAxes
 from dshift.maps.recipe import NARROW_COLUMNS, Recipe
 from dshift.maps.specs import Spec, given_recipes, refuse_too_many, subset, text_column
+from dshift.pipeline.reading.single_cell import SharedGenes, shared_genes, suits_axes, usable_entries
 from dshift.pipeline.settings import Settings
 
 MOST_AUTOMATIC_COLUMNS = 2000
@@ -35,6 +37,11 @@ class Wanted:
     domain: str | None
     time: str | None
     weight: str | None
+    genes: SharedGenes | None  # that become the feature GENES, and are not in the pool
+
+
+def _only_auto_reads_pool(settings: Settings) -> bool:
+    return all(spec.kind in ("auto", "columns", "embedding") for spec in settings.specs)
 
 
 def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -> Wanted:
@@ -73,19 +80,24 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
     excluded = {label, ASKED, *ignored, *texts, *(source.annotations - set(categorical))}
     pool = [name for name in source.types if needs_pool and name not in excluded]
     notices = [notice for table in (source, *others) for notice in table.notices]
+    found = [name for name in source.embeddings if all(table.find(name) for table in others)]
+    genes = None
+    if source.partial_overlap:
+        shared = shared_genes(source, others, [name for name in pool if name not in source.annotations])
+        found, left_out = usable_entries(source, others, has_genes=bool(shared.columns))
+        notices += shared.notices + (left_out if settings.automatic else [])
+        pool = [name for name in pool if name in source.annotations]
+        if (
+            settings.learned
+            and settings.automatic
+            and _only_auto_reads_pool(settings)
+            and suits_axes(source, others, shared)
+        ):
+            genes = shared
+        else:
+            pool = [*shared.columns, *pool]
     if settings.automatic:
-        embeddings += [
-            name for name in source.embeddings if name not in excluded and all(table.find(name) for table in others)
-        ]
-    if source.partial_overlap and (absent := {name for name in pool if not all(table.find(name) for table in others)}):
-        if len(absent) == len(pool) and not embeddings:
-            other = next(table for table in others if not all(map(table.find, pool)))
-            raise InputError(
-                f"{source.name} and {other.name} share no gene: one has {listing(pool, 3)}, and the other "
-                f"{listing(other.types, 3)}. Give both the same kind of var_names."
-            )
-        pool = [name for name in pool if name not in absent]
-        notices.append(f"{len(absent):,} of the source's genes are not in the target, and were left out.")
+        embeddings += [name for name in found if name not in excluded]
     notices += aside_notice({name: "neither numbers nor text" for name in pool if not readable(source, name)})
     pool = [name for name in pool if readable(source, name)]
     columns = [name for name in dict.fromkeys([*pool, *named]) if readable(source, name)]
@@ -101,6 +113,7 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         domain_column(source, settings.domain),
         sides.get("time"),
         sides.get("weight"),
+        genes,
     )
 
 
@@ -116,8 +129,16 @@ class Features:
         return sum(self.schema.by_name[name].kind == "number" for name in self.pool) > NARROW_COLUMNS
 
 
-def features_of(source: Table, wanted: Wanted, profile: Profile, settings: Settings, glimpse: bool = False) -> Features:
-    """With `glimpse`, the profile is of the first rows alone, so a column is given the benefit of any doubt."""
+def features_of(
+    source: Table,
+    wanted: Wanted,
+    profile: Profile,
+    settings: Settings,
+    glimpse: bool = False,
+    axes: GeneAxes | None = None,
+) -> Features:
+    """With `glimpse`, the profile is of the first rows alone, so a column is given the benefit of any doubt, and the
+    genes' `axes` are not fitted yet."""
     features, aside, notices = assign_roles(
         source.name, wanted.columns, profile, wanted.categorical, wanted.named, not source.typed
     )
@@ -131,12 +152,13 @@ def features_of(source: Table, wanted: Wanted, profile: Profile, settings: Setti
         why = aside.get(unusable[0], "neither numbers nor text")
         raise InputError(f"A candidate reads {unusable[0]!r}, which is {why}. Leave it out, or pass --categorical.")
     pool = [name for name in wanted.pool if name in usable]
-    only_auto_reads_pool = all(spec.kind in ("auto", "columns", "embedding") for spec in settings.specs)
-    if len(pool) > MOST_AUTOMATIC_COLUMNS and only_auto_reads_pool:
+    if len(pool) > MOST_AUTOMATIC_COLUMNS and _only_auto_reads_pool(settings):
         varied = set(sorted(pool, key=lambda name: -usable[name].deviation)[:MOST_AUTOMATIC_COLUMNS])
         notices.append(f"Of {len(pool):,} columns, the {len(varied):,} that vary most were used.")
         pool = [name for name in pool if name in varied]
     kept = [usable[name] for name in dict.fromkeys([*pool, *(name for name in wanted.columns if name in wanted.named)])]
+    if wanted.genes:
+        kept.append(Feature(GENES, "embedding", (0.0,) * (axes.axes.shape[1] if axes else MOST_AXES), genes=axes))
     kept += [Feature(name, "embedding", (0.0,) * source.embeddings[name]) for name in wanted.embeddings]
     kept += [Feature(name, "text", ()) for name in wanted.texts]
     notices = [*wanted.notices, *aside_notice(aside), *notices]
@@ -147,7 +169,7 @@ def features_of(source: Table, wanted: Wanted, profile: Profile, settings: Setti
         )
     width = source.unnamed_width
     widths = () if not width else (width, width - 1) if wanted.label == f"column{width - 1}" else (width,)
-    certain = tuple(feature for feature in kept if feature.name not in aside)
+    certain = tuple(feature for feature in kept if feature.name not in (*aside, GENES))
     return Features(Schema(tuple(kept), widths), tuple(pool), notices, Schema(certain, widths))
 
 
@@ -165,7 +187,7 @@ def candidates_of(
                 automatic_recipes(features.pool, features.wide, has_target) if features.pool and not given_only else []
             )
             for feature in features.schema.features:
-                if feature.kind == "embedding":
+                if feature.kind == "embedding" and not (given_only and source.partial_overlap):
                     recipes += given_recipes(Spec("embedding", feature.name), (), spelled, standardise, settings.seed)
         elif spec.kind == "columns":
             recipes.append(subset(tuple(dict.fromkeys(map(spelled, spec.names(source.find)))), standardise))

@@ -1,6 +1,7 @@
 """A search's features and classes, from profiles of the source and of the target's labels."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from dshift.io.table import ASKED
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.columns import Features, features_of
+from dshift.pipeline.reading.single_cell import describe_genes, fit_gene_axes
 from dshift.pipeline.rows import Rows
 from dshift.pipeline.search.request import Request
 
@@ -23,6 +25,7 @@ class Intake:
     classes: Classes
     class_sizes: list[int]  # in the source
     notices: list[str]
+    genes: dict[str, Any] | None  # what was made of them
 
 
 def take_in(executor: Executor, request: Request, load: int, work: Location) -> Intake:
@@ -69,5 +72,9 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
         source, parts, profile.rows, seed, label, classes, None, wanted.weight, wanted.domain, wanted.time
     )
     sizes = np.bincount(classes.code_of(list(counts)), list(counts.values()), len(classes)).astype(int).tolist()
-    features = features_of(source, wanted, profile, request.settings)
-    return Intake(features, tables, classes, sizes, features.notices + notices)
+    axes, described = None, None
+    if wanted.genes:
+        axes = fit_gene_axes(executor, tables["source"], wanted.genes, sizes, work / "genes")
+        described = describe_genes(request.tables, wanted.genes, axes)
+    features = features_of(source, wanted, profile, request.settings, axes=axes)
+    return Intake(features, tables, classes, sizes, features.notices + notices, described)

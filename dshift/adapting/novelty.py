@@ -1,0 +1,108 @@
+"""Rows that are unlike every class, such as cells of a type that the source lacks.
+
+One row's distance from the classes is mostly noise. A new class shows as a neighbourhood of the target whose rows are
+all further off than is usual in their domain.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dshift.adapting.structure import neighborhood_mean
+from dshift.arrays import Array, gaps_to, groups_of, normalised
+from dshift.maps.class_centres import ClassCentres
+from dshift.maps.fits import leading_axes
+from dshift.stored import stored
+
+ROWS_TO_A_PROTOTYPE, MOST_PROTOTYPES = 50, 4  # of a class, which may have several states
+WORTH_A_PROTOTYPE = 0.12  # the share of its scatter that each further one must explain
+BETWEEN_CLASSES = 0.9  # the weight of the distance along the directions in which the classes differ
+USUAL_QUANTILE, MARGIN = 0.67, 1.09  # a domain's limit is so many times this quantile of its own strangeness
+# The limit's bounds, where 1 is the source's median. Without the upper one, a domain that is all new would pass.
+LEAST_LIMIT, MOST_LIMIT = 0.95, 1.35
+ALONE = 1.4  # how much further off a row must be to count as new without its neighbours
+SOFTNESS = 0.04
+SHOWN_AXES = 30
+
+
+def _prototypes(points: Array) -> Array:
+    """Of one class. It has several only if it plainly falls into groups: one at its edge would cover a new class."""
+    best, scatter = points.mean(axis=0, keepdims=True), points.var(axis=0).sum()
+    for _ in range(min(len(points) // ROWS_TO_A_PROTOTYPE, MOST_PROTOTYPES) - 1):
+        far = np.argsort(gaps_to(points, best))[-len(points) // 20]  # and yet no outlier
+        centres = _k_means(points, np.vstack([best, points[far]]))
+        if (left := np.mean(gaps_to(points, centres) ** 2)) > (1 - WORTH_A_PROTOTYPE) * scatter:
+            break
+        best, scatter = centres, left
+    return best
+
+
+def _k_means(points: Array, centres: Array) -> Array:
+    for _ in range(10):
+        nearest = ((centres**2).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
+        centres = np.array([points[rows].mean(axis=0) for rows in groups_of(nearest)])
+    return centres
+
+
+@stored("class-space")
+@dataclass(frozen=True)
+class ClassSpace:
+    """The source's classes, where the spread within a class is alike in every direction."""
+
+    whitener: Array
+    prototypes: Array
+    span: Array  # orthonormal directions that hold the classes' means
+    means: Array  # along those
+    units: tuple[float, float]  # of the two distances that make up strangeness
+    shown: Array  # the axes along which the source varies most
+    known: Array  # for each class, whether the source has it
+
+    @classmethod
+    def of(cls, centres: ClassCentres, encoded: Array, labels: Array, classes: int) -> "ClassSpace":
+        points, means = np.nan_to_num(encoded) @ centres.whitener, centres.means @ centres.whitener
+        prototypes = np.concatenate([_prototypes(points[rows]) for rows in groups_of(labels)])
+        span = np.linalg.qr(means.T)[0]
+        apart = np.linalg.norm(means[:, None] - means, axis=2).sum(axis=1) / max(len(means) - 1, 1)
+        near, between = gaps_to(points, prototypes), gaps_to(points @ span, means @ span)
+        units = 1 / (np.median(near) + 1e-9), BETWEEN_CLASSES / (np.median(apart) + 1e-9)
+        usual = np.median(units[0] * near + units[1] * between) + 1e-9
+        shown, known = leading_axes(points, SHOWN_AXES), np.bincount(labels, minlength=classes) > 0
+        return cls(centres.whitener, prototypes, span, means @ span, (units[0] / usual, units[1] / usual), shown, known)
+
+    def strangeness(self, aligned: Array) -> Array:
+        """About 1 for a source row."""
+        points = np.nan_to_num(aligned) @ self.whitener
+        near, between = gaps_to(points, self.prototypes), gaps_to(points @ self.span, self.means)
+        return (self.units[0] * near + self.units[1] * between).astype(np.float32)
+
+    def coordinates(self, aligned: Array) -> Array:
+        return (np.nan_to_num(aligned) @ self.whitener @ self.shown).astype(np.float32)
+
+
+@stored("novelty")
+@dataclass(frozen=True)
+class Novelty:
+    """Of one domain of the target."""
+
+    limit: float = MOST_LIMIT
+    sample: Array | None = None  # the strangeness of each sampled row's neighbourhood
+
+    @classmethod
+    def of(cls, strangeness: Array, neighbors: Array) -> "Novelty":
+        around = neighborhood_mean(strangeness, neighbors)
+        sample = (around + neighborhood_mean(around, neighbors)) / 2
+        limit = float(np.clip(MARGIN * np.quantile(sample, USUAL_QUANTILE), LEAST_LIMIT, MOST_LIMIT))
+        return cls(limit, ((strangeness + around) / 2).astype(np.float32))
+
+    def familiarity(self, strangeness: Array, neighbors: Array | None) -> Array:
+        """From 0 for a row that is surely of no class, to 1. Below a half, it is not supported."""
+        level = strangeness
+        if self.sample is not None and neighbors is not None:
+            level = np.maximum(neighborhood_mean(self.sample, neighbors), strangeness / ALONE)
+        return 1 / (1 + np.exp(np.minimum((level / self.limit - 1) / SOFTNESS, 20)))
+
+
+def doubted(shares: Array, familiarity: Array) -> Array:
+    """Probabilities that are drawn towards even, in their own order, as far as the row may be of no class."""
+    familiarity = np.maximum(familiarity, 1e-4)[:, None]
+    return normalised(familiarity * shares + (1 - familiarity) / shares.shape[1])

@@ -1,0 +1,146 @@
+"""Which genes and which entries of `obsm` a run reads, and the pass that fits the genes' axes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dshift.arrays import Array, uniform
+from dshift.errors import InputError, listing
+from dshift.io import genes, records
+from dshift.io.classes import UNLABELED
+from dshift.io.location import Location
+from dshift.io.table import SHADOWED, Table
+from dshift.maps import counts
+from dshift.maps.counts import GeneAxes
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.rows import Part, Rows
+
+LEAST_SHARED = 0.1  # of the genes of whichever table has fewer
+# A narrower table may be a panel of proteins, whose levels mean more than their proportions.
+LEAST_COUNTED_GENES, LEAST_GENES = 10, 200
+SAMPLE_CELLS, SAMPLE_VALUES = 20_000, 2**24  # that the axes are fitted on, at most
+RARE_TYPE_CELLS = 100
+READ_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class SharedGenes:
+    columns: list[str]  # the source's, that every table has
+    in_source: int
+    notices: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [column.removesuffix(SHADOWED) for column in self.columns]
+
+
+def shared_genes(source: Table, others: Sequence[Table], columns: Sequence[str]) -> SharedGenes:
+    names, kept, notices = [column.removesuffix(SHADOWED) for column in columns], np.ones(len(columns), bool), []
+    for table in others if columns else ():
+        found = genes.matched(names, table)
+        present = np.array([own is not None for own in found])
+        fewer = min(len(names), len(genes.genes_of(table)))
+        try:
+            genes.refuse_few_shared(names, source.name, table, int(present.sum()), LEAST_SHARED * fewer)
+        except InputError as error:
+            if not (entries := [name for name in source.embeddings if table.find(name)]):
+                raise
+            mend = f"If {listing(entries)} is one space in both, name it with --candidates embedding:NAME."
+            raise InputError(f"{error} {mend}") from None
+        kept &= present
+        notices += genes.case_notices(names, found, table)
+    if absent := int((~kept).sum()):
+        notices.append(f"{absent:,} of the source's {len(columns):,} genes are not in the target, and were left out.")
+    return SharedGenes([columns[i] for i in np.flatnonzero(kept).tolist()], len(columns), notices)
+
+
+def suits_axes(source: Table, others: Sequence[Table], shared: SharedGenes) -> bool:
+    """Whether these are measures of expression, which `GeneAxes` is for."""
+    if len(shared.columns) < LEAST_COUNTED_GENES:
+        return False
+    if len(shared.columns) < LEAST_GENES:
+        cells = genes.first_cells(source)
+        if not np.all((cells == np.rint(cells)) & (cells > 0) | ~np.isfinite(cells)):
+            return False
+    for table in others:
+        genes.refuse_unlike_values(genes.values_of(source), source.name, table)
+    genes.values_of(source)
+    return True
+
+
+def usable_entries(source: Table, others: Sequence[Table], has_genes: bool) -> tuple[list[str], list[str]]:
+    """The entries of `obsm` that every table has at one width, and notices."""
+    if has_genes and not others:
+        reason = "with no target, nothing shows that a query will hold the same space"
+        found = []
+    else:
+        reason = "the target lacks them, or has them at another width"
+        found = [
+            name
+            for name, width in source.embeddings.items()
+            if all(table.embeddings.get(table.find(name) or name) == width for table in others)
+        ]
+    left = [name for name in source.embeddings if name not in found]
+    return found, [f"The obsm entries {listing(left)} were left out: {reason}."] if left else []
+
+
+def fit_gene_axes(
+    executor: Executor, source: Rows, shared: SharedGenes, sizes: Sequence[int], work: Location
+) -> GeneAxes:
+    """On a random sample of the labelled cells, which has enough of each rare type. `sizes` are of the classes."""
+    density = len(genes.first_cells(source.table)) / min(source.table.rows, genes.SEEN_ROWS)
+    room = min(SAMPLE_CELLS, SAMPLE_VALUES / max(density, 1))
+    rare = min(RARE_TYPE_CELLS, room / len(sizes) / 4)
+    chances = np.maximum(0.75 * room / source.count, rare / np.maximum(sizes, 1))
+    files = {part: work / "cells" / f"{part.start}.npz" for part in source.parts}
+    tasks = {
+        str(part.start): partial(_sample, source, shared.columns, chances, part, file) for part, file in files.items()
+    }
+    executor.map("Sampling cells", tasks, work / "sampled")
+    return executor.one("Finding variable genes", partial(_fit, source, shared, list(files.values())), work / "axes")
+
+
+def _sample(source: Rows, columns: list[str], chances: Array, part: Part, file: Location) -> None:
+    from scipy import sparse
+
+    table, pieces = source.table, []
+    labelled = table.batches(*part.span, READ_ROWS, [], [source.label or ""])
+    for batch, rows in zip(labelled, genes.gene_batches(table, part.span, READ_ROWS, columns), strict=True):
+        labels, draws = source.labels_of(batch), uniform(batch.start + np.arange(len(batch)), source.seed, 10)
+        pieces.append(rows[np.flatnonzero((labels != UNLABELED) & (draws < chances[labels]))].astype(np.float32))
+    sample = sparse.vstack(pieces, "csr")
+    sample.sum_duplicates()
+    sample.eliminate_zeros()
+    records.save(file, (sample.data, sample.indices, sample.indptr))
+
+
+def _fit(source: Rows, shared: SharedGenes, files: Sequence[Location]) -> GeneAxes:
+    from scipy import sparse
+
+    def load(file: Location) -> Any:
+        parts = records.load(file)
+        return sparse.csr_array(parts, shape=(len(parts[2]) - 1, len(shared.columns)))
+
+    sample, kind, names = sparse.vstack(list(map(load, files)), "csr"), genes.values_of(source.table), shared.names
+    chosen = counts.variable_genes(sample, kind)
+    if not len(chosen):
+        raise InputError(f"No gene varies between the cells of {source.table.name}. Check X, or name a --layer.")
+    return GeneAxes.fit(sample[:, chosen], [names[i] for i in chosen], kind, source.seed)
+
+
+def describe_genes(tables: dict[str, Table], shared: SharedGenes, axes: GeneAxes) -> dict[str, Any]:
+    """For `result.json`."""
+    steps = ["normalised by library size", "logged"] if axes.kind == counts.COUNTS else []
+    return {
+        "tables": {
+            role: {"layer": table.layer or "X", "values": genes.values_of(table), "genes": len(genes.genes_of(table))}
+            for role, table in tables.items()
+        },
+        "shared": len(shared.columns),
+        "variable": len(axes.genes),
+        "axes": axes.axes.shape[1],
+        "steps": [*steps, f"{len(axes.genes):,} variable genes", f"{axes.axes.shape[1]} principal axes"],
+    }
