@@ -45,6 +45,7 @@ def write_cells(path, cells, logs, batches, rng):
                 anndata.io.sparse_dataset(root["X"]).append(counts)
             else:
                 anndata.io.write_elem(root, "/", anndata.AnnData(counts))
+                root.pop("raw", None)
             types.append(own)
             sites += [batch] * BLOCK
         obs = {

@@ -136,7 +136,9 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
             selecting.select(request, run, IN_PROCESS, False, None)
             self._model = Model(run.location.url)
             self._model._detach()
-        self.result_ = self._model.result | {"warnings": list(map(_FRONT, self._model.result["warnings"]))}
+        self.result_: dict[str, Any] = self._model.result | {
+            "warnings": list(map(_FRONT, self._model.result["warnings"]))
+        }
         self.classes_ = classes = self._model.classes
         if not isinstance(y, str):
             narrowed = classes.astype(str if y.dtype.kind == "U" else y.dtype)

@@ -164,3 +164,24 @@ def sites(rows, offsets, seed=0, names="ABCDEFGH"):
     """`blobs` from several sites, at each of which every column reads too high or too low by that site's offset."""
     parts = [blobs(rows, seed + i, shift=offset).assign(site=names[i]) for i, offset in enumerate(offsets)]
     return pd.concat(parts, ignore_index=True)
+
+
+CELL_TYPES = np.array(["B", "CD4 T", "CD8/NK", "monocyte", "platelet"])
+
+
+def tissue(cells, seed, types=range(4), depth=600, genes=300, batches="a"):
+    """Raw counts of made-up cells. Each type raises its own genes, and each batch scales every gene its own way."""
+    import anndata
+    from scipy import sparse
+
+    fixed, rng = np.random.default_rng(0), np.random.default_rng([1, seed])
+    logs = fixed.normal(size=genes) + 2 * (fixed.random((len(CELL_TYPES), genes)) < 0.08)
+    own, batch = rng.choice(list(types), cells), rng.integers(len(batches), size=cells)
+    rates = np.exp(logs[own] + rng.normal(0, 0.3, (len(batches), genes))[batch])
+    counts = rng.poisson(rates / rates.sum(axis=1, keepdims=True) * depth * rng.lognormal(0, 0.3, (cells, 1)))
+    obs = pd.DataFrame(
+        {"cell_type": CELL_TYPES[own], "batch": np.array(list(batches))[batch]}, [f"{seed}-{i}" for i in range(cells)]
+    )
+    return anndata.AnnData(
+        sparse.csr_matrix(counts.astype(np.float32)), obs, pd.DataFrame(index=[f"GENE{i}" for i in range(genes)])
+    )

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from dshift.job_file import Job
-from tests.helpers import ROOT, dshift
+from tests.helpers import ROOT, dshift, tissue
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
@@ -23,6 +23,10 @@ def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     shutil.copytree(ROOT / "pipelines", "pipelines")
+    if page.name == "single-cell.md":  # the two files that its reader brings
+        monkeypatch.setenv("MPLBACKEND", "agg")
+        tissue(500, 0, batches="ab").write_h5ad("reference.h5ad")
+        tissue(300, 1, types=range(5), batches="c").write_h5ad("query.h5ad")
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
@@ -32,6 +36,7 @@ def test_examples(page, tmp_path, monkeypatch):
         else:
             for line in code.splitlines():
                 dshift(*shlex.split(line)[1:])
+    assert page.name != "single-cell.md" or Path("joint.png").stat().st_size > 10_000
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,9 +1,12 @@
 import pickle
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from dshift import ReweightedClassifier, ShiftClassifier
@@ -107,3 +110,35 @@ def test_answers_do_not_change_where_one_exact_engine_hands_over_to_the_other():
     padded = [np.pad(rows, ((0, 0), (0, 1))) for rows in (X, Q)]
     tree = ShiftClassifier("subsets:16", k=10).fit(X, y).predict_proba(Q)
     np.testing.assert_array_equal(ShiftClassifier("subsets:17", k=10).fit(padded[0], y).predict_proba(padded[1]), tree)
+
+
+def test_dask_frames_paths_and_numbered_columns(tmp_path):
+    rows = blobs(150)
+    frame = dd.from_pandas(rows, npartitions=2)
+    assert (
+        ShiftClassifier("subsets:4").fit(frame[list("abcd")], frame.label).score(frame[list("abcd")], rows.label) > 0.95
+    )
+    rows.to_csv(file := tmp_path / "rows.csv", index=False)
+    assert ShiftClassifier("subsets:4").fit(file, "label", X_target=file).score(features(rows), rows.label) > 0.95
+    numbered = features(rows).set_axis([7, 3, 1, 0], axis=1)
+    numbered[9] = "text"
+    for estimator in (ShiftClassifier("subsets:3", ignore=[0]), ReweightedClassifier(LogisticRegression(), ignore=[0])):
+        X = numbered if isinstance(estimator, ShiftClassifier) else numbered.drop(columns=9)
+        assert estimator.fit(X, rows.label, X_target=X).score(X[X.columns[::-1]], rows.label) > 0.95
+
+
+def test_weights_reach_the_last_step_of_a_pipeline():
+    rows = blobs(300)
+    X, pipeline = features(rows), make_pipeline(StandardScaler(), LogisticRegression())
+    found = ReweightedClassifier(pipeline, method="weights").fit(X, rows.label, X_target=X + 0.3)
+    expected = pipeline.fit(X, rows.label, logisticregression__sample_weight=found.weights_)
+    assert np.ptp(found.weights_) > 0 and np.allclose(found.predict_proba(X), expected.predict_proba(X))
+
+
+def test_disjoint_tables_name_their_column():
+    rows = blobs(300)
+    X, target = features(rows).assign(year=2020.5), features(blobs(300, 1)).assign(year=2024.5)
+    X["year"] += np.linspace(0, 1, 300)
+    with pytest.raises(ValueError, match=r"differ most in 'year'\. If that is an id or a date, `ignore` it"):
+        ReweightedClassifier(LogisticRegression()).fit(X, rows.label, X_target=target)
+    assert ReweightedClassifier(LogisticRegression(), ignore="year").fit(X, rows.label, X_target=target).result_

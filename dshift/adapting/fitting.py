@@ -8,7 +8,7 @@ from dshift.adapting import estimate
 from dshift.adapting.classifier import AdaptingClassifier
 from dshift.adapting.corrections import fit_corrections
 from dshift.adapting.geometry import own_axes
-from dshift.adapting.novelty import Novelty
+from dshift.adapting.novelty import ALL_NEW_LIMIT, ClassSpace, Novelty
 from dshift.adapting.reducer import close_to_best
 from dshift.adapting.side import Side
 from dshift.adapting.steps import FOR_CELLS, LEAVE_ALONE, WAYS, Adaptation, Seen, Steps
@@ -77,10 +77,17 @@ def adapt(
     if side.steps.scaling or classes:
         side = replace(side, geometry_alignment=alignment)
     if classes and len(encoded) >= LEAST_ROWS:
-        side = replace(side, novelty=Novelty.of(classes.strangeness(alignment(encoded)), sample.neighbors))
+        side = _with_novelty(side, classes, encoded, sample.neighbors)
     elif not side.corrections and not any(WAYS[own.way].structure for own in side.adaptations):
         side = replace(side, axes=None, sample_places=None)
     return Adapted(side, validation.gains(say), error, shares.astype(np.float32), labeled_shares)
+
+
+def _with_novelty(side: Side, classes: ClassSpace, encoded: Array, neighbors: Array) -> Side:
+    if classes.is_all_new(encoded):  # aligning would move it onto the nearest class
+        novelty = replace(Novelty.of(classes.strangeness(encoded), neighbors), limit=ALL_NEW_LIMIT)
+        return replace(side, geometry_alignment=None, novelty=novelty)
+    return replace(side, novelty=Novelty.of(classes.strangeness(side.aligned(encoded)), neighbors))
 
 
 def _has_collapsed(sample: Seen, prior: Array) -> bool:

@@ -18,8 +18,9 @@ ROWS_TO_A_PROTOTYPE, MOST_PROTOTYPES = 50, 4  # of a class, which may have sever
 WORTH_A_PROTOTYPE = 0.12  # the share of its scatter that each further one must explain
 BETWEEN_CLASSES = 0.9  # the weight of the distance along the directions in which the classes differ
 USUAL_QUANTILE, MARGIN = 0.67, 1.09  # a domain's limit is so many times this quantile of its own strangeness
-# The limit's bounds, where 1 is the source's median. Without the upper one, a domain that is all new would pass.
-LEAST_LIMIT, MOST_LIMIT = 0.95, 1.35
+LEAST_LIMIT, MOST_LIMIT = 0.95, 1.5  # where 1 is the source's median
+# A domain that is all one new class has no usual rows to be compared with. It shows as one cluster between the classes.
+ONE_CLUSTER, BETWEEN, ALL_NEW_LIMIT = 0.3, 0.5, 1.15  # the first two in distances between classes
 ALONE = 1.4  # how much further off a row must be to count as new without its neighbours
 SOFTNESS = 0.04
 SHOWN_AXES = 30
@@ -53,6 +54,7 @@ class ClassSpace:
     prototypes: Array
     span: Array  # orthonormal directions that hold the classes' means
     means: Array  # along those
+    apart: float  # the usual distance between two of them
     units: tuple[float, float]  # of the two distances that make up strangeness
     shown: Array  # the axes along which the source varies most
     known: Array  # for each class, whether the source has it
@@ -63,17 +65,28 @@ class ClassSpace:
         prototypes = np.concatenate([_prototypes(points[rows]) for rows in groups_of(labels)])
         span = np.linalg.qr(means.T)[0]
         apart = np.linalg.norm(means[:, None] - means, axis=2).sum(axis=1) / max(len(means) - 1, 1)
+        apart = float(np.median(apart)) + 1e-9
         near, between = gaps_to(points, prototypes), gaps_to(points @ span, means @ span)
-        units = 1 / (np.median(near) + 1e-9), BETWEEN_CLASSES / (np.median(apart) + 1e-9)
+        units = 1 / (np.median(near) + 1e-9), BETWEEN_CLASSES / apart
         usual = np.median(units[0] * near + units[1] * between) + 1e-9
         shown, known = leading_axes(points, SHOWN_AXES), np.bincount(labels, minlength=classes) > 0
-        return cls(centres.whitener, prototypes, span, means @ span, (units[0] / usual, units[1] / usual), shown, known)
+        return cls(
+            centres.whitener, prototypes, span, means @ span, apart, (units[0] / usual, units[1] / usual), shown, known
+        )
 
     def strangeness(self, aligned: Array) -> Array:
         """About 1 for a source row."""
         points = np.nan_to_num(aligned) @ self.whitener
         near, between = gaps_to(points, self.prototypes), gaps_to(points @ self.span, self.means)
         return (self.units[0] * near + self.units[1] * between).astype(np.float32)
+
+    def is_all_new(self, encoded: Array) -> bool:
+        """Of a domain's rows, before they are aligned."""
+        points = np.nan_to_num(encoded) @ self.whitener
+        radius = np.sqrt((points @ self.span).var(axis=0).sum())
+        gap = gaps_to(points.mean(axis=0, keepdims=True), self.means @ self.span.T)[0]
+        is_strange = np.median(self.strangeness(encoded)) > ALL_NEW_LIMIT
+        return bool(radius < ONE_CLUSTER * self.apart and gap > BETWEEN * self.apart and is_strange)
 
     def coordinates(self, aligned: Array) -> Array:
         return (np.nan_to_num(aligned) @ self.whitener @ self.shown).astype(np.float32)
@@ -91,7 +104,13 @@ class Novelty:
     def of(cls, strangeness: Array, neighbors: Array) -> "Novelty":
         around = neighborhood_mean(strangeness, neighbors)
         sample = (around + neighborhood_mean(around, neighbors)) / 2
-        limit = float(np.clip(MARGIN * np.quantile(sample, USUAL_QUANTILE), LEAST_LIMIT, MOST_LIMIT))
+        limit = float(
+            np.clip(
+                MARGIN * np.quantile(sample, USUAL_QUANTILE),
+                LEAST_LIMIT,
+                MOST_LIMIT,
+            )
+        )
         return cls(limit, ((strangeness + around) / 2).astype(np.float32))
 
     def familiarity(self, strangeness: Array, neighbors: Array | None) -> Array:

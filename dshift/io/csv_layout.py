@@ -70,7 +70,7 @@ def layout_of(lines: list[str], options: CsvOptions, file: str) -> Layout:
     first = 0 if options.skip_rows is not None else _table_start(records, width)
     (start, end, cells), body = records[first], [cells for _, _, cells in records[first + 1 :]]
     row_names = None
-    if len(cells) == width - 1 and options.header is not False and not _is_data(cells):
+    if len(cells) == width - 1 and options.header is not False and _is_header(["", *cells], body, MISSING):
         if not any(row[-1].strip() for row in body):  # each row ends with a separator
             cells = [*cells, ""]
         elif len({row[0] for row in body}) == len(body):  # as R writes them

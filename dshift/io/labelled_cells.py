@@ -59,6 +59,8 @@ def write(out: Location, query: Location | Any, parts: Sequence[Location], kept:
             if "obsm" not in root:
                 write_elem(root, "obsm", {})
             write_elem(root["obsm"], SPACE, space)
+            if "raw" in root and not hasattr(root["raw"], "keys"):  # anndata cannot slice a backed file with a null one
+                del root["raw"]
             root.attrs[outputs.MARK] = outputs.FORMAT
 
 

@@ -74,7 +74,7 @@ def _arrays(matrix: Any, genes: Any, cells: Any, columns: dict[str, Any], embedd
             f"The genes {listing(genes[genes.duplicated()].unique(), 5)} are repeated. The first of each is used."
         )
         genes = make_index_unique(genes, " repeat ")
-    is_free = KEY not in columns or list(columns[KEY][:4096]) == list(cells[:4096])
+    is_free = KEY not in columns or list(map(str, columns[KEY][:4096])) == list(map(str, cells[:4096]))
     key = KEY if is_free else OTHER_KEY
     columns = columns | {key: cells}
     usable = {

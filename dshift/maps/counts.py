@@ -12,7 +12,8 @@ from dshift.arrays import Array
 from dshift.stored import stored
 
 COUNTS, LOGGED, SCALED = "counts", "logged", "scaled"
-MOST_GENES, MOST_AXES = 3000, 100
+MOST_GENES, MOST_MARKERS, MOST_AXES = 3000, 2400, 100
+LEAST_AGREEMENT = 0.15  # a cosine
 LIBRARY_SIZE = 1000  # over the variable genes alone
 LEVELLING = 0.35  # each gene is divided by this power of its deviation. At 1, rare genes' noise drowns the markers
 DISPERSION_BINS = 20
@@ -43,9 +44,22 @@ def _moments(rows: Any) -> tuple[Array, Array]:
     return mean, np.maximum(square - mean**2, 0)
 
 
-def variable_genes(rows: Any, kind: str) -> Array:
-    """The places of the genes that vary most among those of a like mean, in order."""
-    mean, variance = _moments(prepared(rows, kind))
+def _class_means(rows: Any, labels: Array, classes: int) -> tuple[Any, Array]:
+    """As a sparse matrix, with each class's count of rows."""
+    from scipy import sparse
+
+    sizes = np.bincount(labels, minlength=classes)
+    shares = (1 / sizes[labels]).astype(np.float32)
+    return sparse.csr_array((shares, (labels, np.arange(len(labels)))), (classes, len(labels))) @ rows, sizes
+
+
+def variable_genes(rows: Any, labels: Array, kind: str) -> Array:
+    """In order, the places of the genes that surely differ between the classes, and of those that vary most among
+    genes of a like mean. The second kind may mark a class that the source lacks."""
+    from scipy.stats import chi2
+
+    rows = prepared(rows, kind)
+    mean, variance = _moments(rows)
     varied = np.flatnonzero(variance > 1e-12)
     if len(varied) <= MOST_GENES:
         return varied
@@ -56,7 +70,27 @@ def variable_genes(rows: Any, kind: str) -> Array:
             excess[alike] -= np.median(excess[alike])
         seen = np.bincount(rows.indices, minlength=rows.shape[1])[varied]
         excess *= np.sqrt(seen)  # so that a few stray counts cannot outrank a marker
+
+    means, sizes = _class_means(rows, labels, labels.max() + 1)
+    between = (means.power(2).T @ sizes - len(labels) * mean**2)[varied] / variance[varied]
+    markers = np.argsort(-between, kind="stable")[:MOST_MARKERS]
+    excess[markers[between[markers] > chi2.isf(1 / len(varied), np.count_nonzero(sizes) - 1)]] = np.inf
     return np.sort(varied[np.argsort(-excess, kind="stable")[:MOST_GENES]])
+
+
+def _class_axes(rows: Any, labels: Array, axes: Array) -> Array:
+    """Further axes, along which classes differ and the principal ones do not reach, as close subtypes do.
+
+    A class counts only if two halves of its rows agree on its direction. Otherwise that is their own noise, and they
+    would look easier to classify than new rows are.
+    """
+    halves = []
+    for half in (slice(0, None, 2), slice(1, None, 2)):
+        means = _class_means(rows[half], labels[half], labels.max() + 1)[0].toarray()
+        halves.append(_unit(means - means @ axes @ axes.T))
+    sure = np.einsum("ij,ij->i", *halves) > LEAST_AGREEMENT
+    _, lengths, directions = np.linalg.svd((halves[0] + halves[1])[sure], full_matrices=False)
+    return directions[lengths > 0.1][: min(MOST_AXES, len(axes) - axes.shape[1])].T
 
 
 def _unit(rows: Array) -> Array:
@@ -71,7 +105,7 @@ class GeneAxes:
     axes: Array  # (genes, axes), with each gene's weight included
 
     @classmethod
-    def fit(cls, rows: Any, genes: list[str], kind: str, seed: int) -> "GeneAxes":
+    def fit(cls, rows: Any, labels: Array, genes: list[str], kind: str, seed: int) -> "GeneAxes":
         """`rows` is a sample of the source in these genes."""
         from sklearn.preprocessing import normalize
         from sklearn.utils.extmath import randomized_svd
@@ -82,7 +116,9 @@ class GeneAxes:
         rows.data *= weights[rows.indices]
         count = max(1, min(MOST_AXES, len(genes), max(10, rows.shape[0] // 3), rows.shape[0]))
         # The axes are not centred, so that a shallow cell differs from a deep one of its type in length alone.
-        axes = randomized_svd(normalize(rows), count, n_iter=7, random_state=seed)[2].T
+        rows = normalize(rows)
+        axes = randomized_svd(rows, count, n_iter=7, random_state=seed)[2].T
+        axes = np.hstack([axes, _class_axes(rows, labels, axes)])
         return cls(tuple(genes), kind, np.ascontiguousarray(weights[:, None] * axes, np.float32))
 
     def __call__(self, rows: Any, kind: str, present: Array) -> Array:

@@ -1,6 +1,5 @@
 """Jobs on real servers, each started on loopback: a Dask scheduler, Slurm and S3."""
 
-import json
 import os
 import socket
 import subprocess
@@ -13,6 +12,8 @@ import pytest
 import zarr
 
 import dshift as api
+from benchmarks.seaweed import environment, seaweedfs
+from dshift.io.inputs import open_table
 from tests.helpers import ROOT, blobs, dshift, free_port, listening, need, paused_in, until, write_job
 
 DASK = [sys.executable, "-m", "dask"]
@@ -159,38 +160,16 @@ def test_slurm(slurm, job_data, assert_undisturbed, tmp_path):
 
 
 @pytest.fixture
-def bucket(spawn, tmp_path, monkeypatch):
+def bucket(tmp_path, monkeypatch):
     need("weed")
-    keys = {"accessKey": "dummy", "secretKey": "dummydummy"}
-    (tmp_path / "s3.json").write_text(
-        json.dumps(
-            {"identities": [{"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}]}
-        )
-    )
-    ports = {
-        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
-    }
-    spawn(
-        *f"weed server -dir={tmp_path} -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false".split(),
-        *["-master.volumeSizeLimitMB=64", "-volume.max=20", "-s3", "-s3.port.iceberg=0", "-s3.config=s3.json"],
-        *(f"-{name}={port}" for name, port in ports.items()),
-    )
-    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    settings = {
-        "ACCESS_KEY_ID": "dummy",
-        "SECRET_ACCESS_KEY": "dummydummy",
-        "DEFAULT_REGION": "us-east-1",
-        "ENDPOINT_URL": endpoint,
-        "EC2_METADATA_DISABLED": "true",
-    }
-    for name, value in settings.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    until(lambda: listening(ports["s3.port"]))
-    s3 = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
-    s3.mkdir("bucket")
-    return s3
+    with seaweedfs(tmp_path, free_port) as port:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in environment(port).items():
+            monkeypatch.setenv(name, value)
+        s3 = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
+        s3.mkdir("bucket")
+        yield s3
 
 
 def test_a_job_on_s3_resumes_there(bucket, job_data, assert_undisturbed, tmp_path):
@@ -227,3 +206,20 @@ def test_brackets_in_a_name_are_no_pattern(bucket, tmp_path):
     bucket.get("bucket/p1.zarr/", f"{tmp_path}/p1.zarr/", recursive=True)
     assert zarr.open(tmp_path / "p1.zarr", mode="r")["prediction"][:].tolist() == model.predict(blobs(50)).tolist()
     assert "bucket/p[1].zarr/zarr.json" in bucket.find("bucket")
+
+
+def test_keys_that_cannot_list_and_a_presigned_file(bucket, tmp_path, monkeypatch):
+    blobs(60).to_csv(tmp_path / "rows.csv.gz", index=False)
+    bucket.put_file(tmp_path / "rows.csv.gz", "bucket/rows.csv.gz")
+    signer = fsspec.filesystem("s3", skip_instance_cache=True, config_kwargs={"signature_version": "s3v4"})
+    assert open_table(signer.sign("bucket/rows.csv.gz"), "source").rows == 60
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "unlisted")
+    given = ("--source", "s3://bucket/rows.csv.gz", "--label", "label", "--out", "s3://bucket/run")
+    assert "ListBucket" in dshift("select", *given, status=1).stderr
+
+
+def test_jobs_end_alike_through_faults_of_storage_and_kills():
+    need("weed")
+    argv = [sys.executable, ROOT / "benchmarks" / "storage_faults.py", "--trials", "3"]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert "3 of 3 trials passed" in done.stdout and "exit -9" in done.stdout, done.stdout + done.stderr

@@ -106,29 +106,30 @@ def fit_gene_axes(
 def _sample(source: Rows, columns: list[str], chances: Array, part: Part, file: Location) -> None:
     from scipy import sparse
 
-    table, pieces = source.table, []
+    table, pieces, codes = source.table, [], []
     labelled = table.batches(*part.span, READ_ROWS, [], [source.label or ""])
     for batch, rows in zip(labelled, genes.gene_batches(table, part.span, READ_ROWS, columns), strict=True):
         labels, draws = source.labels_of(batch), uniform(batch.start + np.arange(len(batch)), source.seed, 10)
-        pieces.append(rows[np.flatnonzero((labels != UNLABELED) & (draws < chances[labels]))].astype(np.float32))
+        kept = np.flatnonzero((labels != UNLABELED) & (draws < chances[labels]))
+        pieces.append(rows[kept].astype(np.float32))
+        codes.append(labels[kept])
     sample = sparse.vstack(pieces, "csr")
     sample.sum_duplicates()
     sample.eliminate_zeros()
-    records.save(file, (sample.data, sample.indices, sample.indptr))
+    records.save(file, ((sample.data, sample.indices, sample.indptr), np.concatenate(codes)))
 
 
 def _fit(source: Rows, shared: SharedGenes, files: Sequence[Location]) -> GeneAxes:
     from scipy import sparse
 
-    def load(file: Location) -> Any:
-        parts = records.load(file)
-        return sparse.csr_array(parts, shape=(len(parts[2]) - 1, len(shared.columns)))
-
-    sample, kind, names = sparse.vstack(list(map(load, files)), "csr"), genes.values_of(source.table), shared.names
-    chosen = counts.variable_genes(sample, kind)
+    stored = [records.load(file) for file in files]
+    sample = sparse.vstack([sparse.csr_array(rows, (len(own), len(shared.columns))) for rows, own in stored], "csr")
+    labels, kind, names = np.concatenate([own for _, own in stored]), genes.values_of(source.table), shared.names
+    stored.clear()
+    chosen = counts.variable_genes(sample, labels, kind)
     if not len(chosen):
         raise InputError(f"No gene varies between the cells of {source.table.name}. Check X, or name a --layer.")
-    return GeneAxes.fit(sample[:, chosen], [names[i] for i in chosen], kind, source.seed)
+    return GeneAxes.fit(sample[:, chosen], labels, [names[i] for i in chosen], kind, source.seed)
 
 
 def describe_genes(tables: dict[str, Table], shared: SharedGenes, axes: GeneAxes) -> dict[str, Any]:
@@ -142,5 +143,5 @@ def describe_genes(tables: dict[str, Table], shared: SharedGenes, axes: GeneAxes
         "shared": len(shared.columns),
         "variable": len(axes.genes),
         "axes": axes.axes.shape[1],
-        "steps": [*steps, f"{len(axes.genes):,} variable genes", f"{axes.axes.shape[1]} principal axes"],
+        "steps": [*steps, f"{len(axes.genes):,} variable genes", f"{axes.axes.shape[1]} axes"],
     }
