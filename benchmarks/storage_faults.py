@@ -38,7 +38,8 @@ out = "s3://{out}/p[1].parquet"
 """
 NEIGHBOURS = ("p1.parquet", "p[1].parquet.bak", "run-old/result.json", "run/notes.txt", "run/work/mine.txt")
 DECISIONS = ("selected", "candidates", "committee", "verdict", "target_error", "classes")
-FAULT_SHARE, OUTAGE_REQUESTS, MOST_ATTEMPTS = 0.01, 12, 12
+# An outage is long enough to outlast the retries, so that some jobs must exit 1.
+FAULT_SHARE, OUTAGE_REQUESTS, MOST_ATTEMPTS = 0.01, 40, 12
 # Short time-outs, and no retries below s3fs's own, so that more faults reach dshift, and sooner.
 IMPATIENT = {"FSSPEC_S3": json.dumps({"config_kwargs": {"read_timeout": 3, "retries": {"max_attempts": 0}}})}
 
@@ -102,9 +103,10 @@ def trial(seed, s3, port, folder, expected, requests):
         proxy.share = FAULT_SHARE
         for number in range(MOST_ATTEMPTS):
             first, start = len(proxy.done), proxy.requests + rng.randrange(requests)
-            proxy.outage = range(start, start + OUTAGE_REQUESTS * (not number and rng.random() < 0.5))
+            proxy.outage = range(start, start + OUTAGE_REQUESTS * (not number and rng.random() < 0.3))
             kill_at = proxy.requests + rng.randrange(requests // (number + 1)) if number < kills else None
             status, log = attempt(job, proxy, kill_at, options)
+            proxy.outage = range(0)
             counts[f"exit {status}"] += 1
             written = finished_tasks(proxy.done[first:])
             wrong += [f"{key} was finished, and was done again" for key in written & finished]

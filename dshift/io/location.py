@@ -9,16 +9,19 @@ import re
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, TypeVar, cast
 
 import fsspec
 
 from dshift.errors import DamagedError, DshiftError, InputError, StorageError
+from dshift.io.retrying import retried
 
+T = TypeVar("T")
 HASHED_BYTES = 2**30
 OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "adl")
 # Files being written, and what desktops leave in a folder that they show.
@@ -45,14 +48,16 @@ class _RemoteFile(io.RawIOBase):
 
     def __init__(self, location: "Location") -> None:
         self._location = location
-        with location.failing_to("read"):
-            self._file = location.fs.open(location.url, "rb")
+        self._file = location._ask("read", lambda: location.fs.open(location.url, "rb"))
 
     def read(self, size: int | None = -1) -> bytes:
-        try:
-            return self._file.read(size)
-        except Exception as error:
-            raise StorageError(f"Cannot read {self._location}: {without_secrets(str(error))}") from error
+        def once() -> bytes:
+            try:
+                return self._file.read(size)
+            except Exception as error:
+                raise StorageError(f"Cannot read {self._location}: {without_secrets(str(error))}") from error
+
+        return retried(once)
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
@@ -128,6 +133,23 @@ class Location:
             mend = ". The credentials must allow reading, writing and listing, as S3's ListBucket does." * denied
             raise kind(f"Cannot {action} {self}: {without_secrets(str(error))}{mend}") from error
 
+    def _ask(self, action: str, request: Callable[[], T]) -> T:
+        """One request to the storage. A remote one is tried again if it fails."""
+
+        def once() -> T:
+            with self.failing_to(action):
+                return request()
+
+        return once() if self.local else retried(once)
+
+    def _if_present(self, action: str, request: Callable[[], T]) -> T | None:
+        def tolerant() -> T | None:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return request()
+            return None
+
+        return self._ask(action, tolerant)
+
     def exists(self) -> bool:
         return self._kind() is not None
 
@@ -136,16 +158,13 @@ class Location:
 
     def _kind(self) -> str | None:
         """fsspec's own `exists` and `isdir` take a failing service for a missing file."""
-        with self.failing_to("reach"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            return self.fs.info(self.url)["type"]
-        return None
+        return self._if_present("reach", lambda: self.fs.info(self.url)["type"])
 
     def open(self) -> IO[bytes]:
         return self.fs.open(self.url, "rb") if self.local else cast(IO[bytes], _RemoteFile(self))
 
     def read(self) -> bytes:
-        with self.failing_to("read"):
-            return self.fs.cat_file(self.url)
+        return self._ask("read", lambda: self.fs.cat_file(self.url))
 
     def read_json(self) -> Any:
         try:
@@ -174,22 +193,19 @@ class Location:
                         os.fsync(written.fileno())
                     draft.replace(self.url)
                 else:
-                    self.fs.put_file(str(draft), self.url)
+                    self._ask("write", lambda: self.fs.put_file(str(draft), self.url))
             finally:
                 draft.unlink(missing_ok=True)
 
     def children(self) -> list["Location"]:
-        paths = []
-        with self.failing_to("list"), contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            paths = self.fs.ls(self.url, detail=False)
+        paths = self._if_present("list", lambda: self.fs.ls(self.url, detail=False)) or []
         return [self / path.rstrip("/").rpartition("/")[2] for path in sorted(paths)]
 
     def files(self) -> dict["Location", dict[str, Any]]:
         """This file, or every file below this folder, with what the storage knows of each."""
-        with self.failing_to("reach"):
-            if not self.is_folder():
-                return {self: self.fs.info(self.url)}
-            found = self.fs.find(self.url, detail=True)
+        if not self.is_folder():
+            return {self: self._ask("reach", lambda: self.fs.info(self.url))}
+        found = self._ask("reach", lambda: self.fs.find(self.url, detail=True))
         root = self.fs._strip_protocol(self.url)
         return {self / path[len(root) :].lstrip("/"): found[path] for path in sorted(found) if not NO_DATA.search(path)}
 
@@ -201,7 +217,8 @@ class Location:
                 return
             # Each file by its exact name: a remote `rm` reads brackets and stars as a pattern.
             with ThreadPoolExecutor(8) as pool:
-                list(pool.map(self.fs.rm_file, self.fs.find(self.url)))
+                paths = self._ask("list", lambda: self.fs.find(self.url))
+                list(pool.map(lambda path: self._ask("remove", partial(self.fs.rm_file, path)), paths))
 
     def remove_drafts(self) -> None:
         """What killed attempts to write this local file left beside it."""
@@ -232,7 +249,6 @@ class Location:
                 stat = os.stat(file.url)
                 mark = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
             else:
-                with file.failing_to("reach"):
-                    mark = (info["size"], info.get("ETag") or self.fs.ukey(file.url))
+                mark = (info["size"], info.get("ETag") or file._ask("reach", partial(self.fs.ukey, file.url)))
             digest.update(repr((file.url[len(self.url) :], mark)).encode())
         return digest.hexdigest()

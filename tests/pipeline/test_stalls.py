@@ -11,8 +11,9 @@ import pytest
 from distributed import LocalCluster
 
 from dshift.errors import ClusterError, DamagedError, StorageError
+from dshift.io import retrying
 from dshift.io.location import Location, without_secrets
-from dshift.pipeline.execution import cluster, retrying
+from dshift.pipeline.execution import cluster
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import executor_for
 from tests.helpers import ROOT, blobs, dshift, free_port, until

@@ -14,7 +14,6 @@ from dshift.io.run_folder import RunFolder
 from dshift.io.table import Table
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor, executor_for
-from dshift.pipeline.execution.retrying import retried
 
 T = TypeVar("T")
 log = logging.getLogger("dshift")
@@ -79,7 +78,7 @@ def _attempt(run: RunFolder, fingerprint: str, executor: Executor, inputs: Seque
     with contextlib.suppress(DamagedError):
         if status.file.exists() and status.file.read_json().get("release") != status.release:
             run.clear_work(fingerprint)  # another release's checkpoints may mean something else
-    retried(status.write)
+    status.write()
     places = [location for table in inputs for location in table.locations]
     executor.backend.require([*places, status.file])  # which also proves that the folder is shared
     executor.listeners.append(status)

@@ -21,7 +21,6 @@ from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.health import LOOK_SECONDS, Watch
 from dshift.pipeline.execution.held import release
 from dshift.pipeline.execution.launch import local_cluster, security_of, slurm_cluster
-from dshift.pipeline.execution.retrying import retried
 from dshift.pipeline.execution.shield import shielded
 
 log = logging.getLogger("dshift")
@@ -155,7 +154,7 @@ def _releases(versions: dict[str, Any]) -> dict[str, str | None]:
 def _unseen(locations: Sequence[Location]) -> list[str]:
     def seen(location: Location) -> bool:
         try:
-            return retried(location.exists)
+            return location.exists()
         except (OSError, InputError):
             return False
 

@@ -12,10 +12,10 @@ from typing import Any, Protocol, TypeVar
 from threadpoolctl import threadpool_limits
 
 from dshift.io.location import Location, requests
+from dshift.io.retrying import retried
 from dshift.pipeline.execution.checkpoints import Checkpointed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.held import release
-from dshift.pipeline.execution.retrying import retried
 
 T = TypeVar("T")
 log = logging.getLogger("dshift")

@@ -1,4 +1,4 @@
-"""Trying again after a failure of storage that may pass. Every task is safe to run twice."""
+"""Trying again after a failure of storage that may pass. Every request and every task is safe to repeat."""
 
 import errno
 import logging
