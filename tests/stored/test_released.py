@@ -55,3 +55,9 @@ def test_a_model_of_0_1_checks_what_it_can_and_says_so():
     assert found["status"] == "broken" and found["columns"][0]["name"] == "b"
     with pytest.raises(ValueError, match="select again"):
         model.realign(batch)
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("cells-*")), ids=lambda path: path.name)
+def test_models_of_cells(folder):
+    found = dshift.load(folder / "run").predict_frame(folder / "query.h5ad")
+    pd.testing.assert_frame_equal(found, pd.read_csv(folder / "expected.csv"), check_dtype=False, atol=1e-4)
