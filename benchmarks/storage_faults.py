@@ -112,7 +112,7 @@ def trial(seed, s3, port, folder, expected, requests):
             wrong += [f"{key} was finished, and was done again" for key in written & finished]
             finished |= written
             if status not in (0, 1, -signal.SIGKILL) or "Traceback" in log:
-                wrong.append(f"status {status}: {log[-1500:]}")
+                wrong.append(f"status {status}: {log[max(0, log.find('Traceback') - 300) :][:3000]}")
             if not status:
                 break
         proxy.shutdown()

@@ -87,12 +87,15 @@ def test_bad_input_gets_one_message_and_leaves_nothing(words, message, files, mo
 
 def test_an_unreachable_scheduler(files):
     address = f"tcp://127.0.0.1:{free_port()}"
-    done = dshift(
-        *["select", "--source", "good.csv", "--label", "label", "--out", "run"],
-        status=2,
-        env=os.environ | {"DASK_SCHEDULER_ADDRESS": address},
+    (files / "late.toml").write_text(
+        '[select]\nsource = "good.csv"\nlabel = "label"\nout = "run"\n[cluster]\ntimeout = 1'
     )
+    done = dshift("run", "late.toml", status=1, env=os.environ | {"DASK_SCHEDULER_ADDRESS": address})
     assert len(done.stderr.splitlines()) == 1 and address in done.stderr and not (files / "run").exists()
+
+
+def test_help_shows_no_type_beside_a_flag():
+    assert not re.search("(?i)bool", dshift("--help").stdout + dshift("select", "--help").stdout)
 
 
 def test_select_predict_ask_status(files):

@@ -4,10 +4,14 @@ import typer
 
 from dshift import __version__
 from dshift.cli import bounds, commands, demo
-from dshift.cli.options import StrictCommand
+from dshift.cli.options import Commands, StrictCommand
 
 app = typer.Typer(
-    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode="markdown"
+    cls=Commands,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
 )
 for command in (
     demo.demo,

@@ -1,6 +1,7 @@
 """What a cell holds: a number, text, or nothing."""
 
 import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,14 +40,20 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def lowered(name: str) -> str:
+    return " ".join(name.split()).casefold()
+
+
 def loosely(name: str) -> str:
-    """The form in which names and categories are compared."""
-    return composed(" ".join(name.split()).casefold())
+    """The form in which names and categories are compared. Full-width letters are letters."""
+    return (
+        lowered(name) if name.isascii() else unicodedata.normalize("NFKC", lowered(unicodedata.normalize("NFKC", name)))
+    )
 
 
-def identity_of(value: object) -> str:
+def identity_of(value: object, form: Callable[[str], str] = loosely) -> str:
     """One spelling for a value however it was stored: 1, 1.0 and "1" agree, and so do True and "true"."""
-    text = loosely(str(value))
+    text = form(str(value))
     try:
         return str(int(text))
     except ValueError:

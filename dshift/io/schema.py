@@ -13,7 +13,7 @@ import pyarrow as pa
 from dshift.arrays import Array
 from dshift.errors import InputError, listing
 from dshift.io import genes
-from dshift.io.cells import composed, identity_of, loosely
+from dshift.io.cells import identity_of, loosely, lowered
 from dshift.io.profile import LARGEST, refuse_huge
 from dshift.io.table import SHADOWED, Batch, Table, batch_rows
 from dshift.maps.counts import GeneAxes
@@ -37,7 +37,8 @@ class Feature:
 
     @cached_property
     def place_of(self) -> dict[str, int]:
-        return {composed(category): i for i, category in enumerate(self.categories)}
+        """By each category as it is stored, and in its one Unicode form."""
+        return {form(category): i for form in (loosely, str) for i, category in enumerate(self.categories)}
 
     @cached_property
     def looked_up(self) -> dict[str, int]:
@@ -50,7 +51,8 @@ class Feature:
             known = {}
         for value in values:
             if str(value) not in known:
-                known[str(value)] = self.place_of.get(loosely(str(value)), self.place_of.get(identity_of(value), -1))
+                spellings = lowered(str(value)), loosely(str(value)), identity_of(value)
+                known[str(value)] = next((self.place_of[own] for own in spellings if own in self.place_of), -1)
         return [known[str(value)] for value in values]
 
     @property
@@ -188,7 +190,13 @@ class Schema:
             return {}
         found = dict(zip(ours, genes.matched(ours, table), strict=True))
         shared = sum(bool(column or table.find(gene) in table.annotations) for gene, column in found.items())
-        genes.refuse_few_shared(ours, "The model", table, shared, genes.LEAST_SHARE * len(found))
+        try:
+            genes.refuse_few_shared(ours, "The model", table, shared, genes.LEAST_SHARE * len(found))
+        except InputError as error:
+            absent = [gene for gene, column in found.items() if not column]
+            raise InputError(
+                f"{table.name} lacks {listing(absent, 5)}. {error} If it is a small panel, select with it as --target."
+            ) from None
         return found
 
     def gene_notices(self, table: Table) -> list[str]:

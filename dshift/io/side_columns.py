@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import unicodedata
 from collections.abc import Collection
 
 import numpy as np
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 
 from dshift.arrays import Array
 from dshift.errors import InputError
-from dshift.io.cells import identity_of
+from dshift.io.cells import identity_of, loosely, lowered
 from dshift.io.joined import ORIGIN
 from dshift.io.table import Batch, Table
 
@@ -25,12 +24,12 @@ def domain_column(table: Table, given: str | None) -> str | None:
 
 def domain_key(name: str, known: Collection[int] = ()) -> int:
     """The same for 7, 7.0 and "7", and for a date however it is stored, in any table and on any worker."""
-    spelling = identity_of(re.sub(r"^(\d{4}-\d\d-\d\d)[ T]00:00:00(\.0+)?(Z|\+00:00)?$", r"\1", name))
-    key, decomposed = (
-        int.from_bytes(hashlib.blake2b(unicodedata.normalize(form, spelling).encode(), digest_size=7).digest())
-        for form in ("NFC", "NFD")
+    name = re.sub(r"^(\d{4}-\d\d-\d\d)[ T]00:00:00(\.0+)?(Z|\+00:00)?$", r"\1", name)
+    key, as_typed = (
+        int.from_bytes(hashlib.blake2b(identity_of(name, form).encode(), digest_size=7).digest())
+        for form in (loosely, lowered)
     )
-    return decomposed if key not in known and decomposed in known else key  # release 0.2 hashed a name as it came
+    return as_typed if as_typed in known else key  # release 0.2 kept a name's Unicode form
 
 
 def domains_of(table: Table, batch: Batch, column: str, known: Collection[int] = ()) -> tuple[Array, dict[int, str]]:

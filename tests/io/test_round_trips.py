@@ -20,6 +20,7 @@ from dshift.io.csv_layout import CsvOptions
 from dshift.io.genes import genes_of
 from dshift.io.inputs import open_table
 
+PARQUET_HAS_VIEWS = int(pa.__version__.partition(".")[0]) >= 21
 SEEDS = range(25)
 NAMES = ["a", "B c", "température", "x.1", "7", "年齢", "cell", "a-b", "%", "index", "Mixed Case", "q?"]
 WORDS = np.array(["low", "high", "Nîmes", "two words", "007", "1 year", "a,b", 'say "hi"'], object)
@@ -147,7 +148,7 @@ def test_every_arrow_type_can_be_ingested_kept_and_asked_about(tmp_path):
         "uuid": pa.array([uuid.UUID(int=i).bytes for i in range(rows)], pa.binary(16)).cast(pa.uuid()),
         "fixed": pa.array([b"\xff\x00"] * rows, pa.binary(2)),
         "large": pa.array([b"\xff"] * rows, pa.large_binary()),
-        "view": pa.array(rng.choice(["x", "y"], rows).tolist(), pa.string_view()),
+        "view": pa.array(rng.choice(["x", "y"], rows).tolist(), pa.string_view() if PARQUET_HAS_VIEWS else None),
         "span": pa.array(pd.interval_range(0, rows)),
         "wait": pa.array([datetime.timedelta(seconds=i) for i in range(rows)]),
         "money": pa.array([decimal.Decimal("1.25")] * rows),

@@ -172,7 +172,9 @@ def _connect(target: Any, options: ClusterOptions, security: Security) -> Client
     warned = False
     while True:
         try:
-            return Client(target, timeout=CONNECT_SECONDS, security=security, set_as_default=False)
+            return Client(
+                target, timeout=min(CONNECT_SECONDS, max(patience, 3)), security=security, set_as_default=False
+            )
         except (ValueError, RuntimeError, TypeError) as error:
             raise InputError(f"Cannot reach a Dask scheduler at {name} ({error}). {mend}") from error
         except OSError as error:

@@ -34,8 +34,8 @@ def candidates_for(
         if recipe.name in classifiers and len(layout.indicators):
             feeding = Columns(recipe.name, recipe.inputs, settings.scale == "standard", named=False)
             found.append(Candidate(recipe.name, layout, feeding, UserHead(recipe.name.removeprefix("python:"))))
-        else:
-            found.append(catalogue.given_candidate(recipe, layout))
+        elif recipe.inputs[0] not in without or schema.by_name[recipe.inputs[0]].kind != "embedding":
+            found.append(replace(catalogue.given_candidate(recipe, layout), aligns_by_class=GENES in schema.by_name))
     for feature in schema.features if settings.automatic else ():
         if feature.kind != "embedding" or feature.name in without:
             continue

@@ -187,7 +187,7 @@ def candidates_of(
                 automatic_recipes(features.pool, features.wide, has_target) if features.pool and not given_only else []
             )
             for feature in features.schema.features:
-                if feature.kind == "embedding" and not (given_only and source.partial_overlap):
+                if feature.kind == "embedding" and feature.name != GENES:
                     recipes += given_recipes(Spec("embedding", feature.name), (), spelled, standardise, settings.seed)
         elif spec.kind == "columns":
             recipes.append(subset(tuple(dict.fromkeys(map(spelled, spec.names(source.find)))), standardise))

@@ -53,7 +53,7 @@ def shared_genes(source: Table, others: Sequence[Table], columns: Sequence[str])
         kept &= present
         notices += genes.case_notices(names, found, table)
     if absent := int((~kept).sum()):
-        notices.append(f"{absent:,} of the source's {len(columns):,} genes are not in the target, and were left out.")
+        notices.append(f"{absent:,} of the source's genes are not in the target, and were left out.")
     return SharedGenes([columns[i] for i in np.flatnonzero(kept).tolist()], len(columns), notices)
 
 

@@ -112,12 +112,12 @@ def refuse_misfit(engine: str, limit: int, fixed: int, index: int) -> None:
     if least > limit:
         raise InputError(
             f"This run needs {mib(least)} for each worker, but each has {mib(limit)}. "
-            "To need less, --ignore some columns. To have more, raise --memory-limit or use fewer --workers."
+            "Raise --memory-limit, or use fewer --workers. It needs less if you --ignore some columns."
         )
     if engine in ("pynndescent", "faiss") and 2 * index > room:
         raise InputError(
             f"--engine {engine} needs {mib(2 * index)} on one worker, which has {mib(room)} "
-            "to spare. Use --engine exact, which shards its index. Or else raise --memory-limit."
+            "to spare. Use --engine exact, which shards its index. Raise --memory-limit to keep this engine."
         )
 
 
