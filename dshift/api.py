@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from dshift import fronts
-from dshift.errors import InputError, as_names, suggestion
+from dshift.errors import InputError, as_names, listing, suggestion
 from dshift.io import model_file
 from dshift.io.asked import only_names_cells, with_targets_rows
 from dshift.io.csv_layout import csv_options
@@ -61,9 +61,10 @@ def request_of(
         if data is not None
     }
     if settings.layer is not None and tables["source"].layer is None:
-        why = [notice for notice in tables["source"].notices if "has no layer" in notice] or ["It is no AnnData."]
+        name, layers = tables["source"].name, tables["source"].layers
         raise InputError(
-            f"--layer {settings.layer!r} is not in {tables['source'].name}. {why[0].rpartition('was read. ')[2]}"
+            f"--layer {settings.layer!r} is not in {name}, whose layers are {listing(layers)}. Name one, or leave it "
+            "out."
         )
     if beside:
         tables["source"] = WiderTable(tables["source"], beside)
@@ -180,12 +181,13 @@ def reweight(
     """
     source, label = _labeled(source, label)
     settings = Settings(label, ignore=as_names(ignore), categorical=as_names(categorical), seed=seed)
-    reading, under = csv_options(csv), None
+    reading, under, layer = csv_options(csv), None, None
     if run is not None:
         folder = RunFolder(Location.of(run))
-        fingerprint = folder.selection()["fingerprint"]
+        result = folder.selection()
+        fingerprint, layer = result["fingerprint"], result["settings"].get("layer")
         under = fingerprint, model_file.load_model(folder.model(fingerprint))
-    tables = open_table(source, "source", reading, label), open_table(target, "target", reading)
+    tables = open_table(source, "source", reading, label, layer), open_table(target, "target", reading, layer=layer)
     options = ClusterOptions(workers, memory_limit, scheduler)
     return reweighting.reweight(
         *tables, settings, as_names(discrete), under, RunFolder(Location.of(out)), options, overwrite

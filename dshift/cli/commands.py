@@ -34,6 +34,8 @@ def ingest(
     arrays = {name: path for name, _, path in (text.partition("=") for text in embedding or ())}
     if not all(arrays) or not all(arrays.values()):
         raise InputError("--embedding takes NAME=ARRAY, as in --embedding text=vectors.npy.")
+    if len(arrays) < len(embedding or ()):
+        raise InputError("--embedding gives one name to two arrays. Give each its own.")
     dshift.ingest(data, out, label=label, embeddings=arrays, overwrite=overwrite, csv=csv, **cluster)
     display.say(f"Dataset: {out}")
 

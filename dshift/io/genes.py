@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from dshift.arrays import Array
 from dshift.errors import InputError, listing
 from dshift.io.cells import loosely
 from dshift.io.table import SHADOWED, Table, batch_rows
-from dshift.maps.counts import SCALED, kind_of
+from dshift.maps.counts import SCALED, GeneAxes, kind_of
 
+GENE_ROWS = 2048  # that are held in all their genes at once
 SEEN_ROWS = 256  # that tell counts from logs
 LEAST_SHARE = 0.25  # of a model's genes, that a query must have
 ENSEMBL = re.compile(r"ENS([A-Z]*)G\d+(\.\d+)?")
@@ -122,3 +124,13 @@ def refuse_unlike_values(kind: str, owner: str, table: Table) -> None:
             f"{scaled} holds scaled values, some below zero, and {other} does not. Give counts or logs in both. If "
             "those are kept in `raw` or a layer, name it with --layer."
         )
+
+
+def projected(axes: GeneAxes, table: Table, span: tuple[int, int], size: int) -> Iterator[Array]:
+    """Each cell's vector, in batches of `size`."""
+    columns, kind = matched(axes.genes, table), values_of(table)
+    present = np.flatnonzero([column is not None for column in columns])
+    step = min(size, GENE_ROWS)
+    pieces = (axes(rows, kind, present) for rows in gene_batches(table, span, step, list(filter(None, columns))))
+    while some := list(itertools.islice(pieces, size // step)):
+        yield np.concatenate(some)

@@ -29,8 +29,9 @@ class Arrays:
     columns: dict[str, Any] = field(default_factory=dict)  # 1-D
     embeddings: dict[str, Any] = field(default_factory=dict)  # 2-D
     sparse: bool = False  # whether a slice of the matrix is a SciPy sparse one
-    key: str | None = None  # these three become the table's
+    key: str | None = None  # these four become the table's
     layer: str | None = None
+    layers: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
 
 
@@ -63,7 +64,8 @@ class MatrixTable(Table):
             self.types |= {column: _column(values[: 2**12]).type for column, values in arrays.columns.items()}
             self.embeddings = {column: int(values.shape[1]) for column, values in arrays.embeddings.items()}
             self.annotations, self.sparse = frozenset(arrays.columns), arrays.sparse
-            self.key, self.layer, self.notices = arrays.key, arrays.layer, arrays.notices
+            self.key, self.notices = arrays.key, arrays.notices
+            self.layer, self.layers = arrays.layer, arrays.layers
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Arrays]:

@@ -1,6 +1,5 @@
 """How a table's columns become the matrix that maps read: imputed with categories one-hot, or else compact."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,7 +19,6 @@ from dshift.maps.counts import GeneAxes
 from dshift.maps.encoders import BLANK, UNSEEN, Fill, Layout
 from dshift.stored import stored
 
-GENE_ROWS = 2048  # that are held in all their genes at once
 GENES = "(genes)"  # the name of the feature that they become
 
 
@@ -75,15 +73,6 @@ class Encoded:
     texts: dict[str, Array]
     imputed: Counter[str]
     unseen: Counter[str]  # cells of a category that the source's encoding lacks
-
-
-def _projected(axes: GeneAxes, table: Table, span: tuple[int, int], size: int) -> Iterator[Array]:
-    columns, kind = genes.matched(axes.genes, table), genes.values_of(table)
-    present = np.flatnonzero([column is not None for column in columns])
-    step = min(size, GENE_ROWS)
-    pieces = (axes(rows, kind, present) for rows in genes.gene_batches(table, span, step, list(filter(None, columns))))
-    while some := list(itertools.islice(pieces, size // step)):
-        yield np.concatenate(some)
 
 
 @stored("schema")
@@ -217,7 +206,7 @@ class Schema:
         places = [int(self.places[feature.name][0]) for feature in direct.values()]
         names = [feature.name for feature in self.features for _ in feature.mean]
         size, all_direct = batch_rows(self.batch_width), len(direct) == len(self.features)
-        projected = {f.name: _projected(f.genes, table, span, size) for f in self.features if f.genes}
+        projected = {f.name: genes.projected(f.genes, table, span, size) for f in self.features if f.genes}
         for batch in table.batches(*span, size, list(direct), list(dict.fromkeys([*rest, *others]))):
             order: Literal["C", "F"] = "F" if self.compact else "C"
             numbers = batch.numbers if all_direct else np.full((len(batch), self.width), np.nan, order=order)

@@ -25,6 +25,13 @@ class CellTable(MatrixTable):
     partial_overlap = True
     in_memory: Any = None  # the AnnData itself, if it is no file
 
+    def __init__(self, opener: Any, name: str, location: Location | None, asked_layer: str | None) -> None:
+        super().__init__(opener, name, location)
+        if asked_layer != self.layer:
+            self.notices += (
+                f"{name} has no layer {asked_layer!r}, so X was read. Its layers: {listing(self.layers)}.",
+            )
+
     def __getstate__(self) -> dict[str, Any]:
         """A worker is sent a copy of the rows, and never the AnnData."""
         return {name: value for name, value in vars(self).items() if name != "in_memory"}
@@ -33,7 +40,7 @@ class CellTable(MatrixTable):
 def anndata_table(source: Location | Any, name: str, layer: str | None, beside: dict[str, Any] | None = None) -> Table:
     """The genes are read from `layer` if it has one of that name, and else from X. `beside` holds more columns."""
     if isinstance(source, Location):
-        table = CellTable(functools.partial(_opened, source, layer), name, source)
+        table = CellTable(functools.partial(_opened, source, layer), name, source, layer)
         if source.is_folder():
             table.notices += _absent_chunks(source, table.layer)
         return table
@@ -48,18 +55,14 @@ def anndata_table(source: Location | Any, name: str, layer: str | None, beside: 
     columns |= {column: ArrowColumn(values) for column, values in (beside or {}).items()}
     embeddings = {key: getattr(value, "values", value) for key, value in source.obsm.items()}
     arrays = _arrays(matrix, genes, source.obs_names.to_numpy(), columns, embeddings)
-    arrays.layer, arrays.notices = (
-        used,
-        (*arrays.notices, *_layer_notices(name, layer, used, source.layers, source.raw)),
-    )
-    table = CellTable(InMemory(arrays), name, None)
+    arrays.layer, arrays.layers = used, _layers(source.layers, source.raw)
+    table = CellTable(InMemory(arrays), name, None, layer)
     table.in_memory = source
     return table
 
 
-def _layer_notices(name: str, layer: str | None, used: str | None, layers: Iterable[str], raw: Any) -> list[str]:
-    others = [*filter(None, layers), *([RAW] if raw is not None else [])]
-    return [] if layer == used else [f"{name} has no layer {layer!r}, so X was read. Its layers: {listing(others)}."]
+def _layers(layers: Iterable[str], raw: Any) -> tuple[str, ...]:
+    return (*filter(None, layers), *([RAW] if raw is not None else []))
 
 
 def _arrays(matrix: Any, genes: Any, cells: Any, columns: dict[str, Any], embeddings: dict[str, Any]) -> Arrays:
@@ -201,6 +204,5 @@ def _opened(location: Location, layer: str | None) -> Iterator[Arrays]:
             {key: lazily(root["obsm"][key]) for key in sorted(root["obsm"])} if "obsm" in root else {},
         )
         layers = sorted(root["layers"]) if "layers" in root else ()
-        arrays.layer = used
-        arrays.notices += tuple(_layer_notices(str(location), layer, used, layers, _raw_of(root)))
+        arrays.layer, arrays.layers = used, _layers(layers, _raw_of(root))
         yield arrays

@@ -64,6 +64,7 @@ class Table(ABC):
     partial_overlap = False  # whether it is usual for two such tables to share only some columns
     gene_values: str | None = None  # "counts", "logged" or "scaled", once that has been judged
     layer: str | None = None  # of an AnnData, if its genes were not read from X
+    layers: tuple[str, ...] = ()  # that it could have been read from
     typed = False  # whether its text is what someone typed in a CSV file, numbers included
     reading: object = None  # the options that it was read with
     stamp: list[object] | None = None  # of its files when it was opened
@@ -160,3 +161,15 @@ def distinct_names(names: Sequence[str], table: str, mend: str = "") -> list[str
             f"{table} has more than one column named {listing(repeated)}. Rename or remove the copies.{mend}"
         )
     return list(names)
+
+
+def picked_rows(table: Table, names: Sequence[str], positions: Array) -> pa.Table:
+    """These columns of the rows at these ascending positions."""
+    found = []
+    for batch in table.batches(0, positions[-1] + 1, batch_rows(len(names)), [], names):
+        rows = positions[(batch.start <= positions) & (positions < batch.start + len(batch))] - batch.start
+        columns = {
+            name: batch.others[name][rows] if name in table.lists else batch.others[name].take(rows) for name in names
+        }
+        found.append(pa.table({name: list(own) if name in table.lists else own for name, own in columns.items()}))
+    return pa.concat_tables(found, promote_options="permissive")

@@ -13,7 +13,7 @@ from dshift.io.csv_layout import CsvOptions
 from dshift.io.inputs import open_table
 from dshift.io.joined import StackedTable
 from dshift.io.location import Location
-from dshift.io.table import ASKED, Table, batch_rows
+from dshift.io.table import ASKED, Table, picked_rows
 from dshift.pipeline.settings import check_count
 from dshift.selection.asking import most_worth_labelling
 
@@ -67,10 +67,8 @@ def _write_rows(table: Table, label: str, positions: Array, out: Location) -> No
     names = [name for name, kind in table.types.items() if name not in (table.find(label), ASKED) and kind != pa.null()]
     if table.partial_overlap:  # nobody labels a cell by reading its genes
         names = [name for name in names if name in table.annotations]
-    found, ordered = [], np.sort(positions)
-    for batch in table.batches(0, ordered[-1] + 1, batch_rows(len(names)), [], names):
-        rows = ordered[(batch.start <= ordered) & (ordered < batch.start + len(batch))] - batch.start
-        found.append(pa.table({name: batch.others[name].take(rows) for name in names}))
-    asked = pa.concat_tables(found, promote_options="permissive").take(np.searchsorted(ordered, positions))
+    ordered = np.sort(positions)
+    names += table.lists if out.name.lower().endswith(".parquet") else ()  # a CSV file could not be read back with them
+    asked = picked_rows(table, names, ordered).take(np.searchsorted(ordered, positions))
     asked = asked.add_column(0, ASKED, pa.array(positions)).append_column(label, pa.nulls(len(positions), pa.string()))
     outputs.write_tables(out, asked.schema, [asked], len(asked))

@@ -1,5 +1,6 @@
 """`ingest`: a dataset made once, resumed if cut short, and replaced only on request."""
 
+import logging
 from collections.abc import Mapping
 
 from dshift.errors import ChangedError, DamagedError, InputError
@@ -27,6 +28,8 @@ def ingest(
     for name in embeddings:
         if table.find(name):
             raise InputError(f"--embedding {name!r} has the name of a column of {table.name}. Call it something else.")
+    for notice in (notice for own in (table, *embeddings.values()) for notice in own.notices):
+        logging.getLogger("dshift").warning("%s", notice)
     extras = {name: other.fingerprint() for name, other in embeddings.items()}
     generation = fingerprint_of("ingest", table.fingerprint(), table.reading, label, extras)
     present = dataset.read_manifest(out)

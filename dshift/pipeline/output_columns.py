@@ -44,6 +44,10 @@ class Columns:
         return [f"{PROBABILITY}{value}" for value in model.classes.values] if self.probabilities else []
 
     def schema(self, model: SavedModel | LearnedModel, table: Table) -> pa.Schema:
+        if rounded := [name for name in self.keep if name not in table.types and name not in table.lists]:
+            raise InputError(
+                f"--keep {listing(rounded)} would be rounded on its way to the workers. Save the table as Parquet."
+            )
         prediction = model.classes.arrow_type if self.unassigned is None else pa.string()
         own = zip(OUTPUTS, (prediction, pa.float64(), pa.bool_()), strict=True)
         probabilities = ((name, pa.float64()) for name in self._probability_names(model))

@@ -16,7 +16,7 @@ from dshift.io.csv_layout import CsvOptions
 from dshift.io.history import History
 from dshift.io.inputs import open_table
 from dshift.io.location import Location
-from dshift.io.table import BATCH_ROWS, Table, batch_rows
+from dshift.io.table import BATCH_ROWS, Table, picked_rows
 from dshift.monitoring.scoring import figures_of
 from dshift.pipeline.output_columns import OUTPUTS, PROBABILITY
 from dshift.pipeline.predicting import receipt_of
@@ -181,9 +181,6 @@ def _write_joined(
             raise InputError(f"--out {out} is the batch that was labelled. Choose another path.")
         table = original if original.fingerprint() == batch["fingerprint"] else predictions
     ours = (lambda name: name in OUTPUTS or name.startswith(PROBABILITY)) if table is predictions else (lambda _: False)
-    names, found = [name for name in table.types if name != table.find(label) and not ours(name)], []
-    for own in table.batches(0, rows[-1] + 1, batch_rows(len(names)), [], names):
-        wanted = rows[(own.start <= rows) & (rows < own.start + len(own))] - own.start
-        found.append(pa.table({name: own.others[name].take(wanted) for name in names}))
-    joined = pa.concat_tables(found, promote_options="permissive").append_column(label, truth)
+    names = [name for name in (*table.types, *table.lists) if name != table.find(label) and not ours(name)]
+    joined = picked_rows(table, names, rows).append_column(label, truth)
     outputs.write_tables(out, joined.schema, [joined], len(joined))

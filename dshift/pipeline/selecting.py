@@ -85,7 +85,7 @@ def select(
 def _search(executor: Executor, request: Request, load: int, work: Location, model: Location) -> dict[str, Any]:
     """Saves the model in the folder `model`, and returns all that `result.json` says of the data."""
     intake, weighting = take_in(executor, request, load, work), None
-    notices = list(intake.notices)
+    notices = [*intake.notices, *request.settings.idle_notices()]
     if request.settings.reweight:
         source, folder = intake.tables["source"], work / "weights"
         weighting = weigh_source(executor, source, intake.tables["target"].table, Space(intake.features.schema), folder)

@@ -62,6 +62,14 @@ class Settings(Options):
         """Whether the maps are class scores that are validated on stand-ins, and not spaces that are raced."""
         return self.rule == "auto" and (self.automatic or any(spec.classifiers() for spec in self.specs))
 
+    def idle_notices(self) -> list[str]:
+        """Of the options that were given, and that this kind of search does not use."""
+        idle = ("exhaustive",) if self.learned else ("domain", "time", "budget")
+        kind = "learned maps" if self.learned else "given candidates, or to a named rule"
+        return [
+            f"--{name} does not apply to {kind}, and did not steer the search." for name in idle if getattr(self, name)
+        ]
+
     def marks(self) -> dict[str, Any]:
         """For a fingerprint. An option that 0.1 lacked counts only if it is used, so that its runs stay finished."""
         later = ("domain", "time", "weight", "budget", "layer")

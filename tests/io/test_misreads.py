@@ -177,3 +177,19 @@ def test_advice_fits_the_front(tmp_path):
     assert said.strip().endswith("--ignore the column.")
     (tmp_path / "job.toml").write_text(f'[select]\nsource = {json.dumps(str(file))}\nlabel = "label"\nout = "run"')
     assert "`select.ignore` the column" in command("run", "job.toml", status=2, cwd=tmp_path).stderr
+
+
+def test_no_option_is_dropped_in_silence(tmp_path):
+    result = dshift.select(blobs(60).assign(site="a"), "label", domain="site", budget=1, out=tmp_path, **QUICK).result
+    assert [warning.split()[0] for warning in result["warnings"] if "does not apply" in warning] == [
+        "--domain",
+        "--budget",
+    ]
+    twice = ("--embedding", "text=a.npy", "--embedding", "text=b.npy")
+    assert "one name to two arrays" in command("ingest", "t.csv", "t.zarr", *twice, status=2, cwd=tmp_path).stderr
+
+
+def test_a_declared_category_reaches_the_workers(tmp_path):
+    rows = blobs(90).assign(grade=lambda own: pd.Categorical(own.label * 7 % 3))
+    model = dshift.select(rows, "label", candidates="columns:grade", workers=1, out=tmp_path)
+    assert model.transform(rows).shape[1] == 3

@@ -23,7 +23,6 @@ LEAST_SHARED = 0.1  # of the genes of whichever table has fewer
 LEAST_COUNTED_GENES, LEAST_GENES = 10, 200
 SAMPLE_CELLS, SAMPLE_VALUES = 20_000, 2**24  # that the axes are fitted on, at most
 RARE_TYPE_CELLS = 100
-READ_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,9 @@ def suits_axes(source: Table, others: Sequence[Table], shared: SharedGenes) -> b
         cells = genes.first_cells(source)
         if not np.all((cells == np.rint(cells)) & (cells > 0) | ~np.isfinite(cells)):
             return False
+    kind = genes.values_of(source)
     for table in others:
-        genes.refuse_unlike_values(genes.values_of(source), source.name, table)
-    genes.values_of(source)
+        genes.refuse_unlike_values(kind, source.name, table)
     return True
 
 
@@ -107,8 +106,8 @@ def _sample(source: Rows, columns: list[str], chances: Array, part: Part, file: 
     from scipy import sparse
 
     table, pieces, codes = source.table, [], []
-    labelled = table.batches(*part.span, READ_ROWS, [], [source.label or ""])
-    for batch, rows in zip(labelled, genes.gene_batches(table, part.span, READ_ROWS, columns), strict=True):
+    labelled = table.batches(*part.span, genes.GENE_ROWS, [], [source.label or ""])
+    for batch, rows in zip(labelled, genes.gene_batches(table, part.span, genes.GENE_ROWS, columns), strict=True):
         labels, draws = source.labels_of(batch), uniform(batch.start + np.arange(len(batch)), source.seed, 10)
         kept = np.flatnonzero((labels != UNLABELED) & (draws < chances[labels]))
         pieces.append(rows[kept].astype(np.float32))

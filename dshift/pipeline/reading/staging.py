@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import pyarrow as pa
+
 from dshift.io.joined import StackedTable
 from dshift.io.location import Location
 from dshift.io.matrices import MatrixTable
@@ -30,4 +32,8 @@ def staged(executor: Executor, table: Table, folder: Location) -> Table:
     if dataset.read_manifest(folder) is None:
         here = Executor(Threads(ClusterOptions()))
         dataset.commit(folder, copy_table(here, table, folder, None, {}, "data", folder / "work"))
-    return dataset.open_zarr(folder, table.name)
+    copy = dataset.open_zarr(folder, table.name)
+    for unstored in ("categories", "notices", "layer", "gene_values"):
+        setattr(copy, unstored, getattr(table, unstored))
+    copy.lists = {name: kind for name, kind in table.lists.items() if kind.value_type == pa.float32()}  # kept exactly
+    return copy
