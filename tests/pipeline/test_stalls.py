@@ -28,9 +28,10 @@ LOOPBACK = {
 
 
 @pytest.fixture
-def warnings_logged(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("dshift"), "propagate", True)
-    return lambda: " ".join(record.getMessage() for record in caplog.records if record.name == "dshift")
+def warnings_logged(monkeypatch):
+    said = []
+    monkeypatch.setattr(logging.getLogger("dshift"), "warning", lambda text, *values: said.append(text % values))
+    return lambda: " ".join(said)
 
 
 def test_an_adaptive_cluster_scales_up_from_zero():
@@ -74,9 +75,6 @@ def test_a_restarted_worker_is_reported(tmp_path, warnings_logged):
         if not (tmp_path / "died").exists():
             (tmp_path / "died").touch()
             os._exit(1)
-        import time
-
-        time.sleep(2.2)
         return "done"
 
     with executor_for(ClusterOptions(workers=1), 0) as executor:

@@ -127,6 +127,7 @@ class DaskBackend:
                     future.add_done_callback(ended.put)
                     running[future] = place
                 if not running:
+                    self._watch.report_losses()
                     return
                 self._watch.look()
                 try:

@@ -31,9 +31,7 @@ class Watch:
         if (now := time.monotonic()) - self._looked < LOOK_SECONDS:
             return
         self._looked = now
-        for when, worker in sorted(set(self._lost()) - self._reported):
-            self._reported.add((when, worker))
-            log.warning("The worker %s died or was restarted, most likely for memory. %s", worker, MORE_MEMORY)
+        self.report_losses()
         workers = self._client.scheduler_info(n_workers=-1)["workers"]
         paused = {name for name, worker in workers.items() if worker["status"] == "paused"}
         for name in sorted(paused - self._paused):
@@ -52,6 +50,11 @@ class Watch:
         if not workers and not self._waiting:
             self._waiting = True
             log.info("The cluster has no worker. Waiting up to %g s for one", self._patience)
+
+    def report_losses(self) -> None:
+        for when, worker in sorted(set(self._lost()) - self._reported):
+            self._reported.add((when, worker))
+            log.warning("The worker %s died or was restarted, most likely for memory. %s", worker, MORE_MEMORY)
 
     def _lost(self) -> list[tuple[float, str]]:
         return [
