@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-COLOURS = 8
+COLOURS, SCATTER_COLOURS = 8, 20  # the first eight suit colour-blind readers. A tissue has more types than that
 
 
 class Dot(NamedTuple):
@@ -27,10 +27,10 @@ def domains(view: dict[str, Any] | None) -> list[Dot]:
     if not view:
         return []
     points = view["source"] + view["target"]
-    styles = [f"c{label % COLOURS}" for label in view["labels"]]
+    styles = [f"c{label % SCATTER_COLOURS}" for label in view["labels"]]
     # A target row has the colour of its prediction, unless it is not supported.
     predicted = view.get("predicted", [-1] * len(view["target"]))
-    styles += ["target" if code < 0 else f"target c{code % COLOURS}" for code in predicted]
+    styles += ["target" if code < 0 else f"target c{code % SCATTER_COLOURS}" for code in predicted]
     if len(points[0]) > 1:
         heights = _spread([point[1] for point in points])
     else:  # one dimension: a band for each domain

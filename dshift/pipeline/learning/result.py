@@ -67,6 +67,11 @@ def describe(found: Findings, space: Workspace, intake: Intake) -> dict[str, Any
     name, reason = verdict.judge(
         found.pooling.informative, error, bool(outcomes), adapted, float(apart.max()), truth, mistakes
     )
+    if intake.genes and name == "decided-by-unlabeled" and all(own.gains[own.way] <= 0 for own in outcomes):
+        reason = (
+            "Each batch was aligned type by type, which is the default for cells. The stand-ins show no clear gain "
+            "or harm."
+        )
     members = _members(found)
     shares = [part.share for part in found.splitting.targets]
     predicted = np.average([own.predicted for own in outcomes], axis=0, weights=shares) if outcomes else None
