@@ -41,7 +41,7 @@ def is_table(rows: Any) -> bool:
     """Whether only dshift's own readers can open it: a path, an AnnData, or a list of those or of frames."""
     if isinstance(rows, list):
         return bool(rows) and all(
-            isinstance(own, os.PathLike) or hasattr(own, "obsm") or hasattr(own, "columns") for own in rows
+            isinstance(own, str | os.PathLike) or hasattr(own, "obsm") or hasattr(own, "columns") for own in rows
         )
     return isinstance(rows, str | os.PathLike) or hasattr(rows, "obsm")
 
@@ -102,19 +102,18 @@ class ShiftEstimator(BaseEstimator):
         return list(getattr(self, "_numbered", getattr(self, "feature_names_in_", ())))
 
     def _matches_by_name(self, frame: Any) -> bool:
-        """Not after an array, nor if this frame is an array wrapped with default names and the first had its own."""
+        """Not after an array. After a frame with numbers for names, one as wide that lacks some goes by position."""
         if not hasattr(self, "n_features_in_"):
             return True
-        unnamed = list(frame.columns) == list(range(len(frame.columns)))
         if hasattr(self, "_numbered"):
-            return not unnamed or bool(set(frame.columns) & set(self._columns))
+            return set(frame.columns) >= set(self._columns) or len(frame.columns) != self.n_features_in_
         return bool(self._columns) and any(isinstance(name, str) for name in frame.columns)
 
     def _names(self, columns: Any) -> list[str]:
-        """Of columns that are given by name or by position. A number that names a column of the frame is its name."""
+        """Of columns that are given by name or by position. A number is a position, as it is in scikit-learn."""
         names = []
         for column in np.array(() if columns is None else columns, object).ravel():
-            if isinstance(column, str) or column in self._columns or not hasattr(self, "n_features_in_"):
+            if isinstance(column, str) or not hasattr(self, "n_features_in_"):
                 names.append(str(column))
             elif not -self.n_features_in_ <= column < self.n_features_in_:
                 raise InputError(f"There is no column at position {column}: X has {self.n_features_in_} columns.")

@@ -234,7 +234,7 @@ class Model:
         return self._predictor
 
     def _by_batch(self, table: Table, others: Sequence[str], function: Callable[[Table, Encoded], T]) -> list[T]:
-        others = [*others, *self._ready().other_columns(table)]
+        others = [*map(table.as_stored, others), *self._ready().other_columns(table)]
         for notice in (*table.notices, *self._saved.schema.gene_notices(table)):
             warnings.warn(notice, stacklevel=4)
 

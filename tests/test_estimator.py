@@ -122,7 +122,7 @@ def test_dask_frames_paths_and_numbered_columns(tmp_path):
     assert ShiftClassifier("subsets:4").fit(file, "label", X_target=file).score(features(rows), rows.label) > 0.95
     numbered = features(rows).set_axis([7, 3, 1, 0], axis=1)
     numbered[9] = "text"
-    for estimator in (ShiftClassifier("subsets:3", ignore=[0]), ReweightedClassifier(LogisticRegression(), ignore=[0])):
+    for estimator in (ShiftClassifier("subsets:3", ignore=[3]), ReweightedClassifier(LogisticRegression(), ignore=[3])):
         X = numbered if isinstance(estimator, ShiftClassifier) else numbered.drop(columns=9)
         assert estimator.fit(X, rows.label, X_target=X).score(X[X.columns[::-1]], rows.label) > 0.95
 
@@ -142,3 +142,9 @@ def test_disjoint_tables_name_their_column():
     with pytest.raises(ValueError, match=r"differ most in 'year'\. If that is an id or a date, `ignore` it"):
         ReweightedClassifier(LogisticRegression()).fit(X, rows.label, X_target=target)
     assert ReweightedClassifier(LogisticRegression(), ignore="year").fit(X, rows.label, X_target=target).result_
+
+
+def test_a_frame_that_lacks_the_numbered_names_goes_by_position():
+    rows = blobs(150)
+    estimator = ShiftClassifier("subsets:3", ignore=[-1]).fit(features(rows).set_axis([1, 2, 3, 4], axis=1), rows.label)
+    assert estimator.score(pd.DataFrame(features(rows).to_numpy()), rows.label) > 0.95

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from dshift.arrays import Array, spans
 from dshift.errors import InputError
 from dshift.io.cells import as_floats, is_number
-from dshift.io.table import Batch, Table, distinct_names
+from dshift.io.table import AS_STORED, Batch, Table, distinct_names
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
@@ -51,7 +51,7 @@ def rebatch(
         matrix = np.empty((len(rows), len(numbers)), order="F")
         for i, name in enumerate(numbers):
             matrix[:, i] = as_floats(_plain(rows[name]))
-        columns = {name: _plain(rows[name]) for name in others}
+        columns = {name: _plain(rows[name.removesuffix(AS_STORED)]) for name in others}
         vectors = {name: _vectors(table, name, columns[name], first) for name in others if name in table.embeddings}
         return Batch(first, matrix, columns | vectors)
 
@@ -89,13 +89,6 @@ def _vectors(table: Table, name: str, lists: pa.Array, first: int) -> Array:
     vectors = np.full((len(lists), width), np.nan, cells.dtype)
     vectors[lists.is_valid().to_numpy(zero_copy_only=False)] = cells
     return vectors
-
-
-def as_lists(vectors: Array, kind: pa.DataType) -> pa.Array:
-    """An embedding's rows in the type that they were read from."""
-    cells = pa.array(vectors.ravel(), from_pandas=True).cast(kind.value_type)
-    blank = pa.array(np.isnan(vectors).all(axis=1))
-    return pa.FixedSizeListArray.from_arrays(cells, vectors.shape[1], mask=blank).cast(kind)
 
 
 def as_text(column: Any) -> pa.Array:

@@ -149,17 +149,15 @@ def _is_data(cells: list[str]) -> bool:
 def _is_header(cells: list[str], body: list[list[str]], missing: tuple[str, ...]) -> bool:
     """Whether the first row is all names, or has a name above a column of numbers, or just counts the columns."""
     numbers = [cell.strip() for cell in cells if _is_number(cell)]
-    if not numbers:  # a name seldom recurs in its own column
-        recurring = sum(any(row[i : i + 1] == [cell] for row in body) for i, cell in enumerate(cells) if cell.strip())
-        repeated = sum(row == cells for row in body)  # files that were joined with their headers
-        return recurring <= len(cells) / 2 or (repeated > 0 and any(_is_data(row) for row in body))
     if len(numbers) > 2 and numbers == [str(i) for i in range(len(numbers))]:
         return True
     for i, cell in enumerate(cells):
         below = [row[i] for row in body if len(row) == len(cells) and row[i].strip() not in missing]
         if cell.strip() not in missing and not _is_number(cell) and below and all(map(_is_number, below)):
             return True
-    return False
+    # Among words alone, a name seldom recurs in its own column, unless files were joined with their headers.
+    recurring = sum(any(row[i : i + 1] == [cell] for row in body) for i, cell in enumerate(cells) if cell.strip())
+    return not numbers and (recurring < len(cells) or any(map(_is_data, body)))
 
 
 def _decimal_mark(body: list[list[str]], thousands: str | None) -> str:

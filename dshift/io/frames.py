@@ -67,7 +67,10 @@ class DaskFrameTable(FrameTable):
 
     def __init__(self, frame: Any, name: str) -> None:
         super().__init__(frame.head(1000), name)
-        self.rows, self._whole = len(frame), frame.rename(columns=dict(zip(frame.columns, self.types, strict=False)))
+        self.rows, self._whole = (
+            len(frame),
+            frame.rename(columns=dict(zip(frame.columns, self._frame.column_names, strict=True))),
+        )
 
     def fingerprint(self) -> str:
         return hashlib.sha256(

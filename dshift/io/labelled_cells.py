@@ -66,13 +66,10 @@ def write(out: Location, query: Location | Any, parts: Sequence[Location], kept:
 
 def _copy(query: Location | Any, path: Path) -> None:
     import h5py
-    from anndata.io import write_elem
 
     if not isinstance(query, Location):
-        if query.isbacked and not query.is_view:
-            query = query.to_memory(copy=True)
-        with h5py.File(path, "w") as root:
-            write_elem(root, "/", query)  # `write_h5ad` would turn the input's own text columns into categories
+        # `write_h5ad` turns text columns into categories, and must not do that to the input.
+        (query.to_memory(copy=True) if query.isbacked else query.copy()).write_h5ad(path)
     elif query.is_folder():
         with anndata_root(query) as stored, h5py.File(path, "w") as root:
             _copy_group(stored, root)

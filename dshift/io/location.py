@@ -51,8 +51,12 @@ class _RemoteFile(io.RawIOBase):
         self._file = location._ask("read", lambda: location.fs.open(location.url, "rb"))
 
     def read(self, size: int | None = -1) -> bytes:
+        start = self._file.tell()
+
         def once() -> bytes:
             try:
+                if self._file.tell() != start:  # the last try failed part way
+                    self._file.seek(start)
                 return self._file.read(size)
             except Exception as error:
                 raise StorageError(f"Cannot read {self._location}: {without_secrets(str(error))}") from error
@@ -70,6 +74,11 @@ class _RemoteFile(io.RawIOBase):
 
     def tell(self) -> int:
         return self._file.tell()
+
+    def close(self) -> None:
+        if hasattr(self, "_file"):  # else it never opened
+            self._file.close()
+        super().close()
 
     def readable(self) -> bool:
         return True

@@ -10,7 +10,7 @@ from dshift.errors import DamagedError, InputError, listing
 from dshift.io.arrow_columns import describe_columns, is_list_of_numbers, plain_type, rebatch
 from dshift.io.location import Location
 from dshift.io.parquet_folders import partition_columns, parts_of
-from dshift.io.table import Batch, Table, distinct_names
+from dshift.io.table import AS_STORED, Batch, Table, distinct_names
 
 READ_BUFFER = 2**18  # without one, a row group's columns are read whole
 MEASURED_LISTS = 4096  # the first rows, which say whether a column of lists is an embedding
@@ -50,6 +50,10 @@ class ParquetTable(Table):
         fields = [*stored, *(pa.field(name, own[files[0]].type) for name, own in self._keys.items())]
         self._schema = pa.schema(fields)
         self.annotations = frozenset(self._keys) | indexes.intersection(stored.names)
+        if named := sorted(name for name in indexes.intersection(stored.names) if not name.startswith("__")):
+            self.notices += (
+                f"{listing(named)} is the index of {self.name}, and so no feature. Reset it to make it one.",
+            )
         lists = [field.name for field in stored if is_list_of_numbers(field.type)]
         seen = list(self._pieces(0, MEASURED_LISTS, MEASURED_LISTS, lists)) if lists else []
         describe_columns(self, self._schema, pa.concat_tables(seen) if seen else None)
@@ -75,7 +79,7 @@ class ParquetTable(Table):
     def batches(
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
-        columns = list(dict.fromkeys([*numbers, *others]))
+        columns = list(dict.fromkeys(name.removesuffix(AS_STORED) for name in (*numbers, *others)))
         return rebatch(self, self._pieces(start, stop, size, columns), start, size, numbers, others)
 
     def _pieces(self, start: int, stop: int, size: int, columns: list[str]) -> Iterator[pa.Table]:

@@ -44,7 +44,9 @@ def _decoded(array: Any) -> Any:
     notes = dict(array.attrs)
     if notes.get("dtype") == "bool" or np.dtype(array.dtype).kind not in "iuf":
         return array
-    fill = notes.get("_FillValue", array.metadata.fill_value if "_ARRAY_DIMENSIONS" in notes else None)
+    # In format 2, xarray keeps its mark for a blank as the array's own fill value.
+    is_xarrays = "_ARRAY_DIMENSIONS" in notes and array.metadata.zarr_format == 2
+    fill = notes.get("_FillValue", array.metadata.fill_value if is_xarrays else None)
     if isinstance(fill, str):  # JSON has no NaN, so xarray stores a float's bytes
         fill = np.frombuffer(base64.b64decode(fill), "<f8")[0]
     marks = [*np.ravel(notes.get("missing_value", [])), fill]

@@ -194,7 +194,8 @@ class Schema:
         if absent := [gene for gene, column in found.items() if not column and not table.find(gene)]:
             notices.append(
                 f"{table.name} lacks {len(absent):,} of the {len(found):,} genes that the model reads "
-                f"({listing(absent, 5)}), and is labelled without them. Selecting with it as --target would fit the "
+                f"({listing(absent, 5)}), and is labelled without them. That can make known cells look new, unless "
+                "you pass --realign. Selecting with it as --target would fit the "
                 "model to the genes that both have."
             )
         return notices

@@ -22,6 +22,7 @@ from dshift.io.location import Location
 
 ASKED = "dshift_row"  # the column that `ask` adds
 SHADOWED = " (gene)"  # ends the column of a gene that an annotation is named like
+AS_STORED = "\0"  # ends the name by which a column of lists is read as it is, and not as vectors
 BATCH_CELLS = 2**21
 BATCH_ROWS = 2**16
 
@@ -124,6 +125,10 @@ class Table(ABC):
         column = column.cast(pa.string())
         return pc.if_else(pc.equal(column, ""), None, column)
 
+    def as_stored(self, name: str) -> str:
+        """The name under which a batch has this column's own values, to be copied."""
+        return name + AS_STORED if name in self.lists else name
+
     def holds_numbers(self, name: str) -> bool:
         return name in self.types and is_number(self.types[name])
 
@@ -165,11 +170,8 @@ def distinct_names(names: Sequence[str], table: str, mend: str = "") -> list[str
 
 def picked_rows(table: Table, names: Sequence[str], positions: Array) -> pa.Table:
     """These columns of the rows at these ascending positions."""
-    found = []
-    for batch in table.batches(0, positions[-1] + 1, batch_rows(len(names)), [], names):
+    found, stored = [], list(map(table.as_stored, names))
+    for batch in table.batches(0, positions[-1] + 1, batch_rows(table.width(names)), [], stored):
         rows = positions[(batch.start <= positions) & (positions < batch.start + len(batch))] - batch.start
-        columns = {
-            name: batch.others[name][rows] if name in table.lists else batch.others[name].take(rows) for name in names
-        }
-        found.append(pa.table({name: list(own) if name in table.lists else own for name, own in columns.items()}))
+        found.append(pa.table([batch.others[name].take(rows) for name in stored], list(names)))
     return pa.concat_tables(found, promote_options="permissive")

@@ -123,4 +123,6 @@ class GeneAxes:
 
     def __call__(self, rows: Any, kind: str, present: Array) -> Array:
         """Vectors of length one, for a CSR matrix of the genes at the places `present`."""
+        if (self.kind, kind) == (COUNTS, LOGGED):  # the query may have been normalised to any library size
+            rows, kind = rows.astype(np.float32).expm1(), COUNTS
         return _unit((prepared(rows, kind) @ self.axes[present]).astype(np.float64))

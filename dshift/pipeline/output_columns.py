@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dshift.errors import InputError, as_names, listing
-from dshift.io.arrow_columns import as_lists
 from dshift.io.model_file import LearnedModel, SavedModel
 from dshift.io.schema import Encoded
 from dshift.io.table import Table
@@ -59,10 +58,7 @@ class Columns:
         self, predictor: VotingPredictor | LearnedPredictor, table: Table, encoded: Encoded
     ) -> Iterator[pa.Table]:
         schema, classes, start = self.schema(predictor.model, table), predictor.model.classes, 0
-        others = encoded.batch.others
-        columns = [
-            as_lists(others[name], table.lists[name]) if name in table.lists else others[name] for name in self.keep
-        ]
+        columns = [encoded.batch.others[table.as_stored(name)] for name in self.keep]
         for found in predictor.predictions(table, encoded):
             kept = [column.slice(start, len(found.codes)) for column in columns]
             labels, start = classes.decode(found.codes), start + len(found.codes)

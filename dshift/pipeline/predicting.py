@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 from dshift.arrays import spans
 from dshift.errors import InputError
 from dshift.io import labelled_cells, model_file, outputs, records
-from dshift.io.arrow_columns import as_lists
 from dshift.io.history import History
 from dshift.io.location import Location
 from dshift.io.model_file import LearnedModel, SavedModel
@@ -58,12 +57,14 @@ class _Labelling:
         cells."""
         predictor, tables, blank, unseen = self.predictor(), list[pa.Table](), Counter[str](), Counter[str]()
         schema, sampler, picked = predictor.model.schema, Sampler.of(predictor.model, self.table), []
-        others = [*self.columns.keep, *predictor.other_columns(self.table), *sampler.domains]
+        others = [*map(self.table.as_stored, self.columns.keep), *predictor.other_columns(self.table), *sampler.domains]
         for encoded in schema.read(self.table, span, others):
             labelled = pa.concat_tables(self.columns.labelled(predictor, self.table, encoded))
             if self.with_space:
                 places = predictor.transform(self.table, encoded, "target")
-                labelled = labelled.append_column(labelled_cells.SPACE, as_lists(places, pa.list_(pa.float32())))
+                labelled = labelled.append_column(
+                    labelled_cells.SPACE, pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1])
+                )
             tables.append(labelled)
             picked += [sampler.pick(encoded)] if schema.compact else []
             blank.update(encoded.imputed)

@@ -153,6 +153,7 @@ def test_every_arrow_type_can_be_ingested_kept_and_asked_about(tmp_path):
         "wait": pa.array([datetime.timedelta(seconds=i) for i in range(rows)]),
         "money": pa.array([decimal.Decimal("1.25")] * rows),
         "ragged": pa.array([[1] * (i % 3) for i in range(rows)]),
+        "ids": pa.array([[2**60 + 1, i] for i in range(rows)]),
         "record": pa.array([{"a": i} for i in range(rows)]),
         "vector": pa.array([None if i == 3 else [float(own), 1.0] for i, own in enumerate(label)]),
     }
@@ -161,7 +162,7 @@ def test_every_arrow_type_can_be_ingested_kept_and_asked_about(tmp_path):
         pa.table(odd | {"tensor": tensor, "a": rng.normal(size=rows) + 9 * label, "label": label}),
         file := tmp_path / "t.parquet",
     )
-    assert open_table(file, "source").embeddings == {"vector": 2, "tensor": 4}
+    assert open_table(file, "source").embeddings == {"ids": 2, "vector": 2, "tensor": 4}
     dshift.ingest(file, tmp_path / "t.zarr", label="label")
     assert read(open_table(tmp_path / "t.zarr", "source"), "uuid", 64)[1] == str(uuid.UUID(int=1))
     model = dshift.select(file, "label", target=file, candidates="embedding:vector", out=tmp_path / "run")

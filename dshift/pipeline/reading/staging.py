@@ -2,8 +2,6 @@
 
 from functools import partial
 
-import pyarrow as pa
-
 from dshift.io.joined import StackedTable
 from dshift.io.location import Location
 from dshift.io.matrices import MatrixTable
@@ -35,5 +33,4 @@ def staged(executor: Executor, table: Table, folder: Location) -> Table:
     copy = dataset.open_zarr(folder, table.name)
     for unstored in ("categories", "notices", "layer", "gene_values"):
         setattr(copy, unstored, getattr(table, unstored))
-    copy.lists = {name: kind for name, kind in table.lists.items() if kind.value_type == pa.float32()}  # kept exactly
     return copy
