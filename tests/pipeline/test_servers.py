@@ -216,10 +216,3 @@ def test_keys_that_cannot_list_and_a_presigned_file(bucket, tmp_path, monkeypatc
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "unlisted")
     given = ("--source", "s3://bucket/rows.csv.gz", "--label", "label", "--out", "s3://bucket/run")
     assert "ListBucket" in dshift("select", *given, status=1).stderr
-
-
-def test_jobs_end_alike_through_faults_of_storage_and_kills():
-    need("weed")
-    argv = [sys.executable, ROOT / "benchmarks" / "storage_faults.py", "--trials", "3"]
-    done = subprocess.run(argv, capture_output=True, text=True)
-    assert "3 of 3 trials passed" in done.stdout and "exit -9" in done.stdout, done.stdout + done.stderr

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import importlib.metadata
 import itertools
 import logging
 import queue
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -95,17 +96,19 @@ class DaskBackend:
         return len(self.client.nthreads())
 
     def check_versions(self) -> None:
-        """No code is sent, since another Python's bytecode would crash the process."""
-        found: Any = self.client.get_versions(packages=["dshift"])
-        ours = _releases(found["client"])
-        processes = {f"worker {name}": own for name, own in found["workers"].items()} | {
-            "scheduler": found["scheduler"]
-        }
-        for process, versions in processes.items():
-            for package, version in _releases(versions).items():
-                if version != ours[package]:
-                    state = f"has {package} {version}" if version else f"lacks {package}"
-                    raise ClusterError(f"The {process} {state}. Install {package} {ours[package]} there.")
+        """Python's comes first, and with no code sent: another Python's bytecode would crash the process."""
+
+        def installed() -> str | None:  # local, so that it is sent whole to processes that lack dshift
+            import importlib.metadata
+            import importlib.util
+
+            return importlib.metadata.version("dshift") if importlib.util.find_spec("dshift") else None
+
+        found: Any = self.client.get_versions()
+        pythons = {name: _python_of(own) for name, own in found["workers"].items()}
+        _refuse_other("Python", _python_of(found["client"]), pythons, _python_of(found["scheduler"]))
+        ours = importlib.metadata.version("dshift")
+        _refuse_other("dshift", ours, self.client.run(installed), self.client.run_on_scheduler(installed))
 
     def require(self, locations: Sequence[Location]) -> None:
         for worker, unseen in self.client.run(_unseen, locations).items():
@@ -148,8 +151,17 @@ class DaskBackend:
                 self.client.cancel(list(running))
 
 
-def _releases(versions: dict[str, Any]) -> dict[str, str | None]:
-    return {"Python": ".".join(versions["host"]["python"].split(".")[:2]), "dshift": versions["packages"].get("dshift")}
+def _python_of(versions: dict[str, Any]) -> str:
+    return ".".join(versions["host"]["python"].split(".")[:2])
+
+
+def _refuse_other(package: str, ours: str, workers: Mapping[str, str | None], scheduler: str | None) -> None:
+    for process, version in (
+        {f"worker {name}": own for name, own in workers.items()} | {"scheduler": scheduler}
+    ).items():
+        if version != ours:
+            state = f"has {package} {version}" if version else f"lacks {package}"
+            raise ClusterError(f"The {process} {state}. Install {package} {ours} there.")
 
 
 def _unseen(locations: Sequence[Location]) -> list[str]:
