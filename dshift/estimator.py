@@ -1,6 +1,7 @@
 """The scikit-learn estimator. It runs the cluster job's own tasks, on threads of this process."""
 
 import copy
+import numbers
 from collections.abc import Sequence
 from typing import Any, Literal, Self
 
@@ -120,6 +121,8 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
             if self.domain is not None:
                 raise InputError("Give the domains once: as the parameter `domain`, or as `domains` in fit.")
             settings["domain"], beside[GIVEN_DOMAINS] = GIVEN_DOMAINS, arrow_column(column_or_1d(eager(domains)))
+        if isinstance(sample_weight, numbers.Number) and not isinstance(y, str):  # as scikit-learn allows
+            sample_weight = np.full(len(y), sample_weight)
         if sample_weight is not None:
             weights = check_array(
                 eager(sample_weight),

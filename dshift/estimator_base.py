@@ -112,7 +112,9 @@ class ShiftEstimator(BaseEstimator):
     def _names(self, columns: Any) -> list[str]:
         """Of columns that are given by name or by position. A number is a position, as it is in scikit-learn."""
         names = []
-        for column in np.array(() if columns is None else columns, object).ravel():
+        for column in np.array(columns, object).ravel():
+            if column is None:
+                continue
             if isinstance(column, str) or not hasattr(self, "n_features_in_"):
                 names.append(str(column))
             elif not -self.n_features_in_ <= column < self.n_features_in_:

@@ -148,3 +148,11 @@ def test_a_frame_that_lacks_the_numbered_names_goes_by_position():
     rows = blobs(150)
     estimator = ShiftClassifier("subsets:3", ignore=[-1]).fit(features(rows).set_axis([1, 2, 3, 4], axis=1), rows.label)
     assert estimator.score(pd.DataFrame(features(rows).to_numpy()), rows.label) > 0.95
+
+
+def test_one_weight_for_all_rows_and_a_none_among_the_ignored():
+    table = blobs(200)
+    X, y = features(table), table.label
+    given = ShiftClassifier(ignore=[None], random_state=0).fit(X, y, sample_weight=2)
+    spelled_out = ShiftClassifier(random_state=0).fit(X, y, sample_weight=np.full(len(y), 2.0))
+    np.testing.assert_array_equal(given.predict_proba(X), spelled_out.predict_proba(X))

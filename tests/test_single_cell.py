@@ -241,3 +241,12 @@ def test_the_categories_of_anndata_0_7(select, tmp_path):
         stored = file.create_dataset("obs/__categories/cell_type", data=names, dtype=h5py.string_dtype())
         file.create_dataset("obs/cell_type", data=codes).attrs["categories"] = stored.ref
     assert select(path, candidates="columns:GENE1").classes.tolist() == CELL_TYPES[:4].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:Variable names are not unique")
+def test_repeated_genes_and_unusable_entries_are_told(select):
+    reference = REFERENCE[:200].copy()
+    reference.var_names = [*reference.var_names[:-1], reference.var_names[0]]
+    reference.obsm["words"] = np.full((200, 2), "a")
+    warnings = " ".join(select(reference).result["warnings"])
+    assert "are repeated" in warnings and "no matrix of numbers: the obsm entries 'words'" in warnings

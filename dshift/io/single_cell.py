@@ -91,7 +91,8 @@ def _arrays(matrix: Any, genes: Any, cells: Any, columns: dict[str, Any], embedd
     if unusable := [name for name in embeddings if name not in usable]:
         notices.append(f"Set aside as no matrix of numbers: the obsm entries {listing(unusable)}.")
     names = [gene + SHADOWED if gene in columns or gene in usable else gene for gene in genes]
-    return Arrays(matrix, names, columns, usable, getattr(matrix, "format", None) == "csr", key, None, tuple(notices))
+    is_sparse = getattr(matrix, "format", None) == "csr"
+    return Arrays(matrix, names, columns, usable, sparse=is_sparse, key=key, notices=tuple(notices))
 
 
 @dataclass(frozen=True)

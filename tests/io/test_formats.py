@@ -146,6 +146,7 @@ def test_anndata(form, tmp_path):
     model = dshift.select(source, "type", target=target, out=tmp_path / "run")
     found = {candidate["name"]: candidate for candidate in model.result["candidates"]}
     assert "embedding:X_integrated" in found and not {"embedding:X_pca", "embedding:X_umap"} & set(found)
+    assert found["embedding:X_integrated"]["fate"] != "target-uncovered"
     assert found["logits (genes)"]["coverage"] > 0.8  # the shared genes, by name
     assert any("10 of the source's genes" in warning for warning in model.result["warnings"])
     model.write_predictions(target, tmp_path / "p.parquet", keep=["depth"])
