@@ -12,7 +12,7 @@ import anndata
 import h5py
 import numpy as np
 import pandas as pd
-from common import command, seconds_of, watched
+from common import command, report, seconds_of, watched
 from scipy import sparse
 
 GENES, TYPES, BLOCK = 20_000, 30, 10_000
@@ -55,14 +55,6 @@ def write_cells(path, cells, logs, batches, rng):
         anndata.io.write_elem(root, "obs", pd.DataFrame(obs, index=[f"cell{i}" for i in range(cells)]))
         anndata.io.write_elem(root, "var", pd.DataFrame(index=[f"G{i}" for i in range(GENES)]))
     return np.asarray(obs["cell_type"])
-
-
-def report(name, argv):
-    seconds, driver, tree, started = watched(argv)
-    print(
-        f"{name}: {seconds:.0f} s; peak GiB {driver:.2f} driver, {tree:.2f} in all; {started - 2} workers restarted",
-        flush=True,
-    )
 
 
 def main(folder, peer_cells):

@@ -54,3 +54,10 @@ def watched(argv):
     if status:
         raise SystemExit(f"{argv} failed:\n{text}")
     return seconds, own / 2**30, tree / 2**30, len(workers)
+
+
+def report(name, argv, workers=2):
+    """Run a process that should start so many workers, and print what `watched` saw."""
+    seconds, driver, tree, started = watched(argv)
+    memory = f"peak GiB {driver:.2f} driver, {tree:.2f} in all"
+    print(f"{name}: {seconds:.0f} s; {memory}; {started - workers} workers restarted", flush=True)

@@ -12,19 +12,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import command, seconds_of, watched
+from common import command, report, seconds_of
 from replay import replay, speed_ups
 
 SMALL_WORKERS = ("--workers", 2, "--memory-limit", "1GiB")
-
-
-def report(name, argv, workers=2):
-    seconds, driver, tree, started = watched(argv)
-    print(
-        f"{name}: {seconds:.0f} s; peak GiB {driver:.2f} driver, {tree:.2f} in all; {started - workers} workers "
-        "restarted",
-        flush=True,
-    )
 
 
 def job(name, folder, source, target):

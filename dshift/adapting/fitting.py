@@ -73,9 +73,9 @@ def adapt(
         shares, error = side(sample), from_labels(labeled_shares.argmax(axis=1) != labels)
         side = replace(side, measured=(error, 1 - float(shares.max(axis=1).mean())))
 
-    classes, alignment = model.geometry.classes, model.geometry.source.alignment(encoded)
+    classes = model.geometry.classes
     if side.steps.scaling or classes:
-        side = replace(side, geometry_alignment=alignment)
+        side = replace(side, geometry_alignment=model.geometry.source.alignment(encoded))
     if classes and len(encoded) >= LEAST_ROWS:
         side = _with_novelty(side, classes, encoded, sample.neighbors)
     elif not side.corrections and not any(WAYS[own.way].structure for own in side.adaptations):

@@ -85,8 +85,8 @@ class ClassSpace:
         points = np.nan_to_num(encoded) @ self.whitener
         radius = np.sqrt((points @ self.span).var(axis=0).sum())
         gap = gaps_to(points.mean(axis=0, keepdims=True), self.means @ self.span.T)[0]
-        is_strange = np.median(self.strangeness(encoded)) > ALL_NEW_LIMIT
-        return bool(radius < ONE_CLUSTER * self.apart and gap > BETWEEN * self.apart and is_strange)
+        is_one_cluster_apart = radius < ONE_CLUSTER * self.apart and gap > BETWEEN * self.apart
+        return bool(is_one_cluster_apart and np.median(self.strangeness(encoded)) > ALL_NEW_LIMIT)
 
     def coordinates(self, aligned: Array) -> Array:
         return (np.nan_to_num(aligned) @ self.whitener @ self.shown).astype(np.float32)

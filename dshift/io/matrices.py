@@ -15,9 +15,7 @@ from dshift.errors import InputError
 from dshift.io.cells import as_floats
 from dshift.io.frames import arrow_column
 from dshift.io.location import Location
-from dshift.io.table import Batch, Table, batch_rows, default_names, distinct_names
-
-SPARSE_BATCH_ROWS = 4096
+from dshift.io.table import SPARSE_BATCH_ROWS, Batch, Table, batch_rows, default_names, distinct_names
 
 
 @dataclass
@@ -83,7 +81,7 @@ class MatrixTable(Table):
             with self.opened() as arrays:
                 for low, high in spans(span[1], size, span[0]):
                     rows = slice(low, high)
-                    numbers = _columns_of(arrays.matrix, rows, places)
+                    numbers = arrays.matrix[rows][:, places]
                     yield Batch(low, numbers, {name: self._other(arrays, rows, name) for name in others})
 
         return batches()
@@ -129,14 +127,6 @@ class MatrixTable(Table):
         if name in arrays.columns:
             return _column(arrays.columns[name][rows])
         return _column(_block(arrays.matrix, rows, [self._places[name]])[:, 0]).cast(self.types[name])
-
-
-def _columns_of(matrix: Any, rows: slice, places: Array) -> Any:
-    """Of a sparse matrix. Whole rows are read a few at a time."""
-    from scipy import sparse
-
-    pieces = [matrix[low:high][:, places] for low, high in spans(rows.stop, SPARSE_BATCH_ROWS, rows.start)]
-    return pieces[0] if len(pieces) == 1 else sparse.vstack(pieces, "csr")
 
 
 def _dense(block: Any) -> Array:

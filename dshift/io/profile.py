@@ -13,10 +13,9 @@ import pyarrow.compute as pc
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.io.cells import NUMBER_LIKE, is_text
-from dshift.io.table import Batch, Table, batch_rows
+from dshift.io.table import SPARSE_BATCH_ROWS, Batch, Table, batch_rows
 from dshift.stored import stored
 
-SPARSE_PROFILE_ROWS = 4096
 LARGEST = 1e50  # so that no square or product of cells overflows
 MOST_VALUES = 1000  # of a category or a label
 
@@ -147,7 +146,7 @@ def profile_span(
         return Profile(int(kept.sum()), Moments.of(matrix if kept.all() else matrix[kept]), values)
 
     others = [*texts, *([label] if label else [])]
-    batches = None if texts or not numbers else table.sparse_batches(span, SPARSE_PROFILE_ROWS, numbers, others)
+    batches = None if texts or not numbers else table.sparse_batches(span, SPARSE_BATCH_ROWS, numbers, others)
     batches = batches or table.batches(*span, batch_rows(len(columns)), numbers, others)
     nothing = {name: Values(0, {}) for name in [*texts, *([label] if label else [])]}
     return functools.reduce(

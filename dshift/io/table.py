@@ -25,6 +25,7 @@ SHADOWED = " (gene)"  # ends the column of a gene that an annotation is named li
 AS_STORED = "\0"  # ends the name by which a column of lists is read as it is, and not as vectors
 BATCH_CELLS = 2**21
 BATCH_ROWS = 2**16
+SPARSE_BATCH_ROWS = 4096
 
 
 def batch_rows(width: int) -> int:

@@ -30,7 +30,8 @@ class Columns:
         asked = (table.require(name, "given to --keep") for name in as_names(self.keep))
         names = list(dict.fromkeys([*([table.key] if table.key else []), *asked]))
         ours = {*OUTPUTS, *self._probability_names(model)}
-        if clash := [name for name in names if name in ours or name not in table.types | {**table.lists}]:
+        keepable = {*table.types, *table.lists}
+        if clash := [name for name in names if name in ours or name not in keepable]:
             raise InputError(
                 f"--keep {listing(clash)} is an embedding, or has the name of an output column. Leave it out, or "
                 "rename it."

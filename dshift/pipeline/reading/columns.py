@@ -169,7 +169,7 @@ def features_of(
         )
     width = source.unnamed_width
     widths = () if not width else (width, width - 1) if wanted.label == f"column{width - 1}" else (width,)
-    certain = tuple(feature for feature in kept if feature.name not in (*aside, GENES))
+    certain = tuple(feature for feature in kept if feature.name not in aside and feature.name != GENES)
     return Features(Schema(tuple(kept), widths), tuple(pool), notices, Schema(certain, widths))
 
 

@@ -28,7 +28,6 @@ RARE_TYPE_CELLS = 100
 @dataclass(frozen=True)
 class SharedGenes:
     columns: list[str]  # the source's, that every table has
-    in_source: int
     notices: list[str]
 
     @property
@@ -53,7 +52,7 @@ def shared_genes(source: Table, others: Sequence[Table], columns: Sequence[str])
         notices += genes.case_notices(names, found, table)
     if absent := int((~kept).sum()):
         notices.append(f"{absent:,} of the source's genes are not in the target, and were left out.")
-    return SharedGenes([columns[i] for i in np.flatnonzero(kept).tolist()], len(columns), notices)
+    return SharedGenes([columns[i] for i in np.flatnonzero(kept).tolist()], notices)
 
 
 def suits_axes(source: Table, others: Sequence[Table], shared: SharedGenes) -> bool:
