@@ -9,6 +9,7 @@ from dshift.arrays import Array
 from dshift.kernels import at, kernel
 from dshift.learners.examples import Examples
 from dshift.learners.growing import PENALTY, grow
+from dshift.learners.quads import whole_quads
 from dshift.learners.trees import BLOCK_ROWS, Trees, add_trees, binned, class_scores, find_leaves
 
 RATE, MANY_CLASS_RATE = 0.1, 0.15
@@ -116,7 +117,7 @@ def _slopes(outputs: Array, labels: Array, weights: Array) -> tuple[Array, Array
     else:
         shares = np.exp(np.maximum(outputs - outputs.max(axis=1, keepdims=True), -30))
         shares /= shares.sum(axis=1, keepdims=True)
-    slopes = np.empty((len(outputs), outputs.shape[1] + 2), np.float32)
+    slopes = np.zeros((len(outputs), whole_quads(outputs.shape[1] + 2)), np.float32)
     _fill_slopes(shares, labels.astype(np.int32) - (outputs.shape[1] == 1), weights.astype(np.float32), slopes)
     return slopes, shares
 
@@ -151,7 +152,7 @@ def _add_leaves(found: Array, values: Array, outputs: Array) -> None:
 
 def _leaf_values(found: Array, leaves: int, slopes: Array, curvatures: Array) -> Array:
     slope, curvature = (_sums_by_leaf(found, part, leaves) for part in (slopes, curvatures))
-    step = slope[:, :-2] / (curvature + PENALTY)
+    step = slope[:, : curvature.shape[1]] / (curvature + PENALTY)
     return (RATE if step.shape[1] == 1 else MANY_CLASS_RATE) * np.clip(step, -LARGEST_STEP, LARGEST_STEP)
 
 

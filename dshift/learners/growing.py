@@ -4,6 +4,7 @@ import numpy as np
 
 from dshift.arrays import Array
 from dshift.kernels import Scalar, at, fast_kernel, kernel
+from dshift.learners.quads import QUAD, add_quad
 
 PENALTY = 1.0  # on a leaf's value, in units of curvature
 CATEGORY_PENALTY = 10.0  # draws a category of few rows towards the rest
@@ -25,8 +26,8 @@ def grow(
     """Fill in `columns` and `goes_right`, which start as zeros. A node that is not split sends every row left.
 
     `bins` is (columns, rows), and its first `numeric` columns are ordered. `slopes` is of the rows from `first` on:
-    each one's gradients, then its curvature, then a one. `tried` is (nodes, some): the columns that each node may
-    split on.
+    each one's gradients, then zeros, its curvature and a one, in whole quads. `tried` is (nodes, some): the columns
+    that each node may split on.
     """
     rows = np.arange(len(slopes)).astype(np.uint32)
     bounds = np.zeros((2 * len(columns) + 1, 2), np.int64)
@@ -60,25 +61,25 @@ def grow(
 
 @kernel
 def _gather(slopes: Array, rows: Array, gathered: Array) -> None:
-    for i in range(len(rows)):
-        for channel in range(slopes.shape[1]):
-            gathered[at(i), at(channel)] = slopes[rows[at(i)], at(channel)]
+    width = slopes.shape[1]
+    gathered[: len(rows)] = 0
+    for channel in range(0, width, QUAD):
+        for i in range(len(rows)):
+            add_quad(gathered, i * width + channel, slopes, rows[at(i)] * width + channel)
 
 
-@fast_kernel
+@kernel
 def _count(column: Array, slopes: Array, rows: Array, histogram: Array) -> None:
     """Add these rows to the histogram. `slopes` are theirs, in their order."""
-    if slopes.shape[1] == 3:  # two classes: a loop so short would cost more than its body
+    width = slopes.shape[1]
+    if width == QUAD:  # two classes: a loop so short would cost more than its body
         for i in range(len(rows)):
-            place = column[rows[at(i)]]
-            histogram[place, 0] += slopes[at(i), 0]
-            histogram[place, 1] += slopes[at(i), 1]
-            histogram[place, 2] += 1
+            add_quad(histogram, column[rows[at(i)]] * QUAD, slopes, i * QUAD)
         return
     for i in range(len(rows)):
-        place = column[rows[at(i)]]
-        for channel in range(slopes.shape[1]):
-            histogram[place, at(channel)] += slopes[at(i), at(channel)]
+        place = column[rows[at(i)]] * width
+        for channel in range(0, width, QUAD):
+            add_quad(histogram, place + channel, slopes, i * width + channel)
 
 
 @kernel

@@ -49,14 +49,20 @@ def binned(inputs: Inputs, edges: Array) -> Array:
 
 @kernel
 def _bin_numbers(numbers: Array, edges: Array, bins: Array) -> None:
-    for row in range(len(numbers)):
+    """A binary search. A block's rows take each step together, so that their loads overlap."""
+    values, below = np.empty(BLOCK_ROWS, np.float32), np.empty(BLOCK_ROWS, np.uint32)
+    for start in range(0, len(numbers), BLOCK_ROWS):
+        count = min(BLOCK_ROWS, len(numbers) - start)
         for column in range(numbers.shape[1]):
-            value = numbers[row, column]
-            below, step = 0, (edges.shape[1] + 1) >> 1
+            for i in range(count):
+                values[i], below[i] = numbers[at(start + i), at(column)], 0
+            step = (edges.shape[1] + 1) >> 1
             while step:
-                below += step * (edges[at(column), at(below + step - 1)] < value)
+                for i in range(count):
+                    below[i] += step * (edges[at(column), at(below[i] + step - 1)] < values[i])
                 step >>= 1
-            bins[row, column] = BLANK_BIN if np.isnan(value) else below + 1
+            for i in range(count):
+                bins[at(start + i), at(column)] = BLANK_BIN if np.isnan(values[i]) else below[i] + 1
 
 
 @kernel
