@@ -105,8 +105,8 @@ def _best_split(histogram: Array, ordered: bool, right: Array) -> Scalar:
             order[filled] = place
             filled += 1
         if histogram[place, -1]:
-            for channel in range(len(total)):
-                total[at(channel)] += histogram[at(place), at(channel)]
+            for channel in range(0, len(total), QUAD):
+                add_quad(total, channel, histogram, place * len(total) + channel)
     order = order[:filled]
     penalty = PENALTY if ordered else CATEGORY_PENALTY
     if not ordered:
@@ -145,9 +145,8 @@ def _best_cut(histogram: Array, total: Array, order: Array, penalty: float) -> t
         unsplit += total[output] ** 2 / (total[-2] + penalty)
     best_gain, best_cut, best_rows = 0.0, 0, 0.0
     for cut in range(len(order)):
-        place = at(order[cut])
-        for channel in range(len(total)):
-            left[at(channel)] += histogram[place, at(channel)]
+        for channel in range(0, len(total), QUAD):
+            add_quad(left, channel, histogram, order[at(cut)] * len(total) + channel)
         if left[-1] < LEAST_ROWS or total[-1] - left[-1] < LEAST_ROWS:
             continue
         on_left = on_right = np.float32(0)
