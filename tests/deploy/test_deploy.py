@@ -12,6 +12,7 @@ import pytest
 
 from tests.helpers import ROOT, absent, free_port, need, until
 
+pytestmark = pytest.mark.extended
 DEPLOY = ROOT / "deploy"
 
 

@@ -4,9 +4,11 @@ import importlib.util
 import os
 
 import pandas as pd
+import pytest
 
 from tests.helpers import ROOT, absent, dshift, result_of
 
+pytestmark = pytest.mark.extended
 ENGLISH = {
     "food": ["bread", "cheese", "apples", "soup", "cake", "potatoes", "eggs", "sausages"],
     "animals": ["dogs", "horses", "birds", "cats", "rabbits", "squirrels", "bears", "goats"],

@@ -17,7 +17,7 @@ def clusters(duplicates):
     return X, rng.integers(2, size=6000), Q  # coin-toss labels, so that any wrong neighbour can turn a vote
 
 
-@pytest.mark.parametrize("engine", ["pynndescent", "faiss"])
+@pytest.mark.parametrize("engine", ["faiss", pytest.param("pynndescent", marks=pytest.mark.extended)])
 def test_agrees_with_exact_votes_on_shifted_queries(engine, tmp_path):
     for duplicates in (1, 40):  # in one test, so that only one process compiles pynndescent
         assert_agreement(engine, duplicates, tmp_path / str(duplicates))

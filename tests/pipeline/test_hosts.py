@@ -11,6 +11,7 @@ import pytest
 import dshift
 from tests.helpers import DSHIFT, absent, blobs, decisions, need
 
+pytestmark = pytest.mark.extended
 NETWORK = "10.77.0"  # exists only between the namespaces below
 ENVIRONMENT = {
     "AWS_ACCESS_KEY_ID": "dummy",

@@ -157,7 +157,7 @@ def test_the_default_search_resumes_after_kills_of_its_driver_and_of_a_worker(tm
     ]
 
 
-@pytest.mark.parametrize("engine", ["faiss", "pynndescent"])
+@pytest.mark.parametrize("engine", ["faiss", pytest.param("pynndescent", marks=pytest.mark.extended)])
 def test_each_candidates_index_is_built_on_a_worker_from_its_zarr_embedding(engine, tmp_path, monkeypatch):
     from distributed import get_worker
 

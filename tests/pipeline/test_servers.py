@@ -16,6 +16,7 @@ from benchmarks.seaweed import environment, seaweedfs
 from dshift.io.inputs import open_table
 from tests.helpers import ROOT, blobs, dshift, free_port, listening, need, paused_in, until, write_job
 
+pytestmark = pytest.mark.extended
 DASK = [sys.executable, "-m", "dask"]
 QUIET = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
