@@ -18,7 +18,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES[1:] if BLOCK.search(page.read_text())], ids=lambda p: p.name)
+def pages_with_examples():
+    for page in PAGES[1:]:
+        if BLOCK.search(page.read_text()):
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.extended] if page.name == "nightly.md" else [])
+
+
+@pytest.mark.parametrize("page", list(pages_with_examples()))
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
@@ -54,6 +60,7 @@ def test_ci_calls_the_readmes_test_command():
     assert command in (ROOT / ".ci" / "run").read_text()
 
 
+@pytest.mark.extended
 def test_the_theorems_are_drawn(tmp_path):
     argv = [sys.executable, ROOT / "benchmarks" / "theorems.py", "--seeds", "1", "--out", tmp_path / "figure.png"]
     printed = subprocess.run(argv, capture_output=True, text=True, check=True).stdout

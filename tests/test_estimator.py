@@ -18,6 +18,7 @@ def expected_failures(_):
     return {f"check_sample_weight_equivalence_on_{kind}_data": reason for kind in ("dense", "sparse")}
 
 
+@pytest.mark.extended
 @parametrize_with_checks(
     [ShiftClassifier(), ReweightedClassifier(LogisticRegression())], expected_failed_checks=expected_failures
 )

@@ -206,6 +206,7 @@ def test_a_labelled_copy_of_the_query(form, model, tmp_path):
             model.write_predictions(tmp_path / "out.h5ad", path)
 
 
+@pytest.mark.extended
 def test_files_on_workers_give_the_same_model(model, tmp_path):
     REFERENCE.copy().write_h5ad(tmp_path / "reference.h5ad")
     QUERY.copy().write_h5ad(tmp_path / "query.h5ad")

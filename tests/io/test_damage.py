@@ -49,6 +49,7 @@ def test_each_file_of_a_model(damage, pattern, tmp_path):
     np.testing.assert_array_equal(dshift.select(table, "label", overwrite=True, **given).predict(table), expected)
 
 
+@pytest.mark.extended
 def test_a_full_disk_is_named_and_the_run_resumes(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()

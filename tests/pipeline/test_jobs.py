@@ -35,6 +35,7 @@ def stamps(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.extended
 def test_every_ready_job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data" / "batches").mkdir(parents=True)
@@ -122,6 +123,7 @@ def test_a_failed_replacement_leaves_the_old_run_whole(tmp_path):
     assert (api.load(tmp_path).predict(blobs(50)) == expected).all()
 
 
+@pytest.mark.extended
 def test_the_driver_killed_at_each_stage(job_data, assert_undisturbed, tmp_path):
     job = write_job(tmp_path / "job.toml", job_data, tmp_path)
     stages = ["Profiling", "Writing chunks", "Sampling", "Weighing", "Scoring", "Fitting", "Embedding", "Describing"]
@@ -143,6 +145,7 @@ def test_the_driver_killed_at_each_stage(job_data, assert_undisturbed, tmp_path)
     assert_undisturbed(tmp_path)
 
 
+@pytest.mark.extended
 def test_two_copies_started_together(job_data, assert_undisturbed, tmp_path):
     argv = [*DSHIFT, "run", write_job(tmp_path / "job.toml", job_data, tmp_path)]
     copies = [subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) for _ in range(2)]
@@ -151,6 +154,7 @@ def test_two_copies_started_together(job_data, assert_undisturbed, tmp_path):
     assert_undisturbed(tmp_path)
 
 
+@pytest.mark.extended
 def test_a_local_cluster_is_on_loopback_and_survives_a_killed_worker(job_data, assert_undisturbed, tmp_path):
     process = paused_in(write_job(tmp_path / "job.toml", job_data, tmp_path), "Scoring", "--workers", 2)
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
@@ -236,6 +240,7 @@ def test_a_signal_that_lands_where_python_drops_exceptions_still_stops_the_job(j
 
 
 @pytest.mark.parametrize("rule", ["auto", "contraction"])
+@pytest.mark.extended
 def test_results_depend_on_neither_chunks_nor_workers_nor_shards(rule, tmp_path, monkeypatch):
     source, target = planted(90_000).round(1), planted(5000, shifted=True).round(1)  # rounded, so that ties abound
     source.to_parquet(tmp_path / "s.parquet", row_group_size=7001)

@@ -127,6 +127,7 @@ def test_parts_workers_and_chunks_do_not_change_the_result(tmp_path, monkeypatch
     np.testing.assert_array_equal(here.predict_proba(target), spread.predict_proba(target))
 
 
+@pytest.mark.extended
 def test_the_default_search_resumes_after_kills_of_its_driver_and_of_a_worker(tmp_path):
     planted(3000).to_parquet(tmp_path / "s.parquet")
     planted(600, shifted=True).to_parquet(tmp_path / "t.parquet")

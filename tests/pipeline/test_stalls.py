@@ -117,6 +117,7 @@ def test_the_command_leaves_the_logs_of_other_workers_alone():
     )
 
 
+@pytest.mark.extended
 def test_a_read_only_install_with_a_read_only_home(tmp_path):
     if subprocess.run("unshare -m true", shell=True, capture_output=True).returncode:
         pytest.skip("mounting takes root")

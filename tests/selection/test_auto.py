@@ -49,6 +49,7 @@ def broken(case, level, seed, rows=10_000):
         ("minority", [0.01, 0.02]),
     ],
 )
+@pytest.mark.extended
 def test_the_cases_that_break_the_printed_rules(case, levels):
     for level in levels:
         picks = [
@@ -130,6 +131,7 @@ def test_labels_vote_and_need_no_unlabelled_rows():
     assert model.score(features(target), target.label) == 1  # the source alone gets every row wrong
 
 
+@pytest.mark.extended
 def test_the_error_estimate_does_not_reward_memorised_labels():
     source, target = planted(600, columns=12), planted(400, shifted=True, columns=12)
     errors = []
