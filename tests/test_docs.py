@@ -21,7 +21,8 @@ BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
 def pages_with_examples():
     for page in PAGES[1:]:
         if BLOCK.search(page.read_text()):
-            yield pytest.param(page, id=page.name, marks=[pytest.mark.extended] if page.name == "nightly.md" else [])
+            slow = page.name in ("nightly.md", "single-cell.md")
+            yield pytest.param(page, id=page.name, marks=[pytest.mark.extended] if slow else [])
 
 
 @pytest.mark.parametrize("page", list(pages_with_examples()))
