@@ -21,7 +21,7 @@ from dshift.io.history import History
 from dshift.io.inputs import open_table
 from dshift.io.location import Location
 from dshift.io.model_file import LearnedModel
-from dshift.io.run_folder import RunFolder
+from dshift.io.run_folder import RunFolder, inputs_of
 from dshift.io.schema import Encoded
 from dshift.io.table import Table
 from dshift.pipeline import asking, checking, predicting
@@ -167,6 +167,8 @@ class Model:
     ) -> dict[str, Any]:
         """`dshift check`: the batch's `status`, its `target_error`, and the `columns` that moved, worst first."""
         table, record = self._table(data, "batch", csv), history_at(history)
+        if record:
+            record.refuse_inputs([*table.locations, *map(Location.of, inputs_of(self.result))])
         found = checking.without_sample(self._saved, self.result, table)
         if found is None:
             rows, sample = self._sampled(table, ClusterOptions(workers, memory_limit, scheduler))
@@ -208,11 +210,10 @@ class Model:
         """`dshift ask`: the positions, from zero, of the target rows most worth labelling. `out` gets the rows."""
         positions = asking.rows_to_ask(self.result, self._folder, rows)
         if out is not None:
+            asking.refuse_output(Location.of(out), self.result, overwrite)
             given, label = self.result["inputs"]["target"], self._saved.label
             with executor_for(ClusterOptions(workers, memory_limit, scheduler), 0) as executor:
-                executor.one(
-                    "Copying rows", partial(asking.write_asked, given, label, positions, Location.of(out), overwrite)
-                )
+                executor.one("Copying rows", partial(asking.write_asked, given, label, positions, Location.of(out)))
         return positions
 
     def _open(self, data: Any, csv: Csv) -> Table:

@@ -202,7 +202,7 @@ def test_a_labelled_copy_of_the_query(form, model, tmp_path):
     pd.testing.assert_frame_equal(query.obs, QUERY.obs)
     if before:
         assert before == hashlib.sha256(path.read_bytes()).digest()
-        with pytest.raises(ValueError, match="predict did not write it"):
+        with pytest.raises(ValueError, match="did not write it"):
             model.write_predictions(tmp_path / "out.h5ad", path)
 
 

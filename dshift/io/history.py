@@ -5,12 +5,13 @@ and jobs that run at once never write each other's.
 """
 
 import datetime
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from dshift.errors import InputError
+from dshift.io import overwriting
 from dshift.io.location import Location
 
 FORMAT = 1
@@ -31,6 +32,10 @@ class History:
             raise InputError(
                 f"--history {self.location} holds a run, whose report it would replace. Give it a folder of its own."
             )
+        overwriting.refuse_to_replace_page(self.location / "report.html", "history", "--history")
+
+    def refuse_inputs(self, inputs: Sequence[Location]) -> None:
+        overwriting.refuse_inputs(self.location / "report.html", inputs, "--history")
 
     def add_batch(self, batch: str, name: str, check: Record, predictions: Record | None = None) -> None:
         """`batch` names the content. Without a date from a job, a batch keeps the date when it was first seen."""
@@ -80,5 +85,5 @@ class History:
         """Again, if another job added a record meanwhile: whichever page lands last then has them all."""
         drawn = None
         while (records := self.records()) != drawn:
-            (self.location / "report.html").write(self.render(records))
+            overwriting.write_page(self.location / "report.html", self.render(records))
             drawn = records

@@ -1,7 +1,7 @@
 """Writing a copy of a query as .h5ad, with its labels in `obs` and the shared space in `obsm`."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dshift.arrays import spans
 from dshift.errors import InputError
-from dshift.io import outputs
+from dshift.io import outputs, overwriting
 from dshift.io.location import Location
 from dshift.io.single_cell import CellTable, anndata_root
 from dshift.io.table import Table
@@ -24,14 +24,16 @@ def is_h5ad(out: Location) -> bool:
     return out.name.lower().endswith(ENDING)
 
 
-def check_output(out: Location, query: Table) -> None:
+def check_output(out: Location, query: Table, inputs: Iterable[Location], overwrite: bool) -> None:
     if not isinstance(query, CellTable):
         raise InputError(f"--out {out} would be a copy of the input, which is no AnnData. Write .parquet or .csv.")
-    if out.is_folder() or (out.exists() and not _is_ours(out)):
-        raise InputError(f"{out} exists, and predict did not write it. Choose another --out.")
+    overwriting.refuse_inputs(out, inputs)
+    overwriting.refuse_to_replace(out, _is_ours, overwrite)
 
 
 def _is_ours(file: Location) -> bool:
+    if file.is_folder():
+        return False
     try:
         with anndata_root(file) as root:
             return outputs.MARK in root.attrs
@@ -45,7 +47,7 @@ def write(out: Location, query: Location | Any, parts: Sequence[Location], kept:
     from anndata.io import read_elem, write_elem
 
     found = pa.concat_tables(outputs.read_parts(parts))
-    with out.writing() as path:
+    with overwriting.sealing(out), out.writing() as path:
         _copy(query, path)
         with h5py.File(path, "r+") as root:
             # anndata 0.7 kept its categories in a place of their own, which only its reader of whole frames knows.

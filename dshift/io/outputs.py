@@ -1,11 +1,13 @@
 """Writing a stream of Arrow tables as Parquet, CSV or zarr. The output appears whole, or not at all."""
 
 import json
+import re
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +18,41 @@ import pyarrow.parquet as pq
 
 from dshift.arrays import spans
 from dshift.errors import DamagedError, InputError
-from dshift.io import records
+from dshift.io import overwriting, records
 from dshift.io.arrow_columns import as_text
 from dshift.io.cells import guard_formulas, is_number, is_text
 from dshift.io.location import Location
+from dshift.io.table import ASKED
 
 FORMAT = 1
 MARK, ORIGIN, ARRAYS = "dshift_output", "dshift_origin", "dshift_arrays"
 ZARR_CHUNK = 2**18
+PREDICTIONS_HEADER = re.compile(rb'"prediction","confidence","supported"(,"probability_([^"]|"")*")*\n')
 
 
-def check_output(out: Location, suffixes: tuple[str, ...] = (".parquet", ".csv", ".zarr")) -> None:
+def check_output(out: Location, suffixes: tuple[str, ...], inputs: Iterable[Location], overwrite: bool = False) -> None:
+    """Refuse a place that a table may not be written to."""
     if not out.name.lower().endswith(suffixes):
         raise InputError(f"--out {out} must end in {' or '.join(suffixes)}.")
+    overwriting.refuse_inputs(out, inputs)
     if out.is_folder() and not _is_our_store(out):
         raise InputError(f"{out} is a folder that holds something other than predictions. Choose another --out.")
+    overwriting.refuse_to_replace(out, partial(has_our_form, or_a_sheet=overwrite), overwrite)
+
+
+def has_our_form(out: Location, or_a_sheet: bool = False) -> bool:
+    """A sheet from `ask` counts only if asked for, since it is there to be filled in."""
+    if out.is_folder():
+        return _is_our_store(out)
+    with out.failing_to("read"), out.open() as content:
+        if out.name.lower().endswith(".csv"):
+            header = content.readline()
+            return or_a_sheet if ASKED.encode() in header else bool(PREDICTIONS_HEADER.search(header))
+        try:
+            schema = pq.read_schema(content)
+        except pa.ArrowInvalid:
+            return False
+        return or_a_sheet if ASKED in schema.names else MARK.encode() in (schema.metadata or {})
 
 
 def _is_our_store(folder: Location) -> bool:
@@ -86,7 +108,8 @@ def read_parts(files: Sequence[Location]) -> Iterator[pa.Table]:
 
 
 def join_parts(out: Location, schema: pa.Schema, files: Sequence[Location], rows: int, origin: dict[str, Any]) -> None:
-    write_tables(out, schema, read_parts(files), rows, origin)
+    with overwriting.sealing(out):
+        write_tables(out, schema, read_parts(files), rows, origin)
 
 
 def origin_of(predictions: Location) -> dict[str, Any] | None:

@@ -5,10 +5,12 @@ same content, and different jobs keep apart by their fingerprints.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dshift.errors import DamagedError, InputError
+from dshift.io import overwriting
 from dshift.io.location import Location
 
 FORMAT = 1
@@ -45,7 +47,7 @@ class RunFolder:
             )
         return result
 
-    def _intact_result(self) -> dict[str, Any] | None:
+    def intact_result(self) -> dict[str, Any] | None:
         try:
             return self.result()
         except DamagedError:
@@ -53,18 +55,26 @@ class RunFolder:
 
     def result_of(self, fingerprint: str) -> dict[str, Any] | None:
         """The result, if this very work is done."""
-        result = self._intact_result()
+        result = self.intact_result()
         return result if result is not None and result["fingerprint"] == fingerprint else None
 
-    def refuse_other_work(self, fingerprint: str, overwrite: bool) -> None:
+    def refuse_other_work(self, fingerprint: str, overwrite: bool, inputs: Sequence[Location]) -> None:
+        """Refuse a folder in which this run would replace an input, or anything that it may not."""
         if self.location.exists() and not self.location.is_folder():
             raise InputError(f"{self.location} is a file. Give --out a folder.")
-        result = self._intact_result() if overwrite else self.result()
+        for written in (self.result_file, self.work(fingerprint)):
+            overwriting.refuse_inputs(written, inputs)
+        if not (self.result_of(fingerprint) and self.has_report_of(fingerprint)):
+            overwriting.refuse_to_replace_page(self.report_file, "run", "--out", overwrite)
+        result = self.intact_result() if overwrite else self.result()
         if result is not None and result["fingerprint"] != fingerprint and not overwrite:
             raise InputError(
                 f"{self.location} holds a finished run of other inputs or settings. "
                 "Choose another --out, or replace it with --overwrite."
             )
+
+    def has_report_of(self, fingerprint: str) -> bool:
+        return self.report_file.exists() and fingerprint.encode() in self.report_file.read()
 
     def selection(self) -> dict[str, Any]:
         """The result of a finished `select`."""
@@ -80,7 +90,7 @@ class RunFolder:
         return result
 
     def commit(self, result: dict[str, Any]) -> None:
-        replaced = self._intact_result()
+        replaced = self.intact_result()
         self.result_file.write_json(result)
         if replaced is not None and replaced["fingerprint"] != result["fingerprint"]:
             self.model(replaced["fingerprint"]).remove()
@@ -90,7 +100,7 @@ class RunFolder:
         with place.writing() as path:
             with draft.failing_to("read"):
                 draft.fs.get_file(draft.url, str(path))
-            replaced = self._intact_result()
+            replaced = self.intact_result()
             if replaced is not None and replaced["fingerprint"] != result["fingerprint"]:
                 self.result_file.remove()
                 self.model(replaced["fingerprint"]).remove()
@@ -118,3 +128,8 @@ class RunFolder:
                 file.remove_drafts()
         for folder in (self.location / "work", self.location / "models", self.location):
             folder.remove_if_empty()
+
+
+def inputs_of(result: dict[str, Any]) -> list[str]:
+    """The paths and URLs of the tables that a `select` read."""
+    return [part["url"] for table in result["inputs"].values() for part in table.get("parts", [table]) if part["url"]]

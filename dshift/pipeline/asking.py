@@ -8,11 +8,12 @@ import pyarrow as pa
 
 from dshift.arrays import Array
 from dshift.errors import InputError
-from dshift.io import model_file, outputs, records
+from dshift.io import model_file, outputs, overwriting, records
 from dshift.io.csv_layout import CsvOptions
 from dshift.io.inputs import open_table
 from dshift.io.joined import StackedTable
 from dshift.io.location import Location
+from dshift.io.run_folder import inputs_of
 from dshift.io.table import ASKED, Table, picked_rows
 from dshift.pipeline.settings import check_count
 from dshift.selection.asking import most_worth_labelling
@@ -31,11 +32,14 @@ def rows_to_ask(result: dict[str, Any], folder: Location, count: int) -> Array:
     return most_worth_labelling(pool, count, result["settings"]["seed"])
 
 
-def write_asked(given: dict[str, Any], label: str, positions: Array, out: Location, overwrite: bool) -> None:
-    """The rows as the target has them, between their numbers and a blank label. `given` is the run's record of it."""
-    outputs.check_output(out, (".csv", ".parquet"))
+def refuse_output(out: Location, result: dict[str, Any], overwrite: bool) -> None:
+    outputs.check_output(out, (".csv", ".parquet"), map(Location.of, inputs_of(result)), overwrite=True)
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists, and may hold labels already. Choose another --out, or pass --overwrite.")
+
+
+def write_asked(given: dict[str, Any], label: str, positions: Array, out: Location) -> None:
+    """The rows as the target has them, between their numbers and a blank label. `given` is the run's record of it."""
     parts = given.get("parts", [given])
     if not all(part["url"] for part in parts):
         raise InputError(
@@ -50,11 +54,8 @@ def write_asked(given: dict[str, Any], label: str, positions: Array, out: Locati
             set.union(*(set(own.types) for own in tables)) - set.intersection(*(set(own.types) for own in tables)),
         )
     )
-    if out in table.locations or table.fingerprint() != given["fingerprint"]:
-        raise InputError(
-            f"{table.name} has changed since the run, or would be written over. Run select again, or choose "
-            "another --out."
-        )
+    if table.fingerprint() != given["fingerprint"]:
+        raise InputError(f"{table.name} has changed since the run. Run select again.")
     if isinstance(table, StackedTable):  # its parts' rows must be counted
         with tempfile.TemporaryDirectory() as scratch:
             staged = [part.stage(Location.of(scratch) / str(i)) for i, part in enumerate(table.parts)]
@@ -71,4 +72,5 @@ def _write_rows(table: Table, label: str, positions: Array, out: Location) -> No
     names += table.lists if out.name.lower().endswith(".parquet") else ()  # a CSV file could not be read back with them
     asked = picked_rows(table, names, ordered).take(np.searchsorted(ordered, positions))
     asked = asked.add_column(0, ASKED, pa.array(positions)).append_column(label, pa.nulls(len(positions), pa.string()))
-    outputs.write_tables(out, asked.schema, [asked], len(asked))
+    with overwriting.sealing(out):
+        outputs.write_tables(out, asked.schema, [asked], len(asked))

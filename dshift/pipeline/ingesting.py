@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from dshift.errors import ChangedError, DamagedError, InputError
-from dshift.io import dataset
+from dshift.io import dataset, overwriting
 from dshift.io.location import Location
 from dshift.io.run_folder import FINGERPRINT, RunFolder
 from dshift.io.table import Table
@@ -30,6 +30,8 @@ def ingest(
             raise InputError(f"--embedding {name!r} has the name of a column of {table.name}. Call it something else.")
     for notice in (notice for own in (table, *embeddings.values()) for notice in own.notices):
         logging.getLogger("dshift").warning("%s", notice)
+    inputs = [table, *embeddings.values()]
+    overwriting.refuse_inputs(out, (location for given in inputs for location in given.locations), "path")
     extras = {name: other.fingerprint() for name, other in embeddings.items()}
     generation = fingerprint_of("ingest", table.fingerprint(), table.reading, label, extras)
     present = dataset.read_manifest(out)
@@ -59,7 +61,6 @@ def ingest(
             raise
         return generation
 
-    inputs = [table, *embeddings.values()]
     do_once(work, finished, RunFolder(out), generation, inputs, options, table.rows * len(table.types))
     if replaced:
         (out / replaced).remove()

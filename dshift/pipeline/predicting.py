@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 
 from dshift.arrays import spans
 from dshift.errors import InputError
-from dshift.io import labelled_cells, model_file, outputs, records
+from dshift.io import labelled_cells, model_file, outputs, overwriting, records
 from dshift.io.history import History
 from dshift.io.location import Location
 from dshift.io.model_file import LearnedModel, SavedModel
-from dshift.io.run_folder import RunFolder
+from dshift.io.run_folder import RunFolder, inputs_of
 from dshift.io.table import Table
 from dshift.pipeline import checking
 from dshift.pipeline.batch_sample import Sampler, sample_batch
@@ -110,6 +110,7 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
     """A job sets `overwrite`, and gets a receipt beside the output by which a rerun knows that it is done."""
     table, out, folder = asked.table, asked.out, asked.run.model(asked.result["fingerprint"])
     model = asked.changed_model or model_file.load_model(folder)
+    _refuse_output(asked, overwrite)
     columns = _refuse_early(asked, model)
     given = {"fingerprint": table.fingerprint(), "reading": table.reading and vars(table.reading)}
     given["url"] = str(table.location) if table.location else None
@@ -165,18 +166,20 @@ def work_of(model: SavedModel | LearnedModel, table: Table) -> int:
     return 10 * table.rows * len(model.members) + sum(map(len, model.rows)) * 10_000
 
 
-def _run_inputs(result: dict[str, Any]) -> list[str]:
-    return [own["url"] for given in result["inputs"].values() for own in given.get("parts", [given]) if own["url"]]
+def _refuse_output(asked: Order, overwrite: bool | None) -> None:
+    out, inputs = asked.out, [*asked.table.locations, *map(Location.of, inputs_of(asked.result))]
+    if labelled_cells.is_h5ad(out):
+        labelled_cells.check_output(out, asked.table, inputs, bool(overwrite))
+    else:
+        outputs.check_output(out, (".parquet", ".csv", ".zarr", labelled_cells.ENDING), inputs, bool(overwrite))
+    if overwrite is not None:
+        overwriting.refuse_to_replace(receipt_of(out), lambda file: b'"unsupported_share"' in file.read())
+    if asked.history:
+        asked.history.refuse_inputs(inputs)
 
 
 def _refuse_early(asked: Order, model: SavedModel | LearnedModel) -> Columns:
-    table, out = asked.table, asked.out
-    if out == table.location or str(out) in _run_inputs(asked.result):
-        raise InputError(f"--out {out} is the input, or a table that the run was made from. Choose another path.")
-    if labelled_cells.is_h5ad(out):
-        labelled_cells.check_output(out, table)
-    else:
-        outputs.check_output(out, (".parquet", ".csv", ".zarr", labelled_cells.ENDING))
+    table = asked.table
     survey.refuse_empty(table)
     model.schema.spellings(table)
     if asked.realign:
@@ -216,7 +219,7 @@ def _check_and_label(
         "batch": batch_name(given["fingerprint"]),
         "label": model.label,
         "input": given,
-        "run_inputs": _run_inputs(asked.result),
+        "run_inputs": inputs_of(asked.result),
         "target_error": check["target_error"],
     }
     parts_in_order, keep = list(files.values()), labelling.columns.keep

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dshift.errors import InputError
-from dshift.io import outputs, run_folder
+from dshift.io import outputs, overwriting, run_folder
 from dshift.io.classes import Classes
 from dshift.io.location import Location
 from dshift.io.model_file import LearnedModel, SavedModel
@@ -52,7 +52,11 @@ def reweight(
         wanted = replace(wanted, columns=[], categorical=[])
     marks = [(table.fingerprint(), table.reading) for table in (source, target)]
     fingerprint = fingerprint_of("reweight", marks, settings.marks(), list(discrete), under and under[0])
-    run.refuse_other_work(fingerprint, overwrite)
+    inputs = [*source.locations, *target.locations]
+    run.refuse_other_work(fingerprint, overwrite, inputs)
+    overwriting.refuse_inputs(run.location / WEIGHTS, inputs)
+    if (run.intact_result() or {}).get("kind") != "reweight":  # else they are that run's, for --overwrite to replace
+        overwriting.refuse_to_replace(run.location / WEIGHTS, outputs.has_our_form)
 
     def finished() -> dict[str, Any] | None:
         lost = outputs.damaged(run.location / WEIGHTS) if overwrite else not (run.location / WEIGHTS).exists()
@@ -65,7 +69,7 @@ def reweight(
         found["settings"] = {"discrete": list(discrete), "seed": settings.seed}
         found |= {"versions": versions(), "timings": executor.timings}
         refuse_changed([source, target])
-        run.refuse_other_work(fingerprint, overwrite)  # another job may have finished here meanwhile
+        run.refuse_other_work(fingerprint, overwrite, inputs)  # another job may have finished here meanwhile
         run.commit_with(found, folder / WEIGHTS, run.location / WEIGHTS)
         return found
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from dshift.arrays import Array
 from dshift.errors import InputError, listing
-from dshift.io import outputs
+from dshift.io import outputs, overwriting
 from dshift.io.cells import identity_of, is_number
 from dshift.io.csv_layout import CsvOptions
 from dshift.io.history import History
@@ -27,9 +27,9 @@ def score(
 ) -> dict[str, Any]:
     origin = _origin(predictions, history)
     if out is not None:
-        outputs.check_output(out, (".parquet", ".csv"))
-        if out in (*predictions.locations, *labels.locations) or str(out) in origin.get("run_inputs", ()):
-            raise InputError(f"--out {out} is one of the inputs, of this command or of the run. Choose another path.")
+        earlier = filter(None, [*origin.get("run_inputs", ()), origin.get("input", {}).get("url")])
+        inputs = [*predictions.locations, *labels.locations, *map(Location.of, earlier)]
+        outputs.check_output(out, (".parquet", ".csv"), inputs)
     if history and not origin:
         raise InputError(
             f"Nothing in {history.location} records {predictions.name}. Predict with --history, or score without it."
@@ -177,10 +177,9 @@ def _write_joined(
     table, batch = predictions, origin.get("input")
     if batch and batch["url"] and Location.of(batch["url"]).exists():
         original = open_table(batch["url"], "batch", CsvOptions(**batch["reading"] or {}))
-        if out == original.location:
-            raise InputError(f"--out {out} is the batch that was labelled. Choose another path.")
         table = original if original.fingerprint() == batch["fingerprint"] else predictions
     ours = (lambda name: name in OUTPUTS or name.startswith(PROBABILITY)) if table is predictions else (lambda _: False)
     names = [name for name in (*table.types, *table.lists) if name != table.find(label) and not ours(name)]
     joined = picked_rows(table, names, rows).append_column(label, truth)
-    outputs.write_tables(out, joined.schema, [joined], len(joined))
+    with overwriting.sealing(out):
+        outputs.write_tables(out, joined.schema, [joined], len(joined))

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from dshift.errors import StorageError
-from dshift.io import model_file, run_folder
+from dshift.io import model_file, overwriting, run_folder
 from dshift.io.joined import StackedTable
 from dshift.io.location import Location
 from dshift.io.parquet import ParquetTable
@@ -47,7 +47,8 @@ def select(
     inputs = {role: _record_of(table) for role, table in request.tables.items()}
     marks = {role: (given["fingerprint"], given["reading"]) for role, given in inputs.items()}
     fingerprint = fingerprint_of("select", marks, request.settings.marks(), user_code_marks(request.settings))
-    run.refuse_other_work(fingerprint, overwrite)
+    locations = [location for table in request.tables.values() for location in table.locations]
+    run.refuse_other_work(fingerprint, overwrite, locations)
 
     def finished() -> dict[str, Any] | None:
         found = run.result_of(fingerprint)
@@ -63,7 +64,7 @@ def select(
             found | {"versions": versions(), "started": started, "timings": executor.timings, "stages": executor.stages}
         )
         refuse_changed(list(request.tables.values()))
-        run.refuse_other_work(fingerprint, overwrite)  # another job may have finished here meanwhile
+        run.refuse_other_work(fingerprint, overwrite, locations)  # another job may have finished here meanwhile
         run.commit(found)
         return found
 
@@ -72,13 +73,13 @@ def select(
     if request.settings.learned:  # its time goes to compiled loops, which threads share as well as workers do
         cells //= 20
     found = do_once(work, finished, run, fingerprint, list(tables), options, cells)
-    if report and not (run.report_file.exists() and fingerprint.encode() in run.report_file.read()):
+    if report and not run.has_report_of(fingerprint):
         page = report(found)
         run.report_file.remove_drafts()
         try:
-            run.report_file.write(page)
+            overwriting.write_page(run.report_file, page)
         except StorageError:  # a copy of this job may have cleared this draft away too
-            run.report_file.write(page)
+            overwriting.write_page(run.report_file, page)
     return found
 
 

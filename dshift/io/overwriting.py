@@ -1,0 +1,94 @@
+"""The one rule for what dshift may write over.
+
+It replaces only what it wrote and nobody has changed since; with `overwrite`, what it wrote even if that has changed.
+It never writes anything that is, lies in, holds or leads to an input.
+
+A **seal** records what was written: a hidden file beside a table, and a last line in a page.
+"""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePosixPath
+from typing import Literal
+
+from dshift.errors import InputError
+from dshift.io.location import Location
+
+SEAL_FORMAT = 1
+PageKind = Literal["run", "history"]
+PAGE_SEAL = re.compile(rb"<!-- dshift seal 1 (\w+) -->\n")
+
+
+def _real_path(location: Location) -> PurePosixPath:
+    return PurePosixPath(os.path.realpath(location.url) if location.local else str(location))
+
+
+def _overlaps(out: Location, table: Location) -> bool:
+    ours, theirs = _real_path(out), _real_path(table)
+    if ours.is_relative_to(theirs) or theirs.is_relative_to(ours):
+        return True
+    if not (out.local and table.local):
+        return False
+    if PurePosixPath(out.url).is_relative_to(table.url):  # by way of a link that leaves the folder
+        return True
+    if not (out.exists() and table.is_folder()):
+        return False
+    links = (os.path.join(folder, name) for folder, inner, files in os.walk(table.url) for name in (*inner, *files))
+    return any(ours.is_relative_to(os.path.realpath(link)) for link in links if os.path.islink(link))
+
+
+def refuse_inputs(out: Location, inputs: Iterable[Location], option: str = "--out") -> None:
+    for table in inputs:
+        if _overlaps(out, table):
+            raise InputError(
+                f"Writing {out} would change {table}, which is an input, or a table that the run was made from. "
+                f"Choose another {option}."
+            )
+
+
+def _refusal(out: Location, is_ours: bool, option: str) -> InputError:
+    why = "has been changed since dshift wrote it" if is_ours else "exists, and dshift did not write it"
+    return InputError(f"{out} {why}. Move it, or choose another {option}.")
+
+
+def _seal_of(out: Location) -> Location:
+    return out.sibling(f".{out.name}.seal")
+
+
+def refuse_to_replace(out: Location, has_our_form: Callable[[Location], bool], overwrite: bool = False) -> None:
+    """`has_our_form` speaks for a file with no seal: release 0.3 wrote it, or a job was killed before sealing."""
+    if not out.exists() or not any(info["size"] for info in out.files().values()):
+        return
+    if not _seal_of(out).exists():
+        if not has_our_form(out):
+            raise _refusal(out, False, "--out")
+    elif not overwrite and _seal_of(out).read_json().get("output") != out.fingerprint():
+        raise _refusal(out, True, "--out")
+
+
+@contextlib.contextmanager
+def sealing(out: Location) -> Iterator[None]:
+    """Around the writing of a table. The old seal goes first, so that it never describes the new table."""
+    _seal_of(out).remove()
+    yield
+    _seal_of(out).write_json({"format": SEAL_FORMAT, "output": out.fingerprint()})
+
+
+def write_page(file: Location, page: bytes) -> None:
+    file.write(page + b"<!-- dshift seal 1 %s -->\n" % hashlib.sha256(page).hexdigest().encode())
+
+
+def refuse_to_replace_page(file: Location, kind: PageKind, option: str, overwrite: bool = False) -> None:
+    if not file.exists():
+        return
+    page = b"" if file.is_folder() else file.read()
+    if not (title := re.search(rb"<title>dshift: (the latest batch)?", page)):
+        raise _refusal(file, False, option)
+    if (found := "history" if title[1] else "run") != kind:
+        raise InputError(f"{file} is the page of a {found}, which this would replace. Give {option} its own folder.")
+    seal = PAGE_SEAL.search(page)
+    if seal and not overwrite and hashlib.sha256(page.replace(seal[0], b"")).hexdigest().encode() != seal[1]:
+        raise _refusal(file, True, option)
