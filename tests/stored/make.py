@@ -1,39 +1,103 @@
-"""Write a sample of the current formats into a new folder. Samples that are committed are never rewritten."""
+"""Write a sample of all that this release stores into a new folder, with the answers that it gives.
 
+Run it from the repository's root, with `python -m`. Samples that are committed are never rewritten.
+"""
+
+import datetime
+import os
+import pickle
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.linear_model import LogisticRegression
 
 import dshift
+from dshift.io.location import Location
+from dshift.job_file import read_job
+from dshift.jobs import run_job
+from tests.helpers import tissue
+
+JOB = """[select]
+source = "source.csv"
+target = "target.csv"
+label = "label"
+committee = 1
+out = "run"
+
+[predict]
+input = "target.csv"
+keep = ["id"]
+history = "history"
+out = "predictions.csv"
+"""
 
 
 def table(rows, seed, shift):
     rng = np.random.default_rng(seed)
-    label = rng.integers(3, size=rows)
-    X = (rng.normal(size=(rows, 3)) + 2.5 * np.eye(3)[label] + shift).round(2)
-    frame = pd.DataFrame(X, columns=list("abc")).assign(site=rng.choice(["north", "south"], rows))
-    return frame.assign(label=np.array(["x", "y", "z"])[label])
+    label, site = rng.integers(3, size=rows), rng.integers(2, size=rows)
+    X = (rng.normal(size=(rows, 3)) + 2.5 * np.eye(3)[label] + shift + site[:, None]).round(2)
+    frame = pd.DataFrame(X, columns=list("abc")).assign(site=np.array(["north", "south"])[site])
+    return frame.assign(colour=rng.choice(["red", "green"], rows), label=np.array(["x", "y", "z"])[label])
 
 
-def main(folder):
-    folder.mkdir()
-    source, target = table(90, 0, 0), table(40, 1, 0.5)
-    target.loc[0, "a"] = None
-    dshift.ingest(target, folder / "target.zarr", label="label", embeddings={"pair": target[["b", "c"]].to_numpy()})
+def save_answers(model, rows, name):
+    model.predict_frame(rows, probabilities=True).to_csv(f"{name}.csv", index=False)
+    np.save(f"{name}.npy", model.transform(rows))
+    Path(name, "report.html").unlink()
+
+
+def write_runs(source, target):
+    dshift.ingest(target, "target.zarr", label="label")
+    flipped = target[:20].assign(label=target.label.map({"x": "y", "y": "x", "z": "z"}))
     runs = {
-        "committee": {"target_labeled": target[:15], "committee": 4, "reweight": True},
-        "graph": {"candidates": "linear:2", "engine": "pynndescent"},
-        "cells": {"candidates": "subsets:4", "engine": "faiss", "k": 1, "target": source},
-        "domains": {"domain": "site"},
-        "user": {"candidates": "python:numpy:tanh"},
+        "domains-labels": {"domain": "site", "target_labeled": target[:30], "committee": 2},
+        "one-domain": {"committee": 2, "target": target.assign(a=target.a + 6)},
+        "given-labels": {"candidates": "subsets:2", "target_labeled": flipped, "committee": 3, "reweight": True},
+        "given-faiss": {"candidates": "subsets:5", "engine": "faiss", "k": 1, "target": source},
+        "named-rule": {"rule": "contraction"},
     }
     for name, settings in runs.items():
-        model = dshift.select(source, "label", out=folder / name, **{"target": target} | settings)
-        model.predict_frame(target).to_csv(folder / f"{name}.csv", index=False)
-        (folder / name / "report.html").unlink()
+        save_answers(dshift.select(source, "label", out=name, **{"target": target} | settings), target, name)
+
+
+def write_cells():
+    source, query = tissue(60, 0, genes=40, batches="ab"), tissue(60, 1, types=range(5), genes=40, batches="c")
+    query.write_h5ad("query.h5ad", compression="gzip")
+    given = {"target": query, "target_labeled": query[:15], "domain": "batch", "committee": 1}
+    model = dshift.select(source, "cell_type", out="cells", **given)
+    model.write_predictions("query.h5ad", "labelled.h5ad")
+    save_answers(model, query, "cells")
+
+
+def write_pickles(source, target):
+    X, U, y = source[list("abc")], target[list("abc")].fillna(0), source.label
+    labels = {"X_labeled": U[:20], "y_labeled": target.label[:20]}
+    estimators = {
+        "default": dshift.ShiftClassifier(committee=2).fit(X, y, X_target=U, domains=source.site).realign(U + 3),
+        "given": dshift.ShiftClassifier("subsets:2", committee=2).fit(X, y, X_target=U, **labels),
+        "reweighted": dshift.ReweightedClassifier(LogisticRegression()).fit(X, y, X_target=U),
+    }
+    for name, estimator in estimators.items():
+        Path(f"{name}.pickle").write_bytes(pickle.dumps((estimator, U.to_dict("list"), estimator.predict_proba(U))))
+
+
+def write_job(source, target):
+    source.to_csv("source.csv", index=False)
+    target.assign(id=range(len(target))).to_csv("target.csv", index=False)
+    Path("job.toml").write_text(JOB)
+    run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 2)))
+    dshift.score("predictions.csv", "target.csv", key="id", history="history")
+    for record in [*Path().rglob("*.json"), *Path().rglob("*.html")]:
+        record.write_text(record.read_text().replace(f"{os.getcwd()}/", ""))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    root, tables = Path(sys.argv[1]).resolve(), (table(120, 0, 0), table(60, 1, 0.5))
+    tables[1].loc[0, "a"] = None
+    writers = {"runs": write_runs, "cells": lambda *_: write_cells(), "pickles": write_pickles, "job": write_job}
+    for folder, write in writers.items():
+        (root / folder).mkdir(parents=True)
+        os.chdir(root / folder)
+        write(*tables)

@@ -5,6 +5,7 @@ import pickle
 import shutil
 from pathlib import Path
 
+import anndata
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,6 +24,41 @@ def test_runs_models_and_datasets(expected):
     found = model.predict_frame(expected.parent / "target.zarr")
     pd.testing.assert_frame_equal(found, pd.read_csv(expected), check_dtype=False, atol=1e-5)
     assert len(set(model.ask(5))) == 5
+
+
+@pytest.mark.parametrize("expected", sorted(HERE.glob("0.*/[rc]*/*.csv")), ids=lambda path: path.stem)
+def test_probabilities_and_coordinates(expected):
+    model = dshift.load(expected.with_suffix(""))
+    rows = expected.parent / ("query.h5ad" if expected.stem == "cells" else "target.zarr")
+    found = model.predict_frame(rows, probabilities=True)
+    pd.testing.assert_frame_equal(found, pd.read_csv(expected), check_dtype=False, atol=1e-4)
+    np.testing.assert_allclose(model.transform(rows), np.load(expected.with_suffix(".npy")), atol=1e-3)
+    assert model.check(rows)["status"] != "broken"
+
+
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")
+@pytest.mark.parametrize("file", sorted(HERE.glob("0.*/pickles/*.pickle")), ids=lambda path: path.stem)
+def test_later_pickles(file):
+    estimator, rows, expected = pickle.loads(file.read_bytes())
+    for copy in (estimator, pickle.loads(pickle.dumps(estimator))):
+        np.testing.assert_allclose(copy.predict_proba(pd.DataFrame(rows)), expected, atol=1e-5)
+
+
+def test_a_job_of_0_3_stays_finished_and_its_history_and_outputs_can_be_added_to(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "0.3" / "job", tmp_path / "copy"))
+    before = {name: Path(name).read_bytes() for name in ("run/result.json", "predictions.csv")}
+    run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 2)))
+    assert before == {name: Path(name).read_bytes() for name in before}
+    dshift.load("run").write_predictions("source.csv", "predictions.csv", history="history")
+    rows = pd.read_csv("predictions.csv")
+    assert len(rows) == 120 and Path("history/report.html").read_text().count("<tr><td>") == 2
+
+
+def test_a_labelled_h5ad_of_0_3_is_known_as_ours(tmp_path):
+    folder = shutil.copytree(HERE / "0.3" / "cells", tmp_path / "copy")
+    before = anndata.read_h5ad(folder / "labelled.h5ad").obs
+    dshift.load(folder / "cells").write_predictions(folder / "query.h5ad", folder / "labelled.h5ad")
+    pd.testing.assert_frame_equal(anndata.read_h5ad(folder / "labelled.h5ad").obs, before, atol=1e-4)
 
 
 @pytest.mark.parametrize("file", sorted(HERE.glob("v*/job.toml")), ids=lambda path: path.parent.name)
