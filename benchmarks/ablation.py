@@ -11,8 +11,8 @@ import pairs
 import pandas as pd
 
 import dshift
-from dshift.adapting.reducer import Validation
-from dshift.adapting.steps import WAYS
+from dshift.adapting.strategies import STRATEGIES
+from dshift.adapting.validation import Validation
 
 FORBIDDEN = {
     "everything": lambda steps: False,
@@ -27,11 +27,11 @@ real_merits = Validation.merits
 
 def unvalidated(validation, *_):
     """Always scale for each domain, as a pipeline that adapts on faith would."""
-    return np.array([0.0 if steps == ("aligned", None, None) else -np.inf for steps in WAYS])
+    return np.array([0.0 if steps == ("aligned", None, None) else -np.inf for steps in STRATEGIES])
 
 
 def without(forbidden, validation, *args):
-    return np.where([bool(forbidden(steps)) for steps in WAYS], -np.inf, real_merits(validation, *args))
+    return np.where([bool(forbidden(steps)) for steps in STRATEGIES], -np.inf, real_merits(validation, *args))
 
 
 def ablate(model, shown, test, labels):

@@ -7,13 +7,12 @@ from typing import Any, TypeVar
 
 from dshift import fronts
 from dshift.errors import InputError, as_names, listing, suggestion
-from dshift.io import model_file
-from dshift.io.asked import only_names_cells, with_targets_rows
-from dshift.io.csv_layout import csv_options
-from dshift.io.inputs import GIVEN_LABELS, open_table, open_tables
-from dshift.io.joined import WiderTable
+from dshift.inputs import GIVEN_LABELS, open_table, open_tables
+from dshift.io.formats.csv_layout import csv_options
+from dshift.io.formats.joined import WiderTable
 from dshift.io.location import Location
-from dshift.io.run_folder import RunFolder
+from dshift.io.storage.run_folder import RunFolder
+from dshift.kinds.cells.sheets import only_names_cells, with_targets_rows
 from dshift.model import Csv, Model, Path, history_at
 from dshift.options import OPTIONS, Options
 from dshift.pipeline import reweighting, scoring, selecting
@@ -185,8 +184,7 @@ def reweight(
     if run is not None:
         folder = RunFolder(Location.of(run))
         result = folder.selection()
-        fingerprint, layer = result["fingerprint"], result["settings"].get("layer")
-        under = fingerprint, model_file.load_model(folder.model(fingerprint))
+        under, layer = folder.model(result["fingerprint"]), result["settings"].get("layer")
     tables = open_table(source, "source", reading, label, layer), open_table(target, "target", reading, layer=layer)
     options = ClusterOptions(workers, memory_limit, scheduler)
     return reweighting.reweight(

@@ -18,8 +18,8 @@ from dshift.api import request_of
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.estimator_base import IN_PROCESS, ShiftEstimator, eager, is_table, labels_of, run_in_memory, seed_of
-from dshift.io.frames import arrow_column
-from dshift.io.inputs import GIVEN_LABELS
+from dshift.inputs import GIVEN_LABELS
+from dshift.io.formats.frames import arrow_column
 from dshift.model import Model
 from dshift.options import OPTIONS, Options
 from dshift.pipeline import selecting

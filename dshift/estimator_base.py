@@ -15,7 +15,7 @@ from sklearn.utils.validation import validate_data
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.io.location import Location
-from dshift.io.run_folder import RunFolder
+from dshift.io.storage.run_folder import RunFolder
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 
 IN_PROCESS = ClusterOptions(in_process=True)

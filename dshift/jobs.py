@@ -6,10 +6,10 @@ from typing import Any
 from dshift import fronts
 from dshift.api import request_of
 from dshift.errors import GateError
-from dshift.io.csv_layout import csv_options
-from dshift.io.inputs import open_table
+from dshift.inputs import open_table
+from dshift.io.formats.csv_layout import csv_options
 from dshift.io.location import Location
-from dshift.io.run_folder import RunFolder
+from dshift.io.storage.run_folder import RunFolder
 from dshift.job_file import Gates, Job
 from dshift.model import Model, history_at
 from dshift.pipeline import predicting, selecting

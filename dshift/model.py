@@ -12,26 +12,26 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from dshift import fronts
+from dshift import fronts, legacy
 from dshift.arrays import Array, spans
 from dshift.errors import InputError
-from dshift.io import model_file, records
-from dshift.io.csv_layout import csv_options
-from dshift.io.history import History
-from dshift.io.inputs import open_table
+from dshift.inputs import open_table
+from dshift.io import records
+from dshift.io.columns.schema import Encoded
+from dshift.io.formats.csv_layout import csv_options
 from dshift.io.location import Location
-from dshift.io.model_file import LearnedModel
-from dshift.io.run_folder import RunFolder, inputs_of
-from dshift.io.schema import Encoded
+from dshift.io.rows import Block
+from dshift.io.storage import model_file
+from dshift.io.storage.history import History
+from dshift.io.storage.run_folder import RunFolder, inputs_of
 from dshift.io.table import Table
 from dshift.pipeline import asking, checking, predicting
 from dshift.pipeline.batch_sample import sample_batch
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import executor_for
 from dshift.pipeline.output_columns import Columns
-from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor, predictor_of, reader_of
+from dshift.pipeline.predictor import Predictor
 from dshift.pipeline.reading import survey
-from dshift.pipeline.rows import Block
 from dshift.report.page import render_history
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Model:
         self._saved = model_file.load_model(self._folder)
         self.classes: Array = pa.array(self._saved.classes.values).to_numpy(zero_copy_only=False)
         self._files: dict[str, Any] | None = None
-        self._predictor: VotingPredictor | LearnedPredictor | None = None
+        self._predictor: Predictor | None = None
 
     def __repr__(self) -> str:
         return f"<dshift model: {self.result['selected']['name']}, {self.result['verdict']}>"
@@ -79,9 +79,11 @@ class Model:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "stored" in state:  # else 0.1 pickled it
+        if "stored" in state:
             content = records.from_bytes(state.pop("stored"), "This pickle")
             state |= {"_saved": content["model"], "_files": content["files"], "_predictor": None}
+        else:  # release 0.1 pickled it
+            state["_saved"] = legacy.converted(state["_saved"])
         vars(self).update(state)
 
     def predict(self, data: Any, *, csv: Csv = None) -> Array:
@@ -93,10 +95,10 @@ class Model:
         """Each class's probability."""
         table, predictor = self._open(data, csv), self._ready()
 
-        def shares(table: Table, encoded: Encoded) -> Array:
-            return np.vstack([found.shares for found in predictor.predictions(table, encoded)])
+        def proba(table: Table, encoded: Encoded) -> Array:
+            return np.vstack([prediction.proba for prediction in predictor.predictions(table, encoded)])
 
-        return np.vstack(self._by_batch(table, [], shares))
+        return np.vstack(self._by_batch(table, [], proba))
 
     @fronts.advising(fronts.function)
     def predict_frame(
@@ -150,7 +152,7 @@ class Model:
             columns=Columns(keep, probabilities, unassigned),
             realign=realign,
             history=history_at(history),
-            changed_model=self._saved if self._realigned and isinstance(self._saved, LearnedModel) else None,
+            changed_model=self._saved if self._realigned else None,
         )
         return predicting.predict(asked, ClusterOptions(workers, memory_limit, scheduler))
 
@@ -179,8 +181,9 @@ class Model:
 
     @fronts.advising(fronts.function)
     def realign(self, data: Any, *, csv: Csv = None) -> "Model":
-        """A copy whose target side is fitted to this batch, as far as the stand-ins allow. The run is not changed."""
-        model = checking.refuse_to_realign(self._saved)
+        """A copy that is adapted to this batch, as far as that was validated. The run is not changed."""
+        checking.refuse_to_realign(self._saved)
+        model = self._ready().model
         rows, sample = self._sampled(self._open(data, csv), ClusterOptions(in_process=True))
         copy = object.__new__(Model)
         vars(copy).update(
@@ -226,17 +229,17 @@ class Model:
 
     def _detach(self) -> None:
         """Read every file, so that the run's folder is needed no more."""
-        self._files = {name: reader_of(self._folder)(name) for name in self._saved.files}
+        self._files = {name: model_file.reader_of(self._folder)(name) for name in self._saved.files}
 
-    def _ready(self) -> VotingPredictor | LearnedPredictor:
+    def _ready(self) -> Predictor:
         if self._predictor is None:
-            read = reader_of(self._folder) if self._files is None else self._files.__getitem__
-            self._predictor = predictor_of(self._saved, read, ClusterOptions(workers=1).memory)
+            read = model_file.reader_of(self._folder) if self._files is None else self._files.__getitem__
+            self._predictor = Predictor(self._saved, read, ClusterOptions(workers=1).memory)
         return self._predictor
 
     def _by_batch(self, table: Table, others: Sequence[str], function: Callable[[Table, Encoded], T]) -> list[T]:
         others = [*map(table.as_stored, others), *self._ready().other_columns(table)]
-        for notice in (*table.notices, *self._saved.schema.gene_notices(table)):
+        for notice in (*table.notices, *self._saved.schema.notices(table)):
             warnings.warn(notice, stacklevel=4)
 
         def part(table: Table, span: tuple[int, int]) -> list[T]:

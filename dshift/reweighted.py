@@ -15,8 +15,8 @@ from dshift import fronts
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.estimator_base import IN_PROCESS, ShiftEstimator, eager, is_table, labels_of, run_in_memory, seed_of
-from dshift.io.inputs import GIVEN_LABELS, open_table
-from dshift.io.outputs import read_back
+from dshift.inputs import GIVEN_LABELS, open_table
+from dshift.io.storage.outputs import read_back
 from dshift.pipeline import reweighting
 from dshift.pipeline.settings import Settings
 

@@ -4,12 +4,14 @@ A tag and its fields are the stored format, so a class can be renamed or moved f
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T", bound=type)
 
 CLASS_OF_TAG: dict[str, type] = {}
 TAG_OF_CLASS: dict[type, str] = {}
+# For a tag of an earlier format: from its fields to today's object. Fields that are today's pass through unchanged.
+UPGRADES: dict[str, Callable[[dict[str, Any]], Any]] = {}
 
 
 def stored(tag: str) -> Callable[[T], T]:

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import dshift
-from dshift.maps import counts
+from dshift.kinds.cells import counts
 from dshift.maps.class_centres import ClassCentres
 from tests.helpers import CELL_TYPES, decisions, tissue
 from tests.helpers import dshift as command

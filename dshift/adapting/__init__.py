@@ -1,1 +1,1 @@
-"""Pooling maps, adapting them to a target, and deciding on stand-ins which of that to do. Arrays in, arrays out."""
+"""Fitting a committee to each domain of a target, and deciding how. Arrays in, arrays out."""

@@ -9,7 +9,7 @@ import numpy as np
 from dshift.adapting.structure import neighborhood_mean, self_trained
 from dshift.arrays import Array, log_softmax, normalised
 from dshift.maps.feature_map import Linear
-from dshift.selection.labeled import FOLDS, folds_of
+from dshift.selection.split import LABEL_FOLDS, label_folds
 from dshift.stored import stored
 
 KERNEL_LABELS = 600  # each costs time for every row that is labelled later
@@ -18,26 +18,26 @@ PENALTIES = (0.1, 3.0)
 LEAST_SHARE = 0.02
 
 
-class Shown(NamedTuple):
-    """Target rows, as a correction sees them."""
+class Uncorrected(NamedTuple):
+    """Target rows, as a correction takes them."""
 
-    shares: Array  # adapted without labels
+    proba: Array  # adapted without labels
     unadapted: Array
     places: Array  # on the target's own axes, with a total variance of one
     neighbors: Callable[[], Array]
 
-    def take(self, rows: Array | slice) -> "Shown":
-        return Shown(self.shares[rows], self.unadapted[rows], self.places[rows], lambda: self.neighbors()[rows])
+    def take(self, rows: Array | slice) -> "Uncorrected":
+        return Uncorrected(self.proba[rows], self.unadapted[rows], self.places[rows], lambda: self.neighbors()[rows])
 
     @property
     def roots(self) -> Array:
         """Distances between these are Hellinger's between the rows' probabilities."""
-        return np.sqrt((self.shares + self.unadapted) / 2)
+        return np.sqrt((self.proba + self.unadapted) / 2)
 
 
-def _kernels(shown: Shown, places: Array, roots: Array) -> list[Array]:
+def _kernels(rows: Uncorrected, places: Array, roots: Array) -> list[Array]:
     """Several ideas of which rows are alike: by place, at two scales, and by place and scores together."""
-    by_place, by_scores = _squared_gaps(shown.places, places) / 1.6, _squared_gaps(shown.roots, roots)
+    by_place, by_scores = _squared_gaps(rows.places, places) / 1.6, _squared_gaps(rows.roots, roots)
     distance = np.sqrt(by_place + 1e-9)
     logs = (by_place, 8 * by_place, 2 * distance, 2 * by_scores + 2 * by_place, 2 * by_scores + distance)
     return [np.exp(-np.minimum(log, 50)) for log in logs]
@@ -58,28 +58,28 @@ class Local:
     offset: Array
 
     @classmethod
-    def fit(cls, labeled: Shown, labels: Array) -> "Local":
+    def fit(cls, labeled: Uncorrected, labels: Array) -> "Local":
         labeled, labels = labeled.take(slice(KERNEL_LABELS)), labels[:KERNEL_LABELS]
-        truth = np.eye(labeled.shares.shape[1])[labels]
+        truth = np.eye(labeled.proba.shape[1])[labels]
         solutions, briers = [], []
         for kernel in _kernels(labeled, labeled.places, labeled.roots):
             for amplitude in AMPLITUDES:
                 inverse = np.linalg.inv(amplitude * kernel + 0.05 + np.eye(len(labels)))
-                solutions.append(inverse @ (truth - labeled.shares))
+                solutions.append(inverse @ (truth - labeled.proba))
                 left_out = truth - solutions[-1] / np.diag(inverse)[:, None]  # each row, predicted without it
-                briers.append(((_as_shares(left_out) - truth) ** 2).sum())
+                briers.append(((_as_proba(left_out) - truth) ** 2).sum())
         weighted = _favouring_least(np.array(briers))[:, None, None] * np.array(solutions)
         by_kernel = weighted.reshape(-1, len(AMPLITUDES), *truth.shape)
         coefficients = np.einsum("karc,a->krc", by_kernel, AMPLITUDES)
         return cls(labeled.places, labeled.roots, coefficients, 0.05 * weighted.sum(axis=(0, 1)))
 
-    def __call__(self, shown: Shown) -> Array:
-        kernels = _kernels(shown, self.places, self.roots)
-        moves = sum(kernel @ own for kernel, own in zip(kernels, self.coefficients, strict=True))
-        return _as_shares(shown.shares + self.offset + moves)
+    def __call__(self, rows: Uncorrected) -> Array:
+        kernels = _kernels(rows, self.places, self.roots)
+        moves = sum(kernel @ coefficients for kernel, coefficients in zip(kernels, self.coefficients, strict=True))
+        return _as_proba(rows.proba + self.offset + moves)
 
 
-def _as_shares(scores: Array) -> Array:
+def _as_proba(scores: Array) -> Array:
     return normalised(np.maximum(scores, 1e-3))
 
 
@@ -93,31 +93,31 @@ def _favouring_least(briers: Array) -> Array:
 class Tilt:
     """Logistic regression on the rows' places, starting from their probabilities."""
 
-    power: float
+    sharpness: float
     scores: Linear
 
     @classmethod
-    def fit(cls, labeled: Shown, labels: Array, penalty: float) -> "Tilt":
+    def fit(cls, labeled: Uncorrected, labels: Array, penalty: float) -> "Tilt":
         from scipy.optimize import minimize
 
-        logs, truth = np.log(labeled.shares + 0.01), np.eye(labeled.shares.shape[1])[labels]
+        logs, truth = np.log(labeled.proba + 0.01), np.eye(labeled.proba.shape[1])[labels]
         design = np.column_stack([labeled.places, np.ones(len(labels))])
         ridge = np.append(np.full(labeled.places.shape[1], penalty), 1.0)[:, None]
 
         def objective(flat: Array) -> tuple[float, Array]:
-            power, matrix = flat[0], flat[1:].reshape(len(ridge), -1)
-            found = log_softmax(power * logs + design @ matrix)
-            excess = np.exp(found) - truth
-            loss = (ridge * matrix**2).sum() / 2 + 3 * (power - 1) ** 2 - (truth * found).sum()
-            return loss, np.append((excess * logs).sum() + 6 * (power - 1), design.T @ excess + ridge * matrix)
+            sharpness, matrix = flat[0], flat[1:].reshape(len(ridge), -1)
+            log_proba = log_softmax(sharpness * logs + design @ matrix)
+            excess = np.exp(log_proba) - truth
+            loss = (ridge * matrix**2).sum() / 2 + 3 * (sharpness - 1) ** 2 - (truth * log_proba).sum()
+            return loss, np.append((excess * logs).sum() + 6 * (sharpness - 1), design.T @ excess + ridge * matrix)
 
         start = np.append(1.0, np.zeros(len(ridge) * truth.shape[1]))
         best = minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": 25}).x
         matrix = best[1:].reshape(len(ridge), -1)
         return cls(float(best[0]), Linear(matrix[:-1], matrix[-1]))
 
-    def __call__(self, shown: Shown) -> Array:
-        return np.exp(log_softmax(self.power * np.log(shown.shares + 0.01) + self.scores(shown.places)))
+    def __call__(self, rows: Uncorrected) -> Array:
+        return np.exp(log_softmax(self.sharpness * np.log(rows.proba + 0.01) + self.scores(rows.places)))
 
 
 @stored("cluster-correction")
@@ -127,21 +127,21 @@ class Spread:
 
     start: Local
     clusters: Linear
-    sample_shares: Array | None
+    sample_proba: Array | None
 
     @classmethod
-    def fit(cls, start: Local, labeled: Shown, labels: Array, sample: Shown) -> "Spread":
-        shares = start(sample)
-        clusters = self_trained(sample.places[:1000], np.log(shares[:1000]), (labeled.places, labels))
-        return cls(start, clusters, cls(start, clusters, None)._unsmoothed(shares, sample).astype(np.float32))
+    def fit(cls, start: Local, labeled: Uncorrected, labels: Array, sample: Uncorrected) -> "Spread":
+        proba = start(sample)
+        clusters = self_trained(sample.places[:1000], np.log(proba[:1000]), (labeled.places, labels))
+        return cls(start, clusters, cls(start, clusters, None)._unsmoothed(proba, sample).astype(np.float32))
 
-    def _unsmoothed(self, shares: Array, shown: Shown) -> Array:
-        return 0.3 * shares + 0.7 * np.exp(log_softmax(self.clusters(shown.places)))
+    def _unsmoothed(self, proba: Array, rows: Uncorrected) -> Array:
+        return 0.3 * proba + 0.7 * np.exp(log_softmax(self.clusters(rows.places)))
 
-    def __call__(self, shown: Shown) -> Array:
-        assert self.sample_shares is not None
-        return 0.6 * self._unsmoothed(self.start(shown), shown) + 0.4 * neighborhood_mean(
-            self.sample_shares, shown.neighbors()
+    def __call__(self, rows: Uncorrected) -> Array:
+        assert self.sample_proba is not None
+        return 0.6 * self._unsmoothed(self.start(rows), rows) + 0.4 * neighborhood_mean(
+            self.sample_proba, rows.neighbors()
         )
 
 
@@ -151,11 +151,11 @@ class Corrections:
     parts: tuple[Local | Tilt | Spread, ...]
     weights: Array
 
-    def __call__(self, shown: Shown) -> Array:
-        return sum((weight * part(shown) for weight, part in zip(self.weights, self.parts, strict=True)), np.zeros(1))
+    def __call__(self, rows: Uncorrected) -> Array:
+        return sum((weight * part(rows) for weight, part in zip(self.weights, self.parts, strict=True)), np.zeros(1))
 
 
-def _fit_each(labeled: Shown, labels: Array, sample: Shown) -> list[Local | Tilt | Spread]:
+def _fit_each(labeled: Uncorrected, labels: Array, sample: Uncorrected) -> list[Local | Tilt | Spread]:
     local = Local.fit(labeled, labels)
     return [
         local,
@@ -164,20 +164,26 @@ def _fit_each(labeled: Shown, labels: Array, sample: Shown) -> list[Local | Tilt
     ]
 
 
-def fit_corrections(labeled: Shown, labels: Array, sample: Shown) -> tuple[Corrections, Array]:
-    """Also each labelled row's probabilities, from corrections that were fitted and weighted without its fold."""
-    parts, folds = _fit_each(labeled, labels, sample), folds_of(labels)
-    held_out = np.array([labeled.shares] * len(parts))
-    for fold in range(min(FOLDS, len(labels)) if len(labels) > 1 else 0):
+def fit_corrections(
+    uncorrected: Callable[[Array], tuple[Uncorrected, Uncorrected]], labels: Array
+) -> tuple[Corrections, Array]:
+    """`uncorrected` gives the labelled rows and the sample, adapted as some of the labels would have them.
+
+    Also returns each labelled row's probabilities when all that is chosen and fitted without its fold.
+    """
+    (labeled, sample), folds = uncorrected(np.arange(len(labels))), label_folds(labels)
+    parts = _fit_each(labeled, labels, sample)
+    held_out = np.array([labeled.unadapted] * len(parts))
+    for fold in range(min(LABEL_FOLDS, len(labels)) if len(labels) > 1 else 0):
         known, hidden = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
-        held_out[:, hidden] = [
-            part(labeled.take(hidden)) for part in _fit_each(labeled.take(known), labels[known], sample)
-        ]
+        labeled, sample = uncorrected(known)
+        fitted = _fit_each(labeled.take(known), labels[known], sample)
+        held_out[:, hidden] = [part(labeled.take(hidden)) for part in fitted]
     briers = ((held_out - np.eye(held_out.shape[2])[labels]) ** 2).sum(axis=2)
-    honest = np.empty_like(labeled.shares)
-    for fold in range(FOLDS):
+    cross_validated = np.empty_like(held_out[0])
+    for fold in range(LABEL_FOLDS):
         weights = _favouring_least(briers[:, folds != fold].sum(axis=1))
-        honest[folds == fold] = np.tensordot(weights, held_out[:, folds == fold], 1)
+        cross_validated[folds == fold] = np.tensordot(weights, held_out[:, folds == fold], 1)
     weights = _favouring_least(briers.sum(axis=1))
     kept = np.flatnonzero(weights >= LEAST_SHARE)
-    return Corrections(tuple(parts[i] for i in kept), weights[kept] / weights[kept].sum()), honest
+    return Corrections(tuple(parts[i] for i in kept), weights[kept] / weights[kept].sum()), cross_validated

@@ -4,7 +4,7 @@ import numpy as np
 
 from dshift.arrays import Array, log_softmax
 from dshift.maps.feature_map import Linear
-from dshift.maps.fits import class_moments, discriminant, surest, within_class
+from dshift.maps.linear import class_moments, discriminant, surest, within_class
 from dshift.neighbors.index import exact_engine
 from dshift.neighbors.keys import rows_of
 
@@ -13,7 +13,7 @@ SELF_TRAINING_ROUNDS = 6
 SHRINKAGE = 0.1
 
 
-def share_factors(shares: Array, prior: Array, follow_target: bool) -> Array:
+def prior_factors(proba: Array, prior: Array, follow_target: bool) -> Array:
     """What to multiply each class's probability by.
 
     With `follow_target`, the classes' shares are re-estimated by EM (Saerens, Latinne and Decaestecker), and trusted
@@ -21,16 +21,16 @@ def share_factors(shares: Array, prior: Array, follow_target: bool) -> Array:
     """
     factors = np.ones(len(prior))
     for _ in range(30):
-        mass = factors * (shares.T @ (1 / (shares @ factors)))
-        found = (mass + 10 * prior) / (len(shares) + 10)
-        factors = found / prior if follow_target else factors * prior / found
+        mass = factors * (proba.T @ (1 / (proba @ factors)))
+        shares = (mass + 10 * prior) / (len(proba) + 10)
+        factors = shares / prior if follow_target else factors * prior / shares
     return np.sqrt(factors) if follow_target else factors
 
 
-def self_trained(places: Array, log_shares: Array, labeled: tuple[Array, Array] | None = None) -> Linear:
-    """Class scores that follow the target's clusters, grown from the rows that `log_shares` is surest of."""
-    classes, current = log_shares.shape[1], log_shares
-    one_hot, prior = np.eye(classes), np.exp(log_shares).mean(axis=0) + 1e-4
+def self_trained(places: Array, log_proba: Array, labeled: tuple[Array, Array] | None = None) -> Linear:
+    """Class scores that follow the target's clusters, grown from the rows that `log_proba` is surest of."""
+    classes, current = log_proba.shape[1], log_proba
+    one_hot, prior = np.eye(classes), np.exp(log_proba).mean(axis=0) + 1e-4
     known: tuple[Array | int, ...] = (0, 0, 0)
     if labeled is not None:  # together they weigh a fifth of the target
         known = class_moments(labeled[0], one_hot[labeled[1]] * max(1, 0.2 * len(places) / len(labeled[1])))
@@ -39,7 +39,7 @@ def self_trained(places: Array, log_shares: Array, labeled: tuple[Array, Array] 
         mass, sums, second = (a + b for a, b in zip(class_moments(places[rows], one_hot[guesses]), known, strict=True))
         scores = discriminant(sums / (mass + 1)[:, None], within_class(mass, sums, second, SHRINKAGE), prior)
         scores.offset[mass == 0] -= 50
-        current = log_softmax(scores(places) + log_shares / 2)
+        current = log_softmax(scores(places) + log_proba / 2)
     return scores
 
 
@@ -53,8 +53,8 @@ class Neighborhoods:
         return rows_of(np.sort(self._engine.search(np.ascontiguousarray(places, np.float32), self._k), axis=1))
 
 
-def neighborhood_mean(shares: Array, neighbors: Array) -> Array:
+def neighborhood_mean(values: Array, neighbors: Array) -> Array:
     return (
-        sum((shares[column] for column in neighbors.T[1:]), shares[neighbors[:, 0]].astype(np.float64))
+        sum((values[column] for column in neighbors.T[1:]), values[neighbors[:, 0]].astype(np.float64))
         / neighbors.shape[1]
     )

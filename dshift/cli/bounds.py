@@ -9,7 +9,7 @@ from dshift import bounds as b
 from dshift.cli import display
 from dshift.errors import InputError
 from dshift.io.location import Location
-from dshift.io.run_folder import RunFolder
+from dshift.io.storage.run_folder import RunFolder
 
 
 def _from_run(run: str) -> tuple[dict[str, Any], list[b.Bound]]:

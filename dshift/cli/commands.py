@@ -10,7 +10,7 @@ from dshift.cli import display
 from dshift.cli import options as o
 from dshift.errors import GateError, InputError
 from dshift.io.location import Location
-from dshift.io.run_folder import RunFolder
+from dshift.io.storage.run_folder import RunFolder
 
 Run = Annotated[str, Argument(metavar="RUN", help="The folder that select wrote.")]
 Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, NumPy, zarr or AnnData.")]

@@ -11,31 +11,11 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.errors import DamagedError, InputError
 from dshift.io.location import Location
-from dshift.stored import CLASS_OF_TAG, TAG_OF_CLASS
+from dshift.stored import CLASS_OF_TAG, TAG_OF_CLASS, UPGRADES
 
 
 def checksum(content: bytes) -> bytes:
     return google_crc32c.value(content).to_bytes(4, "little")
-
-
-# Version 1 of the model format named its classes. Their fields are the same under these tags.
-TAGS_OF_VERSION_1 = {
-    "SavedModel": "voting-model",
-    "Schema": "schema",
-    "Feature": "feature",
-    "Classes": "classes",
-    "Member": "member",
-    "FeatureMap": "feature-map",
-    "Scale": "scale",
-    "Linear": "linear",
-    "Bend": "bend",
-    "Call": "call",
-    "Points": "points",
-    "Approximation": "approximation",
-    "Graph": "graph",
-    "Cells": "inverted-file",
-    "Pool": "ask-pool",
-}
 
 
 def to_bytes(value: Any) -> bytes:
@@ -99,11 +79,12 @@ def _rebuild(node: Any, arrays: dict[str, Array], file: str) -> Any:
             return arrays[name]
         case {"text": text, "shape": shape}:
             return np.array(text, object).reshape(shape)
-        case {"kind": kind, "fields": fields}:
-            return _rebuild({"tag": TAGS_OF_VERSION_1.get(kind, kind), "fields": fields}, arrays, file)
-        case {"tag": tag, "fields": fields}:
-            known = {field.name for field in dataclasses.fields(CLASS_OF_TAG[tag])} if tag in CLASS_OF_TAG else None
-            if known is None or not known.issuperset(fields):
-                raise InputError(f"{file} holds a kind of {tag!r} that this dshift cannot read. Upgrade dshift.")
-            return CLASS_OF_TAG[tag](**{name: _rebuild(item, arrays, file) for name, item in fields.items()})
+        case {"tag": tag, "fields": fields} | {"kind": tag, "fields": fields}:  # format 1 said "kind"
+            values = {name: _rebuild(item, arrays, file) for name, item in fields.items()}
+            try:
+                return UPGRADES[tag](values) if tag in UPGRADES else CLASS_OF_TAG[tag](**values)
+            except (KeyError, TypeError) as error:
+                raise InputError(
+                    f"{file} holds a kind of {tag!r} that this dshift cannot read. Upgrade dshift."
+                ) from error
     return node

@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 
 from dshift.arrays import Array
 from dshift.errors import InputError, listing, suggestion
-from dshift.io.cells import Notation, is_number, is_text, loosely
 from dshift.io.location import Location
+from dshift.io.values import Notation, is_number, is_text, loosely
 
 ASKED = "dshift_row"  # the column that `ask` adds
 SHADOWED = " (gene)"  # ends the column of a gene that an annotation is named like

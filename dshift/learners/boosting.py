@@ -39,8 +39,8 @@ def fit_trees(examples: Examples, rounds: int, seed: int) -> Trees:
     bins, watched_bins = binned(learned.inputs, edges), binned(watched.inputs, edges)
     bin_counts = np.concatenate([np.isfinite(edges).sum(axis=1) + 2, examples.code_counts]).astype(np.int64)
 
-    log_shares = learned.log_shares()
-    base = (np.diff(log_shares) if examples.classes == 2 else log_shares).astype(np.float32)
+    log_prior = learned.log_prior()
+    base = (np.diff(log_prior) if examples.classes == 2 else log_prior).astype(np.float32)
     nodes = 2 ** depth_for(len(learned), examples.classes) - 1
     columns = np.zeros((rounds, nodes), np.int32)
     goes_right = np.zeros((rounds, nodes, -(-bin_counts.max() // 64)), np.uint64)

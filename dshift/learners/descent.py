@@ -99,7 +99,7 @@ def _random_net(examples: Examples, rng: np.random.Generator) -> Net:
     for matrix in net.matrices:
         matrix[:] = rng.normal(size=matrix.shape) / math.sqrt(max(len(matrix), 1))
     net.offsets[0][:] = rng.normal(scale=0.1, size=HIDDEN[0])
-    net.offsets[-1][:] = examples.log_shares()
+    net.offsets[-1][:] = examples.log_prior()
     return net
 
 
@@ -123,7 +123,7 @@ def fit_linear(examples: Examples, penalty: float, steps: int = 40) -> Net:
     from scipy.optimize import minimize
 
     like = blank_net(examples.inputs, examples.code_counts, [examples.classes])
-    like.offsets[0][:] = examples.log_shares()
+    like.offsets[0][:] = examples.log_prior()
     numbers, places = like.prepared(examples.inputs)
     weights, gradient = examples.weights.astype(np.float32), _flat(like)
     ridge = np.repeat([penalty, 1e-2, CATEGORY_PENALTY], [part.size for part in _parameters(like)])

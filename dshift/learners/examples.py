@@ -43,7 +43,7 @@ class Examples:
             self.classes,
         )
 
-    def log_shares(self) -> Array:
+    def log_prior(self) -> Array:
         """Of each class, and finite even for one that has no row."""
         mass = np.bincount(self.labels, self.weights, self.classes) + 0.01
         return np.log(mass / mass.sum())

@@ -1,5 +1,7 @@
 """Labelled points that vote: as a classifier of its own, and on the class scores of the others."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -10,6 +12,7 @@ from dshift.arrays import Array, normalised
 from dshift.learners.examples import Inputs
 from dshift.neighbors.audit import Approximation, Audit, prepare
 from dshift.neighbors.index import Index, Points, Votes, WholeIndex
+from dshift.neighbors.sharded import build_index
 from dshift.stored import stored
 
 
@@ -42,14 +45,14 @@ class Voters:
     def vote(self, places: Array) -> Votes:
         return self.index.vote(places, self.k)
 
-    def vote_on_shares(self, shares: Array) -> tuple[Array, Array]:
+    def vote_on_proba(self, proba: Array) -> tuple[Array, Array]:
         """For voters that are placed by their class probabilities: the vote's shares, and how far it had to reach."""
         if self.classes > 2 or self.approximation:
-            votes = self.vote(shares)
+            votes = self.vote(proba)
             return votes.shares, votes.farthest
         # Two probabilities lie on a line, where the k nearest are a run of the sorted voters.
         places, totals = self._line
-        query = shares[:, 1].astype(np.float32)
+        query = proba[:, 1].astype(np.float32)
         starts = np.searchsorted(self._middles, query)
         reach = np.maximum(query - places[starts], places[starts + self.k - 1] - query)
         return totals[starts], np.sqrt(2) * reach
@@ -78,13 +81,50 @@ class NearestRows:
     """Class scores from the k nearest source rows."""
 
     voters: Voters
-    shares: Array  # of the classes: one more voter's worth, so that no score is infinite
+    prior: Array  # one more voter's worth, so that no score is infinite
     axes: Array | None  # onto which wide rows are projected
     directions_only: bool
 
     def __call__(self, inputs: Inputs) -> Array:
         votes = self.voters.vote(placed(inputs.numbers, self.axes, self.directions_only))
-        return np.log(self.voters.k * votes.shares + self.shares)
+        return np.log(self.voters.k * votes.shares + self.prior)
+
+
+@stored("source-vote")
+@dataclass
+class SourceVote:
+    """Class scores from the k nearest rows of the whole source, which lie in files beside the model."""
+
+    row_files: tuple[str, ...]
+    engine_file: str | None  # of its approximate engine, if it has one
+    k: int
+    prior: Array
+
+    @property
+    def files(self) -> list[str]:
+        return [*self.row_files, *filter(None, [self.engine_file])]
+
+    def open(self, read: Callable[[str], Any], memory: Callable[[], int]) -> None:
+        """Say how to read a file, and how many bytes the index may take. It is built when it is first needed."""
+        self._read, self._memory, self._lock = read, memory, threading.Lock()
+        self._index: Index | None = None
+
+    @property
+    def index(self) -> Index:
+        with self._lock:
+            if self._index is None:
+                blocks, classes = map(self._read, self.row_files), len(self.prior)
+                if self.engine_file:
+                    self._index = self._read(self.engine_file).index(Points.join(list(blocks)), classes)
+                else:
+                    self._index = build_index(blocks, classes, self._memory())
+            return self._index
+
+    def vote(self, places: Array) -> Votes:
+        return self.index.vote(np.nan_to_num(places), self.k)
+
+    def __call__(self, inputs: Inputs) -> Array:
+        return np.log(self.k * self.vote(inputs.numbers).shares + self.prior)
 
 
 def placed(numbers: Array, axes: Array | None, directions_only: bool) -> Array:

@@ -1,5 +1,6 @@
 """Scaling for each domain: its columns are given the source's mean and deviation."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,11 +48,20 @@ class SourceMoments:
         centre = self.mean + trust * (mean - self.mean)
         return Scale(centre - spread * self.mean, spread)
 
+    def alignments(self, numbers: Array, domains: Array) -> dict[int, Scale]:
+        """For each domain that is large enough."""
+        large = (rows for rows in groups_of(domains) if len(rows) >= LEAST_ROWS)
+        return {int(domains[rows[0]]): self.alignment(numbers[rows]) for rows in large}
+
     def align_each(self, numbers: Array, domains: Array) -> None:
-        """In place."""
-        for rows in groups_of(domains):
-            if len(rows) >= LEAST_ROWS:
-                numbers[rows] = self.alignment(numbers[rows])(numbers[rows])
+        align(numbers, domains, self.alignments(numbers, domains))
+
+
+def align(numbers: Array, domains: Array, alignments: Mapping[int, Scale]) -> None:
+    """In place."""
+    for rows in groups_of(domains) if alignments else ():
+        if alignment := alignments.get(int(domains[rows[0]])):
+            numbers[rows] = alignment(numbers[rows])
 
 
 def can_drift(numbers: Array) -> Array:

@@ -1,6 +1,6 @@
-"""The class Φ that `--candidates auto` stands for under the three named rules."""
+"""The maps that `--candidates auto` stands for under the three named rules, which vote in a space of coordinates."""
 
-from dshift.maps.learned import Scores, SelfTrained, Viewed
+from dshift.maps.aligned_linear import Scores, SelfTrained, Viewed
 from dshift.maps.plain import Columns
 from dshift.maps.recipe import Recipe
 

@@ -1,10 +1,10 @@
-"""The class Φ of `--rule auto`. A new kind of map is a `Head` in a file of its own, and one line here."""
+"""The candidates that `auto` stands for. A new kind is a `Head` in a file of its own, and one line here."""
 
+from dshift.maps.candidate import Candidate
 from dshift.maps.encoders import Layout
 from dshift.maps.heads import DiscriminantHead, Head, LogitsHead, NetHead, RowsHead, TreesHead
 from dshift.maps.plain import Columns
 from dshift.maps.recipe import NARROW_COLUMNS, Recipe
-from dshift.maps.scored import Candidate
 
 # Each entry is a name, a head and a scaling.
 Entry = tuple[str, Head, str]
@@ -23,9 +23,8 @@ WIDE_TABLE: list[Entry] = [
     ("rows", RowsHead(directions_only=True), "levelled-hellinger"),
 ]
 EMBEDDING: list[Entry] = [("net", NetHead(), "centred"), ("logits", LogitsHead(), "centred")]
-CELLS: list[Entry] = [("discriminant", DiscriminantHead(), "centred"), *EMBEDDING]
 MOST_TREE_CLASSES = 64  # a leaf holds a score for each class
-GIVEN_AXES = 64
+SMALL_VOTE_AXES = 64
 
 
 def table_candidates(layout: Layout, classes: int) -> list[Candidate]:
@@ -34,25 +33,18 @@ def table_candidates(layout: Layout, classes: int) -> list[Candidate]:
     identity = len(layout.indicators) <= NARROW_COLUMNS
     if not identity and not layout.wide and len(layout.numeric):
         entries.append(ROWS)
-    found = [Candidate(f"{name} ({scaling})", layout, scaling, head) for name, head, scaling in entries]
-    return [*found, *([given_candidate(Columns("identity", layout.names), layout)] if identity else [])]
+    candidates = [Candidate(f"{name} ({scaling})", layout, scaling, head) for name, head, scaling in entries]
+    return [*candidates, *([small_vote(Columns("identity", layout.names), layout)] if identity else [])]
 
 
-def embedding_candidates(layout: Layout) -> list[Candidate]:
-    return [
-        Candidate(f"{name} (embedding:{layout.names[0]})", layout, scaling, head) for name, head, scaling in EMBEDDING
-    ]
+def embedding_candidates(layout: Layout, title: str) -> list[Candidate]:
+    """Classes that are tight enough to be aligned one by one also suit a discriminant."""
+    entries = [*([("discriminant", DiscriminantHead(), "centred")] if layout.by_class else []), *EMBEDDING]
+    return [Candidate(f"{name} ({title})", layout, scaling, head) for name, head, scaling in entries]
 
 
-def cell_candidates(layout: Layout, title: str) -> list[Candidate]:
-    """On the genes' axes, or on an entry of `obsm`. A query often holds few of the types, so they align by class."""
-    return [
-        Candidate(f"{name} ({title})", layout, scaling, head, aligns_by_class=True) for name, head, scaling in CELLS
-    ]
-
-
-def given_candidate(recipe: Recipe, layout: Layout, specialist: bool = False) -> Candidate:
-    return Candidate(recipe.name, layout, recipe, RowsHead(axes=GIVEN_AXES), specialist)
+def small_vote(recipe: Recipe, layout: Layout, specialist: bool = False) -> Candidate:
+    return Candidate(recipe.name, layout, recipe, RowsHead(axes=SMALL_VOTE_AXES), specialist)
 
 
 def scalings_of(layout: Layout) -> list[str]:

@@ -6,11 +6,11 @@ import numpy as np
 
 from dshift.arrays import Array, log_softmax
 from dshift.maps.feature_map import Linear
-from dshift.maps.fits import class_moments, discriminant, matrix_power, within_class
+from dshift.maps.linear import class_moments, discriminant, matrix_power, within_class
 from dshift.stored import stored
 
 SHRINKAGE = 0.5  # of the covariance within a class, towards a sphere
-FEW_ROWS = 5  # a class with so many rows in a domain has half a say in its offset
+FEW_ROWS = 5  # a class with so many rows in a domain counts for half in its offset
 ROUNDS = 3
 
 
@@ -39,19 +39,19 @@ class ClassCentres:
         numbers = np.nan_to_num(numbers).astype(np.float64)
         offset = np.zeros(numbers.shape[1])
         for _ in range(ROUNDS):
-            shares = np.exp(log_softmax(self.scores(numbers - offset)))
-            sizes = shares.sum(axis=0)
-            moves = (shares.T @ numbers - sizes[:, None] * self.means) / (sizes[:, None] + 1e-9)
+            proba = np.exp(log_softmax(self.scores(numbers - offset)))
+            sizes = proba.sum(axis=0)
+            moves = (proba.T @ numbers - sizes[:, None] * self.means) / (sizes[:, None] + 1e-9)
             offset = self._common_move(moves, sizes / (sizes + FEW_ROWS))
         return offset
 
-    def _common_move(self, moves: Array, say: Array) -> Array:
-        """A class that moved unlike the rest counts less, as it may be a new one. Staying put has one class's say, so
+    def _common_move(self, moves: Array, weights: Array) -> Array:
+        """A class that moved unlike the rest counts less, as it may be a new one. Staying put counts as one class, so
         a domain of one class is moved half way."""
         common = np.zeros(moves.shape[1])
         for _ in range(10):
             gaps = np.linalg.norm((moves - common) @ self.whitener, axis=1) + 1e-9
-            weights = say / np.maximum(gaps, np.average(gaps, weights=say))
-            weights *= say.sum() / weights.sum()
-            common = weights @ moves / (weights.sum() + 1)
+            pulls = weights / np.maximum(gaps, np.average(gaps, weights=weights))
+            pulls *= weights.sum() / pulls.sum()
+            common = pulls @ moves / (pulls.sum() + 1)
         return common

@@ -8,7 +8,7 @@ any direction. The other directions show how large that offset is, and so how fa
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.maps.fits import covariance, matrix_power
+from dshift.maps.linear import covariance, matrix_power
 
 RIDGE = 0.05
 PRIOR_SPREAD = 2.0  # over classes², scales a multinomial's covariance: two even shares may move by 0.35

@@ -1,14 +1,14 @@
-"""From a table's cells to what a learner takes. An encoder is fitted on source rows alone."""
+"""From a table's cells to what a head takes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dshift.arrays import Array
 from dshift.learners.examples import Inputs
-from dshift.maps.feature_map import Bend, Chain, Scale, apply
-from dshift.maps.recipe import NARROW_COLUMNS, usable_spread
+from dshift.maps.feature_map import Bend, Chain, FeatureMap, Scale, Side, apply
+from dshift.maps.recipe import NARROW_COLUMNS, Sample, usable_spread
 from dshift.stored import stored
 
 BLANK, UNSEEN = 0, 1  # the codes below those of a category's values
@@ -44,6 +44,13 @@ class Layout:
     fill: Fill
     deviation: Array  # these two are of the filled columns
     indicators: Array
+    by_class: bool = False  # whether a domain's drift is measured class by class, since it may hold only a few
+
+    def sample(self, rows: Array, labels: Array, classes: int, target: Array, weights: Array | None = None) -> Sample:
+        """Source and target rows as a recipe reads them."""
+        if rows.dtype != object:
+            rows, target = self.fill(rows), self.fill(target)
+        return Sample(rows, labels, classes, target, self.fill.mean, self.deviation, self.indicators, weights)
 
     @property
     def numeric(self) -> Array:
@@ -60,7 +67,7 @@ class Layout:
 
 @stored("encoder")
 @dataclass(frozen=True)
-class Encoder:
+class ScalingEncoder:
     taken: Array  # the columns that go through the steps
     steps: Chain
     coded: Array  # the columns that are passed on as codes
@@ -73,6 +80,35 @@ class Encoder:
             self.steps, rows if len(self.taken) == rows.shape[1] else rows[:, self.taken].astype(np.float64, copy=False)
         )
         return np.clip(numbers, -LARGEST, LARGEST).astype(np.float32, order="C")
+
+    def for_side(self, side: Side) -> "ScalingEncoder":
+        return self
+
+
+@stored("map-encoder")
+@dataclass(frozen=True)
+class MapEncoder:
+    """A recipe's fitted map, as an encoder. It may treat the target's rows otherwise than the source's."""
+
+    fill: Fill
+    map: FeatureMap
+    side: Side = "target"
+
+    @property
+    def coded(self) -> Array:
+        return np.arange(0)
+
+    def __call__(self, rows: Array) -> Inputs:
+        return Inputs(self.numbers(rows), np.empty((len(rows), 0), np.int32))
+
+    def numbers(self, rows: Array) -> Array:
+        return self.map.embed(rows if rows.dtype == object else self.fill(rows), self.side)
+
+    def for_side(self, side: Side) -> "MapEncoder":
+        return replace(self, side=side)
+
+
+Encoder = ScalingEncoder | MapEncoder
 
 
 def mean_and_variance(numbers: Array) -> tuple[Array, Array]:
@@ -133,5 +169,5 @@ SCALINGS: dict[str, Callable[[Array], Chain]] = {
 }
 
 
-def fit_encoder(scaling: str, layout: Layout, rows: Array) -> Encoder:
-    return Encoder(layout.numeric, SCALINGS[scaling](rows[:, layout.numeric]), layout.coded)
+def fit_encoder(scaling: str, layout: Layout, rows: Array) -> ScalingEncoder:
+    return ScalingEncoder(layout.numeric, SCALINGS[scaling](rows[:, layout.numeric]), layout.coded)

@@ -1,4 +1,4 @@
-"""A fitted map φ(row, domain): a chain of steps for source rows, and one for target rows."""
+"""A fitted map φ(row, side): a chain of steps for source rows, and one for target rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from dshift.arrays import Array, log_softmax
 from dshift.stored import stored
 
-Domain = Literal["source", "target"]
+Side = Literal["source", "target"]
 LARGEST_COORDINATE = 1e15  # so that squared distances stay finite in float32
 
 
@@ -73,8 +73,8 @@ class FeatureMap:
     # gets one more coordinate from these, which is zero inside them and leaves votes alone.
     limits: Array | None = None
 
-    def embed(self, rows: Array, domain: Domain) -> Array:
-        points = apply(self.source if domain == "source" else self.target, rows)
+    def embed(self, rows: Array, side: Side) -> Array:
+        points = apply(self.source if side == "source" else self.target, rows)
         if self.limits is not None:
             points = np.column_stack([points, _overshoot(rows, self.limits)])
         if not -LARGEST_COORDINATE <= points.min(initial=0) <= points.max(initial=0) <= LARGEST_COORDINATE:

@@ -17,10 +17,10 @@ from dshift.learners.examples import Examples, Inputs
 from dshift.learners.net import blank_net
 from dshift.learners.voting import NearestRows, Voters, placed
 from dshift.maps.class_centres import class_statistics
-from dshift.maps.fits import discriminant, leading_axes
+from dshift.maps.linear import discriminant, leading_axes
 from dshift.maps.recipe import NARROW_COLUMNS
 from dshift.maps.user import Call
-from dshift.neighbors.choosing_k import k_among_rows
+from dshift.neighbors.choosing_k import k_among_rows, k_for_all_rows
 from dshift.stored import stored
 
 Scorer = Callable[[Inputs], Array]
@@ -33,7 +33,7 @@ class Shape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Terms:
+class FitOptions:
     """What the user set that a head must heed."""
 
     effort: float  # from the budget; 1 suits some hundred thousand rows
@@ -44,9 +44,11 @@ class Terms:
 
 class Head(ABC):
     learns_in_parts: ClassVar[bool] = False  # whether it has `refine` and `blend`
+    is_penalised: ClassVar[bool] = True  # whether it would lose a class of a few rows that is not weighted up
+    votes_with_whole_source: ClassVar[bool] = False  # then it is raced, and its index is stored beside the model
 
     @abstractmethod
-    def fit(self, examples: Examples, terms: Terms) -> Scorer: ...
+    def fit(self, examples: Examples, options: FitOptions) -> Scorer: ...
 
     @abstractmethod
     def fit_cost(self, shape: Shape, effort: float) -> float: ...
@@ -59,7 +61,7 @@ class Head(ABC):
         """Past these, it gains too little from more."""
         return math.inf
 
-    def refine(self, fitted: Any, examples: Examples, terms: Terms) -> Scorer:
+    def refine(self, fitted: Any, examples: Examples, options: FitOptions) -> Scorer:
         """A copy that has learned from another part of the source."""
         raise NotImplementedError
 
@@ -74,10 +76,10 @@ class TreesHead(Head):
     def _rounds(self, rows: int, effort: float) -> int:
         return round((200 if rows > 30_000 else 100) * min(math.sqrt(effort), 5))
 
-    def fit(self, examples: Examples, terms: Terms) -> Scorer:
-        return boosting.fit_trees(examples, self._rounds(len(examples), terms.effort), terms.seed)
+    def fit(self, examples: Examples, options: FitOptions) -> Scorer:
+        return boosting.fit_trees(examples, self._rounds(len(examples), options.effort), options.seed)
 
-    def refine(self, fitted: Any, examples: Examples, terms: Terms) -> Scorer:
+    def refine(self, fitted: Any, examples: Examples, options: FitOptions) -> Scorer:
         return boosting.refit_leaves(fitted, examples)
 
     def blend(self, first: Any, second: Any, share: float) -> Scorer:
@@ -105,12 +107,12 @@ class NetHead(Head):
         passes = 15 * rows / descent.batch_for(rows)
         return round(max(150, min(passes * min(math.sqrt(effort), 2), 3000 * effort)))
 
-    def fit(self, examples: Examples, terms: Terms) -> Scorer:
-        return descent.fit_net(examples, self._steps(len(examples), terms.effort), terms.seed)
+    def fit(self, examples: Examples, options: FitOptions) -> Scorer:
+        return descent.fit_net(examples, self._steps(len(examples), options.effort), options.seed)
 
-    def refine(self, fitted: Any, examples: Examples, terms: Terms) -> Scorer:
+    def refine(self, fitted: Any, examples: Examples, options: FitOptions) -> Scorer:
         return descent.fit_net(
-            examples, max(100, len(examples) // descent.batch_for(len(examples))), terms.seed, fitted
+            examples, max(100, len(examples) // descent.batch_for(len(examples))), options.seed, fitted
         )
 
     def blend(self, first: Any, second: Any, share: float) -> Scorer:
@@ -128,7 +130,7 @@ class LogitsHead(Head):
     def most_rows(self, columns: int, effort: float) -> float:
         return 30_000 * effort
 
-    def fit(self, examples: Examples, terms: Terms) -> Scorer:
+    def fit(self, examples: Examples, options: FitOptions) -> Scorer:
         # Stronger for a wide table, whose many weak columns would otherwise fit the source's quirks.
         width = examples.inputs.numbers.shape[1]
         return descent.fit_linear(examples, max(1, 30 * min(width / 80, 1) ** 1.5) * max(1, width / 160))
@@ -146,10 +148,10 @@ class DiscriminantHead(Head):
     def most_rows(self, columns: int, effort: float) -> float:
         return 100_000
 
-    def fit(self, examples: Examples, terms: Terms) -> Scorer:
+    def fit(self, examples: Examples, options: FitOptions) -> Scorer:
         numbers = np.nan_to_num(examples.inputs.numbers).astype(np.float64)
         mass, means, within = class_statistics(numbers, examples.labels, examples.weights, examples.classes)
-        scores = discriminant(means, within, np.exp(examples.log_shares()))
+        scores = discriminant(means, within, np.exp(examples.log_prior()))
         net = blank_net(examples.inputs, examples.code_counts, [examples.classes])
         net.matrices[0][:], net.offsets[0][:] = scores.matrix, scores.offset - 1e3 * (mass == 0)
         return net
@@ -163,7 +165,7 @@ class DiscriminantHead(Head):
 
 @dataclass(frozen=True)
 class RowsHead(Head):
-    """The k-NN vote of the source's rows."""
+    """The k-NN vote of a sample of the source."""
 
     directions_only: bool = False  # of wide rows, along their leading axes
     axes: int = NARROW_COLUMNS
@@ -171,14 +173,14 @@ class RowsHead(Head):
     def most_rows(self, columns: int, effort: float) -> float:
         return math.inf if columns <= 2 else 4000 * math.sqrt(effort)  # in few columns, a large index is as quick
 
-    def fit(self, examples: Examples, terms: Terms) -> Scorer:
+    def fit(self, examples: Examples, options: FitOptions) -> Scorer:
         numbers = np.nan_to_num(examples.inputs.numbers)
         axes = leading_axes(numbers, self.axes) if numbers.shape[1] > self.axes else None
         directions_only = self.directions_only and axes is not None
         places = placed(numbers, axes, directions_only)
-        k = terms.k or k_among_rows(places, examples.classes)
-        voters = Voters.of(places, examples.labels, examples.weights, examples.classes, k, terms.engine, terms.seed)
-        return NearestRows(voters, np.exp(examples.log_shares()), axes, directions_only)
+        k = options.k or k_among_rows(places, examples.classes)
+        voters = Voters.of(places, examples.labels, examples.weights, examples.classes, k, options.engine, options.seed)
+        return NearestRows(voters, np.exp(examples.log_prior()), axes, directions_only)
 
     def fit_cost(self, shape: Shape, effort: float) -> float:
         return shape.rows * (2e-7 + shape.columns * 3e-8)
@@ -187,16 +189,41 @@ class RowsHead(Head):
         return 2e-6 + (shape.columns > 2) * shape.rows * min(shape.columns, 12) * 3e-10
 
 
+@dataclass(frozen=True)
+class SourceVoteHead(Head):
+    """The k-NN vote of the whole source. To be validated, it votes with as much of it as one worker holds."""
+
+    k: int = 1  # the race chooses it,
+    chosen_among: int = 1  # with an index of so many rows
+
+    is_penalised = False
+    votes_with_whole_source = True
+
+    def k_among(self, rows: int, options: FitOptions) -> int:
+        return min(rows, options.k or k_for_all_rows(self.k, self.chosen_among, rows))
+
+    def fit(self, examples: Examples, options: FitOptions) -> Scorer:
+        k = self.k_among(len(examples), options)
+        voters = Voters.of(examples.inputs.numbers, examples.labels, examples.weights, examples.classes, k)
+        return NearestRows(voters, np.exp(examples.log_prior()), None, False)
+
+    def fit_cost(self, shape: Shape, effort: float) -> float:
+        return shape.rows * (2e-7 + shape.columns * 1e-8)
+
+    def row_cost(self, shape: Shape, effort: float) -> float:
+        return 0.0  # it was asked for, so its cost never leaves it out
+
+
 @stored("user-scores")
 @dataclass(frozen=True)
 class UserScores:
     call: Call
-    seen: Array  # the classes that it was fitted on
+    known: Array  # the classes that it was fitted on
     classes: int
 
     def __call__(self, inputs: Inputs) -> Array:
         scores = np.full((len(inputs), self.classes), -30.0)
-        scores[:, self.seen] = self.call.class_scores(inputs.numbers.astype(np.float64))
+        scores[:, self.known] = self.call.class_scores(inputs.numbers.astype(np.float64))
         return scores
 
 
@@ -209,16 +236,16 @@ class UserHead(Head):
     def most_rows(self, columns: int, effort: float) -> float:
         return min(50_000 * effort, 2**22 / columns)
 
-    def fit(self, examples: Examples, terms: Terms) -> Scorer:
-        seen = np.unique(examples.labels)
-        if len(seen) < 2:  # most classifiers refuse one class
-            return LogitsHead().fit(examples, terms)
+    def fit(self, examples: Examples, options: FitOptions) -> Scorer:
+        known = np.unique(examples.labels)
+        if len(known) < 2:  # most classifiers refuse one class
+            return LogitsHead().fit(examples, options)
         weights = None if np.ptp(examples.weights) == 0 else examples.weights
-        call = Call.checked(self.path, terms.seed, examples.inputs.numbers, examples.labels, weights)
-        return UserScores(call, seen, examples.classes)
+        call = Call.checked(self.path, options.seed, examples.inputs.numbers, examples.labels, weights)
+        return UserScores(call, known, examples.classes)
 
     def fit_cost(self, shape: Shape, effort: float) -> float:
         return shape.rows * shape.columns * 1e-6  # a guess
 
     def row_cost(self, shape: Shape, effort: float) -> float:
-        return 0.0  # it was asked for, so its cost never unseats it
+        return 0.0  # it was asked for, so its cost never leaves it out

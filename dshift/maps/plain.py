@@ -6,7 +6,7 @@ import numpy as np
 
 from dshift.arrays import Array
 from dshift.maps.feature_map import FeatureMap, Linear, Scale
-from dshift.maps.fits import principal_axes
+from dshift.maps.linear import principal_axes
 from dshift.maps.recipe import Recipe, Sample, usable_spread
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.maps.feature_map import Chain, FeatureMap
+from dshift.maps.feature_map import FeatureMap
 
 NARROW_COLUMNS = 30
 
@@ -19,24 +19,16 @@ class Sample:
     source: Array
     labels: Array
     classes: int
-    target: Array  # these two have no rows if the user has none
-    labeled: Array
-    labeled_labels: Array
+    target: Array  # it has no rows if the user has none
     mean: Array  # of the whole source
     deviation: Array
     indicators: Array  # which columns encode a category
     weights: Array | None = None
-    hashes: Array | None = None  # of the source's whole rows, if many are repeats
     memo: dict[Any, Any] = field(default_factory=dict)  # work that candidates on the same columns share
 
     @property
     def wide(self) -> bool:
         return int(np.sum(~self.indicators)) > NARROW_COLUMNS
-
-    @property
-    def seen_target(self) -> Array:
-        """The target rows whose features a map may look at."""
-        return self.target if len(self.target) >= len(self.labeled) else self.labeled
 
 
 @dataclass(frozen=True)
@@ -44,16 +36,11 @@ class Recipe(ABC):
     name: str
     inputs: tuple[str, ...]
 
-    supervised: ClassVar[bool] = False  # whether the source side depends on the source's labels
+    supervised: ClassVar[bool] = False  # whether it depends on the source's labels
 
     @property
     def columns(self) -> list[str] | None:
         """The columns kept, if the map does nothing but keep and scale columns."""
-        return None
-
-    @property
-    def shared_work(self) -> str | None:
-        """Candidates that give the same name here are best fitted by one task."""
         return None
 
     @abstractmethod
@@ -62,11 +49,7 @@ class Recipe(ABC):
 
     @abstractmethod
     def fit(self, sample: Sample, rows: Array | None = None) -> FeatureMap:
-        """The map, seeing the labels of these source rows alone (by default, of all) and no target label."""
-
-    def tune(self, fitted: FeatureMap, sample: Sample, known: Array) -> Chain:
-        """The target side, given these labelled target rows. The source side stays, so one index serves all folds."""
-        return fitted.target
+        """The map, seeing the labels of these source rows alone (by default, of all)."""
 
 
 def usable_spread(deviation: Array) -> Array:

@@ -32,6 +32,11 @@ class Spec:
     def __str__(self) -> str:
         return f"{self.kind}:{self.argument}" if self.argument else self.kind
 
+    @property
+    def reads_every_column(self) -> bool:
+        """Whether its maps take the table's columns as they are, however many those are."""
+        return self.kind in ("subsets", "linear", "python")
+
     def names(self, is_column: Callable[[str], object]) -> list[str]:
         """The columns or the embedding that it names."""
         if self.kind == "columns" and not is_column(self.argument):
@@ -66,7 +71,7 @@ def subset(columns: tuple[str, ...], standardise: bool = True) -> Recipe:
     return Columns(f"columns:{','.join(columns)}", columns, standardise)
 
 
-def given_recipes(
+def recipes_of(
     spec: Spec, columns: tuple[str, ...], spelled: Callable[[str], str], standardise: bool, seed: int
 ) -> list[Recipe]:
     """For a SPEC other than `auto` and `columns`. `spelled` gives the source's spelling of a name."""

@@ -149,8 +149,10 @@ class UserMap(Recipe):
         return max(width, 32)  # a guess: only a call can tell
 
     def fit(self, sample: Sample, rows: Array | None = None) -> FeatureMap:
-        seen = slice(None) if rows is None else rows
-        call = Call.checked(self.path, self.seed, sample.source[seen], sample.labels[seen] if self.supervised else None)
+        fitted = slice(None) if rows is None else rows
+        call = Call.checked(
+            self.path, self.seed, sample.source[fitted], sample.labels[fitted] if self.supervised else None
+        )
         chain = (call,)
         return FeatureMap(self.inputs, chain, chain)
 

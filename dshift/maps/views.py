@@ -1,4 +1,4 @@
-"""Both domains prepared without target labels: a scaling, an alignment, and for wide tables, principal axes."""
+"""The source and the target prepared together: a scaling, an alignment, and for wide tables, principal axes."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,7 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.maps.class_shares import share_ratios
 from dshift.maps.feature_map import Bend, Chain, Linear, Scale, Step
-from dshift.maps.fits import covariance, matrix_power, principal_axes
+from dshift.maps.linear import covariance, matrix_power, principal_axes
 from dshift.maps.recipe import Sample, usable_spread
 
 AXES = 80
@@ -21,7 +21,6 @@ class View:
     target_chain: Chain
     source: Array  # the sample's rows, seen through those
     target: Array
-    labeled: Array
     like_target: Array | None = None  # weights that give the source's rows the target's class shares
 
     def then(self, step: Step) -> "View":
@@ -29,7 +28,7 @@ class View:
 
     def then_target(self, step: Step) -> "View":
         chain = (*self.target_chain, step)
-        return replace(self, target_chain=chain, target=step(self.target), labeled=step(self.labeled))
+        return replace(self, target_chain=chain, target=step(self.target))
 
     @property
     def domains(self) -> list[Array]:
@@ -39,7 +38,7 @@ class View:
 def view_of(sample: Sample, scaling: str, alignment: str) -> View:
     memo = sample.memo
     if scaling not in memo:
-        raw = View(sample.indicators, sample.wide, (), (), sample.source, sample.seen_target, sample.labeled)
+        raw = View(sample.indicators, sample.wide, (), (), sample.source, sample.target)
         scaled = SCALINGS[scaling](raw)
         shared = _reduced(scaled)
         weights = share_ratios(shared.source, sample.labels, sample.classes, shared.target)[sample.labels]

@@ -96,10 +96,11 @@ def strays_of(domains: Sequence[Array], source: Summary, code_counts: Array) -> 
     return np.quantile(gaps, 0.95, axis=0, method="higher")
 
 
-def reliance_of(scores: Callable[[Array], Array], numbers: Array, places: Array, labels: Array) -> Array:
+def reliance_of(log_proba: Callable[[Array, Array], Array], numbers: Array, places: Array, labels: Array) -> Array:
     """How much the model's probabilities move when each column is shuffled, relative to the column that moves most.
 
-    In a wide table, only the columns whose means differ most between the classes are tried.
+    `log_proba` takes changed rows, with the places of the rows that they were. In a wide table, only the columns
+    whose means differ most between the classes are tried.
     """
     if not len(places):
         return np.zeros(0)
@@ -115,7 +116,8 @@ def reliance_of(scores: Callable[[Array], Array], numbers: Array, places: Array,
     copies = np.tile(rows, (len(tried) + 1, 1, 1))
     for copy, place in zip(copies[1:], places[tried], strict=True):
         copy[:, place] = np.roll(rows[:, place], 1)
-    shares = np.exp(scores(copies.reshape(-1, rows.shape[1]))).reshape(len(copies), len(rows), -1)
+    originals = np.tile(np.arange(len(rows)), len(copies))
+    proba = np.exp(log_proba(copies.reshape(-1, rows.shape[1]), originals)).reshape(len(copies), len(rows), -1)
     reliance = np.zeros(len(places))
-    reliance[tried] = np.abs(shares[1:] - shares[0]).sum(axis=2).mean(axis=1)
+    reliance[tried] = np.abs(proba[1:] - proba[0]).sum(axis=2).mean(axis=1)
     return reliance / (reliance.max(initial=0) or 1)

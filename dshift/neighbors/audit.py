@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.neighbors.cells import Cells, faiss_installed
 from dshift.neighbors.graph import Graph
 from dshift.neighbors.index import TREE_DIMENSIONS, Index, Points, WholeIndex
+from dshift.neighbors.inverted_file import InvertedFile, faiss_installed
 from dshift.neighbors.keys import rows_of
 from dshift.stored import stored
 
@@ -32,7 +32,7 @@ def choose_engine(rows: int, dimensions: int, queries: int) -> str:
 class Approximation:
     """All that fixes an approximate engine's answers."""
 
-    structure: Graph | Cells
+    structure: Graph | InvertedFile
     effort: int
 
     def index(self, points: Points, classes: int) -> Index:
@@ -59,9 +59,9 @@ def prepare(
     exact = WholeIndex(points, classes)
     audited = target[: min(AUDIT_ROWS, (len(target) + 1) // 2)]
     truth = exact.neighbors(audited, k)
-    structure: Graph | Cells
+    structure: Graph | InvertedFile
     if engine == "faiss":
-        structure = Cells.prepare(coordinates, seed)
+        structure = InvertedFile.prepare(coordinates, seed)
     else:
         shown = rows_of(np.sort(exact.neighbors(target[len(audited) :][: 2 * AUDIT_ROWS], k).keys, axis=1))
         structure = Graph.prepare(coordinates, shown, seed)

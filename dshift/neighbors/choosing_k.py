@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.neighbors.index import Votes
 
 MOST = 255
 
@@ -16,18 +15,21 @@ def papers_k(rows: int) -> int:
 
 
 def k_ladder(rows: int) -> list[int]:
-    """The values that are tried for a given candidate."""
+    """The values that are tried for a listed candidate."""
     top = min(1.5 * papers_k(rows), rows / 4)
     return [k for k in (3, 7, 15, 31, 63, 127, MOST) if k <= top] or [1]
 
 
-def best_rung(ladder: list[Votes], labels: Array, weights: Array) -> int:
+def best_rung(ladder: Array, labels: Array, weights: Array) -> int:
     """The place in the ladder of the largest k whose Brier score is within a standard error of the best.
 
-    A larger vote is steadier under shift, and near-duplicate rows flatter a small one.
+    A larger vote is steadier under shift, and near-duplicate rows flatter a small one. `ladder` holds each
+    k's shares of the vote. Half of the weight evens the classes, so that rare ones count.
     """
-    truth = labels[:, None] == np.arange(ladder[0].counts.shape[1])
-    briers = np.array([weights * ((votes.shares - truth) ** 2).sum(axis=1) for votes in ladder])
+    balance = 1 / (np.bincount(labels)[labels] + 10)
+    weights = weights / weights.mean() * (1 + balance / balance.mean())
+    truth = labels[:, None] == np.arange(ladder.shape[2])
+    briers = np.array([weights * ((shares - truth) ** 2).sum(axis=1) for shares in ladder])
     excess = briers - briers[briers.mean(axis=1).argmin()]
     close = excess.mean(axis=1) <= excess.std(axis=1) / math.sqrt(len(labels)) + 1e-3
     return int(np.flatnonzero(close)[-1])

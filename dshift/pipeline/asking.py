@@ -8,12 +8,13 @@ import pyarrow as pa
 
 from dshift.arrays import Array
 from dshift.errors import InputError
-from dshift.io import model_file, outputs, overwriting, records
-from dshift.io.csv_layout import CsvOptions
-from dshift.io.inputs import open_table
-from dshift.io.joined import StackedTable
+from dshift.inputs import open_table
+from dshift.io import records
+from dshift.io.formats.csv_layout import CsvOptions
+from dshift.io.formats.joined import StackedTable
 from dshift.io.location import Location
-from dshift.io.run_folder import inputs_of
+from dshift.io.storage import model_file, outputs, overwriting
+from dshift.io.storage.run_folder import inputs_of
 from dshift.io.table import ASKED, Table, picked_rows
 from dshift.pipeline.settings import check_count
 from dshift.selection.asking import most_worth_labelling

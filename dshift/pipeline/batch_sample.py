@@ -7,19 +7,19 @@ import numpy as np
 
 from dshift.adapting.fitting import SAMPLE_ROWS
 from dshift.arrays import uniform
+from dshift.io.columns.schema import Encoded, Schema
+from dshift.io.columns.side_columns import domain_column, domains_of
 from dshift.io.location import Location
-from dshift.io.model_file import LearnedModel, SavedModel
-from dshift.io.schema import Encoded, Schema
-from dshift.io.side_columns import domain_column, domains_of
+from dshift.io.rows import Block, part_spans
+from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Table
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.rows import Block, part_spans
 
 MOST_ROWS, MOST_ROWS_OF_DOMAINS, MOST_CELLS = 2 * SAMPLE_ROWS, 100_000, 2**22
 
 
 @dataclass(frozen=True)
-class Sampler:
+class BatchSampler:
     schema: Schema
     table: Table
     domains: list[str]  # the table's column of domains, if it has one
@@ -27,11 +27,11 @@ class Sampler:
     known: frozenset[int]  # the keys of the model's domains
 
     @classmethod
-    def of(cls, model: SavedModel | LearnedModel, table: Table) -> "Sampler":
-        column = domain_column(table, model.domain) if isinstance(model, LearnedModel) else None
-        schema, most = model.schema.compacted(), MOST_ROWS_OF_DOMAINS if column else MOST_ROWS
+    def of(cls, model: FittedModel, table: Table) -> "BatchSampler":
+        column = domain_column(table, model.domain)
+        schema, most = model.schema, MOST_ROWS_OF_DOMAINS if column else MOST_ROWS
         size = max(1000, min(most, MOST_CELLS // max(schema.batch_width, len(model.classes))))
-        known = model.classifier.domains.keys.tolist() if isinstance(model, LearnedModel) else ()
+        known = model.classifier.domains.keys.tolist()
         return cls(schema, table, [column] if column else [], size / table.rows, frozenset(known))
 
     def pick(self, encoded: Encoded) -> Block:
@@ -45,10 +45,8 @@ class Sampler:
         return Block.joined([self.pick(encoded) for encoded in self.schema.read(self.table, span, self.domains)])
 
 
-def sample_batch(
-    executor: Executor, model: SavedModel | LearnedModel, table: Table, keep: Location | None = None
-) -> Block:
+def sample_batch(executor: Executor, model: FittedModel, table: Table, keep: Location | None = None) -> Block:
     """In a pass of its own over a seekable table."""
-    sampler = Sampler.of(model, table)
+    sampler = BatchSampler.of(model, table)
     tasks = {str(span[0]): partial(sampler.read, span) for span in part_spans(table.rows, sampler.schema.batch_width)}
     return Block.in_order(executor.map("Sampling the batch", tasks, keep))

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Mapping
 
 from dshift.errors import ChangedError, DamagedError, InputError
-from dshift.io import dataset, overwriting
 from dshift.io.location import Location
-from dshift.io.run_folder import FINGERPRINT, RunFolder
+from dshift.io.storage import dataset, overwriting
+from dshift.io.storage.run_folder import FINGERPRINT, RunFolder
 from dshift.io.table import Table
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions

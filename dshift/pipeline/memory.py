@@ -1,6 +1,6 @@
 """What a worker's memory goes to, and how many rows it can be asked to hold."""
 
-from dshift.io.schema import Schema
+from dshift.io.columns.schema import Schema
 from dshift.io.table import batch_rows
 
 MIB = 2**20

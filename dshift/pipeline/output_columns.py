@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dshift.errors import InputError, as_names, listing
-from dshift.io.model_file import LearnedModel, SavedModel
-from dshift.io.schema import Encoded
+from dshift.io.columns.schema import Encoded
+from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Table
-from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor
+from dshift.pipeline.predictor import Predictor
 
 OUTPUTS = ("prediction", "confidence", "supported")
 PROBABILITY = "probability_"
@@ -25,7 +25,7 @@ class Columns:
     probabilities: bool = False
     unassigned: str | None = None  # the prediction of a row that is not supported
 
-    def checked(self, model: SavedModel | LearnedModel, table: Table) -> "Columns":
+    def checked(self, model: FittedModel, table: Table) -> "Columns":
         """With the table's own spelling of each kept column, and its key first."""
         asked = (table.require(name, "given to --keep") for name in as_names(self.keep))
         names = list(dict.fromkeys([*([table.key] if table.key else []), *asked]))
@@ -40,34 +40,32 @@ class Columns:
             raise InputError(f"--unassigned {self.unassigned!r} is one of the classes. Choose other text.")
         return Columns(names, self.probabilities, self.unassigned)
 
-    def _probability_names(self, model: SavedModel | LearnedModel) -> list[str]:
+    def _probability_names(self, model: FittedModel) -> list[str]:
         return [f"{PROBABILITY}{value}" for value in model.classes.values] if self.probabilities else []
 
-    def schema(self, model: SavedModel | LearnedModel, table: Table) -> pa.Schema:
+    def schema(self, model: FittedModel, table: Table) -> pa.Schema:
         if rounded := [name for name in self.keep if name not in table.types and name not in table.lists]:
             raise InputError(
                 f"--keep {listing(rounded)} would be rounded on its way to the workers. Save the table as Parquet."
             )
         prediction = model.classes.arrow_type if self.unassigned is None else pa.string()
-        own = zip(OUTPUTS, (prediction, pa.float64(), pa.bool_()), strict=True)
+        outputs = zip(OUTPUTS, (prediction, pa.float64(), pa.bool_()), strict=True)
         probabilities = ((name, pa.float64()) for name in self._probability_names(model))
         return pa.schema(
-            [*((name, table.lists.get(name) or table.types[name]) for name in self.keep), *own, *probabilities]
+            [*((name, table.lists.get(name) or table.types[name]) for name in self.keep), *outputs, *probabilities]
         )
 
-    def labelled(
-        self, predictor: VotingPredictor | LearnedPredictor, table: Table, encoded: Encoded
-    ) -> Iterator[pa.Table]:
+    def labelled(self, predictor: Predictor, table: Table, encoded: Encoded) -> Iterator[pa.Table]:
         schema, classes, start = self.schema(predictor.model, table), predictor.model.classes, 0
         columns = [encoded.batch.others[table.as_stored(name)] for name in self.keep]
-        for found in predictor.predictions(table, encoded):
-            kept = [column.slice(start, len(found.codes)) for column in columns]
-            labels, start = classes.decode(found.codes), start + len(found.codes)
+        for prediction in predictor.predictions(table, encoded):
+            kept = [column.slice(start, len(prediction.codes)) for column in columns]
+            labels, start = classes.decode(prediction.codes), start + len(prediction.codes)
             if self.unassigned is not None:
                 labels = pc.if_else(
-                    found.supported, pa.array(map(str, classes.values)).take(found.codes), self.unassigned
+                    prediction.supported, pa.array(map(str, classes.values)).take(prediction.codes), self.unassigned
                 )
-            probabilities = np.ascontiguousarray(found.shares.T).round(6) if self.probabilities else ()
+            probabilities = np.ascontiguousarray(prediction.proba.T).round(6) if self.probabilities else ()
             yield pa.table(
-                [*kept, labels, found.confidence.round(6), found.supported, *probabilities], schema.names
+                [*kept, labels, prediction.confidence.round(6), prediction.supported, *probabilities], schema.names
             ).cast(schema)

@@ -13,23 +13,25 @@ import pyarrow.compute as pc
 
 from dshift.arrays import spans
 from dshift.errors import InputError
-from dshift.io import labelled_cells, model_file, outputs, overwriting, records
-from dshift.io.history import History
+from dshift.io import records
 from dshift.io.location import Location
-from dshift.io.model_file import LearnedModel, SavedModel
-from dshift.io.run_folder import RunFolder, inputs_of
+from dshift.io.rows import Block
+from dshift.io.storage import model_file, outputs, overwriting
+from dshift.io.storage.history import History
+from dshift.io.storage.model_file import FittedModel
+from dshift.io.storage.run_folder import RunFolder, inputs_of
 from dshift.io.table import Table
+from dshift.kinds.cells import h5ad_output
 from dshift.pipeline import checking
-from dshift.pipeline.batch_sample import Sampler, sample_batch
+from dshift.pipeline.batch_sample import BatchSampler, sample_batch
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.execution.held import held
 from dshift.pipeline.output_columns import Columns
-from dshift.pipeline.predictor import LearnedPredictor, VotingPredictor, predictor_of, reader_of
+from dshift.pipeline.predictor import Predictor
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
-from dshift.pipeline.rows import Block
 from dshift.pipeline.settings import fingerprint_of, versions
 
 RECEIPT_FORMAT = 1
@@ -46,9 +48,9 @@ class _Labelling:
     with_space: bool  # whether each row's place in the shared space is written too
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def predictor(self) -> VotingPredictor | LearnedPredictor:
-        def load() -> VotingPredictor | LearnedPredictor:
-            return predictor_of(model_file.load_model(self.model), reader_of(self.files), lambda: self.memory)
+    def predictor(self) -> Predictor:
+        def load() -> Predictor:
+            return Predictor(model_file.load_model(self.model), model_file.reader_of(self.files), lambda: self.memory)
 
         return held("bulk", (self.token, self.model), load)
 
@@ -56,29 +58,28 @@ class _Labelling:
         """Write one part. Returns its share of the batch's sample, its unsupported rows, and its blank and unseen
         cells."""
         predictor, tables, blank, unseen = self.predictor(), list[pa.Table](), Counter[str](), Counter[str]()
-        schema, sampler, picked = predictor.model.schema, Sampler.of(predictor.model, self.table), []
+        schema, sampler, picked = predictor.model.schema, BatchSampler.of(predictor.model, self.table), []
         others = [*map(self.table.as_stored, self.columns.keep), *predictor.other_columns(self.table), *sampler.domains]
         for encoded in schema.read(self.table, span, others):
             labelled = pa.concat_tables(self.columns.labelled(predictor, self.table, encoded))
             if self.with_space:
                 places = predictor.transform(self.table, encoded, "target")
                 labelled = labelled.append_column(
-                    labelled_cells.SPACE, pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1])
+                    h5ad_output.SPACE, pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1])
                 )
             tables.append(labelled)
-            picked += [sampler.pick(encoded)] if schema.compact else []
-            blank.update(encoded.imputed)
+            picked.append(sampler.pick(encoded))
+            blank.update(encoded.blank)
             unseen.update(encoded.unseen)
         whole = pa.concat_tables(tables)
         outputs.write_part(out, whole)
-        sample = Block.joined(picked) if schema.compact else sampler.read(span)
-        return sample, len(whole) - pc.sum(whole["supported"]).as_py(), dict(blank), dict(unseen)
+        return Block.joined(picked), len(whole) - pc.sum(whole["supported"]).as_py(), dict(blank), dict(unseen)
 
     def check(self, result: dict[str, Any], sample: Block, realigned: Location | None) -> dict[str, Any]:
         """With `realigned`, the model is first fitted to the batch, and saved there."""
         predictor, model = self.predictor(), None
         if realigned:
-            model = checking.realign(checking.refuse_to_realign(predictor.model), sample, self.table.rows)
+            model = checking.realign(predictor.model, sample, self.table.rows)
             model_file.save_model(realigned, model)
         return checking.check(predictor, result, self.table, sample, model)
 
@@ -94,7 +95,7 @@ class Order:
     columns: Columns
     realign: bool = False
     history: History | None = None
-    changed_model: LearnedModel | None = None  # one that was realigned in memory, in place of the run's
+    changed_model: FittedModel | None = None  # one that was realigned in memory, in place of the run's
 
 
 def receipt_of(out: Location) -> Location:
@@ -138,7 +139,7 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
             rows,
             columns,
             executor.backend.memory,
-            labelled_cells.is_h5ad(out),
+            h5ad_output.is_h5ad(out),
         )
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
         receipt |= _check_and_label(executor, asked, model, labelling, given, scratch)
@@ -158,27 +159,26 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
     return receipt
 
 
-def work_of(model: SavedModel | LearnedModel, table: Table) -> int:
+def work_of(model: FittedModel, table: Table) -> int:
     """In the cells by which `executor_for` decides whether a cluster is worth starting."""
-    if isinstance(model, LearnedModel):
-        genes = sum(len(feature.genes.genes) for feature in model.schema.features if feature.genes)
-        return table.rows * (model.schema.batch_width + genes // 10 + len(model.classes)) // 50
-    return 10 * table.rows * len(model.members) + sum(map(len, model.rows)) * 10_000
+    deriving = sum(derivation.row_cost for derivation in model.schema.derivations.values())
+    voting = 10 * table.rows * len(model_file.source_votes(model.classifier)) + 10_000 * len(model.files)
+    return table.rows * (model.schema.batch_width + deriving + len(model.classes)) // 50 + voting
 
 
 def _refuse_output(asked: Order, overwrite: bool | None) -> None:
     out, inputs = asked.out, [*asked.table.locations, *map(Location.of, inputs_of(asked.result))]
-    if labelled_cells.is_h5ad(out):
-        labelled_cells.check_output(out, asked.table, inputs, bool(overwrite))
+    if h5ad_output.is_h5ad(out):
+        h5ad_output.check_output(out, asked.table, inputs, bool(overwrite))
     else:
-        outputs.check_output(out, (".parquet", ".csv", ".zarr", labelled_cells.ENDING), inputs, bool(overwrite))
+        outputs.check_output(out, (".parquet", ".csv", ".zarr", h5ad_output.ENDING), inputs, bool(overwrite))
     if overwrite is not None:
         overwriting.refuse_to_replace(receipt_of(out), lambda file: b'"unsupported_share"' in file.read())
     if asked.history:
         asked.history.refuse_inputs(inputs)
 
 
-def _refuse_early(asked: Order, model: SavedModel | LearnedModel) -> Columns:
+def _refuse_early(asked: Order, model: FittedModel) -> Columns:
     table = asked.table
     survey.refuse_empty(table)
     model.schema.spellings(table)
@@ -190,7 +190,7 @@ def _refuse_early(asked: Order, model: SavedModel | LearnedModel) -> Columns:
 def _check_and_label(
     executor: Executor,
     asked: Order,
-    model: SavedModel | LearnedModel,
+    model: FittedModel,
     labelling: _Labelling,
     given: dict[str, Any],
     work: Location,
@@ -229,10 +229,10 @@ def _check_and_label(
         )
     elif asked.table.location:
         executor.one(
-            "Writing predictions", partial(labelled_cells.write, asked.out, asked.table.location, parts_in_order, keep)
+            "Writing predictions", partial(h5ad_output.write, asked.out, asked.table.location, parts_in_order, keep)
         )
     else:  # only this process has the AnnData
-        labelled_cells.write(asked.out, vars(asked.table)["in_memory"], parts_in_order, keep)
+        h5ad_output.write(asked.out, vars(asked.table)["in_memory"], parts_in_order, keep)
     blank, unseen = survey.total_cells([part[1:] for part in counted])
     return {
         "rows": table.rows,
@@ -243,7 +243,7 @@ def _check_and_label(
         "origin": origin,
         "warnings": [
             *asked.table.notices,
-            *model.schema.gene_notices(table),
-            *survey.cell_notices(table.name, table.rows, blank, unseen, not model.schema.compact),
+            *model.schema.notices(table),
+            *survey.cell_notices(table.name, table.rows, blank, unseen),
         ],
     }

@@ -9,19 +9,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dshift.adapting.classifier import AdaptingClassifier
 from dshift.arrays import Array, scramble
 from dshift.errors import InputError, listing
-from dshift.io import outputs, records
-from dshift.io.cells import identity_of
+from dshift.io import records
+from dshift.io.columns.schema import Schema
 from dshift.io.location import Location
-from dshift.io.schema import Schema
+from dshift.io.rows import Rows
+from dshift.io.storage import outputs
 from dshift.io.table import BATCH_ROWS, Batch, Table
-from dshift.maps.feature_map import Domain, FeatureMap
+from dshift.io.values import identity_of
+from dshift.maps.feature_map import Side
+from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.execution.held import held
 from dshift.pipeline.memory import sample_rows
-from dshift.pipeline.reading import survey
-from dshift.pipeline.rows import Rows
+from dshift.pipeline.predictor import Predictor
+from dshift.pipeline.reading.sampling import Sampler
 from dshift.weighting.continuous import RatioModel, fit_ratio
 from dshift.weighting.discrete import CellCounts
 from dshift.weighting.sampling import DISJOINT, UNSUPPORTED, Estimate, Tally, accept, halves, total_variation
@@ -35,12 +38,12 @@ USE_SELECT = "Reweighting assumes that the source covers the target; `dshift sel
 
 
 @dataclass(frozen=True)
-class Space:
+class RatioSpace:
     """Where the ratio is estimated: in cells of discrete columns, under a map, or in the schema's columns."""
 
     schema: Schema
     discrete: Sequence[str] = ()
-    map: FeatureMap | AdaptingClassifier | None = None
+    model: Location | None = None  # its folder
 
     def cells(self, table: Table, batch: Batch) -> Array:
         from pandas.util import hash_array
@@ -61,13 +64,14 @@ class Space:
     def spellings(self, table: Table) -> list[str]:
         return [table.require(name, "given to --discrete") for name in self.discrete]
 
-    def points(self, numbers: Array, texts: dict[str, Array], domain: Domain) -> Array:
-        if isinstance(self.map, AdaptingClassifier):
-            return self.map.embed(partial(self.schema.take, numbers, texts), domain)
-        return self.map.embed(self.schema.take(numbers, texts, self.map.inputs), domain) if self.map else numbers
+    def points(self, numbers: Array, texts: dict[str, Array], side: Side) -> Array:
+        if not (folder := self.model):
+            return numbers
+        predictor = held("bulk", folder, lambda: Predictor.load(folder, ClusterOptions().memory))
+        return predictor.model.classifier.embed(partial(self.schema.take, numbers, texts), side)
 
 
-def weigh_source(executor: Executor, source: Rows, target: Table, space: Space, work: Location) -> dict[str, Any]:
+def weigh_source(executor: Executor, source: Rows, target: Table, space: RatioSpace, work: Location) -> dict[str, Any]:
     """Write a weight and an accept flag for every source row to WEIGHTS in `work`, and return the diagnostics."""
     tables = {
         "source": Rows.unlabeled(source.table, space.schema.batch_width, source.seed),
@@ -75,7 +79,7 @@ def weigh_source(executor: Executor, source: Rows, target: Table, space: Space, 
     }
     estimate, warnings = (_by_counts if space.discrete else _by_classifier)(executor, tables, space, work)
     if estimate.unsupported_mass >= DISJOINT:
-        apart = [] if space.discrete or space.map else executor.one("Comparing columns", partial(_apart, space, work))
+        apart = [] if space.discrete or space.model else executor.one("Comparing columns", partial(_apart, space, work))
         apart = apart or list(space.discrete)
         cause = f" They differ most in {listing(apart, 5)}." if apart else ""
         mend = " If that is an id or a date, --ignore it." * bool(apart and not space.discrete)
@@ -94,7 +98,7 @@ def weigh_source(executor: Executor, source: Rows, target: Table, space: Space, 
     return _diagnostics(estimate, tally, source, warnings)
 
 
-def _count_part(table: Table, space: Space, seed: int | None, span: tuple[int, int]) -> CellCounts:
+def _count_part(table: Table, space: RatioSpace, seed: int | None, span: tuple[int, int]) -> CellCounts:
     """`seed` splits the source in halves; the target has none."""
     total = CellCounts.of(np.zeros(0, np.uint64), 0)
     for batch in table.batches(*span, BATCH_ROWS, [], space.spellings(table)):
@@ -104,7 +108,7 @@ def _count_part(table: Table, space: Space, seed: int | None, span: tuple[int, i
     return total
 
 
-def _refuse_sparse_cells(cells: int, rows: int | None, table: Table, space: Space) -> None:
+def _refuse_sparse_cells(cells: int, rows: int | None, table: Table, space: RatioSpace) -> None:
     if cells > MOST_CELLS or (rows is not None and cells > max(rows / 5, 10)):
         raise InputError(
             f"--discrete {listing(space.discrete)} is nearly unique in {table.name}: {cells:,} or more distinct "
@@ -113,7 +117,9 @@ def _refuse_sparse_cells(cells: int, rows: int | None, table: Table, space: Spac
         )
 
 
-def _by_counts(executor: Executor, tables: dict[str, Rows], space: Space, work: Location) -> tuple[Estimate, list[str]]:
+def _by_counts(
+    executor: Executor, tables: dict[str, Rows], space: RatioSpace, work: Location
+) -> tuple[Estimate, list[str]]:
     tasks = {
         f"{role}-{part.start}": partial(
             _count_part, rows.table, space, rows.seed if role == "source" else None, part.span
@@ -129,7 +135,7 @@ def _by_counts(executor: Executor, tables: dict[str, Rows], space: Space, work: 
 
 
 def _by_classifier(
-    executor: Executor, tables: dict[str, Rows], space: Space, work: Location
+    executor: Executor, tables: dict[str, Rows], space: RatioSpace, work: Location
 ) -> tuple[Estimate, list[str]]:
     for rows in tables.values():
         if rows.count < LEAST_ROWS:
@@ -138,13 +144,13 @@ def _by_classifier(
                 f"{LEAST_ROWS}."
             )
     size = sample_rows(4 * space.schema.batch_width, RATIO_ROWS)
-    _, notices = survey.gather(executor, {role: (rows, size) for role, rows in tables.items()}, space.schema, work)
+    _, notices = Sampler(space.schema, dict.fromkeys(tables, size), work).sample(executor, tables)
     fitting = partial(_fit, space, tables["source"].seed, work)
     return executor.one("Estimating the ratio", fitting, work / "estimate"), notices
 
 
-def _fit(space: Space, seed: int, work: Location) -> Estimate:
-    blocks = records.load(work / "sample.npz")
+def _fit(space: RatioSpace, seed: int, work: Location) -> Estimate:
+    blocks = records.load(work / "sample.npz").blocks
     source, target = blocks["source"], blocks["target"]
     points = space.points(source.numbers, source.texts, "source"), space.points(target.numbers, target.texts, "target")
     model, estimate = fit_ratio(*points, halves(source.positions, seed), target.ranks % 2, seed)
@@ -152,11 +158,11 @@ def _fit(space: Space, seed: int, work: Location) -> Estimate:
     return estimate
 
 
-def _apart(space: Space, work: Location) -> list[str]:
+def _apart(space: RatioSpace, work: Location) -> list[str]:
     """The columns in which the two samples overlap least."""
     from scipy.stats import ks_2samp
 
-    blocks, names = records.load(work / "sample.npz"), [f.name for f in space.schema.features if f.width]
+    blocks, names = records.load(work / "sample.npz").blocks, [f.name for f in space.schema.features if f.width]
     source, target = blocks["source"].numbers[:2000], blocks["target"].numbers[:2000]
     gaps = ks_2samp(source, target, method="asymp").statistic
     # A category's columns are shares, whose gaps add up.
@@ -167,7 +173,7 @@ def _apart(space: Space, work: Location) -> list[str]:
 
 
 def _weigh_part(
-    source: Rows, space: Space, estimate: Estimate, work: Location, span: tuple[int, int], out: Location
+    source: Rows, space: RatioSpace, estimate: Estimate, work: Location, span: tuple[int, int], out: Location
 ) -> Tally:
     ratio: CellCounts | RatioModel = records.load(work / "ratio.npz")
     table, tallies = source.table, []

@@ -5,21 +5,20 @@ from dataclasses import replace
 from typing import Any
 
 from dshift.errors import InputError
-from dshift.io import outputs, overwriting, run_folder
-from dshift.io.classes import Classes
+from dshift.io.columns.classes import Classes
+from dshift.io.columns.schema import Schema
 from dshift.io.location import Location
-from dshift.io.model_file import LearnedModel, SavedModel
-from dshift.io.run_folder import RunFolder
-from dshift.io.schema import Schema
+from dshift.io.rows import Rows
+from dshift.io.storage import model_file, outputs, overwriting, run_folder
+from dshift.io.storage.run_folder import RunFolder
 from dshift.io.table import Table
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.ratio import WEIGHTS, Space, weigh_source
+from dshift.pipeline.ratio import WEIGHTS, RatioSpace, weigh_source
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.columns import Wanted, features_of, wanted_columns
 from dshift.pipeline.reading.staging import staged
-from dshift.pipeline.rows import Rows
 from dshift.pipeline.settings import Settings, fingerprint_of, versions
 
 NO_TARGET = "The ratio needs a sample of the target."
@@ -30,12 +29,12 @@ def reweight(
     target: Table,
     settings: Settings,
     discrete: Sequence[str],
-    under: tuple[str, SavedModel | LearnedModel] | None,
+    under: Location | None,
     run: RunFolder,
     options: ClusterOptions,
     overwrite: bool,
 ) -> dict[str, Any]:
-    """`under` is the fingerprint and the model of a run in whose φ̂ the ratio is estimated."""
+    """`under` is the folder of a model in whose φ̂ the ratio is estimated."""
     if discrete and under:
         raise InputError("--discrete and --run each say where to estimate the ratio. Give one of them.")
     survey.refuse_empty(source)
@@ -43,7 +42,9 @@ def reweight(
     # The ratio is estimated in the columns as they are, so no map is learned from them.
     wanted, space = wanted_columns(source, [target], replace(settings, rule="source-margin")), None
     if discrete or under:
-        space = _space_of(under[1]) if under else Space(Schema(()), discrete)
+        space = (
+            RatioSpace(model_file.load_model(under).schema, model=under) if under else RatioSpace(Schema(()), discrete)
+        )
         if wanted.label in space.spellings(source):
             raise InputError(
                 f"--discrete {wanted.label!r} is the label, which is never read from the target. Name other columns."
@@ -51,7 +52,7 @@ def reweight(
         space.spellings(target)
         wanted = replace(wanted, columns=[], categorical=[])
     marks = [(table.fingerprint(), table.reading) for table in (source, target)]
-    fingerprint = fingerprint_of("reweight", marks, settings.marks(), list(discrete), under and under[0])
+    fingerprint = fingerprint_of("reweight", marks, settings.marks(), list(discrete), under and under.name)
     inputs = [*source.locations, *target.locations]
     run.refuse_other_work(fingerprint, overwrite, inputs)
     overwriting.refuse_inputs(run.location / WEIGHTS, inputs)
@@ -77,18 +78,12 @@ def reweight(
     return do_once(work, finished, run, fingerprint, [source, target], options, cells)
 
 
-def _space_of(model: SavedModel | LearnedModel) -> Space:
-    if isinstance(model, LearnedModel):
-        return Space(model.schema, map=model.classifier)
-    return Space(model.schema.only(model.members[0].map.inputs), map=model.members[0].map)
-
-
 def _weigh(
     executor: Executor,
     source: Table,
     target: Table,
     wanted: Wanted,
-    space: Space | None,
+    space: RatioSpace | None,
     settings: Settings,
     work: Location,
 ) -> dict[str, Any]:
@@ -99,7 +94,7 @@ def _weigh(
     notices = []
     if space is None:
         features = features_of(source, wanted, profile, settings)
-        space, notices = Space(features.schema), features.notices
+        space, notices = RatioSpace(features.schema), features.notices
     rows = Rows(source, parts, profile.rows, settings.seed, wanted.label, classes)
     found = weigh_source(executor, rows, target, space, work)
     return found | {"warnings": found["warnings"] + notices}

@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 
 from dshift.arrays import Array
 from dshift.errors import InputError, listing
-from dshift.io import outputs, overwriting
-from dshift.io.cells import identity_of, is_number
-from dshift.io.csv_layout import CsvOptions
-from dshift.io.history import History
-from dshift.io.inputs import open_table
+from dshift.inputs import open_table
+from dshift.io.formats.csv_layout import CsvOptions
 from dshift.io.location import Location
+from dshift.io.storage import outputs, overwriting
+from dshift.io.storage.history import History
 from dshift.io.table import BATCH_ROWS, Table, picked_rows
+from dshift.io.values import identity_of, is_number
 from dshift.monitoring.scoring import figures_of
 from dshift.pipeline.output_columns import OUTPUTS, PROBABILITY
 from dshift.pipeline.predicting import receipt_of

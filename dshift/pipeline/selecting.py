@@ -6,23 +6,21 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from dshift.errors import StorageError
-from dshift.io import model_file, overwriting, run_folder
-from dshift.io.joined import StackedTable
+from dshift.io.formats.joined import StackedTable
+from dshift.io.formats.parquet import ParquetTable
 from dshift.io.location import Location
-from dshift.io.parquet import ParquetTable
-from dshift.io.run_folder import RunFolder
+from dshift.io.storage import model_file, overwriting, run_folder
+from dshift.io.storage.run_folder import RunFolder
 from dshift.io.table import Table
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.learning.planning import plan_learning
-from dshift.pipeline.learning.stages import learn
-from dshift.pipeline.ratio import WEIGHTS, Space, weigh_source
+from dshift.pipeline.ratio import WEIGHTS, RatioSpace, weigh_source
 from dshift.pipeline.reading.columns import user_code_marks
 from dshift.pipeline.reading.staging import staged
 from dshift.pipeline.search import result
 from dshift.pipeline.search.intake import take_in
-from dshift.pipeline.search.plan import Plan
+from dshift.pipeline.search.plan import Plan, plan_of
 from dshift.pipeline.search.request import Request, look_ahead
 from dshift.pipeline.search.stages import search
 from dshift.pipeline.settings import fingerprint_of, versions
@@ -31,9 +29,7 @@ from dshift.pipeline.settings import fingerprint_of, versions
 def plan_ahead(request: Request, options: ClusterOptions) -> tuple[Plan, int]:
     """The plan from the source's first rows, and the width of what will be read."""
     features, rows = look_ahead(request), request.source.rows
-    if request.settings.learned:
-        return plan_learning(request, features, rows, 2, options.memory())[1], features.schema.compacted().batch_width
-    return request.plan(features, rows, 2, options.memory())[1], features.schema.batch_width
+    return plan_of(request, features, rows, 2, options.memory()), features.schema.compacted().batch_width
 
 
 def select(
@@ -69,9 +65,10 @@ def select(
         return found
 
     tables = request.tables.values()
-    cells = sum(table.rows for table in tables) * max(load, 4) + plan.sample_rows * len(plan.candidates)
-    if request.settings.learned:  # its time goes to compiled loops, which threads share as well as workers do
-        cells //= 20
+    # Its time goes to compiled loops, which threads share as well as workers do, unless it races many candidates.
+    cells = sum(table.rows for table in tables) * max(load, 4) // 20 + plan.rounds[0] * max(
+        len(plan.candidates) - 50, 0
+    )
     found = do_once(work, finished, run, fingerprint, list(tables), options, cells)
     if report and not run.has_report_of(fingerprint):
         page = report(found)
@@ -89,18 +86,20 @@ def _search(executor: Executor, request: Request, load: int, work: Location, mod
     notices = [*intake.notices, *request.settings.idle_notices()]
     if request.settings.reweight:
         source, folder = intake.tables["source"], work / "weights"
-        weighting = weigh_source(executor, source, intake.tables["target"].table, Space(intake.features.schema), folder)
+        weighting = weigh_source(
+            executor, source, intake.tables["target"].table, RatioSpace(intake.features.schema), folder
+        )
         intake = replace(
             intake, tables=intake.tables | {"source": replace(source, weights=ParquetTable(folder / WEIGHTS))}
         )
         notices += weighting.pop("warnings")
-    found = (learn if request.settings.learned else search)(executor, request, intake, work, model)
+    found = search(executor, request, intake, work, model)
     rows = {role: rows.count for role, rows in intake.tables.items()}
     return found | {
         "warnings": found["warnings"] + notices,
         "rows": rows,
         "weighting": weighting,
-        "genes": intake.genes,
+        **intake.described,
     }
 
 

@@ -13,8 +13,10 @@ from dshift.maps.specs import Spec
 from dshift.neighbors.audit import ENGINES
 from dshift.options import LISTS, Options
 from dshift.selection.paper import RULES
+from dshift.selection.pooling import MOST_MEMBERS
 
 MOST_NEIGHBORS = 10_000
+RACED_BESIDE_LEARNERS = 3
 
 
 def check_count(option: str, value: Any, least: int = 1, most: int = 2**32 - 1) -> None:
@@ -58,17 +60,33 @@ class Settings(Options):
         return "auto" in self.candidates
 
     @property
-    def learned(self) -> bool:
-        """Whether the maps are class scores that are validated on stand-ins, and not spaces that are raced."""
-        return self.rule == "auto" and (self.automatic or any(spec.classifiers() for spec in self.specs))
+    def only_votes(self) -> bool:
+        """Whether every candidate is a k-NN vote under a map that the user listed, or that a named rule takes."""
+        return self.rule != "auto" or not (self.automatic or any(spec.classifiers() for spec in self.specs))
+
+    @property
+    def committee_size(self) -> int:
+        return self.committee or (1 if self.only_votes else MOST_MEMBERS)
+
+    @property
+    def finalists(self) -> int:
+        """How many of the candidates that race go on to be validated."""
+        return self.committee_size if self.only_votes else min(self.committee_size, RACED_BESIDE_LEARNERS)
+
+    @property
+    def uncovered_price(self) -> float:
+        """In skill. Whoever lists maps says that one of them removes the shift. Learned maps may have to be adapted,
+        so among them coverage only settles a near tie."""
+        return 0.25 if self.only_votes else 0.03
+
+    def is_plain(self, has_labels: bool) -> bool:
+        """Whether the model is φ̂'s k-NN vote as it stands: a named rule's, or one whose k the user has set."""
+        return self.rule != "auto" or bool(self.only_votes and self.k and self.committee_size == 1 and not has_labels)
 
     def idle_notices(self) -> list[str]:
-        """Of the options that were given, and that this kind of search does not use."""
-        idle = ("exhaustive",) if self.learned else ("domain", "time", "budget")
-        kind = "learned maps" if self.learned else "given candidates, or to a named rule"
-        return [
-            f"--{name} does not apply to {kind}, and did not steer the search." for name in idle if getattr(self, name)
-        ]
+        """Of the options that were given, and that a named rule does not use."""
+        idle = [name for name in ("budget", "exhaustive") if getattr(self, name) and self.rule != "auto"]
+        return [f"--{name} does not apply to a named rule, and did not steer the search." for name in idle]
 
     def marks(self) -> dict[str, Any]:
         """For a fingerprint. An option that 0.1 lacked counts only if it is used, so that its runs stay finished."""

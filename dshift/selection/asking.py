@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.maps.fits import principal_axes
+from dshift.maps.linear import principal_axes
 from dshift.maps.recipe import usable_spread
 from dshift.stored import stored
 
@@ -23,14 +23,14 @@ class Pool:
     worth: Array  # zero for a row that has a label already
 
 
-def pool_of(positions: Array, rows: Array, labeled: Array, shares: Sequence[Array]) -> Pool:
-    """`shares` are the votes on `rows` of the committee's members and of φ̂'s rivals."""
+def pool_of(positions: Array, rows: Array, labeled: Array, opinions: Sequence[Array]) -> Pool:
+    """`opinions` are the probabilities that the model and its best maps give `rows`."""
     known = {row.tobytes() for row in labeled.astype(np.float32)}
     new = np.array([row.tobytes() not in known for row in rows.astype(np.float32)])
-    guesses = np.mean([np.eye(own.shape[1])[own.argmax(axis=1)] for own in shares], axis=0)
+    guesses = np.mean([np.eye(proba.shape[1])[proba.argmax(axis=1)] for proba in opinions], axis=0)
     features = np.arcsinh((rows - np.median(rows, axis=0)) / usable_spread(rows.std(axis=0)))
     features = features @ principal_axes([features], AXES)
-    parts = [part / (np.sqrt(part.var(axis=0).sum()) or 1) for part in (features, np.mean(shares, axis=0))]
+    parts = [part / (np.sqrt(part.var(axis=0).sum()) or 1) for part in (features, np.mean(opinions, axis=0))]
     return Pool(positions, np.hstack(parts).astype(np.float32), new * (1.1 - guesses.max(axis=1)))
 
 

@@ -8,26 +8,32 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.maps.recipe import Sample, usable_spread
 from dshift.neighbors.index import index_of
-from dshift.selection.evidence import source_folds
-from dshift.selection.loss import balancing
 
 ROWS = 2000
 SCREENED = 16  # columns that enter the search
+FEW_COLUMNS = 3
 BEAM = 2
 MOST_COLUMNS = 6
 K = 15
 
 
-def search_columns(
-    sample: Sample, layout: Mapping[str, Array], best: int = 2, rows: Array | None = None
-) -> list[tuple[str, ...]]:
-    """The best few subsets found. `layout` gives each column's places in the sample: a category has several."""
-    rows = (source_folds(sample)[0][0] if rows is None else rows)[:ROWS]  # not the rows that will score the winners
+def equally_good_subsets(sample: Sample, layout: Mapping[str, Array]) -> list[tuple[str, ...]]:
+    """The best subset, and one on other columns if it does as well: only the target could tell the two apart."""
+    scores = scored_subsets(sample, layout, np.arange(len(sample.labels)))
+    best, *others = scores
+    rivals = [subset for subset in others if scores[subset] >= scores[best] - 0.01 and not set(subset) & set(best)]
+    return [best, *rivals[:1]]
+
+
+def scored_subsets(sample: Sample, layout: Mapping[str, Array], rows: Array) -> dict[tuple[str, ...], float]:
+    """Those that were tried on these source rows, best first. `layout` gives each column's places in the sample."""
+    rows = rows[:ROWS]
     spread, labels = usable_spread(sample.deviation), sample.labels[rows]
     source = ((sample.source[rows] - sample.mean) / spread).astype(np.float32)
-    target = np.clip((sample.seen_target[: ROWS // 8] - sample.mean) / spread, -1e6, 1e6).astype(np.float32)
+    target = np.clip((sample.target[: ROWS // 8] - sample.mean) / spread, -1e6, 1e6).astype(np.float32)
     cut = len(rows) * 2 // 3
-    truth, weights = np.eye(sample.classes)[labels[cut:]], balancing(labels, sample.classes)[labels[cut:]]
+    balance = 1 / (np.bincount(labels, minlength=sample.classes) + 10.0)  # so that rare classes count
+    truth, weights = np.eye(sample.classes)[labels[cut:]], balance[labels[cut:]]
     weights = 1 + weights / weights.mean()
 
     def score(names: tuple[str, ...]) -> float:
@@ -55,7 +61,7 @@ def search_columns(
         )
         frontier = list(dict.fromkeys(grown))
     ranked = sorted(scores, key=lambda subset: 0.002 * len(subset) - scores[subset])
-    return [subset for subset in ranked if len(subset) < len(layout)][:best]
+    return {subset: scores[subset] for subset in ranked if len(subset) < len(layout)}
 
 
 def _screen(source: Array, labels: Array, layout: Mapping[str, Array]) -> list[str]:

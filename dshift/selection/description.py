@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.maps.feature_map import FeatureMap
 from dshift.maps.recipe import Sample, usable_spread
 from dshift.selection.split import originals_of
 
@@ -27,23 +26,16 @@ def scatter(source: Array, target: Array, labels: Array) -> dict[str, Any]:
 
 def before(sample: Sample) -> dict[str, Any]:
     source, target = (
-        (rows[:SHOWN_ROWS] - sample.mean) / usable_spread(sample.deviation)
-        for rows in (sample.source, sample.seen_target)
+        (rows[:SHOWN_ROWS] - sample.mean) / usable_spread(sample.deviation) for rows in (sample.source, sample.target)
     )
-    return scatter(source, target, sample.labels[:SHOWN_ROWS])
-
-
-def after(fitted: FeatureMap, sample: Sample) -> dict[str, Any]:
-    source = fitted.embed(sample.source[:SHOWN_ROWS], "source")
-    target = fitted.embed(sample.seen_target[:SHOWN_ROWS], "target") if len(sample.seen_target) else source[:0]
     return scatter(source, target, sample.labels[:SHOWN_ROWS])
 
 
 def column_shifts(sample: Sample, layout: Mapping[str, Array]) -> list[dict[str, Any]]:
     """The columns that moved most, by the largest gap between the domains' distribution functions."""
     shifts: list[dict[str, Any]] = []
-    for name, places in layout.items() if len(sample.seen_target) else ():
-        source, target = sample.source[:EXAMINED_ROWS, places], sample.seen_target[:EXAMINED_ROWS, places]
+    for name, places in layout.items() if len(sample.target) else ():
+        source, target = sample.source[:EXAMINED_ROWS, places], sample.target[:EXAMINED_ROWS, places]
         if sample.indicators[places[0]]:  # total variation, counting unseen categories as one more
             gaps = target.mean(axis=0) - source.mean(axis=0)
             shifts.append(

@@ -5,11 +5,12 @@ Bhattacharjee, Rittler and Chaudhuri, "Beyond Discrepancy". docs/papers.md lists
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from dshift.arrays import Array
+from dshift.selection.evidence import Evidence
 from dshift.stored import stored
 
 RULES = ("source-margin", "contraction", "target-risk")
@@ -58,13 +59,15 @@ class Statistics:
             np.concatenate([self.target_mistakes, other.target_mistakes]),
         )
 
-    @property
-    def source_loss(self) -> float:
-        return self.errors / self.scored
-
-    @property
-    def target_risk(self) -> float:
-        return float(self.target_mistakes.mean())
+    def in_evidence(self, evidence: Evidence) -> Evidence:
+        """In place of the sample's estimates. The paper's loss is the error, and its margins have the map's units."""
+        if self.scored:
+            loss = self.errors / self.scored
+            evidence = replace(evidence, source_loss=loss, source_error=loss, source_margin=self.source_margin)
+            evidence = replace(evidence, target_margin=self.target_margin)
+        if len(self.target_mistakes):
+            evidence = replace(evidence, target_risk=float(self.target_mistakes.mean()))
+        return evidence
 
 
 def gaps_between(first: Array, second: Array) -> Array:
@@ -76,19 +79,20 @@ def source_margin(first: Array, second: Array, first_votes: Array, second_votes:
     return float(gaps_between(first, second)[first_votes != second_votes].min(initial=math.inf))
 
 
-def preserving(statistics: Sequence[Statistics], rows: int) -> Array:
-    """Φ_ε, relative to the least loss as in Lemma 18's proof: the printed rule admits nothing on noisy labels."""
-    losses = np.array([found.source_loss for found in statistics])
-    return losses <= losses.min() + rows ** (-1 / 3)
+def ranking(rule: str, evidence: Sequence[Evidence], rows: int) -> tuple[Array, list[int]]:
+    """What the rule maximises, or NaN outside Φ_ε; and the candidates best first, with equals in their given order.
 
-
-def objective(rule: str, found: Statistics) -> float:
+    The evidence holds the rule's own statistics. Φ_ε is relative to the least loss, as in Lemma 18's proof: the
+    printed rule admits nothing on noisy labels.
+    """
     if rule == "target-risk":
-        return -found.target_risk
-    return found.source_margin - LAMBDA * (found.target_margin or 0.0)
-
-
-def ranking(rule: str, statistics: Sequence[Statistics], rows: int) -> list[int]:
-    """Best first. Equal candidates keep the order in which they were given."""
-    admitted = np.ones(len(statistics), bool) if rule == "target-risk" else preserving(statistics, rows)
-    return sorted(range(len(statistics)), key=lambda i: (not admitted[i], -objective(rule, statistics[i])))
+        objectives, admitted = (
+            -np.array([candidate.target_risk for candidate in evidence]),
+            np.ones(len(evidence), bool),
+        )
+    else:
+        losses = np.array([candidate.source_loss for candidate in evidence])
+        objectives = np.array([c.source_margin - LAMBDA * (c.target_margin or 0.0) for c in evidence])
+        admitted = losses <= losses.min() + rows ** (-1 / 3)
+    order = sorted(range(len(evidence)), key=lambda place: (not admitted[place], -objectives[place]))
+    return np.where(admitted, objectives, np.nan), order

@@ -31,13 +31,13 @@ class Quality:
         ]
 
 
-def quality_of(shares: Array, labels: Array, weights: Array | None = None) -> Quality:
+def quality_of(proba: Array, labels: Array, weights: Array | None = None) -> Quality:
     weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
-    weights, classes, guesses = weights / weights.sum(), shares.shape[1], shares.argmax(axis=1)
+    weights, classes, guesses = weights / weights.sum(), proba.shape[1], proba.argmax(axis=1)
     true, guessed = (np.bincount(codes, weights, classes) for codes in (labels, guesses))
     right = np.bincount(labels, weights * (guesses == labels), classes)
     leads = (guesses == labels).astype(float) - (labels == true.argmax())
-    aucs = [auc(shares[:, code], labels == code, weights) for code in range(classes)]
+    aucs = [auc(proba[:, code], labels == code, weights) for code in range(classes)]
     known = [value for value in aucs if value is not None]
     return Quality(
         rows=len(labels),
@@ -49,6 +49,11 @@ def quality_of(shares: Array, labels: Array, weights: Array | None = None) -> Qu
         precisions=[float(hits / total) if total else None for hits, total in zip(right, guessed, strict=True)],
         aucs=aucs,
     )
+
+
+def brier_scores(proba: Array, labels: Array) -> Array:
+    """For each row, halved so that they run from 0 to 1."""
+    return (np.einsum("ij,ij->i", proba, proba) + 1) / 2 - proba[np.arange(len(labels)), labels]
 
 
 def standard_error(values: Array, weights: Array) -> float:

@@ -13,10 +13,10 @@ from dshift.stored import stored
 
 FOLDS = 3
 NEVER = -1  # the fold of the rows that are fitted on and never scored
-QUARTERS = 4
-ALL_QUARTERS_BELOW = 2000  # a smaller source is held out whole, a quarter at a time
+LABEL_FOLDS = 5  # of the target's labelled rows
 LEAST_OF_A_CLASS = 30  # rows that every sample keeps of each class that has them
 LEAST_HELD_OUT = 30
+MOST_WATCHED = 60_000  # rows times classes
 
 
 @stored("split")
@@ -32,27 +32,24 @@ class Split:
 
     def fitted(self, fold: int) -> Array:
         """Never a repeat of a scored row; and among periods, never a later one."""
-        outside = self.folds < fold if self.kind == "periods" else self.folds != fold
-        seen = np.zeros(len(self.folds), bool)
-        seen[self.originals[self.folds == fold]] = True
-        return np.flatnonzero(outside & ~seen[self.originals])
+        is_scored = np.zeros(len(self.folds), bool)
+        is_scored[self.originals[self.folds == fold]] = True
+        return np.flatnonzero(self.may_inform(self.folds, fold) & ~is_scored[self.originals])
+
+    def may_inform(self, folds: Array, fold: int) -> Array:
+        """Whether rows of these folds may be learned from by a model that is scored on `fold`."""
+        return folds < fold if self.kind == "periods" else folds != fold
 
     def pairs(self) -> list[tuple[Array, Array]]:
         return [(self.fitted(fold), self.scored(fold)) for fold in range(self.count)]
 
     @classmethod
-    def by_rank(cls, rows: int, hashes: Array | None) -> "Split":
-        """For given candidates: every fourth rank is held out; or, with repeats, every fourth hash."""
-        folds = np.arange(rows) % QUARTERS if hashes is None else (hashes % QUARTERS).astype(int)
-        return cls("rows", folds, np.arange(rows), min(rows, QUARTERS) if rows < ALL_QUARTERS_BELOW else 1)
-
-    @classmethod
     def by_row(cls, labels: Array, originals: Array) -> "Split":
         """For one domain: each class is dealt evenly, and repeats go with their first occurrence."""
         firsts, group = np.unique(originals, return_inverse=True)
-        dealt = np.empty(len(firsts), np.int64)
-        dealt[np.argsort(labels[firsts], kind="stable")] = np.arange(len(firsts)) % FOLDS
-        return cls("rows", dealt[group], originals, min(FOLDS, len(firsts)))
+        folds = np.empty(len(firsts), np.int64)
+        folds[np.argsort(labels[firsts], kind="stable")] = np.arange(len(firsts)) % FOLDS
+        return cls("rows", folds[group], originals, min(FOLDS, len(firsts)))
 
     @classmethod
     def by_domain(cls, domains: Array, originals: Array) -> "Split":
@@ -60,9 +57,9 @@ class Split:
         sizes = np.bincount(domains)
         order = np.argsort(-sizes, kind="stable")
         order = order[(sizes[order] > 0) & (sizes[order] <= 0.95 * len(domains))]
-        dealt = np.full(len(sizes), NEVER)
-        dealt[order] = np.arange(len(order)) % FOLDS
-        return cls("domains", dealt[domains], originals, min(FOLDS, len(order)))
+        folds = np.full(len(sizes), NEVER)
+        folds[order] = np.arange(len(order)) % FOLDS
+        return cls("domains", folds[domains], originals, min(FOLDS, len(order)))
 
     @classmethod
     def by_period(cls, periods: Array, originals: Array) -> "Split":
@@ -74,16 +71,25 @@ class Split:
         """False where the domains are so few, or so nearly one class each, that a held-out one shows nothing."""
         pairs = self.pairs()
         known = [np.isin(labels[scored], labels[fitted]) for fitted, scored in pairs]
-        if not pairs or not all(own.any() for own in known):
+        if not pairs or not all(is_known.any() for is_known in known):
             return False
         return bool(sum(map(np.sum, known)) >= LEAST_HELD_OUT and np.concatenate(known).mean() > 0.5)
 
 
-def indexed_and_scored(ranks: Array, hashes: Array | None) -> tuple[Array, Array]:
-    """`Split.by_rank`'s first fold, as masks for rows that are streamed. Only every fourth rank is ever scored."""
-    on_turn = ranks % QUARTERS == 0
-    held_out = on_turn if hashes is None else hashes % QUARTERS == 0
-    return ~held_out, held_out & on_turn
+def label_folds(labels: Array) -> Array:
+    """Each labelled target row's fold, with every class spread evenly over the folds."""
+    folds = np.empty(len(labels), np.int64)
+    folds[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % LABEL_FOLDS
+    return folds
+
+
+def watched_rows(originals: Array, labels: Array, seed: int) -> Array:
+    """Those that a learner does not learn from, but stops by. Repeats of a row are watched together, and a small
+    table or class has none to spare."""
+    if len(labels) < 400:
+        return np.zeros(len(labels), bool)
+    share = min(1 / 8, MOST_WATCHED / len(labels) / min(labels.max() + 1, 8))
+    return (scramble(originals, seed, 7) < share * 2.0**64) & (np.bincount(labels)[labels] >= 10)
 
 
 def content_hashes(rows: Array) -> Array:
@@ -107,12 +113,6 @@ def originals_of(rows: Array) -> Array:
     return firsts[group]
 
 
-def hashes_if_repeated(rows: Array) -> Array | None:
-    """None unless repeats are common enough to flatter a score."""
-    firsts = len(np.unique(originals_of(rows)))
-    return content_hashes(rows) if 40 <= firsts < 0.99 * len(rows) else None
-
-
 def _tells_rows_apart(rows: Array) -> bool:
     """Whether the columns' entropies add up to well over what it takes to number the rows."""
     if rows.dtype == object:
@@ -127,16 +127,16 @@ def _tells_rows_apart(rows: Array) -> bool:
 
 def first_rows(rows: Array, size: int, labels: Array, weights: Array) -> tuple[Array, Array]:
     """The first `size` of these rows, and more of any class that is rare among them; with weights that undo that."""
-    own, weights = labels[rows], weights[rows]
+    codes, weights = labels[rows], weights[rows]
     if len(rows) <= size:
         return rows, weights
-    counts = np.bincount(own)
-    order = np.argsort(own, kind="stable")
+    counts = np.bincount(codes)
+    order = np.argsort(codes, kind="stable")
     place_in_class = np.empty(len(rows), np.int64)
     place_in_class[order] = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
     least = max(1, min(LEAST_OF_A_CLASS, size // len(counts)))
     kept = (np.arange(len(rows)) < size) | (place_in_class < least)
-    rare = np.bincount(own[:size], minlength=len(counts)) < least
+    rare = np.bincount(codes[:size], minlength=len(counts)) < least
     expected = counts * size / len(rows)
-    factors = np.where(rare, expected / np.maximum(np.bincount(own[kept], minlength=len(counts)), 1), 1)
-    return rows[kept], weights[kept] * factors[own[kept]]
+    factors = np.where(rare, expected / np.maximum(np.bincount(codes[kept], minlength=len(counts)), 1), 1)
+    return rows[kept], weights[kept] * factors[codes[kept]]

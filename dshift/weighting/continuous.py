@@ -8,7 +8,7 @@ import numpy as np
 
 from dshift.arrays import Array, spans
 from dshift.maps.feature_map import Linear, Scale
-from dshift.maps.fits import logistic
+from dshift.maps.linear import logistic
 from dshift.maps.recipe import usable_spread
 from dshift.neighbors.index import Index, index_of
 from dshift.stored import stored

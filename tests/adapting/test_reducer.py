@@ -2,25 +2,25 @@
 
 import numpy as np
 import pytest
+from dshift.adapting.seating import Applicant, seat
 from sklearn import metrics
 
 from dshift.adapting import estimate, verdict
-from dshift.adapting.reducer import RESOLUTION, Validation
-from dshift.adapting.seating import Applicant, seat
-from dshift.adapting.steps import LEAVE_ALONE, WAYS, Steps
+from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, Strategy
 from dshift.adapting.structure import share_factors
 from dshift.adapting.trials import POWERS, Trial
+from dshift.adapting.validation import RESOLUTION, Validation
 from dshift.arrays import log_softmax
 from dshift.selection.quality import quality_of
 from dshift.selection.split import Split, first_rows, originals_of
 from dshift.selection.target_error import TargetError
 
-ALIGNED = WAYS.index(Steps("aligned", None, None))
+ALIGNED = STRATEGIES.index(Strategy("aligned", None, None))
 HERE, THERE = np.zeros(len(RESOLUTION)), 10 * RESOLUTION
 
 
 def trial(gain, signature=HERE, kind="whole", error=0.3, doubt=0.3):
-    errors = np.full(len(WAYS), np.nan)
+    errors = np.full(len(STRATEGIES), np.nan)
     errors[[LEAVE_ALONE, ALIGNED]] = error, error - gain
     by_power = np.tile(errors[:, None], len(POWERS))
     return Trial(kind, "", 1000, signature, errors, by_power, np.full_like(by_power, doubt))

@@ -11,8 +11,8 @@ import zarr
 
 import dshift
 from dshift.api import request_of
-from dshift.io.csv_layout import CsvOptions
-from dshift.io.inputs import open_table
+from dshift.inputs import open_table
+from dshift.io.formats.csv_layout import CsvOptions
 from dshift.pipeline.search.request import look_ahead
 from tests.helpers import blobs, features
 from tests.helpers import dshift as command

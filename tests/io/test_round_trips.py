@@ -16,9 +16,9 @@ import xarray as xr
 from scipy import sparse
 
 import dshift
-from dshift.io.csv_layout import CsvOptions
-from dshift.io.genes import genes_of
-from dshift.io.inputs import open_table
+from dshift.inputs import open_table
+from dshift.io.columns.gene_names import genes_of
+from dshift.io.formats.csv_layout import CsvOptions
 
 PARQUET_HAS_VIEWS = int(pa.__version__.partition(".")[0]) >= 21
 SEEDS = range(25)

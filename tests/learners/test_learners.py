@@ -99,7 +99,7 @@ def test_the_vote_along_a_line_equals_brute_force(k):
         rng.integers(2, size=300),
         rng.random(300),
     )
-    shares, reach = Voters.of(places, labels, weights, 2, k).vote_on_shares(queries)
+    shares, reach = Voters.of(places, labels, weights, 2, k).vote_on_proba(queries)
     counts, _, _, farthest = brute_force(places, labels, queries, k, 2, weights)
     np.testing.assert_allclose(shares, counts / counts.sum(axis=1, keepdims=True), atol=1e-5)
     np.testing.assert_allclose(reach, farthest, atol=1e-5)

@@ -6,7 +6,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 import dshift
-from dshift.maps import fits
+from dshift.maps import linear
 from dshift.maps.feature_map import log_softmax
 from tests.helpers import blobs, features, planted
 from tests.maps import user_maps
@@ -36,17 +36,17 @@ def test_projections_have_entries_within_one_and_include_pca(tmp_path):
     standard = StandardScaler().fit_transform(features(source))
     assert np.abs(np.linalg.lstsq(standard, model.transform(source))[0]).max() <= 1
     np.testing.assert_allclose(
-        np.abs(fits.principal_axes([standard], 2).T), np.abs(PCA(2).fit(standard).components_), atol=1e-8
+        np.abs(linear.principal_axes([standard], 2).T), np.abs(PCA(2).fit(standard).components_), atol=1e-8
     )
 
 
 def test_logistic_and_discriminant_equal_scikit_learns():
     source = blobs(600)
     X, y = features(source).to_numpy() / 3 + np.random.default_rng(0).normal(size=(600, 4)), source.label
-    ours = np.exp(log_softmax(fits.logistic(X, np.eye(3)[y], 1.0)(X)))
+    ours = np.exp(log_softmax(linear.logistic(X, np.eye(3)[y], 1.0)(X)))
     np.testing.assert_allclose(ours, LogisticRegression(tol=1e-8).fit(X, y).predict_proba(X), atol=0.01)
-    mass, sums, second = fits.class_moments(X, np.eye(3)[y])
-    scores = fits.discriminant(sums / mass[:, None], fits.within_class(mass, sums, second, 0), mass / 600)
+    mass, sums, second = linear.class_moments(X, np.eye(3)[y])
+    scores = linear.discriminant(sums / mass[:, None], linear.within_class(mass, sums, second, 0), mass / 600)
     np.testing.assert_allclose(
         np.exp(log_softmax(scores(X))), LinearDiscriminantAnalysis(solver="lsqr").fit(X, y).predict_proba(X), atol=1e-4
     )

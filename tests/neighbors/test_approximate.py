@@ -4,7 +4,7 @@ import pytest
 
 import dshift
 from dshift.neighbors import audit
-from dshift.neighbors.cells import Cells
+from dshift.neighbors.inverted_file import InvertedFile
 
 
 def clusters(duplicates):
@@ -49,7 +49,7 @@ def test_an_engine_that_fails_its_audit_gives_way_to_exact_search(tmp_path):
 
 def test_cells_with_too_few_rows_still_give_k_distinct_neighbours():
     X = np.random.default_rng(0).normal(size=(400, 20)).astype(np.float32)
-    keys = Cells.prepare(X, 0).engine(X, 1).search(X[:5], 300)
+    keys = InvertedFile.prepare(X, 0).engine(X, 1).search(X[:5], 300)
     assert [len(set(row & 0xFFFFFFFF)) for row in keys] == [300] * 5
 
 

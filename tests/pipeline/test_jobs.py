@@ -15,12 +15,12 @@ import zarr
 
 import dshift as api
 from dshift.errors import GateError
-from dshift.io import dataset
 from dshift.io.location import Location
+from dshift.io.rows import Rows
+from dshift.io.storage import dataset
 from dshift.job_file import read_job
 from dshift.jobs import run_job
 from dshift.pipeline.execution.shield import shielded
-from dshift.pipeline.rows import Rows
 from tests.helpers import DSHIFT, ROOT, blobs, decisions, dshift, paused_in, planted, result_of, until, write_job
 
 TODAY = datetime.date(2030, 3, 1)

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import dshift
 from dshift.job_file import Select
 from dshift.options import OPTIONS
-from dshift.pipeline.learning import budget
+from dshift.pipeline.search import budget
 from tests import helpers
 from tests.helpers import blobs, decisions, features, paused_in, planted, result_of, sites
 
@@ -162,7 +162,7 @@ def test_the_default_search_resumes_after_kills_of_its_driver_and_of_a_worker(tm
 def test_each_candidates_index_is_built_on_a_worker_from_its_zarr_embedding(engine, tmp_path, monkeypatch):
     from distributed import get_worker
 
-    from dshift.io import embeddings
+    from dshift.io.storage import embeddings
     from dshift.pipeline.search import racing
 
     read, built, real_read, real_prepare = {}, [], embeddings.read, racing.prepare

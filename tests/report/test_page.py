@@ -9,8 +9,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import dshift
-from dshift.io.history import History
 from dshift.io.location import Location
+from dshift.io.storage.history import History
 from dshift.report.page import render, render_history
 from tests.helpers import blobs, figure1, need, sites
 

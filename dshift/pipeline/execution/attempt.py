@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from dshift.errors import ChangedError, DamagedError, DshiftError, InputError, StorageError, UserCodeError
 from dshift.io.location import Location, without_secrets
-from dshift.io.run_folder import RunFolder
+from dshift.io.storage.run_folder import RunFolder
 from dshift.io.table import Table
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor, executor_for

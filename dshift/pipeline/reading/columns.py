@@ -5,18 +5,20 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from dshift.errors import InputError, listing
-from dshift.io.profile import Profile, readable
-from dshift.io.roles import aside_notice, assign_roles
-from dshift.io.schema import GENES, Feature, Schema
-from dshift.io.side_columns import domain_column
+from dshift.io.columns.profile import Profile, readable
+from dshift.io.columns.roles import aside_notice, assign_roles
+from dshift.io.columns.schema import Feature, Schema
+from dshift.io.columns.side_columns import domain_column
 from dshift.io.table import ASKED, Table
+from dshift.kinds import registry
+from dshift.kinds.claim import Claim
 from dshift.maps.automatic import automatic_recipes
-from dshift.maps.counts import MOST_AXES, GeneAxes
+from dshift.maps.plain import Embedding
 from dshift.maps.recipe import NARROW_COLUMNS, Recipe
-from dshift.maps.specs import Spec, given_recipes, refuse_too_many, subset, text_column
-from dshift.pipeline.reading.single_cell import SharedGenes, shared_genes, suits_axes, usable_entries
+from dshift.maps.specs import recipes_of, refuse_too_many, subset, text_column
 from dshift.pipeline.settings import Settings
 
 MOST_AUTOMATIC_COLUMNS = 2000
@@ -37,11 +39,41 @@ class Wanted:
     domain: str | None
     time: str | None
     weight: str | None
-    genes: SharedGenes | None  # that become the feature GENES, and are not in the pool
+    claims: list[Claim]  # of the kinds of column that the tables hold
 
 
-def _only_auto_reads_pool(settings: Settings) -> bool:
-    return all(spec.kind in ("auto", "columns", "embedding") for spec in settings.specs)
+def _side_columns(source: Table, settings: Settings, label: str | None) -> dict[str, str]:
+    """The columns of the domain, the time and the weight, by their option."""
+    given = {option: getattr(settings, option) for option in ("domain", "time", "weight")}
+    sides = {option: source.require(name, f"given to --{option}") for option, name in given.items() if name}
+    for option, name in sides.items():
+        if name == label or name in source.embeddings:
+            raise InputError(f"--{option} {name!r} is the label, or a 2-D array. Name another column.")
+    return sides
+
+
+class _Listed(NamedTuple):
+    """What the candidates read by name."""
+
+    columns: list[str]
+    embeddings: list[str]
+    texts: list[str]
+    needs_pool: bool
+
+
+def _listed(source: Table, settings: Settings) -> _Listed:
+    columns, embeddings, texts, needs_pool = list[str](), list[str](), list[str](), settings.reweight
+    for spec in settings.specs:
+        names = [source.require(name, f"given in {spec}") for name in spec.names(source.find)]
+        if odd := [name for name in names if (name in source.embeddings) != (spec.kind == "embedding")]:
+            raise InputError(
+                f"{spec}: {odd[0]!r} is the wrong kind of array. The embeddings are {listing(source.embeddings)}."
+            )
+        (embeddings if spec.kind == "embedding" else columns).extend(names)
+        read = [text_column(function) for function in spec.user_maps().values()]
+        texts += [source.require(name, f"the text that {spec} reads") for name in read if name]
+        needs_pool |= spec.kind in ("auto", "subsets", "linear") or None in read
+    return _Listed(columns, embeddings, texts, needs_pool)
 
 
 def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -> Wanted:
@@ -49,71 +81,37 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
     if label in source.embeddings:
         raise InputError(f"--label {label!r} is a 2-D array. The labels must be one column.")
     ignored = {source.require(name, "given to --ignore") for name in settings.ignore}
-    sides = {
-        option: source.require(name, f"given to --{option}")
-        for option in ("domain", "time", "weight")
-        if (name := getattr(settings, option))
-    }
-    for option, name in sides.items():
-        if name == label or name in source.embeddings:
-            raise InputError(f"--{option} {name!r} is the label, or a 2-D array. Name another column.")
+    sides, listed = _side_columns(source, settings, label), _listed(source, settings)
     ignored |= set(sides.values())
-    categorical = [source.require(name, "given to --categorical") for name in settings.categorical]
-    named, embeddings, texts = list[str](), list[str](), list[str]()
-    needs_pool = settings.reweight
-    for spec in settings.specs:
-        names = [source.require(name, f"given in {spec}") for name in spec.names(source.find)]
-        if odd := [name for name in names if (name in source.embeddings) != (spec.kind == "embedding")]:
-            raise InputError(
-                f"{spec}: {odd[0]!r} is the wrong kind of array. The embeddings are {listing(source.embeddings)}."
-            )
-        (embeddings if spec.kind == "embedding" else named).extend(names)
-        read = [text_column(function) for function in spec.user_maps().values()]
-        texts += [source.require(name, f"the text that {spec} reads") for name in read if name]
-        needs_pool |= spec.kind in ("auto", "subsets", "linear") or None in read
-    if clash := [name for name in (*named, *texts, *embeddings) if name == label or name in ignored]:
+    if clash := [name for name in (*listed.columns, *listed.texts, *listed.embeddings) if name in {label, *ignored}]:
         raise InputError(
             f"A candidate reads {listing(clash)}, which is the label or is ignored, as the domain, the time and the "
             "weight are. Take it out of one of the two."
         )
+    categorical = [source.require(name, "given to --categorical") for name in settings.categorical]
     declared = [name for name in source.types if name in source.categories and source.holds_numbers(name)]
-    excluded = {label, ASKED, *ignored, *texts, *(source.annotations - set(categorical))}
-    pool = [name for name in source.types if needs_pool and name not in excluded]
+    excluded = {label, ASKED, *ignored, *listed.texts, *(source.annotations - set(categorical))}
+    pool = [name for name in source.types if listed.needs_pool and name not in excluded]
+    shared = [name for name in source.embeddings if all(table.find(name) for table in others)]
     notices = [notice for table in (source, *others) for notice in table.notices]
-    found = [name for name in source.embeddings if all(table.find(name) for table in others)]
-    genes = None
-    if source.partial_overlap:
-        shared = shared_genes(source, others, [name for name in pool if name not in source.annotations])
-        found, left_out = usable_entries(source, others, has_genes=bool(shared.columns))
-        notices += shared.notices + (left_out if settings.automatic else [])
-        pool = [name for name in pool if name in source.annotations]
-        if (
-            settings.learned
-            and settings.automatic
-            and _only_auto_reads_pool(settings)
-            and suits_axes(source, others, shared)
-        ):
-            genes = shared
-        else:
-            pool = [*shared.columns, *pool]
-    if settings.automatic:
-        embeddings += [name for name in found if name not in excluded]
-    notices += aside_notice({name: "neither numbers nor text" for name in pool if not readable(source, name)})
-    pool = [name for name in pool if readable(source, name)]
-    columns = [name for name in dict.fromkeys([*pool, *named]) if readable(source, name)]
+    claims = registry.claims_on(source, others, pool, settings)
+    for claim in claims:
+        pool, shared, notices = claim.ordinary(pool), claim.embeddings(shared), [*notices, *claim.notices]
+    automatic = [name for name in shared if name not in excluded and settings.automatic]
     return Wanted(
-        label,
-        columns,
-        pool,
-        set(named),
-        [*categorical, *declared],
-        list(dict.fromkeys(embeddings)),
-        list(dict.fromkeys(texts)),
-        notices,
-        domain_column(source, settings.domain),
-        sides.get("time"),
-        sides.get("weight"),
-        genes,
+        label=label,
+        columns=[name for name in dict.fromkeys([*pool, *listed.columns]) if readable(source, name)],
+        pool=[name for name in pool if readable(source, name)],
+        named=set(listed.columns),
+        categorical=[*categorical, *declared],
+        embeddings=list(dict.fromkeys([*listed.embeddings, *automatic])),
+        texts=list(dict.fromkeys(listed.texts)),
+        notices=notices
+        + aside_notice({name: "neither numbers nor text" for name in pool if not readable(source, name)}),
+        domain=domain_column(source, settings.domain),
+        time=sides.get("time"),
+        weight=sides.get("weight"),
+        claims=claims,
     )
 
 
@@ -135,14 +133,13 @@ def features_of(
     profile: Profile,
     settings: Settings,
     glimpse: bool = False,
-    axes: GeneAxes | None = None,
+    derived: Sequence[Feature] = (),
 ) -> Features:
-    """With `glimpse`, the profile is of the first rows alone, so a column is given the benefit of any doubt, and the
-    genes' `axes` are not fitted yet."""
+    """With `glimpse`, the profile is of the first rows alone, so a column is given the benefit of any doubt."""
     features, aside, notices = assign_roles(
         source.name, wanted.columns, profile, wanted.categorical, wanted.named, not source.typed
     )
-    if not settings.learned:
+    if settings.only_votes:
         notices += [f"Column {f.name!r} is encoded by its {f.width} commonest categories." for f in features if f.rare]
     if glimpse and profile.rows < source.rows:
         doubted = [name for name, why in aside.items() if why in ("empty", "constant") or name in wanted.named]
@@ -152,14 +149,15 @@ def features_of(
         why = aside.get(unusable[0], "neither numbers nor text")
         raise InputError(f"A candidate reads {unusable[0]!r}, which is {why}. Leave it out, or pass --categorical.")
     pool = [name for name in wanted.pool if name in usable]
-    if len(pool) > MOST_AUTOMATIC_COLUMNS and _only_auto_reads_pool(settings):
+    if len(pool) > MOST_AUTOMATIC_COLUMNS and not any(spec.reads_every_column for spec in settings.specs):
         varied = set(sorted(pool, key=lambda name: -usable[name].deviation)[:MOST_AUTOMATIC_COLUMNS])
         notices.append(f"Of {len(pool):,} columns, the {len(varied):,} that vary most were used.")
         pool = [name for name in pool if name in varied]
     kept = [usable[name] for name in dict.fromkeys([*pool, *(name for name in wanted.columns if name in wanted.named)])]
-    if wanted.genes:
-        kept.append(Feature(GENES, "embedding", (0.0,) * (axes.axes.shape[1] if axes else MOST_AXES), genes=axes))
-    kept += [Feature(name, "embedding", (0.0,) * source.embeddings[name]) for name in wanted.embeddings]
+    stored = [Feature(name, "embedding", (0.0,) * source.embeddings[name]) for name in wanted.embeddings]
+    for claim in wanted.claims:
+        stored = list(map(claim.marked, stored))
+    kept += [*derived, *stored]
     kept += [Feature(name, "text", ()) for name in wanted.texts]
     notices = [*wanted.notices, *aside_notice(aside), *notices]
     if not kept:
@@ -169,30 +167,26 @@ def features_of(
         )
     width = source.unnamed_width
     widths = () if not width else (width, width - 1) if wanted.label == f"column{width - 1}" else (width,)
-    certain = tuple(feature for feature in kept if feature.name not in aside and feature.name != GENES)
+    certain = tuple(feature for feature in kept if feature.name not in aside and feature not in derived)
     return Features(Schema(tuple(kept), widths), tuple(pool), notices, Schema(certain, widths))
 
 
-def candidates_of(
-    source: Table, features: Features, settings: Settings, has_target: bool, given_only: bool = False
-) -> list[Recipe]:
+def listed_recipes(source: Table, features: Features, settings: Settings, has_target: bool) -> list[Recipe]:
+    """The maps that the SPECs list. Under a named rule, `auto` lists some too."""
+
     def spelled(name: str) -> str:
         return source.require(name, "given to --candidates")
 
     recipes: list[Recipe] = []
     standardise = settings.scale == "standard"
     for spec in settings.specs:
-        if spec.kind == "auto":
-            recipes += (
-                automatic_recipes(features.pool, features.wide, has_target) if features.pool and not given_only else []
-            )
-            for feature in features.schema.features:
-                if feature.kind == "embedding" and feature.name != GENES:
-                    recipes += given_recipes(Spec("embedding", feature.name), (), spelled, standardise, settings.seed)
-        elif spec.kind == "columns":
+        if spec.kind == "columns":
             recipes.append(subset(tuple(dict.fromkeys(map(spelled, spec.names(source.find)))), standardise))
-        else:
-            recipes += given_recipes(spec, features.pool, spelled, standardise, settings.seed)
+        elif spec.kind != "auto":
+            recipes += recipes_of(spec, features.pool, spelled, standardise, settings.seed)
+        elif settings.rule != "auto":
+            recipes += automatic_recipes(features.pool, features.wide, has_target) if features.pool else []
+            recipes += [Embedding(f.title, (f.name,)) for f in features.schema.features if f.kind == "embedding"]
     recipes = list({recipe.name: recipe for recipe in recipes}.values())
     refuse_too_many(len(recipes), "--candidates")
     return recipes

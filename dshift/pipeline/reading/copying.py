@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from functools import partial
 
 from dshift.errors import InputError
-from dshift.io import dataset
-from dshift.io.cells import Notation, identity_of
+from dshift.io.columns.profile import Profile, profile_span, readable
+from dshift.io.columns.roles import ID_NAME
 from dshift.io.location import Location
-from dshift.io.profile import Profile, profile_span, readable
-from dshift.io.roles import ID_NAME
+from dshift.io.rows import part_spans
+from dshift.io.storage import dataset
 from dshift.io.table import Table
+from dshift.io.values import Notation, identity_of
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.rows import part_spans
 
 
 def copy_table(

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from dshift.io.joined import StackedTable
+from dshift.io.formats.joined import StackedTable
+from dshift.io.formats.matrices import MatrixTable
+from dshift.io.formats.sparse_copy import sparse_copy
 from dshift.io.location import Location
-from dshift.io.matrices import MatrixTable
-from dshift.io.sparse_copy import sparse_copy
 from dshift.io.table import Table
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor, Threads
@@ -24,7 +24,7 @@ def staged(executor: Executor, table: Table, folder: Location) -> Table:
         return table
     if isinstance(table, MatrixTable) and table.sparse:
         return sparse_copy(table, folder)
-    from dshift.io import dataset  # zarr is slow to import
+    from dshift.io.storage import dataset  # zarr is slow to import
     from dshift.pipeline.reading.copying import copy_table
 
     if dataset.read_manifest(folder) is None:

@@ -1,4 +1,4 @@
-"""The passes that come before any candidate: a profile of the source, and a bounded sample of each table."""
+"""The pass that profiles a table, and what it and the later passes have to tell the user."""
 
 import functools
 import itertools
@@ -8,16 +8,14 @@ from functools import partial
 from typing import Any
 
 from dshift.errors import InputError, listing
-from dshift.io import records
-from dshift.io.cells import composed, loosely
-from dshift.io.classes import UNLABELED, Classes, can_label
+from dshift.io.columns.classes import UNLABELED, Classes, can_label
+from dshift.io.columns.profile import MOST_VALUES, Profile, profile_span
 from dshift.io.location import Location
-from dshift.io.profile import MOST_VALUES, Profile, profile_span
-from dshift.io.schema import Schema
+from dshift.io.rows import Part, part_spans
 from dshift.io.table import Table, batch_rows
+from dshift.io.values import composed, loosely
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.reading.columns import Wanted
-from dshift.pipeline.rows import Block, Part, Rows, part_spans
 
 
 def refuse_empty(table: Table, mend: str = "Check the export that made it.") -> None:
@@ -102,55 +100,24 @@ def with_target_classes(classes: Classes, table: Table, counts: dict[Any, int]) 
     return extended, [f"The classes {listing(new)} occur only in the target's labels."] if new else []
 
 
-def gather(
-    executor: Executor, tables: dict[str, tuple[Rows, int]], schema: Schema, work: Location
-) -> tuple[dict[str, Any], list[str]]:
-    """Store the first rows of each table's seeded order as `sample.npz`. Returns imputed counts, and notices."""
-    tasks = {
-        f"{role}-{part.start}": partial(
-            _gather_part, rows, schema, size, part, work / "pieces" / f"{role}-{part.start}.npz"
-        )
-        for role, (rows, size) in tables.items()
-        for part in rows.parts
-    }
-    counted = dict(zip(tasks, executor.map("Sampling", tasks, work / "counts"), strict=True))
-    pieces = {
-        role: [work / "pieces" / f"{role}-{part.start}.npz" for part in rows.parts]
-        for role, (rows, _) in tables.items()
-    }
-    executor.one("Merging the sample", partial(_merge, pieces, work / "sample.npz"), work / "merged")
-    return cell_report({role: rows for role, (rows, _) in tables.items()}, counted, imputing=True)
-
-
-def cell_report(
-    tables: dict[str, Rows], counted: dict[str, tuple[dict[str, int], dict[str, int]]], imputing: bool
-) -> tuple[dict[str, Any], list[str]]:
-    """Each table's counts of blank cells, and notices. `counted` has the blank and unseen cells of each part."""
-    imputed, notices = {}, []
-    for role, rows in sorted(tables.items()):
-        own = [counted[f"{role}-{part.start}"] for part in rows.parts]
-        missing, unseen = total_cells(own)
-        imputed[role] = dict(missing)
-        notices += cell_notices(rows.table.name, rows.table.rows, missing, unseen, imputing)
-    return imputed, notices
-
-
 def total_cells(parts: Sequence[tuple[dict[str, int], dict[str, int]]]) -> tuple[Counter[str], Counter[str]]:
-    """The imputed and the unseen cells of all parts."""
-    imputed, unseen = (sum((Counter(part[i]) for part in parts), Counter[str]()) for i in (0, 1))
-    return imputed, unseen
+    """The blank and the unseen cells of all parts."""
+    blank, unseen = (sum((Counter(part[i]) for part in parts), Counter[str]()) for i in (0, 1))
+    return blank, unseen
 
 
-def cell_notices(table: str, rows: int, imputed: Counter[str], unseen: Counter[str], imputing: bool) -> list[str]:
+def cell_notices(table: str, rows: int, blank: Counter[str], unseen: Counter[str]) -> list[str]:
     def worst(counts: Counter[str]) -> str:
         more = ", …" if len(counts) > 5 else ""
         return ", ".join(f"{name!r} {count:,}" for name, count in counts.most_common(5)) + more
 
     notices = []
-    if imputed:
-        fate = "imputed from the source" if imputing else "taken as blanks, or imputed for the maps that need it"
-        notices.append(f"{imputed.total():,} missing cells of {table} were {fate} ({worst(imputed)}).")
-    if sparse := [name for name, count in imputed.most_common() if count > rows / 2]:
+    if blank:
+        notices.append(
+            f"{blank.total():,} missing cells of {table} were taken as blanks, or imputed for the maps that need it "
+            f"({worst(blank)})."
+        )
+    if sparse := [name for name, count in blank.most_common() if count > rows / 2]:
         notices.append(f"Over half of the rows of {table} lack {listing(sparse)}. Consider passing them to --ignore.")
     if unseen:
         notices.append(
@@ -158,19 +125,3 @@ def cell_notices(table: str, rows: int, imputed: Counter[str], unseen: Counter[s
             f"({worst(unseen)})."
         )
     return notices
-
-
-def _gather_part(
-    rows: Rows, schema: Schema, size: int, part: Part, piece: Location
-) -> tuple[dict[str, int], dict[str, int]]:
-    blocks, imputed, unseen = [], Counter[str](), Counter[str]()
-    for block, encoded in rows.scan_counting(schema, 0, size, [part]):
-        blocks.append(block)
-        imputed += encoded.imputed
-        unseen += encoded.unseen
-    records.save(piece, Block.in_order(blocks))
-    return dict(imputed), dict(unseen)
-
-
-def _merge(pieces: dict[str, list[Location]], out: Location) -> None:
-    records.save(out, {role: Block.in_order(map(records.load, files)) for role, files in pieces.items()})

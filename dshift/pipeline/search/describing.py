@@ -1,52 +1,52 @@
-"""The task that looks at the data for people: pictures, shifted columns, leaks, and rows worth labelling."""
+"""The tasks that look at the sample beside the split: a search among columns, and pictures for the report."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.io import records
-from dshift.io.location import Location
-from dshift.io.model_file import POOL
-from dshift.maps.feature_map import FeatureMap
-from dshift.maps.recipe import Recipe
-from dshift.pipeline.search.saving import member_file
-from dshift.pipeline.search.study import Study
-from dshift.selection import description
-from dshift.selection.asking import pool_of
-from dshift.selection.evidence import held_out_quality, source_index
+from dshift.maps import catalogue
+from dshift.maps.recipe import Sample
+from dshift.pipeline.search.workspace import Workspace
+from dshift.selection import column_search, description
 
-POOL_VOTERS = 3  # of the committee, and as many rivals
-POOL_K = 15
+LEAST_SEARCHED_ROWS, SEARCHED_ROWS = 200, 4500
 
 
-def describe(
-    study: Study, seats: int, chosen: Recipe, k: int, rivals: Sequence[Recipe], model: Location
-) -> dict[str, Any]:
-    maps: list[FeatureMap] = [records.load(member_file(study, i)).map for i in range(min(seats, POOL_VOTERS))]
-    views: dict[str, Any] = {
-        "after": description.after(maps[0], study.sample(maps[0].inputs)),
-        "quality": held_out_quality(chosen, study.sample(chosen.inputs), k, study.fit),
-        "before": None,
-        "shifts": [],
-        "leaks": {},
-    }
-    if columns := [feature.name for feature in study.schema.features if feature.kind in ("number", "category")]:
-        sample, layout = study.sample(columns), study.layout(columns)
-        views |= description.of_columns(sample, layout)
-    if study.target:
-        maps += [study.fit(recipe, study.sample(recipe.inputs), None) for recipe in rivals[:POOL_VOTERS]]
-        shares, places = [], []
-        for fitted in maps:
-            own = study.sample(fitted.inputs)
-            places.append(fitted.embed(own.target, "target"))
-            shares.append(source_index(fitted.embed(own.source, "source"), own).vote(places[-1], POOL_K).shares)
-        rows, labeled = (sample.target, sample.labeled) if columns else (places[0], _labeled(study, maps[0]))
-        records.save(model / POOL, pool_of(study.blocks()["target"].positions[: len(rows)], rows, labeled, shares))
-    return views
+def searched_rows(rows: int) -> Array:
+    """The rows that the search among columns sees. They are never scored, since the winner would flatter itself."""
+    return np.arange(2, min(rows, SEARCHED_ROWS), 3) if rows >= 5 * LEAST_SEARCHED_ROWS else np.arange(0)
 
 
-def _labeled(study: Study, fitted: FeatureMap) -> Array:
-    rows = study.sample(fitted.inputs).labeled
-    return fitted.embed(rows, "target") if len(rows) else np.zeros((0, 0))
+def _sample(space: Workspace, names: tuple[str, ...], rows: Array | slice, target_rows: int) -> Sample:
+    source, target = space.sample("source").take(rows), space.target().take(slice(target_rows))
+    cells, target_cells = (space.rows_for(block)(names) for block in (source, target))
+    return space.full_schema.layout(names).sample(cells, source.labels, space.classes, target_cells)
+
+
+def search_columns(space: Workspace, pool: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Subsets of the columns whose vote may beat the maps that read them all."""
+    source = space.sample("source")
+    searched = searched_rows(len(source))
+    if not len(searched) and len(source) >= LEAST_SEARCHED_ROWS and len(pool) <= column_search.FEW_COLUMNS:
+        searched = np.arange(len(source))  # so few subsets cannot flatter their winner
+    if len(pool) < 2 or not len(searched) or space.classes > catalogue.MOST_TREE_CLASSES:
+        return []
+    numbers = tuple(name for name in pool if space.schema.by_name[name].kind == "number")
+    subsets: list[tuple[str, ...]] = []
+    if len(numbers) > 1:
+        sample, places = _sample(space, numbers, searched, 250), space.full_schema.only(numbers).places
+        subsets = column_search.equally_good_subsets(sample, places)
+    codes = [
+        name for name in numbers if column_search.worth_looking_up(space.rows_for(source)([name])[:, 0], source.labels)
+    ]
+    return list(dict.fromkeys([*subsets, *((name,) for name in codes[:3])]))
+
+
+def describe_columns(space: Workspace) -> dict[str, Any]:
+    columns = tuple(f.name for f in space.full_schema.features if f.kind in ("number", "category"))
+    if not columns:
+        return {"before": None, "shifts": [], "leaks": {}}
+    schema = space.full_schema.only(columns)
+    size = max(600, min(description.EXAMINED_ROWS, 2**21 // schema.width))
+    return description.of_columns(_sample(space, columns, slice(size), size), schema.places)

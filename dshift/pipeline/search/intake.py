@@ -6,15 +6,17 @@ from typing import Any
 import numpy as np
 
 from dshift.errors import InputError, listing
-from dshift.io.classes import Classes
+from dshift.io.columns.classes import Classes
+from dshift.io.columns.schema import Feature
+from dshift.io.columns.side_columns import domain_column
 from dshift.io.location import Location
-from dshift.io.side_columns import domain_column
+from dshift.io.rows import Rows
 from dshift.io.table import ASKED
+from dshift.kinds import registry
+from dshift.kinds.claim import Claim
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.columns import Features, features_of
-from dshift.pipeline.reading.single_cell import describe_genes, fit_gene_axes
-from dshift.pipeline.rows import Rows
 from dshift.pipeline.search.request import Request
 
 
@@ -25,11 +27,12 @@ class Intake:
     classes: Classes
     class_sizes: list[int]  # in the source
     notices: list[str]
-    genes: dict[str, Any] | None  # what was made of them
+    claims: list[Claim]
+    described: dict[str, Any]  # what was made of each kind of column
 
 
 def take_in(executor: Executor, request: Request, load: int, work: Location) -> Intake:
-    wanted = request.wanted()
+    wanted = request.wanted
     source, seed, label = request.source, request.settings.seed, wanted.label or ""
     profile, parts = survey.profiled(executor, source, wanted, load, work / "profile")
     counts = survey.label_counts(source, label, profile)
@@ -44,11 +47,11 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
         )
     tables = {}
     if labeled := request.tables.get("labeled"):
-        own = replace(wanted, label=labeled.require(label, "the label"), columns=[], categorical=[])
-        own_profile, own_parts = survey.profiled(executor, labeled, own, load, work / "labeled-profile")
-        own_counts = survey.label_counts(labeled, own.label or "", own_profile)
-        classes, new = survey.with_target_classes(classes, labeled, own_counts)
-        notices += new + survey.label_notices(labeled, own_counts)
+        of_labels = replace(wanted, label=labeled.require(label, "the label"), columns=[], categorical=[])
+        label_profile, label_parts = survey.profiled(executor, labeled, of_labels, load, work / "labeled-profile")
+        label_counts = survey.label_counts(labeled, of_labels.label or "", label_profile)
+        classes, new = survey.with_target_classes(classes, labeled, label_counts)
+        notices += new + survey.label_notices(labeled, label_counts)
         if labeled.find(ASKED):
             notices.append(
                 "The target's labels were chosen by `ask`. They are no random sample, so target_error is biased, "
@@ -56,10 +59,10 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
             )
         tables["labeled"] = Rows(
             labeled,
-            own_parts,
-            own_profile.rows,
+            label_parts,
+            label_profile.rows,
             seed,
-            own.label,
+            of_labels.label,
             classes,
             domain=domain_column(labeled, request.settings.domain),
         )
@@ -72,9 +75,9 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
         source, parts, profile.rows, seed, label, classes, None, wanted.weight, wanted.domain, wanted.time
     )
     sizes = np.bincount(classes.code_of(list(counts)), list(counts.values()), len(classes)).astype(int).tolist()
-    axes, described = None, None
-    if wanted.genes:
-        axes = fit_gene_axes(executor, tables["source"], wanted.genes, sizes, work / "genes")
-        described = describe_genes(request.tables, wanted.genes, axes)
-    features = features_of(source, wanted, profile, request.settings, axes=axes)
-    return Intake(features, tables, classes, sizes, features.notices + notices, described)
+    derived, described = list[Feature](), dict(registry.ABSENT)
+    for claim in wanted.claims:
+        features, keys = claim.fit(executor, tables, sizes, work)
+        derived, described = derived + features, described | keys
+    chosen = features_of(source, wanted, profile, request.settings, derived=derived)
+    return Intake(chosen, tables, classes, sizes, chosen.notices + notices, wanted.claims, described)

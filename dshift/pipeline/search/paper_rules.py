@@ -1,136 +1,160 @@
-"""The paper's three rules as tasks, on every row that their splits name."""
+"""The statistics of the paper's three rules as tasks, on every row that their splits name."""
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from dshift.arrays import spans
 from dshift.errors import InputError
-from dshift.maps.feature_map import FeatureMap
-from dshift.maps.recipe import Recipe
+from dshift.io.rows import Block
+from dshift.maps.candidate import Candidate
+from dshift.maps.encoders import MapEncoder
+from dshift.maps.recipe import Recipe, Sample
 from dshift.neighbors.choosing_k import papers_k
-from dshift.neighbors.index import Points
+from dshift.neighbors.index import Index, Points
+from dshift.neighbors.sharded import build_index
+from dshift.pipeline.execution.checkpoints import Checkpointed
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.search.choice import Choice, Figures
-from dshift.pipeline.search.first_round import weigh_all
-from dshift.pipeline.search.plan import shares_of
-from dshift.pipeline.search.study import Study, embed, regrouped
-from dshift.selection import paper
-from dshift.selection.committee import Seat
-from dshift.selection.evidence import Evidence
-from dshift.selection.paper import Splits, Statistics
-from dshift.selection.target_error import cross_validated_minimum, from_assumption, from_labels
-from dshift.selection.verdict import judge
+from dshift.pipeline.execution.held import held
+from dshift.pipeline.memory import sample_rows
+from dshift.pipeline.search import source_points
+from dshift.pipeline.search.workspace import Workspace
+from dshift.selection import column_search, paper
+from dshift.selection.paper import Range, Splits, Statistics
 
-LEAST_ROWS = 10
+LEAST_SOURCE_ROWS, LEAST_SEARCHED_ROWS = 10, 60
 PAIRED_CELLS = 2**22
 
 
-def _k(study: Study, ranks: tuple[int, int]) -> int:
-    return study.settings.k or papers_k(ranks[1] - ranks[0])
+def splits_of(space: Workspace) -> Splits:
+    rule, rows = space.settings.rule, space.source.count
+    if rule != "target-risk" and rows < LEAST_SOURCE_ROWS:
+        raise InputError(
+            f"--rule {rule} splits the source, and needs {LEAST_SOURCE_ROWS} labelled rows; it has {rows}. "
+            "Use --rule auto."
+        )
+    return Splits.of(rule, rows)
 
 
-def _portion(low: int, high: int, share: int, shares: int) -> tuple[int, int]:
-    return low + (high - low) * share // shares, low + (high - low) * (share + 1) // shares
+def k_of(space: Workspace, ranks: Range) -> int:
+    return space.settings.k or papers_k(ranks[1] - ranks[0])
 
 
-def _statistics(study: Study, recipe: Recipe, splits: Splits, share: int, shares: int) -> Statistics:
-    sample = study.sample(recipe.inputs, target_labels=False)
-    fitted = study.fit(
-        recipe,
-        sample,
-        np.arange(min(splits.train[1], len(sample.labels))) if recipe.supervised and splits.train[1] else None,
-    )
-    found = _on_source(study, fitted, splits, share, shares) if splits.train[1] else Statistics()
-    if splits.target_margin[1] and share == 0:
-        margin = _target_margin(study, fitted, fitted.embed(sample.target, "target"), *splits.target_margin)
-        found = replace(found, target_margin=margin)
-    if study.labeled:
-        schema, index = study.schema.only(recipe.inputs), study.index(fitted, *splits.final)
-        low, high = _portion(0, study.labeled.count, share, shares)
+def _first_rows(space: Workspace, names: tuple[str, ...]) -> Sample:
+    """Of the source and the target in their seeded orders, with no regard to class or weight."""
+
+    def read() -> list[Block]:
+        size, target = (
+            sample_rows(space.full_schema.batch_width),
+            space.tables.get("target", space.tables.get("labeled")),
+        )
+        source = Block.in_order(space.source.scan(space.schema, 0, size))
+        return [source, Block.in_order(target.scan(space.schema, 0, size)) if target else source.take(slice(0))]
+
+    source, target = held("bulk", (space.token, "first rows"), read)
+    cells, target_cells = (space.rows_for(block)(names) for block in (source, target))
+    return space.full_schema.layout(names).sample(cells, source.labels, space.classes, target_cells, source.weights)
+
+
+def search_columns(space: Workspace, pool: tuple[str, ...]) -> list[tuple[str, ...]]:
+    if len(pool) < 2 or space.source.count < LEAST_SEARCHED_ROWS:
+        return []
+    sample = _first_rows(space, pool)
+    rows = np.flatnonzero(np.arange(len(sample.labels)) % 4)
+    return list(column_search.scored_subsets(sample, space.full_schema.only(pool).places, rows))[:2]
+
+
+def encoder_of(space: Workspace, place: int, candidate: Candidate) -> MapEncoder:
+    """A map that sees labels sees those of the training split alone."""
+    recipe, training = candidate.encoding, splits_of(space).train[1]
+    assert isinstance(recipe, Recipe)
+
+    def fit() -> MapEncoder:
+        sample = _first_rows(space, candidate.layout.names)
+        rows = np.arange(min(training, len(sample.labels))) if recipe.supervised and training else None
+        return MapEncoder(candidate.layout.fill, recipe.fit(sample, rows))
+
+    return fit() if candidate.columns else Checkpointed(space.work / "encoders" / f"{place}.npz", fit)()
+
+
+def _portion(ranks: Range, portion: tuple[int, int]) -> Range:
+    """`portion` is (i, n): the i-th of n."""
+    low, high = (ranks[0] + (ranks[1] - ranks[0]) * i // portion[1] for i in (portion[0], portion[0] + 1))
+    return low, high
+
+
+class _Space:
+    """The source under one candidate."""
+
+    def __init__(self, space: Workspace, place: int, candidate: Candidate) -> None:
+        self.space, self.inputs, self.encoder = space, candidate.layout.names, encoder_of(space, place, candidate)
+
+    def points(self, ranks: Range) -> Iterator[Points]:
+        return (rows.points for rows in source_points.streamed(self.space, self.encoder, self.inputs, ranks))
+
+    def index(self, ranks: Range) -> Index:
+        return build_index(self.points(ranks), self.space.classes, self.space.index_memory)
+
+
+def _statistics(space: Workspace, place: int, candidate: Candidate, portion: tuple[int, int]) -> Statistics:
+    source, splits = _Space(space, place, candidate), splits_of(space)
+    statistics = _on_source(source, splits, portion) if splits.train[1] else Statistics()
+    if splits.target_margin[1] and portion[0] == 0:
+        target = source.encoder.map.embed(_first_rows(space, source.inputs).target, "target")
+        statistics += Statistics(target_margin=_target_margin(source, target, splits.target_margin))
+    if labeled := space.tables.get("labeled"):
+        schema, index = space.schema.only(source.inputs), source.index(splits.final)
+        low, high = _portion((0, labeled.count), portion)
         wrong = np.zeros(high - low, bool)
-        for block in filter(len, study.labeled.scan(schema, low, high)):
-            votes = index.vote(embed(fitted, schema, block, "target").coordinates, _k(study, splits.final))
-            wrong[block.ranks - low] = votes.winner != block.labels
-        found = replace(found, target_mistakes=wrong)
-    return found
+        for block in filter(len, labeled.scan(schema, low, high)):
+            points = source.encoder.numbers(schema.take(block.numbers, block.texts, source.inputs))
+            wrong[block.ranks - low] = index.vote(points, k_of(space, splits.final)).winner != block.labels
+        statistics += Statistics(target_mistakes=wrong)
+    return statistics
 
 
-def _on_source(study: Study, fitted: FeatureMap, splits: Splits, share: int, shares: int) -> Statistics:
+def _on_source(source: _Space, splits: Splits, portion: tuple[int, int]) -> Statistics:
     """Algorithms 3 and 4."""
-    index, k, found, width = study.index(fitted, *splits.train), _k(study, splits.train), Statistics(), 1
-    for points in regrouped(study.points(fitted, *_portion(*splits.loss, share, shares))):
+    index, k, statistics, width = source.index(splits.train), k_of(source.space, splits.train), Statistics(), 1
+    for points in source.points(_portion(splits.loss, portion)):
         # Whole multiples of 2⁻¹⁶ add exactly, so the loss does not depend on how the rows were shared out.
         weights = (
             np.ones(len(points)) if points.weights is None else np.ceil(points.weights * 2.0**16, dtype=float) / 2**16
         )
-        found += Statistics(
-            float(weights[index.vote(points.coordinates, k).winner != points.labels].sum()), float(weights.sum())
-        )
-        width = points.coordinates.shape[1]
+        wrong, width = index.vote(points.coordinates, k).winner != points.labels, points.coordinates.shape[1]
+        statistics += Statistics(float(weights[wrong].sum()), float(weights.sum()))
     start, half = splits.margin[0], (splits.margin[1] - splits.margin[0]) // 2
-    low, high = _portion(start, start + half, share, shares)
+    low, high = _portion((start, start + half), portion)
     for a, b in spans(high, PAIRED_CELLS // (width + 4), low):
-        pair = [Points.join(list(study.points(fitted, a + gap, b + gap))).in_order().coordinates for gap in (0, half)]
-        found += Statistics(source_margin=paper.source_margin(*pair, *(index.vote(side, k).winner for side in pair)))
-    return found
+        pair = [Points.join(list(source.points((a + gap, b + gap)))).in_order().coordinates for gap in (0, half)]
+        votes = (index.vote(points, k).winner for points in pair)
+        statistics += Statistics(source_margin=paper.source_margin(*pair, *votes))
+    return statistics
 
 
-def _target_margin(study: Study, fitted: FeatureMap, target: np.ndarray, low: int, high: int) -> float:
+def _target_margin(source: _Space, target: np.ndarray, ranks: Range) -> float:
     """Algorithm 6: each of l target rows has l source rows of its own to find a near one among."""
-    size = min(len(target), math.isqrt(high - low))
+    low, size = ranks[0], min(len(target), math.isqrt(ranks[1] - ranks[0]))
     nearest = np.full(size, np.inf)
-    for points in study.points(fitted, low, low + size * size):
+    for points in source.points((low, low + size * size)):
         owner = (points.ranks - low) // size
         np.minimum.at(nearest, owner, paper.gaps_between(points.coordinates, target[owner]))
     return float(nearest.max())
 
 
-def choose(executor: Executor, study: Study, recipes: Sequence[Recipe], wide: bool) -> tuple[Choice, list[Evidence]]:
-    rule, rows = study.settings.rule, study.source.count
-    if rule != "target-risk" and rows < LEAST_ROWS:
-        raise InputError(
-            f"--rule {rule} splits the source, and needs {LEAST_ROWS} labelled rows; it has {rows}. Use --rule auto."
-        )
-    evidence, scored, truth = weigh_all(executor, study, recipes)  # for the verdict, which the paper's rules lack
-    splits, shares = Splits.of(rule, rows), len(shares_of(rows, executor.backend.slots, len(recipes), unit=1))
+def statistics_of(executor: Executor, space: Workspace, candidates: Sequence[Candidate]) -> list[Statistics]:
+    """A candidate is several tasks if the candidates alone would leave workers idle."""
+    rule, portions = (
+        space.settings.rule,
+        max(1, min(executor.backend.slots // len(candidates), space.source.count // 20_000)),
+    )
     tasks = {
-        f"{i}-{j}-of-{shares}": partial(_statistics, study, recipe, splits, j, shares)
-        for i, recipe in enumerate(recipes)
-        for j in range(shares)
+        f"{place}-{i}-of-{portions}": partial(_statistics, space, place, candidate, (i, portions))
+        for place, candidate in enumerate(candidates)
+        for i in range(portions)
     }
-    answers = executor.map(f"Applying {rule}", tasks, study.work / rule)
-    found = [functools.reduce(Statistics.__add__, answers[a:b]) for a, b in spans(len(answers), shares)]
-    ranking = paper.ranking(rule, found, rows)
-    best, seats = ranking[0], [Seat(ranking[0], 1.0, 0.0)]
-
-    risks = np.array([own.target_mistakes[: len(truth)] for own in found]) if len(truth) else None
-    verdict, mistakes = judge(evidence, scored, best, risks, truth, wide), np.zeros(0, bool)
-    if risks is None:
-        error = from_assumption(found[best].source_loss, splits.loss[1] - splits.loss[0], evidence, seats, verdict)
-    else:
-        mistakes = cross_validated_minimum(risks, truth) if rule == "target-risk" else risks[best]
-        error = from_labels(mistakes)
-    on_source = rule != "target-risk"
-    admitted = paper.preserving(found, rows) if on_source else np.ones(len(found), bool)
-    figures = [
-        Figures(
-            source_loss=own.source_loss if on_source else None,
-            source_error=own.source_loss if on_source else None,
-            source_margin=own.source_margin if on_source else None,
-            target_margin=own.target_margin,
-            target_risk=own.target_risk if len(truth) else None,
-            score=paper.objective(rule, own) if admitted[i] else None,
-            k=_k(study, splits.train if on_source else splits.final),
-            rows=rows,
-            indexed_rows=rows,
-        )
-        for i, own in enumerate(found)
-    ]
-    ks, fitted_on = [_k(study, splits.final)], splits.train[1] or None
-    choice = Choice(seats, ks, splits.final, fitted_on, ranking, figures, verdict, error, truth, mistakes)
-    return choice, evidence
+    answers = executor.map(f"Applying {rule}", tasks, space.work / rule)
+    return [functools.reduce(Statistics.__add__, answers[low:high]) for low, high in spans(len(answers), portions)]

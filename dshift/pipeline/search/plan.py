@@ -1,46 +1,30 @@
 """What a run will do and how much memory it will need, worked out before it starts."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 from dshift.errors import InputError, mib
-from dshift.io.schema import Schema
-from dshift.io.table import batch_rows
-from dshift.maps.recipe import Recipe
+from dshift.io.rows import part_spans
+from dshift.maps import catalogue
+from dshift.maps.candidate import Candidate
+from dshift.maps.heads import SourceVoteHead, UserHead
+from dshift.maps.plain import Columns, Embedding
 from dshift.neighbors.index import bytes_per_row
-from dshift.pipeline.memory import (
-    LEAST_INDEX,
-    MIB,
-    SAMPLE_CELLS,
-    USABLE,
-    WORKER_BASE,
-    index_memory,
-    sample_rows,
-    streaming_memory,
-)
-from dshift.pipeline.rows import part_spans
-from dshift.pipeline.settings import Settings
+from dshift.pipeline.memory import LEAST_INDEX, MIB, SAMPLE_CELLS, USABLE, WORKER_BASE, index_memory, sample_rows
+from dshift.pipeline.reading.columns import Features, listed_recipes
+from dshift.pipeline.search.budget import Budget, budget_of
+from dshift.pipeline.search.request import Request
 from dshift.selection.race import round_sizes
+from dshift.selection.split import FOLDS
 
 MOST_ROWS = 2**32 - 1  # a rank has 32 bits
-MANY_CANDIDATES = 16
-MOST_HELD = 1024 * MIB
-
-
-def batched(recipes: Sequence[Recipe], size: int) -> list[list[int]]:
-    """Candidates to a task. Those that share a view go together, since they share its cost."""
-    by_view: dict[object, list[int]] = {}
-    for i, recipe in enumerate(recipes):
-        by_view.setdefault(recipe.shared_work or i // size, []).append(i)
-    return list(by_view.values())
+MOST_CLASSIFIERS = 100  # of the user's: each is fitted four times, and scores every pseudo-target
 
 
 @dataclass(frozen=True)
 class Plan:
     candidates: list[str]
-    sample_cap: int
-    kept_rows: int  # of the source, that each worker holds: the early rounds then read no file
-    holds_source: bool  # whether each worker has room for all of it, and enough candidates to read it for
+    budget: Budget
     rounds: list[int]
     tasks: int
     memory_limit: int
@@ -49,65 +33,78 @@ class Plan:
     shards: int
 
     @property
-    def sample_rows(self) -> int:
-        return self.rounds[0]
-
-    @property
     def projected_memory(self) -> int:
         return WORKER_BASE + self.fixed_memory + self.index_memory
 
 
-def first_round_batch(candidates: int) -> int:
-    return max(1, min(32, candidates // 16))
+def candidates_for(
+    request: Request, features: Features, classes: int, without: Collection[str] = ()
+) -> list[Candidate]:
+    """Those that `auto` stands for, then those that the user listed."""
+    settings, schema = request.settings, features.schema
+    pool, candidates = tuple(name for name in features.pool if name not in without), list[Candidate]()
+    if settings.automatic and settings.rule == "auto":
+        candidates += catalogue.table_candidates(schema.layout(pool), classes) if pool else []
+        for feature in (f for f in schema.features if f.kind == "embedding" and f.name not in without):
+            layout = schema.layout([feature.name])
+            candidates += catalogue.embedding_candidates(layout, feature.title)
+            if not feature.derived and f"embedding:{feature.name}" not in settings.candidates:
+                candidates.append(catalogue.small_vote(Embedding(feature.title, layout.names), layout))
+    classifiers = [
+        f"python:{path}" for spec in settings.specs if settings.rule == "auto" for path in spec.classifiers()
+    ]
+    if len(classifiers) > MOST_CLASSIFIERS:
+        raise InputError(f"--candidates lists {len(classifiers):,} classifiers, and the limit is {MOST_CLASSIFIERS}.")
+    learned = {candidate.name for candidate in candidates}
+    for recipe in listed_recipes(request.source, replace(features, pool=pool), settings, bool(request.others)):
+        layout = schema.layout(recipe.inputs)
+        if recipe.name in classifiers and len(layout.indicators):
+            feeding = Columns(recipe.name, recipe.inputs, settings.scale == "standard", named=False)
+            candidates.append(Candidate(recipe.name, layout, feeding, UserHead(recipe.name.removeprefix("python:"))))
+        elif recipe.name not in learned:
+            candidates.append(Candidate(recipe.name, layout, recipe, SourceVoteHead()))
+    return candidates
 
 
-def plan_of(
-    recipes: Sequence[Recipe], schema: Schema, rows: int, tables: int, classes: int, settings: Settings, limit: int
-) -> Plan:
-    refuse_too_many_rows(rows)
-    first, later = min(rows, sample_rows(schema.batch_width)), list[int]()
-    if settings.rule == "auto" and rows > first:
-        later = [rows] if settings.exhaustive else round_sizes(first, rows)
-    racing = len(recipes) > 1 and not settings.exhaustive
-    kept = max([first, *(size for size in later if racing and size * (schema.batch_width + 2) <= SAMPLE_CELLS)])
+def plan_of(request: Request, features: Features, rows: int, classes: int, limit: int) -> Plan:
+    if rows > MOST_ROWS:
+        raise InputError(f"The source has {rows:,} rows, and the limit is {MOST_ROWS:,}. Sample it.")
+    settings, wanted, width = request.settings, request.wanted, features.schema.compacted().batch_width
+    candidates = candidates_for(request, features, classes)
+    raced = [candidate for candidate in candidates if candidate.head.votes_with_whole_source]
+    finalists = [c for c in candidates if not c.head.votes_with_whole_source] + raced[: settings.finalists]
+    variants = (
+        2
+        if (wanted.domain or wanted.time) and request.others and not settings.is_plain("labeled" in request.tables)
+        else 1
+    )
+    budget = budget_of(settings.budget, finalists, rows, width, classes, variants)
 
-    widths = {inputs: sum(schema.by_name[name].width for name in inputs) for inputs in {r.inputs for r in recipes}}
-    fitting = 8 * first * tables * max(widths[recipe.inputs] * (5 if recipe.shared_work else 2) for recipe in recipes)
-    streaming = streaming_memory(schema) * min(rows, batch_rows(schema.batch_width)) // batch_rows(schema.batch_width)
-    row_bytes = 8 * (schema.width + 3)
-    fixed = row_bytes * (kept + (tables - 1) * first) + max(fitting, streaming)
-    index = rows * bytes_per_row(max(recipe.dimensions(widths[recipe.inputs], classes) for recipe in recipes))
-    refuse_misfit(settings.engine, limit, fixed, index)
-
-    spare = min(MOST_HELD, index_memory(limit, fixed) - 2 * index)  # an approximate engine needs two indexes' room
-    texts = any(feature.kind == "text" for feature in schema.features)
-    holds_source = kept < rows and len(recipes) >= MANY_CANDIDATES and not texts and rows * row_bytes <= spare
-    fixed += rows * row_bytes * holds_source
+    # A part of the source, the copies that a learner makes of it, and the scores of the pseudo-targets.
+    fixed = 28 * budget.part_rows * (width + 6) + 8 * min(SAMPLE_CELLS, budget.part_rows * classes) + 16 * MIB
+    index = rows * bytes_per_row(_widest(raced, rows, classes)) if raced else 0
+    _refuse_misfit(settings.engine, limit, fixed, index)
     room = index_memory(limit, fixed)
-
-    reading = (2 + tables) * len(part_spans(rows, schema.batch_width))
-    weighing = len(batched(recipes, first_round_batch(len(recipes))))
-    scoring = len(recipes) * (len(later) if settings.rule == "auto" else 1)
+    rounds = round_sizes(min(budget.part_rows, sample_rows(width)), rows) if raced else []
+    fits = len(finalists) * (variants * (FOLDS + 1) + FOLDS + 1)
+    passes = (2 + len(request.tables) + bool(raced)) * len(part_spans(rows, width))
     return Plan(
-        candidates=[recipe.name for recipe in recipes],
-        sample_cap=sample_rows(schema.batch_width),
-        kept_rows=kept,
-        holds_source=holds_source,
-        rounds=[first, *later],
-        tasks=reading + weighing + scoring + 4,
+        candidates=[candidate.name for candidate in candidates],
+        budget=budget,
+        rounds=rounds or list(dict.fromkeys([min(budget.fold_rows, budget.part_rows), budget.rows])),
+        tasks=passes + len(raced) * len(rounds) + fits + budget.parts + 20,
         memory_limit=limit,
         fixed_memory=fixed,
         index_memory=min(index, room),
-        shards=-(-index // room),
+        shards=max(1, -(-index // room)),
     )
 
 
-def refuse_too_many_rows(rows: int) -> None:
-    if rows > MOST_ROWS:
-        raise InputError(f"The source has {rows:,} rows, and the limit is {MOST_ROWS:,}. Sample it.")
+def _widest(candidates: Sequence[Candidate], rows: int, classes: int) -> int:
+    return max(candidate.shape(rows, classes, 1).columns for candidate in candidates)
 
 
-def refuse_misfit(engine: str, limit: int, fixed: int, index: int) -> None:
+def _refuse_misfit(engine: str, limit: int, fixed: int, index: int) -> None:
     least, room = int((WORKER_BASE + fixed + LEAST_INDEX) / USABLE), index_memory(limit, fixed)
     if least > limit:
         raise InputError(
@@ -119,10 +116,3 @@ def refuse_misfit(engine: str, limit: int, fixed: int, index: int) -> None:
             f"--engine {engine} needs {mib(2 * index)} on one worker, which has {mib(room)} "
             "to spare. Use --engine exact, which shards its index. Raise --memory-limit to keep this engine."
         )
-
-
-def shares_of(size: int, slots: int, candidates: int, unit: int) -> list[tuple[int, int]]:
-    """Ranges of [0, size) that start on a multiple of `unit`: several, if the candidates alone leave workers idle."""
-    count = max(1, min(slots // candidates, size // 20_000))
-    edges = [size * i // count // unit * unit for i in range(count)]
-    return list(zip(edges, [*edges[1:], size], strict=True))

@@ -1,181 +1,201 @@
-"""The race's rounds as tasks: the source loss of the best candidates, on more and more rows."""
+"""The race's rounds as tasks: the listed candidates' evidence, from larger and larger indexes of the source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from dshift.arrays import Array
-from dshift.io.location import Location
-from dshift.io.schema import Schema
-from dshift.maps.recipe import Recipe
-from dshift.neighbors.audit import prepare
+from dshift.arrays import Array, normalised, spans
+from dshift.io.rows import Part
+from dshift.maps.candidate import Candidate, SourceRows
+from dshift.maps.encoders import Encoder
 from dshift.neighbors.choosing_k import best_rung, k_ladder
-from dshift.neighbors.index import Index, Points, WholeIndex
-from dshift.neighbors.sharded import build_index
+from dshift.pipeline.execution.checkpoints import Checkpointed
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.search import stored_points
-from dshift.pipeline.search.plan import Plan, shares_of
-from dshift.pipeline.search.study import Study, regrouped
-from dshift.selection import race
-from dshift.selection.evidence import Evidence, source_folds
-from dshift.selection.loss import HeldOut, Mistakes, balancing
-from dshift.selection.split import QUARTERS
+from dshift.pipeline.memory import sample_rows
+from dshift.pipeline.search import source_points
+from dshift.pipeline.search.probes import Probes
+from dshift.pipeline.search.source_points import Embedded
+from dshift.pipeline.search.splitting import Splitting
+from dshift.pipeline.search.workspace import Workspace
+from dshift.selection import race, ranking
+from dshift.selection.evidence import GEOMETRY_ROWS, Answers, Evidence, Points, evidence_of
+from dshift.selection.held_out import HeldOutRows, log_ratios
+from dshift.selection.split import NEVER
+
+FIRST_ROUND_SCORED = 3000  # held-out rows, if the candidates are many
+FEW_CANDIDATES = 16
+ENCODER_ROWS = 20_000
 
 
-def _held_out(study: Study, size: int) -> HeldOut:
-    """Every fourth rank has a place. One that is not scored, since a repeat of it is indexed, has no weight."""
-    kept, repeats = study.blocks()["source"], study.hashes() is not None
-    schema = study.schema if repeats else Schema(())
-    blocks = [kept.take(slice(size))] if size <= study.kept_rows else study.source.scan(schema, 0, size)
-    labels = np.zeros(-(-size // QUARTERS), np.int16)
-    weights = np.zeros(len(labels), np.float32) if repeats or kept.weights is not None else None
-    for block in blocks:
-        scored = block.take(study.sides(block)[1])
-        labels[scored.ranks // QUARTERS] = scored.labels
-        if weights is not None:
-            weights[scored.ranks // QUARTERS] = 1 if scored.weights is None else scored.weights
-    return HeldOut(labels, weights, balancing(kept.labels[: study.sample_rows], study.classes))
+@dataclass(frozen=True)
+class Round:
+    size: int  # the source's first so many rows are indexed
+    scored: int  # and the first so many held-out rows are scored
+    variants: int  # 2 if the source's domains are also tried aligned
 
 
-def _index(study: Study, blocks: Iterator[Points], engine: str, probes: Array) -> tuple[Index, str]:
-    """An approximate index is used only if it passes its audit on `probes`."""
-    if engine == "exact":
-        return build_index(blocks, study.classes, study.index_memory), engine
-    points = Points.join(list(blocks)).in_order()
-    k = study.settings.k or k_ladder(len(points))[-1]
-    approximation, audit = prepare(engine, points, study.classes, k, probes, study.settings.seed)
-    return (approximation.index if approximation else WholeIndex)(points, study.classes), audit.engine
+def fold_groups(kind: str, held: HeldOutRows, size: int) -> list[list[int]]:
+    """The folds that share an index. Random rows can all be left out of one, if they are few beside it."""
+    folds = np.unique(held.folds).tolist()
+    return [folds] if kind == "rows" and size >= 4 * len(held) else [[fold] for fold in folds]
 
 
-def _score(
-    study: Study,
-    recipe: Recipe,
-    size: int,
-    share: tuple[int, int],
-    engine: str,
-    stored: tuple[Location, list[str]] | None,
-) -> tuple[int, str, Mistakes]:
-    """Index three quarters of the first `size` rows, and vote on the held-out rows in a range."""
-    sample, fitted = study.sample(recipe.inputs), study.fit_for_race(recipe)
-    points = partial(stored_points.read, *stored) if stored else partial(study.points, fitted)
-    tuning, balance = source_folds(sample)[0][1], balancing(sample.labels, study.classes)
-    probes = fitted.embed(sample.source[tuning], "source")
-    (index, engine), k = _index(study, points(0, size, False), engine, probes), study.settings.k
-    if k is None:
-        ks = k_ladder(index.size)
-        scored = HeldOut(sample.labels[tuning], None if sample.weights is None else sample.weights[tuning], balance)
-        k = ks[best_rung(index.ladder(probes, ks), scored.labels, scored.even_weights)]
-    wrong = np.zeros((2, -(-(share[1] - share[0]) // QUARTERS)), bool)
-    for block in regrouped(points(*share, True)):
-        votes = index.vote(block.coordinates, k)
-        wrong[:, (block.ranks - share[0]) // QUARTERS] = Mistakes.by_row(votes, block.labels, balance)
-    return k, engine, Mistakes(*np.packbits(wrong, axis=1))
+def _may_vote(space: Workspace, folds: Array, group: Sequence[int]) -> Array:
+    return space.folds().split.may_inform(folds, group[0]) if len(group) == 1 else folds == NEVER
 
 
-class Standings:
-    """Each candidate's source loss, from the last round that it ran."""
-
-    def __init__(self, evidence: Sequence[Evidence], scored: HeldOut, size: int) -> None:
-        self.ks, self.rows = [found.k for found in evidence], [size] * len(evidence)
-        self.indexed, self.errors = list(self.rows), np.zeros((len(evidence), 2))
-        self.dimensions, self.engines = [found.dimensions for found in evidence], ["exact"] * len(evidence)
-        self.record(scored, size, size, {i: (found.k, found.mistakes) for i, found in enumerate(evidence)})
-
-    def record(self, scored: HeldOut, indexed: int, size: int, found: dict[int, tuple[int, Mistakes]]) -> None:
-        self.scored, self.mistakes = scored, {i: mistakes for i, (_, mistakes) in found.items()}
-        if len(found) == len(self.ks):  # the last round that all ran, by which the verdict compares them
-            self.common = self.scored, self.mistakes
-        for i, (k, mistakes) in found.items():
-            self.ks[i], self.indexed[i], self.rows[i] = k, indexed, size
-            self.errors[i] = [part.sum() for part in scored.losses(mistakes)]
-
-    @property
-    def losses(self) -> Array:
-        return self.errors.mean(axis=1)
-
-    @property
-    def out(self) -> Array:
-        """-inf for the candidates that were dropped, and zero for the rest."""
-        return np.array([0 if i in self.mistakes else -np.inf for i in range(len(self.ks))])
-
-    def row_losses(self, candidate: int) -> Array:
-        return self.scored.row_losses(self.mistakes[candidate])
+def _fitted_on(space: Workspace, candidate: Candidate, group: Sequence[int]) -> SourceRows:
+    rows = np.flatnonzero(_may_vote(space, space.sample_folds()[: 2 * ENCODER_ROWS], group))
+    rows, weights = rows[:ENCODER_ROWS] if len(rows) else np.arange(2), space.sample("source").weights
+    assert weights is not None
+    return space.source_rows(candidate.layout.names, rows, weights[rows])
 
 
-def costs_of(study: Study, recipes: Sequence[Recipe], evidence: Sequence[Evidence], indexed: int, scored: int) -> Array:
-    widths = [study.schema.only(recipe.inputs).batch_width for recipe in recipes]
-    costs = [race.cost(indexed, scored, width, found.dimensions) for width, found in zip(widths, evidence, strict=True)]
-    return np.array(costs) + race.READ_COST * study.source.count * (indexed > study.kept_rows)
+def _encoder(space: Workspace, place: int, candidate: Candidate, group: Sequence[int]) -> Encoder:
+    """One that sees labels is fitted without the folds that it scores. A choice of columns is not worth storing."""
+    group = group if candidate.is_supervised else [space.folds().split.count]
+    name = f"{place}-{'-'.join(map(str, group))}.npz"
+
+    def fit() -> Encoder:
+        return candidate.fit_encoder(_fitted_on(space, candidate, group))
+
+    return fit() if candidate.columns else Checkpointed(space.work / "encoders" / name, fit)()
 
 
-def _embed(
-    executor: Executor, study: Study, runners: dict[int, Recipe], rows: int
-) -> dict[int, tuple[Location, list[str]]]:
-    """Each stored runner's folder, and the pieces in it."""
-    parts = [None] if rows <= study.kept_rows else study.source.parts
-    folders = {
-        i: study.work / "embeddings" / f"{i}-{rows}"
-        for i, own in runners.items()
-        if stored_points.worth_storing(study, own)
-    }
-    tasks = {
-        f"{i}-{part.start if part else 0}": partial(stored_points.write, study, runners[i], rows, part, folder)
-        for i, folder in folders.items()
-        for part in parts
-    }
-    written = iter(
-        executor.map(f"Embedding {len(folders):,} candidates on {rows:,} rows", tasks, study.work / f"embedded-{rows}")
+def _embed(space: Workspace, place: int, candidate: Candidate, size: int, part: Part) -> list[str]:
+    rows = source_points.streamed(
+        space, _encoder(space, place, candidate, ()), candidate.layout.names, (0, size), [part]
     )
-    return {i: (folder, [name for _ in parts for name in next(written)]) for i, folder in folders.items()}
+    return source_points.write(rows, space.work / "embeddings" / f"{place}-of-{size}", part)
+
+
+def _source(
+    space: Workspace, place: int, encoder: Encoder, inputs: tuple[str, ...], size: int, pieces: Sequence[str]
+) -> Iterator[Embedded]:
+    if pieces:
+        return source_points.read(space.work / "embeddings" / f"{place}-of-{size}", pieces)
+    if size <= space.budget.part_rows:
+        return source_points.in_sample(space, encoder, inputs, size)
+    return source_points.streamed(space, encoder, inputs, (0, size))
+
+
+def _weigh(space: Workspace, place: int, candidate: Candidate, this: Round, pieces: Sequence[str]) -> Evidence:
+    """Index the source without each group of folds in turn, and vote on that group's held-out rows."""
+    folds, probes, inputs = space.folds(), Probes.of(space), candidate.layout.names
+    held = folds.held.take(slice(this.scored))
+    held_cells = space.rows_for(space.sample("source").take(held.rows))(inputs)
+    ks = [space.settings.k] if space.settings.k else k_ladder(this.size * 3 // 4)
+    counts = np.zeros((2, len(ks), len(held), space.classes), np.float32)
+    probe_counts = np.zeros((2, len(ks), len(probes.block), space.classes), np.float32)
+    groups = [
+        group for group in fold_groups(folds.split.kind, folds.held, this.size) if np.isin(held.folds, group).any()
+    ]
+    for group in groups:
+        encoder, fitted_on = _encoder(space, place, candidate, group), _fitted_on(space, candidate, group)
+        numbers = encoder.for_side("source").numbers(fitted_on.rows)
+        moments, rows = candidate.moments_of(numbers, fitted_on), np.flatnonzero(np.isin(held.folds, group))
+        queries = encoder.for_side("source").numbers(held_cells[rows])
+        targets = [own.numbers for own in probes.encoded(space, encoder, inputs, moments)] if probes.unlabeled else []
+        engine = source_points.engine_for(space, this.size, queries.shape[1], len(held))
+        for variant in range(this.variants):
+            alignments = moments.alignments(numbers, fitted_on.domains) if variant else {}
+            if variant:
+                moments.align_each(queries, held.domains[rows])
+            voters = (
+                piece.aligned(alignments).take(np.flatnonzero(_may_vote(space, piece.folds, group)))
+                for piece in _source(space, place, encoder, inputs, this.size, pieces)
+            )
+            index, _, audit = source_points.index_with(space, engine, filter(len, voters), ks[-1], queries)
+            counts[variant][:, rows] = [votes.shares for votes in index.ladder(queries, ks)]
+            for kind in ({variant} if this.variants > 1 else {0, 1}) if targets and group is groups[-1] else ():
+                probe_counts[kind] = [votes.shares for votes in index.ladder(targets[kind], ks)]
+    counts[1] = counts[this.variants - 1]
+    rung = best_rung(counts[this.variants - 1], held.labels, held.weights)
+    answers = [_answers(ks[rung], counts[i, rung], probe_counts[i, rung], held, probes) for i in (0, 1)]
+    source = encoder.for_side("source").numbers(held_cells[:GEOMETRY_ROWS])
+    points = Points(source, counts[0, rung].argmax(axis=1), targets[0][: probes.unlabeled] if targets else source[:0])
+    evidence = evidence_of(held, answers, points, space.sample("labeled").labels)
+    used = audit.engine if audit else "exact"
+    return replace(
+        evidence, k=ks[rung], rows=this.size, indexed_rows=index.size, engine=used, vote_error=evidence.source_error
+    )
+
+
+def _answers(k: int, held_shares: Array, probe_shares: Array, held: HeldOutRows, probes: Probes) -> Answers:
+    """As `NearestRows` would give them."""
+    log_proba = np.log(normalised(k * held_shares + np.exp(held.fitted_log_prior)))
+    return Answers(log_ratios(log_proba, held.fitted_log_prior), *probes.split(probe_shares))
+
+
+def _weigh_each(
+    space: Workspace, runners: Mapping[int, Candidate], this: Round, pieces: Mapping[int, list[str]]
+) -> list[Evidence]:
+    return [_weigh(space, place, candidate, this, pieces.get(place, ())) for place, candidate in runners.items()]
 
 
 def _run_round(
-    executor: Executor, study: Study, runners: dict[int, Recipe], indexed: int, rows: int, standings: Standings
-) -> None:
-    stored = _embed(executor, study, runners, indexed)
-    engines = {i: study.engine_for(indexed * 3 // 4, standings.dimensions[i], rows // 4) for i in runners}
-    shares = shares_of(rows, executor.backend.slots, len(runners), unit=32)  # whole bytes of mistakes
-    tasks: dict[str, Any] = {
-        f"{i}-{a}-{b}": partial(_score, study, recipe, indexed, (a, b), engines[i], stored.get(i))
-        for i, recipe in runners.items()
-        for a, b in shares
+    executor: Executor, space: Workspace, runners: Mapping[int, Candidate], this: Round
+) -> dict[int, Evidence]:
+    """Rows beyond the sample are embedded into zarr first. A choice of columns is read as quickly in place."""
+    beyond_sample, name = this.size > space.budget.part_rows, f"{this.size}-{this.scored}"
+    stored = [place for place, c in runners.items() if beyond_sample and not c.columns and not c.is_supervised]
+    tasks: dict[str, Callable[[], list]] = {
+        f"{place}-{part.start}": partial(_embed, space, place, runners[place], this.size, part)
+        for place in stored
+        for part in space.source.parts
     }
-    tasks["labels"] = partial(_held_out, study, rows)
-    stage = f"Scoring {len(runners):,} candidates on {rows:,} rows"
-    *answers, scored = executor.map(stage, tasks, study.work / f"round-{indexed}-{rows}")
-    found = {}
-    for place, i in enumerate(runners):
-        ks, used, mistakes = zip(*answers[place * len(shares) : (place + 1) * len(shares)], strict=True)
-        found[i], standings.engines[i] = (ks[0], Mistakes.join(list(mistakes))), used[0]
-    standings.record(scored, indexed, rows, found)
+    written = iter(executor.map(f"Embedding {this.size:,} rows", tasks, space.work / f"embedded-{name}"))
+    pieces = {place: [piece for _ in space.source.parts for piece in next(written)] for place in stored}
+    places = list(runners)
+    batches = [places[low:high] for low, high in spans(len(places), max(1, min(32, len(places) // 16)))]
+    tasks = {
+        str(batch[0]): partial(
+            _weigh_each, space, {p: runners[p] for p in batch}, this, {p: pieces[p] for p in batch if p in pieces}
+        )
+        for batch in batches
+    }
+    answers = executor.map(
+        f"Racing {len(places):,} candidates on {this.size:,} rows", tasks, space.work / f"round-{name}"
+    )
+    return dict(zip(places, (evidence for batch in answers for evidence in batch), strict=True))
 
 
 def run_race(
-    executor: Executor,
-    study: Study,
-    plan: Plan,
-    recipes: Sequence[Recipe],
-    evidence: Sequence[Evidence],
-    standings: Standings,
-    bonus: Array,
-    seats: int,
-) -> None:
-    first, *later = plan.rounds
-    costs, preview = partial(costs_of, study, recipes, evidence), 0
-    if not study.settings.exhaustive and len(recipes) > seats:
-        preview = race.preview_rows(later, lambda size: costs(size, first).sum(), len(recipes))
-    if study.settings.engine not in ("auto", "exact") and not (study.settings.exhaustive and later):
-        preview = max(preview, first)  # the first round was exact, and every candidate is to meet this engine
-    if preview:
-        _run_round(executor, study, dict(enumerate(recipes)), preview, first, standings)
-    for rows in later:
-        indexed, runners = max(rows, preview), list(range(len(recipes)))
-        if not study.settings.exhaustive:
-            runners = race.survivors(
-                bonus - standings.losses + standings.out, standings.row_losses, costs(indexed, rows), seats
-            )
-        if not runners:
-            return
-        _run_round(executor, study, {i: recipes[i] for i in runners}, indexed, rows, standings)
+    executor: Executor, space: Workspace, runners: Mapping[int, Candidate], split: Splitting, variants: int
+) -> dict[int, Evidence]:
+    """Each candidate's evidence, from the last round that it ran."""
+    settings, held, rows = space.settings, split.held, space.source.count
+    if not runners:
+        return {}
+    if settings.exhaustive and settings.rule == "auto":
+        return _run_round(executor, space, runners, Round(rows, len(held), variants))
+    sizes = race.round_sizes(min(space.budget.part_rows, sample_rows(space.schema.batch_width)), rows)
+    scored = len(held) if len(runners) <= FEW_CANDIDATES else min(len(held), FIRST_ROUND_SCORED)
+
+    def cost(candidate: Candidate, size: int, queries: int) -> float:
+        width = max(len(candidate.layout.indicators), 1)
+        indexes = len(fold_groups(split.kind, held, size))
+        dimensions = candidate.shape(size, space.classes, 1).columns
+        reading = race.READ_COST * rows * (size > space.budget.part_rows)
+        return variants * indexes * (race.cost(size, queries // indexes, width, dimensions) + reading)
+
+    first = sizes[0]
+    if len(runners) > settings.finalists and settings.rule == "auto":
+        first = race.first_round_size(
+            sizes, lambda size: sum(cost(c, size, scored) for c in runners.values()), len(runners)
+        )
+    evidence = _run_round(executor, space, runners, Round(first, scored, variants))
+    running = dict(evidence)
+    for size in (size for size in sizes if size > first or (size == first and scored < len(held))):
+        scores = ranking.scores_of(list(running.values()), held, settings.uncovered_price)
+        costs = {place: cost(runners[place], size, len(held)) for place in running}
+        going = race.survivors(running, dict(zip(running, scores, strict=True)), costs, held, settings.finalists)
+        if not going or settings.rule != "auto":
+            break
+        running = _run_round(
+            executor, space, {place: runners[place] for place in going}, Round(size, len(held), variants)
+        )
+        evidence |= running
+    return evidence

@@ -1,14 +1,13 @@
-"""A request to `select`, and the checks and the plan that come before any work."""
+"""A request to `select`, and the checks that come before any work."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from dshift.errors import InputError
 from dshift.io.table import Table
-from dshift.maps.recipe import Recipe
-from dshift.neighbors.cells import require_faiss
+from dshift.neighbors.inverted_file import require_faiss
 from dshift.pipeline.reading import survey
-from dshift.pipeline.reading.columns import Features, Wanted, candidates_of, features_of, wanted_columns
-from dshift.pipeline.search.plan import Plan, plan_of
+from dshift.pipeline.reading.columns import Features, Wanted, features_of, wanted_columns
 from dshift.pipeline.settings import Settings
 
 
@@ -25,12 +24,9 @@ class Request:
     def others(self) -> list[Table]:
         return [table for role, table in self.tables.items() if role != "source"]
 
+    @cached_property
     def wanted(self) -> Wanted:
         return wanted_columns(self.source, self.others, self.settings)
-
-    def plan(self, features: Features, rows: int, classes: int, limit: int) -> tuple[list[Recipe], Plan]:
-        recipes = candidates_of(self.source, features, self.settings, bool(self.others))
-        return recipes, plan_of(recipes, features.schema, rows, len(self.tables), classes, self.settings, limit)
 
 
 def look_ahead(request: Request) -> Features:
@@ -45,10 +41,11 @@ def look_ahead(request: Request) -> Features:
         require_faiss()
     for table in tables.values():
         survey.refuse_empty(table)
-    wanted = request.wanted()
+    wanted = request.wanted
     if "labeled" in tables:
         tables["labeled"].require(wanted.label or "", "the label")
-    features = features_of(request.source, wanted, survey.glimpse(request.source, wanted), settings, glimpse=True)
+    drafts = [feature for claim in wanted.claims for feature in claim.drafts()]
+    features = features_of(request.source, wanted, survey.glimpse(request.source, wanted), settings, True, drafts)
     for table in request.others:
         features.certain.spellings(table)
     return features

@@ -1,21 +1,71 @@
-"""The content of `result.json`."""
+"""The content of `result.json`. No task runs here."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from dshift.adapting import estimate
+from dshift.adapting.pseudo_targets import KINDS, WHOLE
+from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, WORDS
+from dshift.adapting.validation import Validation
 from dshift.arrays import Array
 from dshift.errors import listing
-from dshift.io.classes import Classes
-from dshift.maps.recipe import Recipe
+from dshift.maps.candidate import Candidate
 from dshift.neighbors.audit import Audit
-from dshift.pipeline.search.choice import Choice
+from dshift.pipeline.search import paper_rules
+from dshift.pipeline.search.choosing import Ranking
+from dshift.pipeline.search.finishing import Outcome
+from dshift.pipeline.search.indexing import Indexed
 from dshift.pipeline.search.intake import Intake
-from dshift.selection.evidence import Evidence
+from dshift.pipeline.search.locating import TargetPart
+from dshift.pipeline.search.pooling import Pooling
+from dshift.pipeline.search.splitting import Splitting
+from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
+from dshift.selection import ranking, verdict
 from dshift.selection.quality import Quality
+from dshift.selection.target_error import TargetError, mean_error
+
+MOST_LISTED = 100  # of the target's domains
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Findings:
+    candidates: Sequence[Candidate]
+    split: Splitting
+    ranked: Ranking
+    committee: Pooling
+    validation: Validation
+    parts: Sequence[TargetPart]
+    outcomes: Sequence[Outcome]
+    indexed: Mapping[MapKey, Indexed]
+    k: int  # these two are of the vote among the committee's probabilities
+    audit: Audit | None
+
+    @property
+    def chosen(self) -> int:
+        return self.ranked.order[0]
+
+    @cached_property
+    def disagreements(self) -> Array:
+        """With φ̂ on the target, for each candidate that nothing has ruled out."""
+        aligned = bool(self.outcomes and STRATEGIES[self.outcomes[0].number].scaling)
+        survives = np.array(self.ranked.fates) == ranking.SURVIVES
+        return verdict.disagreements(self.ranked.evidence, self.chosen, aligned) * survives
+
+    @property
+    def rivals(self) -> list[int]:
+        """Those that disagree most come first."""
+        order = np.argsort(-self.disagreements, kind="stable")
+        return order[self.disagreements[order] > verdict.DISAGREEMENT].tolist()
+
+    def of_labels(self, name: str, dtype: type) -> Array:
+        return np.concatenate([np.zeros(0, dtype), *(getattr(outcome, name) for outcome in self.outcomes)])
 
 
 def strict(value: Any) -> Any:
@@ -27,47 +77,127 @@ def strict(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def describe_choice(
-    choice: Choice, recipes: Sequence[Recipe], evidence: Sequence[Evidence], audits: Sequence[Audit | None]
-) -> dict[str, Any]:
-    members = [
-        {
-            "name": recipes[seat.candidate].name,
-            "columns": recipes[seat.candidate].columns,
-            "k": k,
-            "weight": seat.weight,
-            "label_share": seat.label_share,
-            "engine": audit.engine if audit else "exact",
-            "audit": asdict(audit) if audit else None,
-        }
-        for seat, k, audit in zip(choice.seats, choice.ks, audits, strict=True)
-    ]
-    seated = {seat.candidate: "committee" for seat in choice.seats} | {choice.seats[0].candidate: "selected"}
-    candidates = [
-        {
-            "name": recipes[i].name,
-            **asdict(choice.figures[i]),
-            "coverage": target.coverage if (target := evidence[i].target) else None,
-            "dimensions": evidence[i].dimensions,
-            "fate": seated.get(i, "disagrees" if i in choice.verdict.rivals[:100] else choice.verdict.fates[i]),
-        }
-        for i in choice.ranking
-    ]
+def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) -> Json:
+    error, members, quality = _target_error(findings, space), _members(findings), findings.committee.quality
+    name, reason = verdict.judge(_grounds(findings, space, error))
+    warnings = _warnings(findings, space, intake, views.pop("leaks"), views.pop("unsupported_share", 0))
     return {
         "selected": {key: members[0][key] for key in ("name", "columns", "k")},
-        "verdict": choice.verdict.name,
-        "verdict_reason": choice.verdict.reason,
-        "disagreement": choice.verdict.disagreement,
-        "target_error": asdict(choice.target_error),
+        "verdict": name,
+        "verdict_reason": " ".join([reason, *_caveats(quality, name, intake)]),
+        "disagreement": float(findings.disagreements.max()) if findings.outcomes else None,
+        "target_error": asdict(error),
+        "quality": {
+            key: getattr(quality, key) for key in ("rows", "accuracy", "baseline", "auc", "ties_with_guessing")
+        },
         "committee": members,
-        "candidates": candidates,
+        "candidates": [_candidate(findings, space, place) for place in findings.ranked.order],
+        "classes": _classes(findings, intake),
+        "validation": _validation(findings),
+        "budget": asdict(space.budget),
+        "warnings": warnings,
+        "dimensions": views.pop("dimensions"),
+        "views": views,
     }
 
 
-def describe_classes(
-    intake: Intake, quality: Quality, predicted: Array | None, truth: Array, mistakes: Array
-) -> list[dict[str, Any]]:
-    """`predicted` is each class's share of the target's predictions. The last two are of its labelled rows."""
+def _target_error(findings: Findings, space: Workspace) -> TargetError:
+    if not findings.outcomes:
+        return estimate.from_source_alone(findings.validation, 1 - findings.committee.quality.baseline)
+    error = mean_error([outcome.error for outcome in findings.outcomes], [part.share for part in findings.parts])
+    if error.basis == "labels" and space.settings.rule in ("auto", "target-risk"):
+        evidence, weights = findings.ranked.evidence, findings.committee.weights + 1e-12
+        optimism = ranking.optimism_of_choice(
+            evidence, findings.split.held, space.settings.uncovered_price, findings.split.labels
+        )
+        return error.moved(optimism * weights[0] / weights.sum())
+    return replace(error, high=min(1.0, error.high + findings.disagreements.max() * (error.basis == "assumption")))
+
+
+def _grounds(findings: Findings, space: Workspace, error: TargetError) -> verdict.Grounds:
+    evidence, held = findings.ranked.evidence, findings.split.held
+    fit_source = ranking.as_good_as(min(evidence, key=lambda candidate: candidate.source_loss), evidence, held)
+    fit_source[findings.chosen] = True
+    adapted = any(outcome.steps for outcome in findings.outcomes)
+    return verdict.Grounds(
+        informative=findings.committee.informative,
+        error=error,
+        has_target=bool(findings.outcomes),
+        truth=findings.of_labels("truth", int),
+        mistakes=findings.of_labels("mistakes", bool),
+        sole_survivor=fit_source.sum() == 1 and not space.settings.automatic,
+        adapted=adapted,
+        ruled_out=bool((fit_source & (np.array(findings.ranked.fates) == "target-uncovered")).any()),
+        stranded=space.plain and not ranking.covers(evidence[findings.chosen]),
+        disagreement=float(findings.disagreements.max()),
+    )
+
+
+def _caveats(quality: Quality, verdict_name: str, intake: Intake) -> list[str]:
+    """Whatever the held-out figures should make a user wary of."""
+    caveats = []
+    if quality.ties_with_guessing and verdict_name != "no-candidate-fits":
+        ranks = f" Its probabilities rank rows with an AUC of {quality.auc:.2f}." if quality.auc else ""
+        caveats.append(
+            f"On held-out source rows it is right {quality.accuracy:.1%} of the time, which does not clearly beat "
+            f"always guessing the commonest class ({quality.baseline:.1%}).{ranks}"
+        )
+    if quality.never_predicted:
+        names = listing(intake.classes.values[code] for code in quality.never_predicted)
+        caveats.append(f"On held-out source rows it never predicts {names}.")
+    return caveats
+
+
+def _members(findings: Findings) -> list[Json]:
+    weights, members = findings.committee.weights + 1e-12, []
+    for place, weight in zip(findings.committee.members, weights / weights.sum(), strict=True):
+        candidate, indexed = findings.candidates[place], findings.indexed.get(MapKey(place, WHOLE_SOURCE, False))
+        k, audit = (indexed.vote.k, indexed.audit) if indexed else (findings.k, findings.audit)
+        members.append(
+            {"name": candidate.name, "columns": candidate.columns, "k": k, "weight": float(weight), "label_share": 0.0}
+            | {"engine": audit.engine if audit else "exact", "audit": asdict(audit) if audit else None}
+        )
+    return members
+
+
+def _candidate(findings: Findings, space: Workspace, place: int) -> Json:
+    evidence, score, fate = findings.ranked.reported[place], findings.ranked.scores[place], findings.ranked.fates[place]
+    if space.settings.rule != "auto":
+        splits = paper_rules.splits_of(space)
+        ranks = splits.train if splits.train[1] else splits.final
+        evidence = replace(
+            evidence, k=paper_rules.k_of(space, ranks), rows=space.source.count, indexed_rows=ranks[1] - ranks[0]
+        )
+    if place in findings.committee.members:
+        fate = "selected" if place == findings.chosen else "committee"
+    elif findings.disagreements[place] > verdict.DISAGREEMENT:
+        fate = "disagrees"
+    statistics = (
+        "source_loss",
+        "source_error",
+        "vote_error",
+        "source_margin",
+        "target_margin",
+        "target_risk",
+        "coverage",
+    )
+    line = {key: getattr(evidence, key) for key in (*statistics, "k", "rows", "indexed_rows", "engine", "dimensions")}
+    return {
+        "name": findings.candidates[place].name,
+        **line,
+        "score": None if np.isnan(score) else float(score),
+        "fate": fate,
+    }
+
+
+def _classes(findings: Findings, intake: Intake) -> list[Json]:
+    quality, truth, mistakes = (
+        findings.committee.quality,
+        findings.of_labels("truth", int),
+        findings.of_labels("mistakes", bool),
+    )
+    predicted = [outcome.predicted for outcome in findings.outcomes]
+    shares = np.average(predicted, axis=0, weights=[part.share for part in findings.parts]) if predicted else None
     return [
         {
             "label": value,
@@ -75,7 +205,7 @@ def describe_classes(
             "source_recall": quality.recalls[code],
             "source_precision": quality.precisions[code],
             "source_auc": quality.aucs[code],
-            "target_share": None if predicted is None else float(predicted[code]),
+            "target_share": None if shares is None else float(shares[code]),
             "target_labels": int(np.sum(truth == code)),
             "target_recall": float(np.mean(~mistakes[truth == code])) if code in truth else None,
         }
@@ -83,51 +213,69 @@ def describe_classes(
     ]
 
 
-def with_quality(result: dict[str, Any], quality: Quality, classes: Classes) -> dict[str, Any]:
-    """With the held-out figures, and beside the verdict whatever they should make a user wary of."""
-    caveats = []
-    if quality.ties_with_guessing and result["verdict"] != "no-candidate-fits":
-        ranks = f" Its probabilities rank rows with an AUC of {quality.auc:.2f}." if quality.auc else ""
-        caveats.append(
-            f"On held-out source rows it is right {quality.accuracy:.1%} of the time, which does not clearly beat "
-            f"always guessing the commonest class ({quality.baseline:.1%}).{ranks}"
-        )
-    if quality.never_predicted:
-        names = listing(classes.values[code] for code in quality.never_predicted)
-        caveats.append(f"On held-out source rows it never predicts {names}.")
-    figures = {"rows": quality.rows, "accuracy": quality.accuracy, "baseline": quality.baseline, "auc": quality.auc}
-    figures["ties_with_guessing"] = quality.ties_with_guessing
-    return result | {"quality": figures, "verdict_reason": " ".join([result["verdict_reason"], *caveats])}
-
-
-def leak_warnings(leaks: dict[str, float]) -> list[str]:
-    if not leaks:
-        return []
-    return [
-        f"Possible leak: {listing(leaks)} alone predicts the label almost perfectly ({max(leaks.values()):.1%}). "
-        "If it would not be known when a prediction is needed, pass it to --ignore."
+def _validation(findings: Findings) -> Json:
+    validation = findings.validation
+    held_out = [
+        {
+            "domain": trial.domain,
+            "rows": trial.rows,
+            "error_before": float(trial.errors[LEAVE_ALONE]),
+            "error_after": validation.error_as_target(trial) if findings.outcomes else float(trial.errors[LEAVE_ALONE]),
+        }
+        for trial in validation.trials
+        if trial.kind == WHOLE
     ]
+    targets = [
+        {
+            "domain": part.name or None,
+            "share": part.share,
+            "labels": len(outcome.truth),
+            "adapted": outcome.steps,
+            "gain": float(outcome.gains[outcome.number]),
+            "declined": _declined(outcome),
+            "target_error": {key: getattr(outcome.error, key) for key in ("estimate", "low", "high", "basis")},
+        }
+        for part, outcome in list(zip(findings.parts, findings.outcomes, strict=True))[:MOST_LISTED]
+    ]
+    return {
+        "split": findings.split.kind,
+        "domains": findings.split.domains,
+        "held_out": sorted(held_out, key=lambda line: line["domain"]),
+        "stand_ins": dict(Counter(KINDS[trial.kind] for trial in validation.trials)),
+        "targets": targets,
+    }
 
 
-def audit_warnings(audits: Sequence[Audit | None], has_target: bool) -> list[str]:
+def _declined(outcome: Outcome) -> list[Json]:
+    """Each step that was not taken, with how the best strategy that has it compares with the one that was chosen."""
+    declined = []
+    for step, words in WORDS.items():
+        gains = outcome.gains[[step in strategy for strategy in STRATEGIES]]
+        if step not in STRATEGIES[outcome.number] and not np.isnan(gains).all():
+            declined.append({"step": words, "gain": float(np.nanmax(gains) - outcome.gains[outcome.number])})
+    return declined
+
+
+def _warnings(
+    findings: Findings, space: Workspace, intake: Intake, leaks: dict[str, float], unsupported_share: float
+) -> list[str]:
     warnings = []
-    for audit in filter(None, audits):
+    if leaks := {name: accuracy for name, accuracy in leaks.items() if name not in findings.split.unusable}:
+        warnings.append(
+            f"Possible leak: {listing(leaks)} alone predicts the label almost perfectly ({max(leaks.values()):.1%}). "
+            "If it would not be known when a prediction is needed, pass it to --ignore."
+        )
+    for audit in filter(None, [findings.audit, *(indexed.audit for indexed in findings.indexed.values())]):
         if audit.engine != audit.tried:
             warnings.append(
                 f"{audit.tried} agreed with exact votes on {audit.agreement:.1%} of rows, at recall "
                 f"{audit.recall:.2f}, so the model searches exactly."
             )
-        elif not has_target:
+        elif not findings.outcomes:
             warnings.append(
                 f"{audit.engine} was audited on source rows alone. Give --target to audit it on shifted ones."
             )
-    return list(dict.fromkeys(warnings))
-
-
-def model_warnings(chosen: Evidence, audits: Sequence[Audit | None], leaks: dict[str, float]) -> list[str]:
-    warnings = leak_warnings(leaks)
-    if chosen.target and chosen.target.coverage < 0.5 and chosen.target.margin > 0.5:
-        warnings.append(
-            f"Under the selected map, only {chosen.target.coverage:.0%} of the target lies near the source."
-        )
-    return warnings + audit_warnings(audits, bool(chosen.target))
+    if "labeled" in space.tables and space.tables["labeled"].count > (used := space.sampler.sizes["labeled"]):
+        warnings.append(f"A random {used:,} of the target's labels were used. With so many, add them to the source.")
+    warnings += [warning for claim in intake.claims for warning in claim.warnings(unsupported_share)]
+    return [*dict.fromkeys(warnings), *findings.split.notices]

@@ -1,89 +1,191 @@
-"""A search among given candidates, or by a named rule, from its tables to its result: sample, choose, save."""
+"""A `select`, from its tables to its result: sample, split, race, fit, embed, evaluate, choose, pool, adapt, save."""
 
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from dshift.adapting.validation import Validation
+from dshift.arrays import spans
 from dshift.io.location import Location
-from dshift.io.schema import Schema
+from dshift.maps import catalogue
+from dshift.maps.candidate import Candidate
+from dshift.maps.heads import SourceVoteHead
 from dshift.maps.specs import subset
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.memory import index_memory
-from dshift.pipeline.reading import survey
-from dshift.pipeline.rows import Rows
-from dshift.pipeline.search import auto_rule, paper_rules, result, saving
-from dshift.pipeline.search.describing import describe
+from dshift.pipeline.memory import SAMPLE_CELLS, index_memory, sample_rows
+from dshift.pipeline.reading.sampling import Sampler
+from dshift.pipeline.search import (
+    choosing,
+    describing,
+    embedding,
+    evaluating,
+    finishing,
+    fitting,
+    indexing,
+    locating,
+    paper_rules,
+    pooling,
+    racing,
+    result,
+    splitting,
+)
+from dshift.pipeline.search.choosing import Ranking
 from dshift.pipeline.search.intake import Intake
-from dshift.pipeline.search.plan import Plan
+from dshift.pipeline.search.locating import TargetPart
+from dshift.pipeline.search.plan import candidates_for, plan_of
 from dshift.pipeline.search.request import Request
-from dshift.pipeline.search.study import Study
-from dshift.pipeline.settings import Settings
-from dshift.selection.column_search import search_columns
+from dshift.pipeline.search.splitting import Splitting
+from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
+from dshift.selection.pooling import Applicant
 
-LEAST_SEARCHED_ROWS = 60
+DOMAINS_TO_A_TASK = 16
+MANY_DOMAINS_ROWS = 200_000  # that are sampled of a target which has a column of domains
+Tasks = dict[str, Callable[[], Any]]
 
 
 def search(executor: Executor, request: Request, intake: Intake, work: Location, model: Location) -> dict[str, Any]:
     """Saves the model in the folder `model`, and returns what `result.json` says of it."""
-    settings, features, tables = request.settings, intake.features, intake.tables
-    recipes, plan = request.plan(features, tables["source"].count, len(intake.classes), executor.backend.memory)
-    imputed, notices = _sample(executor, tables, features.schema, plan, settings, work)
-    study = Study(
-        settings=settings,
-        schema=features.schema,
-        classes=len(intake.classes),
-        source=tables["source"],
-        target=tables.get("target"),
-        labeled=tables.get("labeled"),
-        work=work,
-        sample_rows=plan.sample_cap,
-        kept_rows=plan.kept_rows,
-        holds_source=plan.holds_source,
-        index_memory=index_memory(plan.memory_limit, plan.fixed_memory),
-    )
-    if settings.automatic and len(features.pool) > 1 and study.source.count >= LEAST_SEARCHED_ROWS:
-        subsets = executor.one("Searching column subsets", partial(_subsets, study, features.pool), work / "search")
-        recipes += [found for found in map(subset, subsets) if found.name not in plan.candidates]
+    space = _workspace(request, intake, executor.backend.memory, work, model)
+    blanks, notices = space.sampler.sample(executor, intake.tables)
+    split, candidates, views = _split(executor, space, request, intake)
+    variants = 2 if split.kind != "rows" and request.others and not space.plain else 1
 
-    wide = features.wide or any(feature.kind in ("embedding", "text") for feature in features.schema.features)
-    if settings.rule == "auto":
-        choice, evidence = auto_rule.choose(executor, study, plan, recipes, wide)
-    else:
-        choice, evidence = paper_rules.choose(executor, study, recipes, wide)
-    audits = saving.save(executor, study, choice, recipes, evidence, intake.classes, model)
-
-    best = choice.seats[0].candidate
-    rivals = [recipes[i] for i in choice.verdict.rivals[:10]]
-    describing = partial(describe, study, len(choice.seats), recipes[best], evidence[best].k, rivals, model)
-    views, chosen = executor.one("Describing the data", describing, work / "views"), evidence[best]
-    quality = views.pop("quality")
-    predicted = (
-        np.bincount(chosen.target.guesses, minlength=study.classes) / len(chosen.target.guesses)
-        if chosen.target
-        else None
-    )
-    described = result.describe_choice(choice, recipes, evidence, audits) | {
-        "warnings": result.model_warnings(chosen, audits, views.pop("leaks")) + notices,
-        "classes": result.describe_classes(intake, quality, predicted, choice.label_truth, choice.label_mistakes),
-        "imputed": imputed,
-        "views": views,
-        "validation": None,
+    ranked, finalists = _rank(executor, space, candidates, split, variants)
+    committee, parts, strategies = _pool(executor, space, ranked, finalists, variants)
+    members = {
+        MapKey(place, WHOLE_SOURCE, bool(variant)): finalists[place]
+        for variant in range(variants)
+        for place in committee.members
     }
-    return result.with_quality(described, quality, intake.classes)
+    validation = _validate_and_refine(executor, space, split, members, strategies)
+    indexed = indexing.index_source(executor, space, members)
+    skills = choosing.linear_and_best_skill(ranked, finalists, split.held)
+    assembling = partial(finishing.assemble, space, members, indexed, validation, skills)
+    k, audit = executor.one("Forming the committee", assembling, work / "assembled")
+
+    step = max(1, min(DOMAINS_TO_A_TASK, len(parts) // 8))
+    tasks = {
+        str(low): partial(finishing.adapt_domains, space, parts[low:high], low) for low, high in spans(len(parts), step)
+    }
+    outcomes = [outcome for answer in executor.map("Adapting", tasks, work / "adapted") for outcome in answer]
+    findings = result.Findings(candidates, split, ranked, committee, validation, parts, outcomes, indexed, k, audit)
+    rivals = [candidates[place] for place in findings.rivals[:10] if place not in committee.members]
+    saving = partial(finishing.save, space, list(map(int, tasks)), intake.classes, rivals)
+    views |= executor.one("Describing and saving the model", saving)
+    described = result.describe(findings, space, intake, views)
+    return described | {"warnings": described["warnings"] + notices, "imputed": blanks}
 
 
-def _sample(
-    executor: Executor, tables: dict[str, Rows], schema: Schema, plan: Plan, settings: Settings, work: Location
-) -> tuple[dict[str, Any], list[str]]:
-    sizes = {role: (rows, plan.kept_rows if role == "source" else plan.sample_cap) for role, rows in tables.items()}
-    imputed, notices = survey.gather(executor, dict(sorted(sizes.items())), schema, work)
-    if "labeled" in tables and tables["labeled"].count > plan.sample_cap and settings.rule == "auto":
-        notices.append(
-            f"A random {plan.sample_cap:,} of the target's labels were used. With so many, add them to the source."
+def _workspace(request: Request, intake: Intake, memory: int, work: Location, model: Location) -> Workspace:
+    tables, classes, schema = intake.tables, len(intake.classes), intake.features.schema.compacted()
+    plan = plan_of(request, intake.features, tables["source"].count, classes, memory)
+    width = 2 * max(schema.batch_width, classes)
+    sizes = {role: sample_rows(width) for role in tables} | {"source": plan.budget.rows}
+    if "target" in tables and tables["target"].domain:
+        sizes["target"] = max(2000, min(MANY_DOMAINS_ROWS, SAMPLE_CELLS // width))
+    sampler = Sampler(schema, sizes, work, plan.budget.parts, intake.class_sizes)
+    room = index_memory(memory, plan.fixed_memory)
+    return Workspace(request.settings, intake.features.schema, sampler, tables, classes, plan.budget, room, work, model)
+
+
+def _split(
+    executor: Executor, space: Workspace, request: Request, intake: Intake
+) -> tuple[Splitting, list[Candidate], dict[str, Any]]:
+    """The folds, the candidates with any subsets that a search finds, and what the report shows of the columns."""
+    features, named_rule = intake.features, space.settings.rule != "auto"
+    search_columns = paper_rules.search_columns if named_rule else describing.search_columns
+    tasks: Tasks = {
+        "split": partial(splitting.split, space, features.pool, intake.claims),
+        "subsets": partial(search_columns, space, features.pool if space.settings.automatic else ()),
+        "columns": partial(describing.describe_columns, space),
+    }
+    split, subsets, views = executor.map("Splitting", tasks, space.work / "looks")
+    candidates = candidates_for(request, features, space.classes, without=split.unusable)
+    names = {candidate.name for candidate in candidates}
+    for recipe in map(subset, subsets):
+        if recipe.name not in names and not set(recipe.inputs) & set(split.unusable):
+            vote = catalogue.small_vote(recipe, features.schema.layout(recipe.inputs), specialist=True)
+            candidates.append(replace(vote, head=SourceVoteHead()) if named_rule else vote)
+    return split, candidates, views
+
+
+def _rank(
+    executor: Executor, space: Workspace, candidates: Sequence[Candidate], split: Splitting, variants: int
+) -> tuple[Ranking, dict[int, Candidate]]:
+    """Every candidate's evidence, ranked; and the finalists, which are fitted on each fold and embedded."""
+    settings, ranked = space.settings, None
+    runners = {place: c for place, c in enumerate(candidates) if c.head.votes_with_whole_source}
+    learners = {place: c for place, c in enumerate(candidates) if place not in runners}
+    evidence = racing.run_race(executor, space, runners, split, variants)
+    if settings.rule == "auto":
+        winners = choosing.race_order(settings, evidence, split.held)[: settings.finalists]
+    else:
+        statistics = paper_rules.statistics_of(executor, space, candidates)
+        ranked = choosing.by_named_rule(
+            settings.rule, list(evidence.values()), statistics, split.held, space.source.count
         )
-    return imputed, notices
+        winners = ranked.order[:1]
+    finalists = learners | {
+        place: replace(runners[place], head=SourceVoteHead(evidence[place].k, evidence[place].indexed_rows))
+        for place in winners
+    }
+    executor.map("Fitting maps", fitting.fitting_tasks(space, finalists, split.folds, variants), space.work / "fitted")
+    tasks: Tasks = {
+        f"{place}-{fold}": partial(embedding.embed, space, place, fold, variants)
+        for place in finalists
+        for fold in split.folds
+    }
+    executor.map("Embedding", tasks, space.work / "embedded")
+    tasks = {str(place): partial(evaluating.evaluate, space, place, c, variants) for place, c in learners.items()}
+    weighed = executor.map(f"Weighing {len(learners)} candidates", tasks, space.work / "evidence")
+    evidence |= dict(zip(learners, weighed, strict=True))
+    in_order = [evidence[place] for place in range(len(candidates))]
+    return ranked or choosing.by_evidence(settings, in_order, split.held, list(finalists)), finalists
 
 
-def _subsets(study: Study, pool: tuple[str, ...]) -> list[tuple[str, ...]]:
-    return search_columns(study.sample(pool), study.layout(pool))
+def _pool(
+    executor: Executor, space: Workspace, ranked: Ranking, finalists: Mapping[int, Candidate], variants: int
+) -> tuple[pooling.Pooling, list[TargetPart], list[int]]:
+    def applicant(candidate: Candidate) -> Applicant:
+        shape = candidate.shape(space.budget.part_rows, space.classes, space.budget.effort)
+        return Applicant(candidate.head.row_cost(shape, space.budget.effort), candidate.specialist)
+
+    def breadth(place: int) -> tuple[bool, int, int]:
+        layout = finalists[place].layout
+        return (
+            layout.by_class,
+            len(layout.names),
+            len(layout.indicators) * (not finalists[place].head.votes_with_whole_source),
+        )
+
+    places = choosing.applicants(ranked, finalists)
+    lead = max(places[: space.settings.committee_size], key=breadth)
+    tasks: Tasks = {
+        "pool": partial(pooling.pool, space, places, [applicant(finalists[place]) for place in places], variants),
+        "locate": partial(locating.locate, space, lead, finalists[lead]),
+    }
+    committee, (parts, strategies) = executor.map("Pooling", tasks, space.work / "pooled")
+    return committee, parts, strategies
+
+
+def _validate_and_refine(
+    executor: Executor, space: Workspace, split: Splitting, members: Mapping[MapKey, Candidate], strategies: list[int]
+) -> Validation:
+    """Neither needs the other, so they share a stage."""
+    learning = {key: candidate for key, candidate in members.items() if candidate.head.learns_in_parts}
+    tasks: Tasks = {
+        f"part-{number}": partial(fitting.refine, space, number, learning)
+        for number in range(1, space.budget.parts if learning else 1)
+    }
+    places, portions = (
+        [key.candidate for key in members if not key.aligned],
+        min(8, -(-executor.backend.slots // len(split.folds))),
+    )
+    for fold in split.folds:
+        for i in range(portions):
+            tasks[f"{fold}-{i}-of-{portions}"] = partial(
+                pooling.run_trials, space, places, fold, (i, portions), strategies
+            )
+    answers = executor.map("Scoring pseudo-targets, and learning from the rest", tasks, space.work / "trials")
+    return Validation(tuple(trial for trials in filter(None, answers) for trial in trials), split.kind != "rows")

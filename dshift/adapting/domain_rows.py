@@ -1,0 +1,66 @@
+"""Rows of one domain of the target, on their way through a model's committees and that domain's adapter."""
+
+from functools import cached_property
+
+import numpy as np
+
+from dshift.adapting.adapter import Adapter
+from dshift.adapting.committee import Committee
+from dshift.adapting.corrections import Uncorrected
+from dshift.adapting.geometry import Geometry
+from dshift.adapting.strategies import TargetRows
+from dshift.adapting.trials import tempered
+from dshift.arrays import Array
+from dshift.maps.candidate import RowsFor
+
+
+class DomainRows(TargetRows):
+    def __init__(
+        self, rows_for: RowsFor, adapter: Adapter, committee: Committee, aligned: Committee, geometry: Geometry
+    ) -> None:
+        self.rows_for, self.adapter, self.geometry = rows_for, adapter, geometry
+        self.committee, self.aligned_committee = committee, aligned
+
+    @cached_property
+    def alone(self) -> Array:
+        return self.committee.proba(self.rows_for)
+
+    @cached_property
+    def aligned(self) -> Array:
+        return self.aligned_committee.proba(self.rows_for, self.adapter.alignments)
+
+    @cached_property
+    def refitted(self) -> Array:
+        assert self.adapter.refit
+        return self.adapter.refit.proba(self.rows_for)
+
+    @cached_property
+    def places(self) -> Array:
+        assert self.adapter.axes is not None
+        return self.adapter.axes(self.geometry.layers(self.rows_for)).astype(np.float32).astype(np.float64)
+
+    @cached_property
+    def neighbors(self) -> Array:
+        return self.adapter.neighborhoods.of(self.places)
+
+    @cached_property
+    def encoded(self) -> Array:
+        """In the geometry's columns."""
+        return self.geometry.encoded(self.rows_for)
+
+    def moved(self, adapter: Adapter) -> Array:
+        """In the geometry's columns, as far as the adapter moves them towards the source."""
+        return self.encoded if adapter.geometry_alignment is None else adapter.geometry_alignment(self.encoded)
+
+    def adapted(self, adapter: Adapter) -> Array:
+        """Probabilities before any correction by labels. The adapter must share its alignments, axes and refit with
+        the rows' own, so that several choices can be compared on one set of rows."""
+        parts = [weight * part(self) for weight, part in zip(adapter.weights, adapter.adaptations, strict=True)]
+        proba = tempered(sum(parts[1:], parts[0]), adapter.temperature)
+        return proba + adapter.refit_share * (self.refitted - proba) if adapter.refit_share else proba
+
+    def uncorrected(self, adapter: Adapter) -> Uncorrected:
+        return Uncorrected(self.adapted(adapter), self.alone, self.places, lambda: self.neighbors)
+
+    def corrected(self, adapter: Adapter) -> Array:
+        return adapter.corrections(self.uncorrected(adapter)) if adapter.corrections else self.adapted(adapter)

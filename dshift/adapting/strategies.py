@@ -1,0 +1,124 @@
+"""The strategies of adapting to a target: a choice of scaling, of class shares and of structure."""
+
+import itertools
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dshift.adapting.structure import NEIGHBORS, Neighborhoods, neighborhood_mean, prior_factors, self_trained
+from dshift.arrays import Array, log_softmax, normalised
+from dshift.maps.feature_map import Linear
+from dshift.stored import stored
+
+WORDS = {
+    "mixed": "columns half aligned to the source",
+    "aligned": "columns aligned to the source",
+    "refitted": "linear maps refitted to the target",
+    "estimated": "class shares re-estimated",
+    "held": "class shares held to the source's",
+    "smoothed": "scores averaged over near target rows",
+    "self-trained": "self-training on the target's clusters",
+}
+
+
+class Strategy(NamedTuple):
+    scaling: str | None  # "mixed" or "aligned"
+    prior: str | None  # "estimated" or "held"
+    structure: str | None  # "smoothed" or "self-trained"
+
+    def in_words(self) -> list[str]:
+        return [WORDS[step] for step in self if step]
+
+    @property
+    def size(self) -> int:
+        """How far it is from leaving the target alone."""
+        return sum(step is not None for step in self) + (self.scaling == "aligned")
+
+
+# Stored models refer to these by their place, so the order never changes.
+STRATEGIES = [
+    Strategy(*steps)
+    for steps in itertools.product(
+        (None, "mixed", "aligned"), (None, "estimated", "held"), (None, "smoothed", "self-trained")
+    )
+    if not (steps[1] == "estimated" and steps[2])
+    and (steps[0] != "aligned" or steps[1:] in ((None, None), ("held", None)))
+]
+LEAVE_ALONE = 0
+
+
+class TargetRows(ABC):
+    """Some rows of a target, in the forms that the strategies need. Each is computed when it is first asked for."""
+
+    @property
+    @abstractmethod
+    def alone(self) -> Array:
+        """The committee's probabilities for the rows as they are."""
+
+    @property
+    @abstractmethod
+    def aligned(self) -> Array:
+        """Its probabilities once their columns are aligned."""
+
+    @property
+    @abstractmethod
+    def places(self) -> Array:
+        """On the target's own axes."""
+
+    @cached_property
+    def mixed(self) -> Array:
+        return normalised(np.sqrt(self.alone * self.aligned))
+
+    @cached_property
+    def neighbors(self) -> Array:
+        """Each row's nearest in the target's sample, which by default is these very rows."""
+        return Neighborhoods(self.places).of(self.places)
+
+    def proba(self, scaling: str | None) -> Array:
+        return getattr(self, scaling or "alone")
+
+
+@stored("adaptation")
+@dataclass(frozen=True)
+class Adaptation:
+    """One strategy, fitted to one target."""
+
+    number: int  # its place in STRATEGIES
+    factors: Array  # for each class
+    clusters: Linear | None
+    sample_proba: Array | None  # of the target's sample, to be averaged over a row's neighbours in it
+    spares_rare: bool = True  # whether a row that is sure of a class too rare to fill a neighbourhood is left alone
+
+    @property
+    def strategy(self) -> Strategy:
+        return STRATEGIES[self.number]
+
+    @classmethod
+    def fit(cls, number: int, sample: TargetRows, prior: Array) -> "Adaptation":
+        strategy, factors, clusters = STRATEGIES[number], np.ones(len(prior)), None
+        if strategy.prior:
+            factors = prior_factors(sample.proba(strategy.scaling), prior, follow_target=strategy.prior == "estimated")
+        if strategy.structure == "self-trained":
+            clusters = self_trained(sample.places, np.log(normalised(sample.proba(strategy.scaling) * factors) + 1e-30))
+        unsmoothed = cls(number, factors, clusters, None)
+        if not strategy.structure:
+            return unsmoothed
+        return replace(unsmoothed, sample_proba=unsmoothed(sample).astype(np.float32))
+
+    def __call__(self, rows: TargetRows) -> Array:
+        """Probabilities of shape (rows, classes)."""
+        proba = rows.proba(self.strategy.scaling)
+        if self.strategy.prior:
+            proba = normalised(proba * self.factors)
+        if self.clusters is not None:
+            proba = 0.4 * proba + 0.6 * np.exp(log_softmax(self.clusters(rows.places)))
+        if self.sample_proba is None:
+            return proba
+        kept: Any = 0.3 if self.clusters is None else 0.5
+        if self.spares_rare:
+            rare = np.bincount(self.sample_proba.argmax(axis=1), minlength=proba.shape[1]) < NEIGHBORS
+            kept = np.where(rare[proba.argmax(axis=1)] & (proba.max(axis=1) > 0.9), 1.0, kept)[:, None]
+        return kept * proba + (1 - kept) * neighborhood_mean(self.sample_proba, rows.neighbors)

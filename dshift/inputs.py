@@ -1,0 +1,123 @@
+"""From whatever the user names or passes to a table."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dshift.errors import InputError
+from dshift.io.formats.csv_layout import CsvOptions
+from dshift.io.formats.csv_table import CsvTable
+from dshift.io.formats.frames import DaskFrameTable, FrameTable, arrow_column
+from dshift.io.formats.joined import StackedTable
+from dshift.io.formats.matrices import Arrays, ArrowColumn, InMemory, MatrixTable
+from dshift.io.formats.numpy_files import open_numpy
+from dshift.io.formats.parquet import ParquetTable
+from dshift.io.formats.parquet_folders import starts_as_parquet
+from dshift.io.location import Location
+from dshift.io.table import Table
+from dshift.kinds.cells.anndata_table import anndata_table, is_anndata_store
+
+UNREAD_ENDINGS = (
+    *("xls", "xlsx", "xlsm", "ods", "json", "jsonl", "ndjson", "pkl", "pickle", "feather", "arrow", "orc", "avro"),
+    *("h5", "hdf5", "nc", "mat", "loom", "rds", "rdata", "sav", "dta", "sas7bdat", "sqlite"),
+)
+GIVEN_LABELS = "(label)"  # the column that holds labels passed beside the rows
+
+
+def open_table(
+    data: Any, role: str, csv: CsvOptions | None = None, label: str | None = None, layer: str | None = None
+) -> Table:
+    """`data` is a path or URL, a frame, an array, an AnnData, or a pair of rows and labels to call `label`."""
+    if isinstance(data, Table):
+        return data
+    if isinstance(data, str | os.PathLike | Location):
+        table = _from_storage(location := Location.of(data), csv or CsvOptions(), layer)
+        table.stamp = None if table.content else location.stamp()  # a dataset is never changed in place
+        return table
+    data, labels = data if isinstance(data, tuple) else (data, None)
+    if labels is not None and isinstance(data, str | os.PathLike):
+        raise InputError(f"The labels of {data} must be one of its columns. Pass that column's name as `label`.")
+    return _from_memory(
+        data, None if labels is None else _label_column(labels), label or GIVEN_LABELS, f"the {role}", layer
+    )
+
+
+def open_tables(
+    data: Any, role: str, csv: CsvOptions, label: str | None, ignored: Sequence[str], layer: str | None
+) -> Table:
+    """As `open_table`, but a list of paths or frames is stacked, and remembers which row came from which."""
+    several = (
+        isinstance(data, list)
+        and data
+        and all(
+            isinstance(item, str | os.PathLike | tuple)
+            or getattr(item, "ndim", 0) == 2
+            or hasattr(item, "columns")
+            or hasattr(item, "obsm")
+            for item in data
+        )
+    )
+    if not several or (isinstance(data[0], tuple) and np.isscalar(data[0][0])):
+        return open_table(data, role, csv, label, layer)
+    if len(data) == 1:
+        return open_table(data[0], role, csv, label, layer)
+    return StackedTable([open_table(item, f"{role} {i}", csv, label, layer) for i, item in enumerate(data, 1)], ignored)
+
+
+def _label_column(labels: Any) -> Any:
+    labels = np.asarray(labels)
+    if labels.ndim == 0 or labels.size != len(labels):
+        raise InputError(f"The labels must be a column's name, or one value for each row; not of shape {labels.shape}.")
+    return arrow_column(labels.ravel())
+
+
+def _from_storage(location: Location, csv: CsvOptions, layer: str | None) -> Table:
+    if not location.exists():
+        raise InputError(f"{location} does not exist. Check the path.")
+    suffix = location.name.lower().rpartition(".")[2]
+    if location.is_folder():
+        if suffix != "zarr" and not any((location / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
+            return ParquetTable(location)
+        if is_anndata_store(location):
+            return anndata_table(location, str(location), layer)
+        from dshift.io.storage.dataset import open_zarr  # zarr is slow to import
+
+        return open_zarr(location)
+    if suffix in ("parquet", "pq", "parq"):
+        return ParquetTable(location)
+    if suffix in ("npy", "npz"):
+        return MatrixTable(functools.partial(open_numpy, location), str(location), location)
+    if suffix == "h5ad":
+        return anndata_table(location, str(location), layer)
+    if suffix in UNREAD_ENDINGS:
+        raise InputError(f"dshift does not read .{suffix} files such as {location}. Export it as CSV or Parquet.")
+    return ParquetTable(location) if suffix != "csv" and starts_as_parquet(location) else CsvTable(location, csv)
+
+
+def _from_memory(data: Any, labels: Any, label: str, name: str, layer: str | None) -> Table:
+    beside = {} if labels is None else {label: labels}
+    if hasattr(data, "obsm"):
+        return anndata_table(data, name, layer, beside)
+    if hasattr(data, "map_partitions"):
+        if not beside:
+            return DaskFrameTable(data, name)
+        data = data.compute()  # the labels are in memory, and only their order ties them to the rows
+    if hasattr(data, "collect"):  # a lazy Polars frame
+        data = data.collect()
+    if hasattr(data, "columns") or isinstance(data, dict):
+        return FrameTable(data, name, beside)
+    if isinstance(data, np.ma.MaskedArray):
+        data = np.ma.filled(data.astype(float), np.nan)
+    elif hasattr(data, "tocsr"):
+        data = data.tocsr()
+    elif hasattr(data, "compute_chunk_sizes") and np.isnan(data.shape).any():
+        data = data.compute_chunk_sizes()
+    elif not hasattr(data, "shape"):
+        data = np.asarray(data)
+    arrays = Arrays(
+        data, None, {key: ArrowColumn(column) for key, column in beside.items()}, sparse=hasattr(data, "tocsr")
+    )
+    return MatrixTable(InMemory(arrays), name, None)

@@ -1,0 +1,282 @@
+"""How a table's columns become the matrix that maps read: imputed with categories one-hot, or else compact."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from dshift.arrays import Array
+from dshift.errors import InputError
+from dshift.io.columns import gene_names
+from dshift.io.columns.profile import LARGEST, refuse_huge
+from dshift.io.table import SHADOWED, Batch, Table, batch_rows
+from dshift.io.values import identity_of, loosely, lowered
+from dshift.maps.encoders import BLANK, UNSEEN, Fill, Layout
+from dshift.stored import stored
+
+
+class Derivation(Protocol):
+    """How a feature that is no column is computed from a table's columns. Each kind of column brings its own."""
+
+    @property
+    def title(self) -> str:
+        """For the names of its candidates."""
+
+    @property
+    def row_cost(self) -> int:
+        """As a number of ordinary cells."""
+
+    def require(self, table: Table) -> None:
+        """Refuse a table that it cannot be computed from."""
+
+    def notices(self, table: Table) -> list[str]: ...
+
+    def read(self, table: Table, span: tuple[int, int], size: int) -> Iterator[Array]:
+        """In batches of `size`."""
+
+
+@stored("feature")
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    kind: Literal["number", "category", "code", "embedding", "text"]
+    mean: tuple[float, ...]  # one for each encoded column; it fills missing cells
+    deviation: float = 1.0  # a category's columns are not scaled: a rare one would swamp the rest
+    categories: tuple[str, ...] = ()
+    rare: tuple[str, ...] = ()  # the further values that a code tells apart
+    derived: Derivation | None = None
+    by_class: bool = False  # whether a domain's drift in it is measured class by class
+
+    @property
+    def title(self) -> str:
+        return self.derived.title if self.derived else f"embedding:{self.name}"
+
+    @cached_property
+    def place_of(self) -> dict[str, int]:
+        """By each category as it is stored, and in its one Unicode form."""
+        return {form(category): i for form in (loosely, str) for i, category in enumerate(self.categories)}
+
+    @cached_property
+    def looked_up(self) -> dict[str, int]:
+        """The place of each cell's value that has been met, or -1."""
+        return {}
+
+    def places_of(self, values: Sequence[object]) -> list[int]:
+        known = self.looked_up
+        if len(known) > 100_000:
+            known = {}
+        for value in values:
+            if str(value) not in known:
+                spellings = lowered(str(value)), loosely(str(value)), identity_of(value)
+                known[str(value)] = next((self.place_of[own] for own in spellings if own in self.place_of), -1)
+        return [known[str(value)] for value in values]
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+
+def unreadable_number(table: str, name: str, cell: str, row: int, more: str = "") -> InputError:
+    return InputError(
+        f"{table}: column {name!r} holds numbers, but row {row + 1:,} has {cell!r}. Mend the cell, or --ignore the "
+        f"column. In a CSV file, say how numbers are written with --decimal or --thousands, or pass --missing {cell!r} "
+        f"if that marks a missing cell.{more}"
+    )
+
+
+@dataclass(frozen=True)
+class Encoded:
+    batch: Batch
+    numbers: Array
+    texts: dict[str, Array]
+    blank: Counter[str]
+    unseen: Counter[str]  # cells of a category that the source's encoding lacks
+
+
+@stored("schema")
+@dataclass(frozen=True)
+class Schema:
+    features: tuple[Feature, ...]
+    unnamed_widths: tuple[int, ...] = ()  # that a table may have, if the source's columns were known by position
+    compact: bool = False  # blanks stay blank, and a category is one column: 0 if blank, 1 if unseen, and 2 upwards
+
+    def compacted(self) -> "Schema":
+        if self.compact:
+            return self
+        features = (
+            Feature(f.name, "code", (0.0,), 1.0, f.categories + f.rare) if f.kind == "category" else f
+            for f in self.features
+        )
+        return Schema(tuple(features), self.unnamed_widths, compact=True)
+
+    def layout(self, names: Sequence[str]) -> Layout:
+        """How these columns lie once compacted, and the way back."""
+        own = self.only(names)
+        columns = [f for f in own.features for _ in range(1 if f.kind == "category" else f.width)]
+        code_counts = np.array([len(f.categories + f.rare) + 2 if f.kind == "category" else 0 for f in columns], int)
+        widths = np.array([len(f.categories) for f in columns], int)
+        return Layout(
+            tuple(names), code_counts, Fill(widths, own.mean), own.deviation, own.indicators, own.features[0].by_class
+        )
+
+    @cached_property
+    def by_name(self) -> dict[str, Feature]:
+        return {feature.name: feature for feature in self.features}
+
+    @cached_property
+    def places(self) -> dict[str, Array]:
+        ends = np.cumsum([feature.width for feature in self.features])
+        return {f.name: np.arange(end - f.width, end) for f, end in zip(self.features, ends, strict=True)}
+
+    @cached_property
+    def mean(self) -> Array:
+        return np.array([value for feature in self.features for value in feature.mean])
+
+    @property
+    def deviation(self) -> Array:
+        return np.array([feature.deviation for feature in self.features for _ in feature.mean])
+
+    @property
+    def indicators(self) -> Array:
+        return np.array([feature.kind == "category" for feature in self.features for _ in feature.mean], bool)
+
+    @property
+    def width(self) -> int:
+        return len(self.mean)
+
+    @property
+    def batch_width(self) -> int:
+        """The width by which batches are sized: a text column is likely to become a wide embedding."""
+        return self.width + 256 * sum(feature.kind == "text" for feature in self.features)
+
+    def only(self, names: Sequence[str]) -> "Schema":
+        return Schema(tuple(self.by_name[name] for name in dict.fromkeys(names)), self.unnamed_widths, self.compact)
+
+    @cached_property
+    def _taken(self) -> dict[tuple[str, ...], Array | None]:
+        return {}
+
+    def take(self, numbers: Array, texts: dict[str, Array], inputs: Sequence[str]) -> Array:
+        """What a map with these inputs reads, out of rows encoded by this schema."""
+        if inputs[0] in texts:
+            return texts[inputs[0]][:, None]
+        if (key := tuple(inputs)) not in self._taken:
+            places = np.concatenate([self.places[name] for name in inputs])
+            self._taken[key] = None if np.array_equal(places, np.arange(self.width)) else places
+        return numbers if self._taken[key] is None else numbers[:, self._taken[key]]
+
+    def spellings(self, table: Table) -> list[str | None]:
+        """The table's own name for each feature. It is None for a derived one, and for one that it may lack."""
+        if self.unnamed_widths and table.unnamed_width not in (0, *self.unnamed_widths):
+            raise InputError(
+                f"{table.name} has {table.unnamed_width} unnamed columns, but the source has {self.unnamed_widths[0]}. "
+                "They are matched by position: give both tables the same columns, or name them."
+            )
+        optional = self._optional(table)
+        matched = gene_names.columns_for(optional, table) if optional else {}
+        for derivation in self.derivations.values():
+            derivation.require(table)
+        names = [None if f.derived else self._spelling(f, table, matched) for f in self.features]
+        for feature, name in zip(self.features, names, strict=True):
+            width = table.embeddings.get(name or "")
+            if name and width != (feature.width if feature.kind == "embedding" else None):
+                raise InputError(f"{table.name}: {name!r} is {width or 1} wide, but the source's is {feature.width}.")
+        return names
+
+    @cached_property
+    def derivations(self) -> dict[str, Derivation]:
+        return {feature.name: feature.derived for feature in self.features if feature.derived}
+
+    def _optional(self, table: Table) -> list[str]:
+        """The numbers of which this table need hold only some."""
+        numbers = (f.name.removesuffix(SHADOWED) for f in self.features if f.kind == "number" and not f.derived)
+        return list(numbers) if table.partial_overlap else []
+
+    @staticmethod
+    def _spelling(feature: Feature, table: Table, matched: dict[str, str | None]) -> str | None:
+        if feature.kind == "number" and (name := feature.name.removesuffix(SHADOWED)) in matched:
+            return matched[name] or table.find(feature.name)
+        return table.require(feature.name, "the source has it: add it, or select with --ignore")
+
+    def missing_from(self, table: Table) -> list[str]:
+        """The features that the table cannot give."""
+        optional = [f.name for f in self.features if f.kind == "number" and not f.derived and table.partial_overlap]
+        required = [f.name for f in self.features if not f.derived and f.name not in optional]
+        groups = [*([name] for name in self.derivations), *([optional] if optional else [])]
+        return [name for name in required if not table.find(name)] + [
+            group[0] for group in groups if not self.only(group)._can_read(table)
+        ]
+
+    def _can_read(self, table: Table) -> bool:
+        try:
+            self.spellings(table)
+        except InputError:
+            return False
+        return True
+
+    def notices(self, table: Table) -> list[str]:
+        """Of what the table lacks, and is labelled without."""
+        notices = gene_names.notices_of(optional, table) if (optional := self._optional(table)) else []
+        return notices + [notice for derivation in self.derivations.values() for notice in derivation.notices(table)]
+
+    def read(self, table: Table, span: tuple[int, int], others: Sequence[str] = ()) -> Iterator[Encoded]:
+        pairs = [(f, name) for f, name in zip(self.features, self.spellings(table), strict=True) if name]
+        direct = {name: f for f, name in pairs if f.kind == "number" and table.holds_numbers(name)}
+        rest = {name: feature for feature, name in pairs if name not in direct}
+        places = [int(self.places[feature.name][0]) for feature in direct.values()]
+        names = [feature.name for feature in self.features for _ in feature.mean]
+        size, all_direct = batch_rows(self.batch_width), len(direct) == len(self.features)
+        derived = {name: derivation.read(table, span, size) for name, derivation in self.derivations.items()}
+        for batch in table.batches(*span, size, list(direct), list(dict.fromkeys([*rest, *others]))):
+            order: Literal["C", "F"] = "F" if self.compact else "C"
+            numbers = batch.numbers if all_direct else np.full((len(batch), self.width), np.nan, order=order)
+            encoded = Encoded(batch, numbers, {}, Counter(), Counter())
+            for name, vectors in derived.items():
+                encoded.numbers[:, self.places[name]] = next(vectors)
+            if not all_direct:
+                encoded.numbers[:, places] = batch.numbers
+            for name, feature in rest.items():
+                self._encode(table, name, feature, encoded)
+            if not (np.abs(encoded.numbers) <= LARGEST).all():
+                if table.partial_overlap:  # one gene or one entry of obsm must not stop the run
+                    encoded.numbers[np.isinf(encoded.numbers)] = np.nan
+                refuse_huge(encoded.numbers, names, table.name, batch.start)
+                missing = np.isnan(encoded.numbers)
+                if not self.compact:
+                    np.copyto(encoded.numbers, self.mean, where=missing)
+                counts = missing.sum(axis=0)
+                encoded.blank.update({names[i]: int(counts[i]) for i in np.flatnonzero(counts)})
+            yield encoded
+
+    def _encode(self, table: Table, name: str, feature: Feature, into: Encoded) -> None:
+        column, places = into.batch.others[name], self.places[feature.name]
+        if feature.kind == "text":
+            into.texts[feature.name] = column.cast(pa.string()).fill_null("").to_numpy(zero_copy_only=False)
+        elif feature.kind == "embedding":
+            into.numbers[:, places[0] : places[-1] + 1] = column
+        elif feature.kind == "number":
+            into.numbers[:, places[0]], words = table.notation.numbers(column)
+            if words.any():
+                row = int(words.argmax())
+                raise unreadable_number(table.name, name, str(column[row].as_py()), into.batch.start + row)
+        else:
+            cells = column.dictionary_encode()
+            values = table.notation.cleaned(cells.dictionary).to_pylist()
+            found = [
+                BLANK if value is None else place + 2
+                for value, place in zip(values, feature.places_of(values), strict=True)
+            ]
+            codes = np.array([*found, BLANK])[cells.indices.fill_null(-1).to_numpy()]
+            if feature.kind == "code":
+                into.numbers[:, places[0]] = codes
+                if count := int(np.sum(codes == BLANK)):
+                    into.blank[feature.name] = count
+            else:
+                rows = np.vstack([np.full(feature.width, np.nan), np.eye(feature.width + 1, feature.width, -1)])
+                into.numbers[:, places] = rows[codes]
+            if count := int(np.sum(codes == UNSEEN)):
+                into.unseen[feature.name] = count

@@ -1,0 +1,1 @@
+"""Reading each kind of file, frame and array as a `Table`."""

@@ -1,0 +1,1 @@
+"""What dshift writes: datasets, runs, models, predictions and histories."""

@@ -1,0 +1,79 @@
+"""The saved model: `model.npz`, and beside it any source rows and engines that it votes with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dshift.adapting.classifier import Classifier
+from dshift.errors import DamagedError, InputError
+from dshift.io import records
+from dshift.io.columns.classes import Classes
+from dshift.io.columns.schema import Schema
+from dshift.io.location import Location
+from dshift.learners.voting import SourceVote
+from dshift.maps.user import Call
+from dshift.monitoring.reference import Reference
+from dshift.selection.asking import Pool
+from dshift.stored import stored
+
+FORMAT = 3
+MODEL, POOL = "model.npz", "pool.npz"
+REGISTERED = (Call, Pool)  # a file can name these, so they must be imported before it is read
+Reader = Callable[[str], Any]  # from the name of one of a model's files to its content
+
+
+@stored("learned-model")
+@dataclass(frozen=True)
+class FittedModel:
+    schema: Schema
+    classes: Classes
+    label: str
+    domain: str | None  # the column that names a row's domain
+    classifier: Classifier
+    reference: Reference  # for checking later batches
+
+    @property
+    def files(self) -> list[str]:
+        return [name for vote in source_votes(self.classifier) for name in vote.files]
+
+
+def source_votes(classifier: Classifier) -> list[SourceVote]:
+    heads = (member.head for committee in classifier.committees for member in committee.maps)
+    return [head for head in heads if isinstance(head, SourceVote)]
+
+
+def reader_of(folder: Location) -> Reader:
+    return lambda name: records.load(folder / name)
+
+
+def opened(classifier: Classifier, read: Reader, memory: Callable[[], int]) -> Classifier:
+    """Made ready to predict. Its indexes of the source, if it has any, share so many bytes."""
+    votes = source_votes(classifier)
+    for vote in votes:
+        vote.open(read, lambda: memory() // len(votes))
+    return classifier
+
+
+def save_model(folder: Location, model: FittedModel) -> None:
+    records.save(folder / MODEL, {"format": FORMAT, "model": model})
+
+
+def load_model(folder: Location) -> FittedModel:
+    content = records.load(folder / MODEL)
+    if content["format"] > FORMAT:
+        raise InputError(f"{folder} has model format {content['format']}; this dshift reads {FORMAT}. Upgrade dshift.")
+    return content["model"]
+
+
+def verify(folder: Location) -> None:
+    """Raise a DamagedError for the first file that is missing or corrupt."""
+    for name in load_model(folder).files:
+        records.load(folder / name)
+
+
+def damaged(folder: Location) -> bool:
+    try:
+        verify(folder)
+    except DamagedError:
+        return True
+    return False

@@ -1,0 +1,210 @@
+"""Writing a stream of Arrow tables as Parquet, CSV or zarr. The output appears whole, or not at all."""
+
+import json
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from dshift.arrays import spans
+from dshift.errors import DamagedError, InputError
+from dshift.io import records
+from dshift.io.formats.arrow_columns import as_text
+from dshift.io.location import Location
+from dshift.io.storage import overwriting
+from dshift.io.table import ASKED
+from dshift.io.values import guard_formulas, is_number, is_text
+
+FORMAT = 1
+MARK, ORIGIN, ARRAYS = "dshift_output", "dshift_origin", "dshift_arrays"
+ZARR_CHUNK = 2**18
+PREDICTIONS_HEADER = re.compile(rb'"prediction","confidence","supported"(,"probability_([^"]|"")*")*\n')
+
+
+def check_output(out: Location, suffixes: tuple[str, ...], inputs: Iterable[Location], overwrite: bool = False) -> None:
+    """Refuse a place that a table may not be written to."""
+    if not out.name.lower().endswith(suffixes):
+        raise InputError(f"--out {out} must end in {' or '.join(suffixes)}.")
+    overwriting.refuse_inputs(out, inputs)
+    if out.is_folder() and not _is_our_store(out):
+        raise InputError(f"{out} is a folder that holds something other than predictions. Choose another --out.")
+    overwriting.refuse_to_replace(out, partial(has_our_form, or_a_sheet=overwrite), overwrite)
+
+
+def has_our_form(out: Location, or_a_sheet: bool = False) -> bool:
+    """A sheet from `ask` counts only if asked for, since it is there to be filled in."""
+    if out.is_folder():
+        return _is_our_store(out)
+    with out.failing_to("read"), out.open() as content:
+        if out.name.lower().endswith(".csv"):
+            header = content.readline()
+            return or_a_sheet if ASKED.encode() in header else bool(PREDICTIONS_HEADER.search(header))
+        try:
+            schema = pq.read_schema(content)
+        except pa.ArrowInvalid:
+            return False
+        return or_a_sheet if ASKED in schema.names else MARK.encode() in (schema.metadata or {})
+
+
+def _is_our_store(folder: Location) -> bool:
+    """Replacing it deletes it whole, so it must hold dshift's arrays and nothing else."""
+    root, names = folder / "zarr.json", {child.name for child in folder.children()}
+    if not folder.name.lower().endswith(".zarr") or names & {".zgroup", ".zarray"}:
+        return False
+    if not root.exists():  # empty, or an upload that was cut short
+        return not names or (not folder.local and "prediction" in names)
+    marks = root.read_json().get("attributes", {})
+    return MARK in marks and names - {"zarr.json", ".DS_Store"} <= set(marks.get(ARRAYS, names))
+
+
+def write_tables(
+    out: Location, schema: pa.Schema, tables: Iterable[pa.Table], rows: int, origin: dict[str, Any] | None = None
+) -> None:
+    """`origin` is kept in the file, where its format has room, for `score` to read."""
+    marks = {MARK: FORMAT} | ({ORIGIN: origin} if origin else {})
+    if out.name.lower().endswith(".zarr"):
+        _write_zarr(out, schema, tables, rows, marks)
+    elif out.name.lower().endswith(".csv"):
+        header = _for_spreadsheets(schema.empty_table()).schema
+        with out.writing() as path, pyarrow.csv.CSVWriter(path, header) as writer:
+            for table in tables:
+                writer.write_table(_for_spreadsheets(table))
+    else:
+        schema = schema.with_metadata({name: json.dumps(value) for name, value in marks.items()})
+        repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+        with (
+            out.writing() as path,
+            pq.ParquetWriter(path, schema, write_page_checksum=True, use_dictionary=repeating) as writer,
+        ):
+            for table in tables:
+                writer.write_table(table)
+
+
+def join_files(out: Location, schema: pa.Schema, files: Iterable[Location], rows: int) -> None:
+    write_tables(out, schema, map(read_back, files), rows)
+
+
+def write_part(file: Location, table: pa.Table) -> None:
+    """As Arrow's own bytes, since the parts are joined by one task, which should not have to decode them."""
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    records.save(file, np.frombuffer(sink.getvalue(), np.uint8))
+
+
+def read_parts(files: Sequence[Location]) -> Iterator[pa.Table]:
+    with ThreadPoolExecutor(4) as pool:  # reading ahead hides the storage's latency
+        for low, high in spans(len(files), 4):
+            yield from (pa.ipc.open_stream(content).read_all() for content in pool.map(records.load, files[low:high]))
+
+
+def join_parts(out: Location, schema: pa.Schema, files: Sequence[Location], rows: int, origin: dict[str, Any]) -> None:
+    with overwriting.sealing(out):
+        write_tables(out, schema, read_parts(files), rows, origin)
+
+
+def origin_of(predictions: Location) -> dict[str, Any] | None:
+    if predictions.is_folder():
+        root = predictions / "zarr.json"
+        return root.read_json().get("attributes", {}).get(ORIGIN) if root.exists() else None
+    if not predictions.name.lower().endswith(".parquet"):
+        return None
+    with predictions.failing_to("read"), predictions.open() as content:
+        return json.loads((pq.read_schema(content).metadata or {}).get(ORIGIN.encode(), "null"))
+
+
+def read_back(file: Location) -> pa.Table:
+    with file.failing_to("read"), file.open() as content:
+        return pq.ParquetFile(content, page_checksum_verification=True).read(use_threads=False)
+
+
+def _as_text(column: Any) -> pa.Array:
+    return column if is_text(column.type) else as_text(column)
+
+
+def _for_spreadsheets(table: pa.Table) -> pa.Table:
+    columns = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if name == "prediction" and pa.types.is_floating(column.type):  # Arrow would write 1.0 as 1
+            column = _as_text(column)
+        plain = is_number(column.type) or pa.types.is_temporal(column.type)
+        columns.append(column if plain else guard_formulas(_as_text(column).cast(pa.string())))
+    return pa.table(columns, guard_formulas(pa.array(table.column_names)).to_pylist())
+
+
+def _write_zarr(out: Location, schema: pa.Schema, tables: Iterable[pa.Table], rows: int, marks: dict[str, Any]) -> None:
+    import zarr
+    import zarr.codecs
+
+    if odd := [name for name in schema.names if "/" in name or name.startswith((".", "__"))]:
+        raise InputError(f"zarr cannot name an array {odd[0]!r}. Write Parquet or CSV instead.")
+    folder = Path(out.url).parent if out.local else Path(tempfile.gettempdir())
+    draft = folder / f".{out.name}.{uuid.uuid4().hex}.tmp"
+    try:
+        with out.failing_to("write"):
+            group, start = zarr.create_group(draft, attributes=marks | {ARRAYS: schema.names}), 0
+            arrays = {
+                field.name: group.create_array(
+                    field.name,
+                    shape=(rows,),
+                    chunks=(max(1, min(rows, ZARR_CHUNK)),),
+                    dtype=field.type.to_pandas_dtype()
+                    if is_number(field.type) and not pa.types.is_decimal(field.type)
+                    else str,
+                    compressors=[zarr.codecs.ZstdCodec(), zarr.codecs.Crc32cCodec()],
+                )
+                for field in schema
+            }
+            for table in tables:
+                for name, array in arrays.items():
+                    array[start : start + len(table)] = _for_zarr(table[name], name, array.dtype)
+                start += len(table)
+            _publish(draft, out)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _for_zarr(column: pa.ChunkedArray, name: str, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind not in "biuf":
+        return _as_text(column).fill_null("").to_numpy(zero_copy_only=False)
+    if column.null_count and dtype.kind != "f":
+        raise InputError(f"zarr cannot hold the blank cells of {name!r}. Write Parquet or CSV instead.")
+    return column.to_numpy()
+
+
+def _publish(draft: Path, out: Location) -> None:
+    """A folder cannot be swapped in one step. Between the steps there is no store to open, never half of one."""
+    if out.local:
+        old = draft.with_suffix(".old")
+        if Path(out.url).exists():
+            Path(out.url).rename(old)
+        draft.rename(out.url)
+        shutil.rmtree(old, ignore_errors=True)
+        return
+    (out / "zarr.json").remove()
+    out.remove()
+    files = [path for path in draft.rglob("*") if path.is_file()]
+    for path in sorted(
+        files, key=lambda path: (path.name == "zarr.json", path.parent == draft, "prediction" not in path.parts)
+    ):
+        (out / path.relative_to(draft).as_posix()).write(path.read_bytes())
+
+
+def damaged(file: Location) -> bool:
+    """Of a Parquet file that dshift wrote."""
+    try:
+        with file.failing_to("read"), file.open() as content:
+            pq.ParquetFile(content, page_checksum_verification=True).scan_contents()
+    except DamagedError:
+        return True
+    return False

@@ -1,0 +1,1 @@
+"""Single cells: AnnData files, genes, and types that the source lacks."""

@@ -1,0 +1,222 @@
+"""Earlier releases' models, converted as they load. Nothing else knows their forms, and they give the same answers.
+
+Format 1 (release 0.1) named its classes, and held only committees of plain k-NN votes. Format 2 (releases 0.2 and 0.3)
+added learned models, under other names for some fields.
+"""
+
+import importlib
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from dshift.adapting.classifier import Classifier, TargetDomains
+from dshift.adapting.committee import Committee
+from dshift.adapting.geometry import Geometry
+from dshift.adapting.pseudo_targets import WHOLE
+from dshift.adapting.spaces import Landmarks, PlainVote
+from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES
+from dshift.adapting.trials import TEMPERATURES, Trial
+from dshift.adapting.validation import RESOLUTION, Validation
+from dshift.arrays import Array
+from dshift.io.columns.checked import checked_columns
+from dshift.io.columns.classes import Classes
+from dshift.io.columns.schema import Schema
+from dshift.io.storage.model_file import FittedModel
+from dshift.learners.voting import SourceVote
+from dshift.maps.alignment import SourceMoments
+from dshift.maps.candidate import FittedMap
+from dshift.maps.encoders import MapEncoder
+from dshift.maps.feature_map import FeatureMap
+from dshift.monitoring.reference import Gaps, Reference, Summary
+from dshift.neighbors.index import Index, Votes, index_of
+from dshift.neighbors.inverted_file import InvertedFile
+from dshift.stored import CLASS_OF_TAG, UPGRADES, stored
+
+Fields = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Member:
+    """Of a committee of plain votes."""
+
+    name: str
+    map: FeatureMap
+    dimensions: int
+    k: int
+    weight: float
+    radius: float
+    label_share: float
+    labeled: Array  # the labelled target rows in this space
+    labeled_labels: Array
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    schema: Schema
+    classes: Classes
+    label: str
+    members: list[Member]
+    rows: list[list[str]]  # for each member, the files of its source rows
+    engines: list[str | None]
+
+
+@stored("labelled-source-vote")
+@dataclass
+class LabelledSourceVote(SourceVote):
+    """The target's labelled rows cast a share of the vote."""
+
+    label_share: float
+    labeled: Array
+    labels: Array
+
+    @cached_property
+    def _labeled_index(self) -> Index:
+        return index_of(self.labeled, self.labels, len(self.prior))
+
+    def vote(self, places: Array) -> Votes:
+        votes, k = super().vote(places), int(np.ceil(np.sqrt(len(self.labels))))
+        ladder = self._labeled_index.ladder(places, [-(-k // 5), -(-k // 2), k])
+        by_labels = np.mean([rung.shares for rung in ladder], axis=0)
+        return votes._replace(counts=(1 - self.label_share) * votes.shares + self.label_share * by_labels)
+
+
+def _fitted_map(old: SavedModel, place: int) -> FittedMap:
+    member, classes = old.members[place], len(old.classes)
+    head = SourceVote(tuple(old.rows[place]), old.engines[place], member.k, np.full(classes, 1 / classes))
+    if member.label_share and len(member.labeled):
+        head = LabelledSourceVote(
+            **vars(head), label_share=member.label_share, labeled=member.labeled, labels=member.labeled_labels
+        )
+    encoder = MapEncoder(old.schema.layout(member.map.inputs).fill, member.map)
+    width = member.dimensions
+    unknown = SourceMoments(np.zeros(width), np.ones(width), np.zeros(width, bool))
+    return FittedMap(member.name, member.map.inputs, encoder, unknown, head, np.zeros(classes))
+
+
+def converted(old: SavedModel) -> FittedModel:
+    """It was never validated, so its one trial says that its error is its doubt."""
+    maps, classes = tuple(_fitted_map(old, place) for place in range(len(old.members))), len(old.classes)
+    weights, best = np.array([member.weight for member in old.members]), maps[0]
+    errors = np.where(np.arange(len(STRATEGIES)) == LEAVE_ALONE, 0.0, np.nan)
+    by_temperature = np.tile(errors[:, None], len(TEMPERATURES))
+    trial = Trial(WHOLE, "", 1000, np.zeros(len(RESOLUTION)), errors, by_temperature, by_temperature)
+    classifier = Classifier(
+        committee=Committee(maps, weights, np.full(classes, -np.log(classes)), None),
+        aligned_committee=None,
+        geometry=Geometry(best.inputs, (best.encoder,), best.source, np.zeros((classes, len(best.source.mean)))),
+        space=PlainVote(tuple(member.radius for member in old.members)),
+        validation=Validation((trial,), False),
+        domains=TargetDomains.of([], [], len(best.source.mean)),
+    )
+    return FittedModel(old.schema.compacted(), old.classes, old.label, None, classifier, _reference_of(old.schema))
+
+
+def _reference_of(schema: Schema) -> Reference:
+    """Only each column's mean and deviation were kept."""
+    names, _, code_counts = checked_columns(schema.compacted())
+    features, unknown = [schema.by_name[name] for name in names], np.full(len(names), np.nan)
+    moments = [(f.mean[0], f.deviation) if f.kind == "number" else (np.nan, np.nan) for f in features]
+    mean, spread = np.array(moments).reshape(-1, 2).T
+    varied = np.array([1 - max(f.mean) if f.kind == "category" else 0.5 for f in features])
+    shares = {
+        i: np.array([0, max(0, 1 - sum(f.mean)), *f.mean, *(0 for _ in f.rare)])
+        for i, f in enumerate(features)
+        if f.kind == "category"
+    }
+    source, strays = (
+        Summary(10_000, unknown, varied, unknown, mean, spread, shares),
+        np.zeros((len(Gaps._fields), len(names))),
+    )
+    return Reference(names, code_counts, source, None, strays, np.ones(len(names)), "moments")
+
+
+def _renamed(tag: str, fields: Fields, **names: str) -> Any:
+    return CLASS_OF_TAG[tag](**{names.get(name, name): value for name, value in fields.items()})
+
+
+def _adapter(fields: Fields) -> Any:
+    if "power" in fields:
+        fields["temperature"] = TEMPERATURES[fields.pop("power")]
+    return _renamed("side", fields)
+
+
+def _adaptation(fields: Fields) -> Any:
+    return _renamed("adaptation", {"spares_rare": False} | fields, way="number", sample_shares="sample_proba")
+
+
+def _geometry(fields: Fields) -> tuple[Geometry, Any]:
+    """It held the model's space too."""
+    landmarks, of_cells = Landmarks(fields.pop("landmarks"), fields.pop("radius")), fields.pop("classes", None)
+    return Geometry(**fields), of_cells or landmarks
+
+
+def _classifier(fields: Fields) -> Classifier:
+    geometry, space = fields.pop("geometry")
+    return Classifier(geometry=geometry, space=space, adapters=fields.pop("sides"), **fields)
+
+
+def _voting_model(fields: Fields) -> FittedModel:
+    return converted(SavedModel(**fields))
+
+
+def _of_format_1(tag: str) -> Callable[[Fields], Any]:
+    return UPGRADES.get(tag, partial(_renamed, tag))
+
+
+UPGRADES |= {
+    "voting-model": _voting_model,
+    "member": lambda fields: Member(**fields),
+    "adapting-classifier": _classifier,
+    "geometry": _geometry,
+    "side": _adapter,
+    "adaptation": _adaptation,
+    "feature": partial(_renamed, "feature", genes="derived"),
+    "nearest-rows": partial(_renamed, "nearest-rows", shares="prior"),
+    "user-scores": partial(_renamed, "user-scores", seen="known"),
+    "class-space": partial(_renamed, "class-space", shown="axes"),
+    "linear-correction": partial(_renamed, "linear-correction", power="sharpness"),
+    "cluster-correction": partial(_renamed, "cluster-correction", sample_shares="sample_proba"),
+}
+UPGRADES |= {
+    name: _of_format_1(name.lower())
+    for name in (
+        "Schema",
+        "Feature",
+        "Classes",
+        "Member",
+        "Scale",
+        "Linear",
+        "Bend",
+        "Call",
+        "Points",
+        "Approximation",
+        "Graph",
+    )
+}
+UPGRADES |= {
+    name: _of_format_1(tag)
+    for name, tag in {
+        "SavedModel": "voting-model",
+        "FeatureMap": "feature-map",
+        "Cells": "inverted-file",
+        "Pool": "ask-pool",
+    }.items()
+}
+
+
+def _keep_importable(former: str, content: dict[str, Any]) -> None:
+    sys.modules[former] = module = types.ModuleType(former)
+    vars(module).update(content)
+
+
+# A pickle names each class by the module that it lived in.
+_keep_importable("dshift.io.model_file", {"SavedModel": SavedModel})
+_keep_importable("dshift.selection.classifier", {"Member": Member})
+_keep_importable("dshift.neighbors.cells", {"Cells": InvertedFile})
+for _former, _now in {"schema": "columns", "classes": "columns", "run_folder": "storage"}.items():
+    sys.modules[f"dshift.io.{_former}"] = importlib.import_module(f"dshift.io.{_now}.{_former}")

@@ -1,0 +1,157 @@
+"""From the choices to a saved model: committees, an adapter for each of the target's domains, and rows to ask about."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dshift.adapting.classifier import Classifier, Prediction
+from dshift.adapting.committee import Committee
+from dshift.adapting.fitting import adapt
+from dshift.adapting.validation import Validation
+from dshift.arrays import Array
+from dshift.io import records
+from dshift.io.columns.classes import Classes
+from dshift.io.rows import Block
+from dshift.io.storage import model_file
+from dshift.io.storage.model_file import POOL, FittedModel
+from dshift.maps.candidate import Candidate
+from dshift.neighbors.audit import Audit
+from dshift.pipeline.execution.held import held
+from dshift.pipeline.search.evaluating import voters_of
+from dshift.pipeline.search.fitting import final_maps, fit_on
+from dshift.pipeline.search.indexing import Indexed, voting_map
+from dshift.pipeline.search.locating import Located, TargetPart
+from dshift.pipeline.search.pooling import Pool
+from dshift.pipeline.search.reference import reference_of
+from dshift.pipeline.search.workspace import MapKey, Workspace
+from dshift.selection import description
+from dshift.selection.asking import pool_of
+from dshift.selection.target_error import TargetError
+from dshift.stored import stored
+
+OPINIONS = 3  # members, and as many rivals, whose disagreement says which rows are worth labelling
+
+
+def assemble(
+    space: Workspace,
+    members: Mapping[MapKey, Candidate],
+    indexed: Mapping[MapKey, Indexed],
+    validation: Validation,
+    skills: tuple[float, float],
+) -> tuple[int, Audit | None]:
+    """Store the classifier, as yet with no adapter. Returns its vote's k and audit.
+
+    `skills` are of the best linear candidate, and of the best of all.
+    """
+    pools: list[Pool] = records.load(space.work / "pools.npz")
+    located: Located = records.load(space.work / "geometry.npz")
+    maps = final_maps(space, members)
+    maps |= {key: replace(voting_map(space, key, members[key]), head=index.vote) for key, index in indexed.items()}
+    committees = []
+    for aligned, pool in enumerate(pools):
+        voters = None if space.plain else voters_of(space, pool.places, None, space.settings.engine)
+        of_variant = tuple(maps[key] for key in members if key.aligned == aligned)
+        committees.append(Committee(of_variant, pool.weights, space.log_prior(), voters))
+    refitter = located.refitter and located.refitter.with_share(*skills)
+    classifier = Classifier(
+        committee=committees[0],
+        aligned_committee=committees[1] if len(committees) > 1 else None,
+        geometry=located.geometry,
+        space=located.space,
+        validation=validation,
+        domains=located.routes,
+        refitter=refitter if refitter and refitter.share > 0.05 else None,
+    )
+    records.save(space.work / "classifier.npz", classifier)
+    voters = committees[0].voters
+    return (voters.k, voters.audit) if voters else (1, None)
+
+
+def _classifier(space: Workspace) -> Classifier:
+    def load() -> Classifier:
+        classifier = records.load(space.work / "classifier.npz")
+        return model_file.opened(classifier, model_file.reader_of(space.model), lambda: space.index_memory)
+
+    return held("bulk", (space.token, "classifier"), load)
+
+
+@stored("outcome")
+@dataclass(frozen=True)
+class Outcome:
+    """Of adapting to one of the target's domains."""
+
+    number: int  # of its best strategy
+    steps: list[str]
+    gains: Array
+    error: TargetError
+    predicted: Array  # the share of its sample in each class
+    truth: Array  # of its labelled rows
+    mistakes: Array
+
+
+def adapt_domains(space: Workspace, parts: Sequence[TargetPart], first: int) -> list[Outcome]:
+    model, adapters, outcomes = _classifier(space), [], []
+    total_rows = space.tables["target"].count if "target" in space.tables else 0
+    for part in parts:
+        labeled, rows_for = space.sample("labeled").take(part.labeled), space.rows_for(space.target().take(part.rows))
+        adapted = adapt(
+            model, rows_for, total_rows, (space.rows_for(labeled), labeled.labels) if len(labeled) else None
+        )
+        predicted = np.bincount(adapted.proba.argmax(axis=1), minlength=space.classes) / len(part.rows)
+        adapter = adapted.adapter
+        adapters.append(adapter)
+        figures = adapted.gains, adapted.error, predicted, labeled.labels, adapted.label_mistakes
+        outcomes.append(Outcome(adapter.number, adapter.in_words(), *figures))
+    records.save(space.work / "adapters" / f"{first}.npz", adapters)
+    return outcomes
+
+
+def save(space: Workspace, firsts: Sequence[int], classes: Classes, rivals: Sequence[Candidate]) -> dict[str, Any]:
+    """Save the model and the rows to ask about. Returns what the report shows of the data."""
+    adapters = tuple(adapter for first in firsts for adapter in records.load(space.work / "adapters" / f"{first}.npz"))
+    model = replace(_classifier(space), adapters=adapters)
+    read = set(model.geometry.inputs).union(*(member.inputs for member in model.committee.maps))
+    schema = space.schema.only([feature.name for feature in space.schema.features if feature.name in read])
+    reference = reference_of(space, schema, model)
+    fitted = FittedModel(schema, classes, space.source.label or "", space.settings.domain, model, reference)
+    model_file.save_model(space.model, fitted)
+    if fitted.files:  # what an earlier attempt wrote may have been damaged since
+        model_file.verify(space.model)
+
+    unlabeled = space.sample("target")
+    target = (unlabeled if len(unlabeled) else space.sample("labeled")).take(slice(max(500, 2**19 // space.classes)))
+    prediction = model.predict(space.rows_for(target), target.domains) if len(target) else None
+    if len(unlabeled) and prediction:
+        _save_rows_to_ask(space, model, target, prediction, rivals)
+    return _views(space, model, target.take(slice(description.SHOWN_ROWS)), prediction)
+
+
+def _save_rows_to_ask(
+    space: Workspace, model: Classifier, target: Block, prediction: Prediction, rivals: Sequence[Candidate]
+) -> None:
+    blocks = target, space.sample("labeled")
+    rows, labeled = (np.nan_to_num(space.rows_for(block)(model.geometry.inputs)) for block in blocks)
+    if rows.dtype == object:
+        rows, labeled = prediction.proba, prediction.proba[:0]
+    everyone = np.arange(len(space.sample("source")))
+    maps = [*model.committee.maps[:OPINIONS], *(fit_on(space, c, everyone, 4000, False) for c in rivals[:OPINIONS])]
+    opinions = [np.exp(fitted.log_proba(space.rows_for(target)(fitted.inputs))) for fitted in maps]
+    records.save(space.model / POOL, pool_of(target.positions, rows, labeled, [prediction.proba, *opinions]))
+
+
+def _views(space: Workspace, model: Classifier, target: Block, prediction: Prediction | None) -> dict[str, Any]:
+    source = space.sample("source").take(slice(description.SHOWN_ROWS))
+    after = model.embed(space.rows_for(source), "source")
+    moved = model.embed(space.rows_for(target), "target", target.domains) if prediction else after[:0]
+    views: dict[str, Any] = {"after": description.scatter(after, moved, source.labels), "dimensions": after.shape[1]}
+    if space.schema.by_name[model.geometry.inputs[0]].kind == "embedding":
+        before = [
+            np.nan_to_num(model.geometry.encoded(space.rows_for(block))) for block in (source, target) if len(block)
+        ]
+        views["before"] = description.scatter(before[0], before[1] if prediction else before[0][:0], source.labels)
+    if prediction:
+        views["after"]["predicted"] = np.where(prediction.supported, prediction.codes, -1)[: len(target)].tolist()
+        views["unsupported_share"] = float(1 - prediction.supported.mean())
+    return views

@@ -1,0 +1,163 @@
+"""The split stage: the folds, and each fold's pseudo-targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dshift.adapting import pseudo_targets
+from dshift.arrays import Array, groups_of, scramble
+from dshift.errors import listing
+from dshift.io import records
+from dshift.io.rows import Block
+from dshift.kinds.claim import Claim
+from dshift.pipeline.search.describing import searched_rows
+from dshift.pipeline.search.folds import Folds, content_of, domain_marks
+from dshift.pipeline.search.workspace import PseudoTarget, PseudoTargets, Workspace
+from dshift.selection.domains import follows_the_time, names_the_domain, period_names, period_of, period_starts
+from dshift.selection.held_out import HeldOutRows, log_prior_of
+from dshift.selection.split import Split, first_rows, originals_of
+from dshift.stored import stored
+
+HELD_OUT_ROWS, HELD_OUT_CELLS = 4000, 2**20  # of a fold; the second in columns or in classes
+MADE_UP_ROWS = 300  # of one pseudo-target
+MOST_NAMED = 20  # held-out domains of a fold. The rest form one pseudo-target
+LEAST_DOMAIN_ROWS = 30
+
+
+@stored("splitting")
+@dataclass(frozen=True)
+class Splitting:
+    kind: str
+    domains: int
+    held: HeldOutRows
+    labels: Array  # of the target's labelled rows
+    unusable: list[str]  # columns that stand in for the domain, or mean something else in the target
+    notices: list[str]
+
+    @property
+    def folds(self) -> list[int]:
+        """That have rows to score."""
+        return np.unique(self.held.folds).tolist()
+
+
+def split(space: Workspace, pool: tuple[str, ...], claims: Sequence[Claim]) -> Splitting:
+    source = space.sample("source")
+    starts = np.zeros(0) if source.times is None else period_starts(source.times)
+    domains = np.unique(domain_marks(source, starts), return_inverse=True)[1]
+    unusable = _giveaways(space, source, domains, pool) if space.settings.rule == "auto" else []
+    notices = [f"Set aside as standing in for the domain or the time: {listing(unusable)}."] if unusable else []
+    pool = tuple(name for name in pool if name not in unusable)
+    for claim in claims if len(space.target()) else ():
+        misfits, why = claim.misfits(space.schema, pool, source, space.target())
+        unusable, notices = unusable + misfits, notices + why
+
+    originals = originals_of(space.rows_for(source)(pool) if pool else content_of(source))
+    folds = _split_by_domains(source, domains, starts, originals)
+    if folds is None:
+        if domains.any():
+            notices.append(
+                "The source's domains are too small, or share too few classes, to be held out. They were taken as one."
+            )
+        folds, domains = Split.by_row(source.labels, originals), np.zeros_like(domains)
+    held = _hold_out(space, folds, domains, _domain_names(space, domains, starts))
+    records.save(space.work / "folds.npz", Folds.of(source, folds, domains, held, starts))
+    return Splitting(folds.kind, int(domains.max()) + 1, held, space.sample("labeled").labels, unusable, notices)
+
+
+def _split_by_domains(source: Block, domains: Array, starts: Array, originals: Array) -> Split | None:
+    if not domains.any():
+        return None
+    if source.times is not None and len(starts) > 1:
+        folds = Split.by_period(period_of(source.times, starts), originals)
+    else:
+        folds = Split.by_domain(domains, originals)
+    return folds if folds.can_validate(source.labels) else None
+
+
+def _domain_names(space: Workspace, domains: Array, starts: Array) -> list[str]:
+    samples = space.samples()
+    firsts = space.sample("source").take(np.unique(domains, return_index=True)[1])
+    parts = [] if firsts.domains is None else [[samples.domain_names[key] for key in firsts.domains.tolist()]]
+    if firsts.times is not None:
+        periods = period_names(starts, samples.times_are_dates)
+        parts.append([periods[period] for period in period_of(firsts.times, starts)])
+    return [", ".join(words) for words in zip(*parts, strict=True)]
+
+
+def _giveaways(space: Workspace, source: Block, domains: Array, pool: tuple[str, ...]) -> list[str]:
+    if not domains.any():
+        return []
+    first, giveaways = source.take(slice(20_000)), []
+    sites = np.unique(domain_marks(replace(first, times=None), np.zeros(0)), return_inverse=True)[1]
+    for name in pool:
+        column, is_category = space.rows_for(first)([name])[:, 0], space.schema.by_name[name].kind == "code"
+        by_time = first.times is not None and not is_category and follows_the_time(column, first.times)
+        if by_time or any(names_the_domain(column, is_category, codes) for codes in (sites, domains[: len(first)])):
+            giveaways.append(name)
+    return giveaways if len(giveaways) < len(pool) else []
+
+
+def _hold_out(space: Workspace, folds: Split, domains: Array, names: list[str]) -> HeldOutRows:
+    """Save each fold's pseudo-targets, and return the rows of the whole ones."""
+    source = space.sample("source")
+    assert source.weights is not None
+    room = max(400, min(HELD_OUT_ROWS, HELD_OUT_CELLS // max(space.schema.batch_width, space.classes)))
+    fold_log_priors = np.zeros((folds.count, space.classes), np.float32)
+    columns, domain_log_priors = list[tuple[Array, ...]](), list[Array]()
+    for fold in range(folds.count):
+        groups = _scored_groups(source, folds, fold, domains, names)
+        if not groups:
+            continue
+        fitted, whole, start = folds.fitted(fold), {}, 0
+        fold_log_priors[fold] = log_prior_of(source.labels[fitted], source.weights[fitted], space.classes)
+        for title, group in groups.items():
+            rows, weights = first_rows(group, max(room // len(groups), room // 10), source.labels, source.weights)
+            whole[title] = replace(source.take(rows), weights=weights.astype(np.float32))
+            places, marks = start + np.arange(len(rows)), np.full((2, len(rows)), [[fold], [len(domain_log_priors)]])
+            columns.append((rows, places, source.labels[rows], weights, *marks))
+            start += len(rows)
+            # One more row's worth of the fold's own shares, so that no class is ruled out.
+            mass = np.bincount(source.labels[rows], weights / weights.mean(), space.classes) + np.exp(
+                fold_log_priors[fold]
+            )
+            by_domain = np.log(mass / mass.sum())
+            domain_log_priors.append(by_domain if folds.kind != "rows" else fold_log_priors[fold])
+        _save_pseudo_targets(space, fold, whole, list(groups.values()), room)
+    rows, places, labels, weights, of_fold, of_domain = map(np.concatenate, zip(*columns, strict=True))
+    priors = fold_log_priors, np.array(domain_log_priors, np.float32)
+    held = HeldOutRows(rows, places, labels, weights, of_fold, of_domain, *priors)
+    return held.take(np.argsort(scramble(held.rows, space.settings.seed, 8)))
+
+
+def _scored_groups(source: Block, folds: Split, fold: int, domains: Array, names: list[str]) -> dict[str, Array]:
+    """The fold's rows that can be scored, by the name of their domain."""
+    scored, fitted = folds.scored(fold), folds.fitted(fold)
+    unsearched = np.setdiff1d(scored, searched_rows(len(source)), assume_unique=True)
+    scored = unsearched if len(unsearched) else scored
+    if folds.kind != "rows":  # no map could know a class that only the held-out domains have
+        scored = scored[np.isin(source.labels[scored], source.labels[fitted])]
+    if not len(scored) or not len(fitted):
+        return {}
+    if folds.kind == "rows":
+        return {f"fold {fold + 1}": scored}
+    groups = sorted((scored[rows] for rows in groups_of(domains[scored])), key=len, reverse=True)
+    large = [rows for rows in groups[:MOST_NAMED] if len(rows) >= LEAST_DOMAIN_ROWS or len(groups) == 1]
+    named, rest = {names[domains[rows[0]]]: rows for rows in large}, groups[len(large) :]
+    return named | ({f"{len(rest):,} other domains": np.sort(np.concatenate(rest))} if rest else {})
+
+
+def _save_pseudo_targets(space: Workspace, fold: int, whole: dict[str, Block], groups: list[Array], room: int) -> None:
+    source, titles = space.sample("source"), list(whole)
+    blocks, kinds = list(whole.values()), [(pseudo_targets.WHOLE, title) for title in titles]
+    measured = [space.schema.places[f.name] for f in space.schema.features if f.kind in ("number", "embedding")]
+    numeric, rng = np.concatenate([np.arange(0), *measured]), np.random.default_rng([space.settings.seed, fold])
+    size = min(MADE_UP_ROWS if len(space.target()) else MADE_UP_ROWS // 2, room // 5)
+    for made in pseudo_targets.made_up(groups, source.numbers, numeric, source.labels, size, rng):
+        blocks.append(replace(source.take(made.rows), numbers=made.numbers))
+        kinds.append((made.kind, titles[made.domain]))
+    stops = np.cumsum([len(block) for block in blocks]).tolist()
+    each = [
+        PseudoTarget(*kind, stop - len(block), stop) for kind, block, stop in zip(kinds, blocks, stops, strict=True)
+    ]
+    records.save(space.pseudo_targets_file(fold), PseudoTargets(Block.joined(blocks), each))

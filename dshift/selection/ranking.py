@@ -1,0 +1,83 @@
+"""`--rule auto`: from the candidates' evidence to their scores, and to who is out and why."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.selection.evidence import Evidence
+from dshift.selection.held_out import HeldOutRows
+from dshift.selection.quality import standard_error
+from dshift.selection.split import LABEL_FOLDS, label_folds
+
+SLACK = 0.02  # of the skill, within which two candidates classify the source equally well
+LEAST_COVERAGE = 0.5
+NEAR = 0.5  # in many dimensions a target can be uncovered, yet within this share of the source's spread
+SOURCE_WORTH = 25  # in target labels
+SURVIVES = "survives"
+
+
+def covers(evidence: Evidence) -> bool:
+    if evidence.coverage is None or evidence.target_margin is None:
+        return True
+    return evidence.coverage >= LEAST_COVERAGE or (evidence.dimensions > 16 and evidence.target_margin <= NEAR)
+
+
+def scores_of(
+    evidence: Sequence[Evidence], held: HeldOutRows, uncovered_price: float, labels: Array | slice = slice(None)
+) -> Array:
+    """A candidate's skill: 0 for guessing, and 1 for no mistake. Leaving the target uncovered costs `uncovered_price`,
+    and the margins break ties. These of the target's labels then count too, the more the more there are."""
+    guessing, scores = held.guessing_loss, []
+    for candidate in evidence:
+        score = 1 - candidate.source_loss / guessing - uncovered_price * (not covers(candidate))
+        score += 1e-3 * (np.tanh(candidate.source_margin) - np.tanh(candidate.target_margin or 0))
+        losses = candidate.label_losses[labels].astype(float)
+        scores.append((SOURCE_WORTH * score + np.sum(1 - losses / max(guessing, 0.1))) / (SOURCE_WORTH + len(losses)))
+    return np.array(scores)
+
+
+def loss_gap(first: Evidence, second: Evidence, held: HeldOutRows) -> tuple[float, float]:
+    """How much worse the first is on the held-out rows that both scored, with its standard error. Both are in skill."""
+    rows = min(len(first.row_losses), len(second.row_losses))
+    gaps, weights = first.row_losses[:rows].astype(float) - second.row_losses[:rows], held.weights[:rows]
+    return float(np.average(gaps, weights=weights)) / held.guessing_loss, standard_error(
+        gaps, weights
+    ) / held.guessing_loss
+
+
+def as_good_as(reference: Evidence, evidence: Sequence[Evidence], held: HeldOutRows) -> Array:
+    gaps, noise = np.array([loss_gap(candidate, reference, held) for candidate in evidence]).T
+    return gaps <= SLACK + 2 * noise
+
+
+def fates_of(evidence: Sequence[Evidence], held: HeldOutRows, chosen: int) -> list[str]:
+    """Why each candidate is out, when it is compared with φ̂. The labels overrule the other tests."""
+    best = evidence[chosen]
+    fates = np.where(as_good_as(best, evidence, held), SURVIVES, "source-loss").astype(object)
+    if covers(best):
+        fates[[not covers(candidate) for candidate in evidence]] = "target-uncovered"
+    if len(best.label_mistakes):
+        mistakes = np.array([candidate.label_mistakes for candidate in evidence])
+        fates[mistakes.sum(axis=1) <= mistakes[chosen].sum()] = SURVIVES
+        fates[_refuted(mistakes, chosen)] = "target-labels"
+    return fates.tolist()
+
+
+def _refuted(mistakes: Array, chosen: int) -> Array:
+    """A one-sided sign test at 5%, on the rows where a candidate and φ̂ differ."""
+    from scipy.special import bdtr
+
+    worse, better = (mistakes & ~mistakes[chosen]).sum(axis=1), (~mistakes & mistakes[chosen]).sum(axis=1)
+    return bdtr(better, worse + better, 0.5) < 0.05
+
+
+def optimism_of_choice(evidence: Sequence[Evidence], held: HeldOutRows, price: float, truth: Array) -> float:
+    """How much the target's labels flatter the candidate that they helped to choose: the error on each fold of them
+    of the choice made without it, less that of the choice made with it."""
+    mistakes, folds = np.array([candidate.label_mistakes for candidate in evidence]), label_folds(truth)
+    unflattered = sum(
+        mistakes[scores_of(evidence, held, price, folds != fold).argmax(), folds == fold].sum()
+        for fold in range(LABEL_FOLDS)
+    )
+    return max(0.0, float(unflattered - mistakes[scores_of(evidence, held, price).argmax()].sum()) / len(truth))
