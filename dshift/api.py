@@ -75,8 +75,8 @@ def request_of(
 def _taking_options(function: F) -> F:
     """Show the options of `select` in place of `**options`, to `help` and to editors."""
     signature = inspect.signature(function)
-    *own, _ = signature.parameters.values()
-    function.__signature__ = signature.replace(parameters=[*own, *inspect.signature(Options).parameters.values()])  # type: ignore[attr-defined]
+    *leading, _ = signature.parameters.values()
+    function.__signature__ = signature.replace(parameters=[*leading, *inspect.signature(Options).parameters.values()])  # type: ignore[attr-defined]
     return function
 
 

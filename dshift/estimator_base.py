@@ -41,7 +41,7 @@ def is_table(rows: Any) -> bool:
     """Whether only dshift's own readers can open it: a path, an AnnData, or a list of those or of frames."""
     if isinstance(rows, list):
         return bool(rows) and all(
-            isinstance(own, str | os.PathLike) or hasattr(own, "obsm") or hasattr(own, "columns") for own in rows
+            isinstance(part, str | os.PathLike) or hasattr(part, "obsm") or hasattr(part, "columns") for part in rows
         )
     return isinstance(rows, str | os.PathLike) or hasattr(rows, "obsm")
 

@@ -62,7 +62,7 @@ def job(message: str) -> str:
             return f"select.{_keyword(flag)}"
         return f"{'csv.' * (flag in CSV_FLAGS)}{'cluster.' * (flag in CLUSTER_FLAGS)}{_keyword(flag)}"
 
-    return FLAG.sub(lambda found: f"`{key(found[1])}`", message)
+    return FLAG.sub(lambda flag: f"`{key(flag[1])}`", message)
 
 
 def estimator(names: Mapping[str, str]) -> Front:
@@ -71,6 +71,6 @@ def estimator(names: Mapping[str, str]) -> Front:
     def reworded(message: str) -> str:
         first, *advice = re.split(r"(?<=[.?]) (?=[A-Z])", message)
         kept = [first, *(sentence for sentence in advice if names.keys() >= set(FLAG.findall(sentence)))]
-        return FLAG.sub(lambda found: f"`{names.get(found[1], _keyword(found[1]))}`", " ".join(kept))
+        return FLAG.sub(lambda flag: f"`{names.get(flag[1], _keyword(flag[1]))}`", " ".join(kept))
 
     return reworded

@@ -171,13 +171,13 @@ class Model:
         table, record = self._table(data, "batch", csv), history_at(history)
         if record:
             record.refuse_inputs([*table.locations, *map(Location.of, inputs_of(self.result))])
-        found = checking.without_sample(self._saved, self.result, table)
-        if found is None:
+        checked = checking.without_sample(self._saved, self.result, table)
+        if checked is None:
             rows, sample = self._sampled(table, ClusterOptions(workers, memory_limit, scheduler))
-            found = checking.check(self._ready(), self.result, rows, sample)
+            checked = checking.check(self._ready(), self.result, rows, sample)
         if record:
-            record.add_batch(predicting.batch_name(table.fingerprint()), table.name, found)
-        return found
+            record.add_batch(predicting.batch_name(table.fingerprint()), table.name, checked)
+        return checked
 
     @fronts.advising(fronts.function)
     def realign(self, data: Any, *, csv: Csv = None) -> "Model":

@@ -33,7 +33,7 @@ class Options:
     engine: str = _option("auto", "auto, exact, pynndescent or faiss.")
     scale: str = _option("standard", "`none` leaves given columns unstandardised.")
     committee: int | None = _option(None, "The most maps that vote. Default: 9 for `auto` candidates, else 1.")
-    exhaustive: bool = _option(False, "Score every given candidate on every row, with no racing.")
+    exhaustive: bool = _option(False, "Score every candidate on every row, with no racing.")
     reweight: bool = _option(False, "Weight source rows by p_target / p_source.")
     seed: int = _option(0, "Fixes every random choice.")
 

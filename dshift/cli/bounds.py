@@ -66,10 +66,13 @@ def bounds(
 ) -> None:
     """Work out both papers' bounds: how much data is needed, and how bad the target error can be."""
     given = typed = {name: value for name, value in locals().items() if value is not None}
-    found: list[b.Bound] = []
+    computed: list[b.Bound] = []
     for folder in run or ():
         known, measured = _from_run(folder)
-        given, found = {name: value for name, value in known.items() if value is not None} | given, found + measured
+        given, computed = (
+            {name: value for name, value in known.items() if value is not None} | given,
+            computed + measured,
+        )
     formulas: list[tuple[Any, ...]] = [
         (b.distance_dimension_finite, "candidates"),
         (b.distance_dimension_subsets, "columns", "subset_size"),
@@ -86,12 +89,12 @@ def bounds(
     for formula, *needs in formulas:
         if all(name in given for name in needs):
             used.update(needs)
-            found.append(formula(*(given[name] for name in needs)))
+            computed.append(formula(*(given[name] for name in needs)))
             if formula.__name__.startswith("distance_dimension"):  # Theorem 7 takes the first, which is the most exact
-                given.setdefault("dimension", found[-1].value)
+                given.setdefault("dimension", computed[-1].value)
     unused = set(typed) - used - {"run", "epsilon", "delta"}
-    if not found:
+    if not computed:
         raise InputError(_what_is_lacking(formulas, given, set(given) - {"epsilon", "delta"}))
     if unused:
         display.warn([_what_is_lacking(formulas, given, unused)])
-    display.bounds(found)
+    display.bounds(computed)

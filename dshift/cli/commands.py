@@ -116,10 +116,10 @@ def predict(
 @o.with_groups
 def check(run: Run, data: Input, history: HistoryFolder = None, *, csv: o.Group, cluster: o.Group) -> None:
     """Say whether a batch is ok, drifted or broken, and estimate the error on it. Exits 3 if it is broken."""
-    found = dshift.load(run).check(data, history=history, csv=csv, **cluster)
-    display.check(found)
-    if found["status"] == "broken":
-        raise GateError(f"The batch is broken: {found['columns'][0]['what']}.")
+    checked = dshift.load(run).check(data, history=history, csv=csv, **cluster)
+    display.check(checked)
+    if checked["status"] == "broken":
+        raise GateError(f"The batch is broken: {checked['columns'][0]['what']}.")
 
 
 @o.with_groups

@@ -27,7 +27,7 @@ def write_site(path: Path, rows: int, shifted: bool, seed: int) -> None:
     rng = np.random.default_rng([seed, shifted])
     pressure, vibration, humidity, load, *noise = rng.normal(size=(6, rows)).astype(np.float32)
     fault = (pressure * vibration > 0) ^ (rng.random(rows) < 0.03)
-    temperature, current = (4 * fault + own + 9 * shifted for own in noise)
+    temperature, current = (4 * fault + draws + 9 * shifted for draws in noise)
     columns = {
         "pressure": pressure,
         "vibration": vibration,

@@ -75,34 +75,37 @@ def selection(result: dict[str, Any], run: str | None) -> None:
         _report(run)
 
 
-def check(found: dict[str, Any]) -> None:
-    say(f"Status: {found['status']}")
-    for line in [*(f"{column['what']} ({column['status']})." for column in found["columns"][:SHOWN]), *found["notes"]]:
+def check(checked: dict[str, Any]) -> None:
+    say(f"Status: {checked['status']}")
+    for line in [
+        *(f"{column['what']} ({column['status']})." for column in checked["columns"][:SHOWN]),
+        *checked["notes"],
+    ]:
         say(f"  {line}")
-    _target_error(found)
+    _target_error(checked)
 
 
-def score(found: dict[str, Any]) -> None:
-    warn(found["warnings"])
+def score(scored: dict[str, Any]) -> None:
+    warn(scored["warnings"])
     say(
-        f"Matched {found['matched']:,} of {found['predictions']:,} predictions. Of {found['labels']:,} labelled keys, "
-        f"{found['unmatched_labels']:,} matched none; {found['repeated_labels']:,} repeats and "
-        f"{found['blank_labels']:,} blanks were left out."
+        f"Matched {scored['matched']:,} of {scored['predictions']:,} predictions. "
+        f"Of {scored['labels']:,} labelled keys, {scored['unmatched_labels']:,} matched none; "
+        f"{scored['repeated_labels']:,} repeats and {scored['blank_labels']:,} blanks were left out."
     )
     rows = [
         [
-            str(own["label"]),
-            f"{own['rows']:,}",
-            words.percent(own["recall"]),
-            words.percent(own["precision"]),
-            words.figure(own["auc"]),
+            str(line["label"]),
+            f"{line['rows']:,}",
+            words.percent(line["recall"]),
+            words.percent(line["precision"]),
+            words.figure(line["auc"]),
         ]
-        for own in found["classes"]
+        for line in scored["classes"]
     ]
     _table(["class", "rows", "recall", "precision", "AUC"], rows)
-    error, calibration = found["error"], found["calibration"]
-    say(f"\nAccuracy: {found['accuracy']:.1%}. Always guessing the commonest class: {found['baseline']:.1%}.")
-    estimated = f" Estimated at the time: {words.error_range(found['estimated'])}." if found["estimated"] else ""
+    error, calibration = scored["error"], scored["calibration"]
+    say(f"\nAccuracy: {scored['accuracy']:.1%}. Always guessing the commonest class: {scored['baseline']:.1%}.")
+    estimated = f" Estimated at the time: {words.error_range(scored['estimated'])}." if scored["estimated"] else ""
     say(f"Error: {words.error_range(error | {'estimate': error['value']})}.{estimated}")
     say(
         f"Calibration: the mean confidence was {calibration['confidence']:.1%}, and is off by "
@@ -124,18 +127,18 @@ def job(steps: "Job", result: dict[str, Any] | None) -> None:
         say(f"History: {steps.predict.history.rstrip('/')}/report.html")
 
 
-def plan(found: "Plan") -> None:
-    say(f"Candidates: {len(found.candidates):,}")
-    for name in found.candidates[:200]:
+def plan(planned: "Plan") -> None:
+    say(f"Candidates: {len(planned.candidates):,}")
+    for name in planned.candidates[:200]:
         say(f"  {name}")
-    if len(found.candidates) > 200:
-        say(f"  … and {len(found.candidates) - 200:,} more")
-    if "identity" in found.candidates:
+    if len(planned.candidates) > 200:
+        say(f"  … and {len(planned.candidates) - 200:,} more")
+    if "identity" in planned.candidates:
         say("  and the best subsets of a column search")
-    say(f"Source rows in each round, about: {', '.join(f'{rows:,}' for rows in found.rounds)}")
-    say(f"Tasks, at most: about {found.tasks:,}")
-    say(f"Projected memory of each worker: {mib(found.projected_memory)} of {mib(found.memory_limit)}")
-    say(f"Shards of the largest index: {found.shards}")
+    say(f"Source rows in each round, about: {', '.join(f'{rows:,}' for rows in planned.rounds)}")
+    say(f"Tasks, at most: about {planned.tasks:,}")
+    say(f"Projected memory of each worker: {mib(planned.projected_memory)} of {mib(planned.memory_limit)}")
+    say(f"Shards of the largest index: {planned.shards}")
 
 
 def weighting(result: dict[str, Any], out: str) -> None:
@@ -149,18 +152,18 @@ def weighting(result: dict[str, Any], out: str) -> None:
     say(f"Weights: {out.rstrip('/')}/weights.parquet")
 
 
-def bounds(found: Sequence[Bound]) -> None:
-    for bound in found:
+def bounds(computed: Sequence[Bound]) -> None:
+    for bound in computed:
         value = f"{bound.value:,.0f}" if 1000 <= bound.value < 1e9 else f"{bound.value:.4g}"
         say(f"{bound.name}: {value}{'  (vacuous)' if bound.vacuous else ''}")
         say(f"  {bound.formula}. Assumes {bound.assumes}.")
 
 
-def status(found: dict[str, Any]) -> None:
-    if result := found["result"]:
+def status(standing: dict[str, Any]) -> None:
+    if result := standing["result"]:
         detail = f": {result['selected']['name']}, {result['verdict']}" if result["kind"] == "select" else ""
         say(f"finished in {sum(result['timings'].values()):.0f} s{detail}")
-    for attempt in found["unfinished"]:
+    for attempt in standing["unfinished"]:
         state = f"failed ({attempt['error']})" if attempt["error"] else "unfinished (running, or killed)"
         say(
             f"{state}: {attempt['stage']}, {attempt['done']} of {attempt['total']} tasks at {attempt['updated']}. "

@@ -66,8 +66,8 @@ LOG_FORMAT = _cluster(
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Typer has no option groups, so a parameter named like a group is spread into that group's options."""
-    own = inspect.signature(command).parameters
-    groups = {name: options for name, options in GROUPS.items() if name in own}
+    declared = inspect.signature(command).parameters
+    groups = {name: options for name, options in GROUPS.items() if name in declared}
 
     @functools.wraps(command)
     def run(log_format: str, **given: Any) -> None:
@@ -78,7 +78,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
         with fronts.advising(fronts.job if "job" in given else fronts.command):
             command(**given)
 
-    parameters = [parameter for name, parameter in own.items() if name not in groups]
+    parameters = [parameter for name, parameter in declared.items() if name not in groups]
     parameters += [*(option for options in groups.values() for option in options), LOG_FORMAT]
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

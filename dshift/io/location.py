@@ -214,9 +214,9 @@ class Location:
         """This file, or every file below this folder, with what the storage knows of each."""
         if not self.is_folder():
             return {self: self._ask("reach", lambda: self.fs.info(self.url))}
-        found = self._ask("reach", lambda: self.fs.find(self.url, detail=True))
+        infos = self._ask("reach", lambda: self.fs.find(self.url, detail=True))
         root = self.fs._strip_protocol(self.url)
-        return {self / path[len(root) :].lstrip("/"): found[path] for path in sorted(found) if not NO_DATA.search(path)}
+        return {self / path[len(root) :].lstrip("/"): infos[path] for path in sorted(infos) if not NO_DATA.search(path)}
 
     def remove(self) -> None:
         """Tidy up. Another copy of the job may be doing the same, and leftovers harm nothing."""

@@ -135,10 +135,10 @@ class Table(ABC):
 
     @cached_property
     def _by_loose_name(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
+        spellings: dict[str, list[str]] = {}
         for name in (*self.types, *self.embeddings):
-            found.setdefault(loosely(name), []).append(name)
-        return found
+            spellings.setdefault(loosely(name), []).append(name)
+        return spellings
 
     def find(self, name: str) -> str | None:
         """This table's spelling of a column's or an embedding's name."""
@@ -152,13 +152,13 @@ class Table(ABC):
         return matches[0] if matches else None
 
     def require(self, name: str, purpose: str) -> str:
-        found = self.find(name)
-        if found is None:
+        spelling = self.find(name)
+        if spelling is None:
             hint = suggestion(name, [*self.types, *self.embeddings])
             if "," in name and all(map(self.find, name.split(","))):
                 hint = "To name several columns, repeat the option."
             raise InputError(f"{self.name} has no column {name!r} ({purpose}). {hint} {self.hint}".strip())
-        return found
+        return spelling
 
 
 def distinct_names(names: Sequence[str], table: str, mend: str = "") -> list[str]:
@@ -171,8 +171,8 @@ def distinct_names(names: Sequence[str], table: str, mend: str = "") -> list[str
 
 def picked_rows(table: Table, names: Sequence[str], positions: Array) -> pa.Table:
     """These columns of the rows at these ascending positions."""
-    found, stored = [], list(map(table.as_stored, names))
+    pieces, stored = [], list(map(table.as_stored, names))
     for batch in table.batches(0, positions[-1] + 1, batch_rows(table.width(names)), [], stored):
         rows = positions[(batch.start <= positions) & (positions < batch.start + len(batch))] - batch.start
-        found.append(pa.table([batch.others[name].take(rows) for name in stored], list(names)))
-    return pa.concat_tables(found, promote_options="permissive")
+        pieces.append(pa.table([batch.others[name].take(rows) for name in stored], list(names)))
+    return pa.concat_tables(pieces, promote_options="permissive")

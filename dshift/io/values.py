@@ -92,8 +92,8 @@ class Notation:
         if is_number(column.type) or pa.types.is_null(column.type):
             return as_floats(column), np.zeros(len(column), bool)
         numbers, words = self._parse(self.cleaned(column.cast(pa.string())))
-        if own := [mark for mark in self.missing if mark not in MISSING]:  # -999 also marks -999.0
-            numbers = np.where(np.isin(numbers, self._parse(pa.array(own))[0]), np.nan, numbers)
+        if extra := [mark for mark in self.missing if mark not in MISSING]:  # -999 also marks -999.0
+            numbers = np.where(np.isin(numbers, self._parse(pa.array(extra))[0]), np.nan, numbers)
         return numbers, words
 
     def _parse(self, text: pa.Array) -> tuple[Array, Array]:

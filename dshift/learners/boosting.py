@@ -58,9 +58,9 @@ def fit_trees(examples: Examples, rounds: int, seed: int) -> Trees:
         )
         tried %= len(bin_counts)
         grow(by_column, first, slopes, bin_counts, len(edges), tried, columns[tree], goes_right[tree])
-        found = _leaves_of(bins, columns[tree], goes_right[tree])
-        leaves[tree] = _leaf_values(found[window], nodes + 1, slopes, curvatures)
-        _add_leaves(found, leaves[tree], outputs)
+        leaf_of_row = _leaves_of(bins, columns[tree], goes_right[tree])
+        leaves[tree] = _leaf_values(leaf_of_row[window], nodes + 1, slopes, curvatures)
+        _add_leaves(leaf_of_row, leaves[tree], outputs)
         if len(watched):
             last = columns[tree : tree + 1], goes_right[tree : tree + 1], leaves[tree : tree + 1]
             add_trees(watched_bins, *last, watched_outputs)
@@ -77,9 +77,9 @@ def refit_leaves(trees: Trees, examples: Examples) -> Trees:
     outputs = np.tile(trees.base, (len(examples), 1))
     for tree, (columns, goes_right) in enumerate(zip(trees.columns, trees.goes_right, strict=True)):
         slopes, curvatures = _slopes(outputs, examples.labels, examples.weights)
-        found = _leaves_of(bins, columns, goes_right)
-        leaves[tree] = _leaf_values(found, len(columns) + 1, slopes, curvatures)
-        _add_leaves(found, leaves[tree], outputs)
+        leaf_of_row = _leaves_of(bins, columns, goes_right)
+        leaves[tree] = _leaf_values(leaf_of_row, len(columns) + 1, slopes, curvatures)
+        _add_leaves(leaf_of_row, leaves[tree], outputs)
     return replace(trees, leaves=leaves)
 
 
@@ -137,30 +137,30 @@ def _fill_slopes(shares: Array, labels: Array, weights: Array, slopes: Array) ->
 
 @kernel
 def _leaves_of(bins: Array, columns: Array, goes_right: Array) -> Array:
-    found = np.empty(len(bins), np.uint32)
+    leaf_of_row = np.empty(len(bins), np.uint32)
     for start in range(0, len(bins), BLOCK_ROWS):
-        find_leaves(bins[start : start + BLOCK_ROWS], columns, goes_right, found[start : start + BLOCK_ROWS])
-    return found
+        find_leaves(bins[start : start + BLOCK_ROWS], columns, goes_right, leaf_of_row[start : start + BLOCK_ROWS])
+    return leaf_of_row
 
 
 @kernel
-def _add_leaves(found: Array, values: Array, outputs: Array) -> None:
-    for row in range(len(found)):
+def _add_leaves(leaf_of_row: Array, values: Array, outputs: Array) -> None:
+    for row in range(len(leaf_of_row)):
         for output in range(values.shape[1]):
-            outputs[at(row), at(output)] += values[found[at(row)], at(output)]
+            outputs[at(row), at(output)] += values[leaf_of_row[at(row)], at(output)]
 
 
-def _leaf_values(found: Array, leaves: int, slopes: Array, curvatures: Array) -> Array:
-    slope, curvature = (_sums_by_leaf(found, part, leaves) for part in (slopes, curvatures))
+def _leaf_values(leaf_of_row: Array, leaves: int, slopes: Array, curvatures: Array) -> Array:
+    slope, curvature = (_sums_by_leaf(leaf_of_row, part, leaves) for part in (slopes, curvatures))
     step = slope[:, : curvature.shape[1]] / (curvature + PENALTY)
     return (RATE if step.shape[1] == 1 else MANY_CLASS_RATE) * np.clip(step, -LARGEST_STEP, LARGEST_STEP)
 
 
 @kernel
-def _sums_by_leaf(found: Array, values: Array, leaves: int) -> Array:
+def _sums_by_leaf(leaf_of_row: Array, values: Array, leaves: int) -> Array:
     sums = np.zeros((leaves, values.shape[1]), np.float32)
     for row in range(len(values)):
-        leaf = found[row]
+        leaf = leaf_of_row[row]
         for column in range(values.shape[1]):
             sums[leaf, at(column)] += values[at(row), at(column)]
     return sums

@@ -49,9 +49,9 @@ def _backpropagate(net: Net, numbers: Array, places: Array, labels: Array, weigh
         if depth == 0:
             add_vectors(net.vectors, places, sums)
         layers.append(sums if depth == len(net.matrices) - 1 else np.maximum(sums, 0, out=sums))
-    logs, own = log_softmax(layers.pop()), (np.arange(len(labels)), labels)
+    logs, truth = log_softmax(layers.pop()), (np.arange(len(labels)), labels)
     slope = np.exp(np.maximum(logs, -30), order="C")
-    slope[own] -= 1
+    slope[truth] -= 1
     slope *= weights[:, None]
     for depth in reversed(range(len(net.matrices))):
         np.matmul(layers[depth].T, slope, out=slopes.matrices[depth])
@@ -61,7 +61,7 @@ def _backpropagate(net: Net, numbers: Array, places: Array, labels: Array, weigh
             slope *= layers[depth] > 0
     slopes.vectors[:] = 0
     add_to_vectors(slope, places, slopes.vectors)
-    return -float(logs[own].astype(np.float64) @ weights)
+    return -float(logs[truth].astype(np.float64) @ weights)
 
 
 def batch_for(rows: int) -> int:

@@ -37,10 +37,10 @@ def grow(
     right, best_right = np.empty(bin_counts.max(), np.bool_), np.empty(bin_counts.max(), np.bool_)
     for node in range(len(columns)):
         start, stop = bounds[node, 0], bounds[node, 1]
-        own, best_gain, middle = rows[start:stop], 0.0, stop
-        if len(own) >= 2 * LEAST_ROWS:
-            for low in range(0, len(own), BLOCK_ROWS):
-                block = own[low : low + BLOCK_ROWS]
+        node_rows, best_gain, middle = rows[start:stop], 0.0, stop
+        if len(node_rows) >= 2 * LEAST_ROWS:
+            for low in range(0, len(node_rows), BLOCK_ROWS):
+                block = node_rows[low : low + BLOCK_ROWS]
                 _gather(slopes, block, gathered)
                 for i, column in enumerate(tried[node]):
                     if not low:
@@ -54,7 +54,7 @@ def grow(
         if best_gain > 0:
             for place in range(bin_counts[columns[node]]):
                 goes_right[node, place >> 6] |= at(best_right[place]) << at(place & 63)
-            middle = start + _partition(own, bins[columns[node], first:], best_right, spare)
+            middle = start + _partition(node_rows, bins[columns[node], first:], best_right, spare)
         bounds[2 * node + 1, 0], bounds[2 * node + 1, 1] = start, middle
         bounds[2 * node + 2, 0], bounds[2 * node + 2, 1] = middle, stop
 

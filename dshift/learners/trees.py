@@ -73,8 +73,8 @@ def find_leaves(bins: Array, columns: Array, goes_right: Array, nodes: Array) ->
     while level_end < len(columns):
         for row in range(len(bins)):
             node = at(nodes[at(row)])
-            own = at(bins[at(row), at(columns[node])])
-            right = (goes_right[node, own >> at(6)] >> (own & at(63))) & at(1)
+            row_bin = at(bins[at(row), at(columns[node])])
+            right = (goes_right[node, row_bin >> at(6)] >> (row_bin & at(63))) & at(1)
             nodes[at(row)] = at(2) * node + at(1) + right
         level_end = 2 * level_end + 1
     for row in range(len(bins)):
@@ -83,17 +83,17 @@ def find_leaves(bins: Array, columns: Array, goes_right: Array, nodes: Array) ->
 
 @kernel
 def add_trees(bins: Array, columns: Array, goes_right: Array, leaves: Array, outputs: Array) -> None:
-    found = np.empty(BLOCK_ROWS, np.uint32)
+    leaf_of_row = np.empty(BLOCK_ROWS, np.uint32)
     for start in range(0, len(bins), BLOCK_ROWS):
         block, sums = bins[start : start + BLOCK_ROWS], outputs[start : start + BLOCK_ROWS]
         for tree in range(len(columns)):
-            find_leaves(block, columns[tree], goes_right[tree], found)
+            find_leaves(block, columns[tree], goes_right[tree], leaf_of_row)
             values = leaves[tree]
             if sums.shape[1] == 1:
                 for row in range(len(block)):
-                    sums[at(row), 0] += values[found[at(row)], 0]
+                    sums[at(row), 0] += values[leaf_of_row[at(row)], 0]
                 continue
             for row in range(len(block)):
-                leaf = found[at(row)]
+                leaf = leaf_of_row[at(row)]
                 for output in range(sums.shape[1]):
                     sums[at(row), at(output)] += values[leaf, at(output)]

@@ -1,4 +1,4 @@
-"""The linear fits behind the learned maps."""
+"""The linear fits that several maps share."""
 
 from collections.abc import Sequence
 

@@ -47,11 +47,11 @@ class Spec:
         """The user's objects by import path."""
         if self.kind != "python":
             return {}
-        found = resolve(self.argument)
+        named = resolve(self.argument)
         maps = (
-            {f"{self.argument}[{i}]": item for i, item in enumerate(found)}
-            if isinstance(found, list | tuple)
-            else {self.argument: found}
+            {f"{self.argument}[{i}]": item for i, item in enumerate(named)}
+            if isinstance(named, list | tuple)
+            else {self.argument: named}
         )
         if not maps or not all(callable(item) or method_of(item) for item in maps.values()):
             raise InputError(f"{self} must be a callable, a scikit-learn transformer or classifier, or a list of them.")

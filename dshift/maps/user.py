@@ -29,8 +29,8 @@ def resolve(path: str) -> Any:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         try:
-            found = getattr(importlib.import_module(module), attribute)
-            return found[int(position)] if position else found
+            named = getattr(importlib.import_module(module), attribute)
+            return named[int(position)] if position else named
         except Exception as error:
             raise UserCodeError(
                 f"Cannot load python:{path} ({type(error).__name__}: {error}). Write python:module:attribute, with "

@@ -54,22 +54,22 @@ def _excess(gaps: Gaps, limits: Gaps, reference: Reference, rows: int) -> Array:
 
 
 def findings_of(
-    found: Summary, reference: Reference, adapted: bool, categories: Sequence[Sequence[str]]
+    batch: Summary, reference: Reference, adapted: bool, categories: Sequence[Sequence[str]]
 ) -> list[Finding]:
     """Worst first. A column is broken only if it is unlike both the source and the model's target.
 
     A model that was `adapted` expects rows like its target, so even a batch like the source has drifted.
     """
     usuals = [reference.source, *filter(None, [reference.target])]
-    gaps = [Gaps.between(found, usual) for usual in usuals]
+    gaps = [Gaps.between(batch, usual) for usual in usuals]
     breaks, drifts = (
-        np.array([_excess(own, limits, reference, found.rows) for own in gaps]) for limits in (BREAKS, DRIFTS)
+        np.array([_excess(entry, limits, reference, batch.rows) for entry in gaps]) for limits in (BREAKS, DRIFTS)
     )
     severity, drift = breaks.max(axis=1).min(axis=0), drifts.max(axis=1)
     drift = drift[-1] if adapted else drift.min(axis=0)
     reliance = reference.reliance
     leaned = (reliance >= LEAST_RELIANCE) & (reliance >= np.sort(reliance)[-LEANED_ON:].min(initial=1))
-    swaps = _swaps(found, reference, np.flatnonzero(drift > 1))
+    swaps = _swaps(batch, reference, np.flatnonzero(drift > 1))
 
     findings = []
     for i in np.flatnonzero(
@@ -79,7 +79,7 @@ def findings_of(
         broken = (severity[i] > 1 and counts) or (i in swaps and (leaned[i] or leaned[swaps[i]]))
         which = int(breaks[:, :, i].max(axis=1).argmin()) if severity[i] > 1 or not adapted else -1
         fault, what = _in_words(
-            i, (breaks if severity[i] > 1 else drifts)[which, :, i], found, usuals[which], categories[i]
+            i, (breaks if severity[i] > 1 else drifts)[which, :, i], batch, usuals[which], categories[i]
         )
         if i in swaps:
             fault, what = "swapped", f"looks swapped with `{reference.names[swaps[i]]}`"
@@ -91,49 +91,49 @@ def findings_of(
                 Finding(name, "broken" if broken else "drifted", fault, f"`{name}` {what}", float(severity[i])),
             )
         )
-    return [finding for *_, finding in sorted(findings, key=lambda own: own[:2], reverse=True)]
+    return [finding for *_, finding in sorted(findings, key=lambda entry: entry[:2], reverse=True)]
 
 
-def _swaps(found: Summary, reference: Reference, moved: Array) -> dict[int, int]:
+def _swaps(batch: Summary, reference: Reference, moved: Array) -> dict[int, int]:
     """Pairs of moved numbers, each of which is far more like the other's usual self than like its own."""
     usual = reference.target or reference.source
-    moved = moved[(usual.spread[moved] > 0) & (found.spread[moved] > 0)]
+    moved = moved[(usual.spread[moved] > 0) & (batch.spread[moved] > 0)]
     moved = moved[np.argsort(-reference.reliance[moved])][:SWAPS_TRIED]
-    apart = np.abs(found.mean[moved, None] - usual.mean[moved]) / usual.spread[moved]
-    apart += np.abs(np.log(found.spread[moved, None] / usual.spread[moved]))
-    own = np.diag(apart)
-    fits = (apart < 0.5) & (apart < own[:, None] / 4) & (own[:, None] > 1)
+    apart = np.abs(batch.mean[moved, None] - usual.mean[moved]) / usual.spread[moved]
+    apart += np.abs(np.log(batch.spread[moved, None] / usual.spread[moved]))
+    from_itself = np.diag(apart)
+    fits = (apart < 0.5) & (apart < from_itself[:, None] / 4) & (from_itself[:, None] > 1)
     pairs = np.argwhere(fits & fits.T)
     # Where many columns moved, some pair would match by chance.
     return {int(moved[a]): int(moved[b]) for a, b in pairs} if len(moved) <= len(pairs) + 4 else {}
 
 
-def _in_words(i: int, excess: Array, found: Summary, usual: Summary, categories: Sequence[str]) -> tuple[str, str]:
+def _in_words(i: int, excess: Array, batch: Summary, usual: Summary, categories: Sequence[str]) -> tuple[str, str]:
     over = {kind for kind, value in zip(Gaps._fields, excess, strict=True) if value > 1}
     if "blank" in over:
         usually = "" if np.isnan(usual.blank[i]) else f", against {usual.blank[i]:.0%} as a rule"
-        return "blank", f"is blank in {found.blank[i]:.0%} of rows{usually}"
+        return "blank", f"is blank in {batch.blank[i]:.0%} of rows{usually}"
     if "unseen" in over:
-        return "recoded", f"has values that the source lacks in {found.shares[i][1]:.0%} of rows"
-    if "stuck" in over or (found.varied[i] == 0 and "shrunk" in over):
+        return "recoded", f"has values that the source lacks in {batch.shares[i][1]:.0%} of rows"
+    if "stuck" in over or (batch.varied[i] == 0 and "shrunk" in over):
         value = (
-            repr(("", "an unseen value", *categories)[int(found.typical[i])])
+            repr(("", "an unseen value", *categories)[int(batch.typical[i])])
             if categories
-            else f"{found.typical[i]:.6g}"
+            else f"{batch.typical[i]:.6g}"
         )
-        return "stuck", f"is stuck at {value} in {1 - found.varied[i]:.0%} of rows"
+        return "stuck", f"is stuck at {value} in {1 - batch.varied[i]:.0%} of rows"
     if categories:
-        moved = np.abs(found.shares[i] - usual.shares[i]).sum() / 2
+        moved = np.abs(batch.shares[i] - usual.shares[i]).sum() / 2
         return "mixed", f"has its values in other shares: {moved:.0%} of rows would have to change to match"
-    ratio, shift = found.spread[i] / usual.spread[i], (found.mean[i] - usual.mean[i]) / usual.spread[i]
+    ratio, shift = batch.spread[i] / usual.spread[i], (batch.mean[i] - usual.mean[i]) / usual.spread[i]
     if over & {"shrunk", "grown"}:
-        if abs(found.mean[i] / (ratio + 1e-300) - usual.mean[i]) < usual.spread[i] * 1.5:
+        if abs(batch.mean[i] / (ratio + 1e-300) - usual.mean[i]) < usual.spread[i] * 1.5:
             return "rescaled", f"is {_figure(ratio)} times its usual size"
         return "spread", f"has {_figure(ratio)} times its usual spread"
     side = "above" if shift > 0 else "below"
     return (
         "shifted",
-        f"is {_figure(abs(shift))} deviations {side} its usual mean: {found.mean[i]:.4g}, against {usual.mean[i]:.4g}",
+        f"is {_figure(abs(shift))} deviations {side} its usual mean: {batch.mean[i]:.4g}, against {usual.mean[i]:.4g}",
     )
 
 

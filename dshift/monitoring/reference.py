@@ -57,18 +57,18 @@ class Gaps(NamedTuple):
     mixed: Array  # the total variation between the categories' shares
 
     @classmethod
-    def between(cls, found: Summary, usual: Summary) -> "Gaps":
+    def between(cls, batch: Summary, usual: Summary) -> "Gaps":
         unseen, mixed = np.zeros((2, len(usual.mean)))
-        for i in found.shares.keys() & usual.shares.keys():
-            unseen[i] = found.shares[i][UNSEEN] - usual.shares[i][UNSEEN]
-            mixed[i] = np.abs(found.shares[i] - usual.shares[i]).sum() / 2
+        for i in batch.shares.keys() & usual.shares.keys():
+            unseen[i] = batch.shares[i][UNSEEN] - usual.shares[i][UNSEEN]
+            mixed[i] = np.abs(batch.shares[i] - usual.shares[i]).sum() / 2
         scale = np.where(usual.spread > 0, usual.spread, np.nan)
         # A column that seldom varies may well not do so in a batch, so a few cells' worth is always allowed.
-        stuck = np.log((usual.varied + 1 / usual.rows) / (found.varied + 3 / found.rows))
-        lumpy = 3 / (np.nan_to_num(usual.varied, nan=1) * found.rows + 1e-9)
-        ratio = np.log(((found.spread / scale) ** 2 + lumpy) / (1 + lumpy) + 1e-12) / 2
-        blank = (found.blank - np.nan_to_num(usual.blank)) / (1 - np.nan_to_num(usual.blank) + 10 / found.rows)
-        gaps = blank, stuck, -ratio, ratio, np.abs(found.mean - usual.mean) / scale, unseen, mixed
+        stuck = np.log((usual.varied + 1 / usual.rows) / (batch.varied + 3 / batch.rows))
+        lumpy = 3 / (np.nan_to_num(usual.varied, nan=1) * batch.rows + 1e-9)
+        ratio = np.log(((batch.spread / scale) ** 2 + lumpy) / (1 + lumpy) + 1e-12) / 2
+        blank = (batch.blank - np.nan_to_num(usual.blank)) / (1 - np.nan_to_num(usual.blank) + 10 / batch.rows)
+        gaps = blank, stuck, -ratio, ratio, np.abs(batch.mean - usual.mean) / scale, unseen, mixed
         return cls(*np.maximum(np.nan_to_num(gaps), 0))
 
 
@@ -87,9 +87,9 @@ class Reference:
 def strays_of(domains: Sequence[Array], source: Summary, code_counts: Array) -> Array:
     """The widest gaps of these groups of source rows. Among many, the widest few are left out."""
     summaries = [Summary.of(cells, code_counts) for cells in domains]
-    gaps = np.array([Gaps.between(own, source) for own in summaries] or [Gaps.between(source, source)])
+    gaps = np.array([Gaps.between(summary, source) for summary in summaries] or [Gaps.between(source, source)])
     for i in np.flatnonzero(code_counts).tolist():  # a category that one domain alone has would be unseen in it
-        present = [(row, own.shares[i]) for row, own in enumerate(summaries) if i in own.shares]
+        present = [(row, summary.shares[i]) for row, summary in enumerate(summaries) if i in summary.shares]
         alone = np.sum([shares > 0 for _, shares in present], axis=0) == 1
         for row, shares in present if len(present) > 1 else ():
             gaps[row, Gaps._fields.index("unseen"), i] = shares[alone].sum()
@@ -108,8 +108,8 @@ def reliance_of(log_proba: Callable[[Array, Array], Array], numbers: Array, plac
     if len(places) > PERMUTED_COLUMNS:
         cells = np.nan_to_num(numbers[:2000, places])
         centred = (cells - cells.mean(axis=0)) / (cells.std(axis=0) + 1e-12)
-        own = [centred[labels[:2000] == label] for label in np.unique(labels[:2000])]
-        tried = np.argsort(-sum((len(part) * part.mean(axis=0) ** 2 for part in own), np.zeros(len(places))))[
+        by_class = [centred[labels[:2000] == label] for label in np.unique(labels[:2000])]
+        tried = np.argsort(-sum((len(part) * part.mean(axis=0) ** 2 for part in by_class), np.zeros(len(places))))[
             :PERMUTED_COLUMNS
         ]
         rows = rows[: max(20, 2**20 // (PERMUTED_COLUMNS * numbers.shape[1]) // 4)]

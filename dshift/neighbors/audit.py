@@ -63,14 +63,14 @@ def prepare(
     if engine == "faiss":
         structure = InvertedFile.prepare(coordinates, seed)
     else:
-        shown = rows_of(np.sort(exact.neighbors(target[len(audited) :][: 2 * AUDIT_ROWS], k).keys, axis=1))
-        structure = Graph.prepare(coordinates, shown, seed)
+        faced = rows_of(np.sort(exact.neighbors(target[len(audited) :][: 2 * AUDIT_ROWS], k).keys, axis=1))
+        structure = Graph.prepare(coordinates, faced, seed)
     search = structure.engine(coordinates, 1)
     for effort in structure.efforts(len(points), k):
         search.effort = effort
-        found = truth._replace(keys=search.search(audited, k))
-        agreement = float(np.mean(found.votes(classes).winner == truth.votes(classes).winner))
-        both = np.sort(np.hstack([rows_of(found.keys), rows_of(truth.keys)]), axis=1)
+        approximate = truth._replace(keys=search.search(audited, k))
+        agreement = float(np.mean(approximate.votes(classes).winner == truth.votes(classes).winner))
+        both = np.sort(np.hstack([rows_of(approximate.keys), rows_of(truth.keys)]), axis=1)
         recall = float(np.sum(both[:, 1:] == both[:, :-1]) / truth.keys.size)
         if agreement >= LEAST_AGREEMENT and recall >= LEAST_RECALL:
             return Approximation(structure, effort), Audit(engine, engine, agreement, recall, effort, len(audited))

@@ -28,14 +28,14 @@ class BlockedSearch:
         return cls(points, np.pad(_half_norms(points), (0, -len(points) % TILE_ROWS), constant_values=np.nan))
 
     def search(self, queries: Array, k: int) -> Array:
-        found = np.empty((len(queries), 2 * k + 2 * LANES), np.uint64)
+        closest = np.empty((len(queries), 2 * k + 2 * LANES), np.uint64)
         counts, bounds = np.zeros(len(queries), np.int64), np.full(len(queries), NO_BOUND)
         products, query_norms = np.zeros((len(queries), TILE_ROWS), np.float32), _half_norms(queries)
         for start, stop in spans(len(self.points), TILE_ROWS):
             np.matmul(queries, self.points[start:stop].T, out=products[:, : stop - start])
-            _sift(self.points, self.half_norms, start, queries, query_norms, products, k, found, counts, bounds)
-        _finish(found, counts, k)
-        return found[:, :k].copy()
+            _sift(self.points, self.half_norms, start, queries, query_norms, products, k, closest, counts, bounds)
+        _finish(closest, counts, k)
+        return closest[:, :k].copy()
 
 
 @kernel
@@ -47,7 +47,7 @@ def _sift(
     query_norms: Array,
     products: Array,
     k: int,
-    found: Array,
+    closest: Array,
     counts: Array,
     bounds: Array,
 ) -> None:
@@ -55,7 +55,7 @@ def _sift(
     tile_norms = half_norms[start : start + TILE_ROWS]
     waiting = np.empty(2 * LANES, np.int64)
     for query in range(len(queries)):
-        keys, tile_products = found[query], products[query]
+        keys, tile_products = closest[query], products[query]
         count, bound, held = counts[query], bounds[query], 0
         for base in range(0, TILE_ROWS, LANES):
             mask = differences_within(tile_norms, tile_products, base, bound * np.float32(0.5) - query_norms[query])
@@ -73,6 +73,6 @@ def _sift(
 
 
 @kernel
-def _finish(found: Array, counts: Array, k: int) -> None:
-    for query in range(len(found)):
-        keep_smallest(found[query], counts[query], k)
+def _finish(closest: Array, counts: Array, k: int) -> None:
+    for query in range(len(closest)):
+        keep_smallest(closest[query], counts[query], k)

@@ -92,7 +92,7 @@ def _walk(
     nearest, short = np.zeros((len(queries), k), np.uint64), np.zeros(len(queries), np.bool_)
     visited = np.full(len(points), -1, np.int32)
     fresh = np.empty(max(entries.shape[1], np.max(starts[1:] - starts[:-1])), np.int64)
-    scored, found = np.empty(len(fresh), np.uint64), np.empty(2 * beam + len(fresh), np.uint64)
+    scored, closest = np.empty(len(fresh), np.uint64), np.empty(2 * beam + len(fresh), np.uint64)
     for query in range(len(queries)):
         count, bound, frontier = 0, ~np.uint64(0), [np.uint64(0)][:0]
         waiting = entries.shape[1]
@@ -103,11 +103,11 @@ def _walk(
             for key in scored[:waiting]:
                 if key < bound:
                     heapq.heappush(frontier, key)
-                    found[count] = key
+                    closest[count] = key
                     count += 1
             if count > beam + beam // 4:
-                keep_smallest(found, count, beam)
-                count, bound = beam, found[beam - 1]
+                keep_smallest(closest, count, beam)
+                count, bound = beam, closest[beam - 1]
             if not frontier or frontier[0] > bound:
                 break
             row, waiting = np.int64(heapq.heappop(frontier) & ID_MASK), 0
@@ -117,6 +117,6 @@ def _walk(
                     waiting += 1
         short[query] = count < k
         if count >= k:
-            keep_smallest(found, count, k)
-            nearest[query] = found[:k]
+            keep_smallest(closest, count, k)
+            nearest[query] = closest[:k]
     return nearest, short

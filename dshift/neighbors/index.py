@@ -111,10 +111,10 @@ class Index(ABC):
             )
             for _ in ks
         ]
-        for block, found in self._blocks(queries, max(ks)):
-            keys = np.sort(found.keys, axis=1) if len(ks) > 1 else found.keys
+        for block, neighbors in self._blocks(queries, max(ks)):
+            keys = np.sort(neighbors.keys, axis=1) if len(ks) > 1 else neighbors.keys
             for k, votes in zip(ks, ladder, strict=True):
-                nearest = found._replace(keys=np.ascontiguousarray(keys[:, :k]))
+                nearest = neighbors._replace(keys=np.ascontiguousarray(keys[:, :k]))
                 for whole, part in zip(votes, nearest.votes(self.classes), strict=True):
                     whole[block] = part
         return ladder

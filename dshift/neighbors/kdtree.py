@@ -87,13 +87,13 @@ def _misplaced(values: Array, pivot: Scalar, left: Array, right: Array) -> tuple
     below = 0
     for i in range(len(values)):
         below += values[at(i)] <= pivot
-    pairs = found = 0
+    pairs = tally = 0
     for i in range(below):
         left[at(pairs)] = i
         pairs += values[at(i)] > pivot
     for i in range(below, len(values)):
-        right[at(found)] = i
-        found += values[at(i)] <= pivot
+        right[at(tally)] = i
+        tally += values[at(i)] <= pivot
     return below, pairs
 
 
@@ -153,7 +153,7 @@ def _step(queries: Array, query: Scalar) -> Scalar:
 def _search(columns: Array, rows: Array, nodes: Array, boxes: Array, depth: int, queries: Array, k: int) -> Array:
     """Gather rows within a shrinking bound, cutting back to the best k now and then: cheaper than a heap."""
     nearest = np.empty((len(queries), k), np.uint64)
-    found = np.empty(3 * k + LANES, np.uint64)
+    closest = np.empty(3 * k + LANES, np.uint64)
     squared = np.empty(LANES, np.float32)
     stack, stack_gaps = np.empty(depth + 2, np.int64), np.empty(depth + 2, np.float32)
     for query in range(len(queries)):
@@ -161,7 +161,7 @@ def _search(columns: Array, rows: Array, nodes: Array, boxes: Array, depth: int,
         if query:
             # The last query's neighbours lie within this, by the triangle inequality and a margin for rounding.
             step = _step(queries, query)
-            bound = np.float32((step + np.sqrt(squared_of(found[k - 1]))) ** 2 * 1.001 + 1e-36)
+            bound = np.float32((step + np.sqrt(squared_of(closest[k - 1]))) ** 2 * 1.001 + 1e-36)
         count, cut_at = 0, k + k // 2
         stack[0], stack_gaps[0], top = 0, 0, 1 if step > 0 else 0  # a repeated query keeps the last answer
         while top:
@@ -184,14 +184,14 @@ def _search(columns: Array, rows: Array, nodes: Array, boxes: Array, depth: int,
                 mask &= (1 << min(stop - base, LANES)) - 1
                 while mask:
                     lane = lowest_lane(mask)
-                    found[at(count)] = make_key(squared[at(lane)], rows[at(base + lane)])
+                    closest[at(count)] = make_key(squared[at(lane)], rows[at(base + lane)])
                     count += 1
                     mask &= mask - 1
                 if count >= cut_at:
-                    keep_smallest(found, count, k)
-                    count, cut_at, bound = k, k + k // 2, squared_of(found[k - 1])
+                    keep_smallest(closest, count, k)
+                    count, cut_at, bound = k, k + k // 2, squared_of(closest[k - 1])
         if count:
-            keep_smallest(found, count, k)
+            keep_smallest(closest, count, k)
         for i in range(k):
-            nearest[at(query), at(i)] = found[at(i)]
+            nearest[at(query), at(i)] = closest[at(i)]
     return nearest

@@ -82,9 +82,9 @@ class ShardedIndex(Index):
         keys, labels, weights = [], [], []
         for kind, engine, rows in self._shards:
             points = Points(**self._page_in(rows))
-            found = kind(**self._page_in(engine)).search(queries, min(k, len(points)))
-            local = rows_of(found)
-            keys.append(found & ~ID_MASK | points.ranks[local])
+            closest = kind(**self._page_in(engine)).search(queries, min(k, len(points)))
+            local = rows_of(closest)
+            keys.append(closest & ~ID_MASK | points.ranks[local])
             labels.append(points.labels[local])
             if points.weights is not None:
                 weights.append(points.weights[local])

@@ -52,7 +52,7 @@ def write_asked(given: dict[str, Any], label: str, positions: Array, out: Locati
         if len(tables) == 1
         else StackedTable(
             tables,
-            set.union(*(set(own.types) for own in tables)) - set.intersection(*(set(own.types) for own in tables)),
+            set.union(*(set(part.types) for part in tables)) - set.intersection(*(set(part.types) for part in tables)),
         )
     )
     if table.fingerprint() != given["fingerprint"]:

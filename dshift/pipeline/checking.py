@@ -50,8 +50,8 @@ def _answer(
     classes: list[dict[str, Any]],
     notes: list[str],
 ) -> dict[str, Any]:
-    found = {"status": status, "checked": True, "rows": rows, "target_error": error}
-    return found | {"columns": columns[:MOST_COLUMNS_LISTED], "classes": classes, "notes": notes}
+    summary = {"status": status, "checked": True, "rows": rows, "target_error": error}
+    return summary | {"columns": columns[:MOST_COLUMNS_LISTED], "classes": classes, "notes": notes}
 
 
 def check(
@@ -92,7 +92,7 @@ def check(
         )
     if status == "broken":
         # A model is often surest of broken rows. Its usual error, and the rows that changed class, are a better guess.
-        sizes = np.array([own["source_rows"] for own in result["classes"]])
+        sizes = np.array([line["source_rows"] for line in result["classes"]])
         guess = min(1.0, result["target_error"]["estimate"] + float(np.abs(shares - sizes / sizes.sum()).sum()) / 2)
         note = "The batch is broken, so this is only a guess."
         error = asdict(

@@ -28,7 +28,7 @@ def ingest(
     for name in embeddings:
         if table.find(name):
             raise InputError(f"--embedding {name!r} has the name of a column of {table.name}. Call it something else.")
-    for notice in (notice for own in (table, *embeddings.values()) for notice in own.notices):
+    for notice in (notice for given in (table, *embeddings.values()) for notice in given.notices):
         logging.getLogger("dshift").warning("%s", notice)
     inputs = [table, *embeddings.values()]
     overwriting.refuse_inputs(out, (location for given in inputs for location in given.locations), "path")

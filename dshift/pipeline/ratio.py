@@ -51,13 +51,13 @@ class RatioSpace:
         cells = np.zeros(len(batch), np.uint64)
         for name in self.spellings(table):
             values = table.notation.cleaned(batch.others[name]).dictionary_encode(null_encoding="encode")
-            found = values.dictionary.to_pylist()
+            distinct = values.dictionary.to_pylist()
             if table.notation.decimal != ".":
-                found = [
+                distinct = [
                     value if np.isnan(n) else n
-                    for value, n in zip(found, table.notation.numbers(values.dictionary)[0], strict=True)
+                    for value, n in zip(distinct, table.notation.numbers(values.dictionary)[0], strict=True)
                 ]
-            spelled = np.array(["" if value is None else identity_of(value) for value in found], object)
+            spelled = np.array(["" if value is None else identity_of(value) for value in distinct], object)
             cells = scramble(cells, 0, 0) ^ hash_array(spelled)[values.indices.to_numpy()]
         return cells
 

@@ -65,14 +65,14 @@ def reweight(
 
     def work(executor: Executor, folder: Location) -> dict[str, Any]:
         tables = staged(executor, source, folder / "source"), staged(executor, target, folder / "target")
-        found = {"format": run_folder.FORMAT, "kind": "reweight", "fingerprint": fingerprint}
-        found |= _weigh(executor, *tables, wanted, space, settings, folder)
-        found["settings"] = {"discrete": list(discrete), "seed": settings.seed}
-        found |= {"versions": versions(), "timings": executor.timings}
+        result = {"format": run_folder.FORMAT, "kind": "reweight", "fingerprint": fingerprint}
+        result |= _weigh(executor, *tables, wanted, space, settings, folder)
+        result["settings"] = {"discrete": list(discrete), "seed": settings.seed}
+        result |= {"versions": versions(), "timings": executor.timings}
         refuse_changed([source, target])
         run.refuse_other_work(fingerprint, overwrite, inputs)  # another job may have finished here meanwhile
-        run.commit_with(found, folder / WEIGHTS, run.location / WEIGHTS)
-        return found
+        run.commit_with(result, folder / WEIGHTS, run.location / WEIGHTS)
+        return result
 
     cells = (source.rows + target.rows) * max(len(wanted.columns), 2)
     return do_once(work, finished, run, fingerprint, [source, target], options, cells)
@@ -96,5 +96,5 @@ def _weigh(
         features = features_of(source, wanted, profile, settings)
         space, notices = RatioSpace(features.schema), features.notices
     rows = Rows(source, parts, profile.rows, settings.seed, wanted.label, classes)
-    found = weigh_source(executor, rows, target, space, work)
-    return found | {"warnings": found["warnings"] + notices}
+    diagnostics = weigh_source(executor, rows, target, space, work)
+    return diagnostics | {"warnings": diagnostics["warnings"] + notices}

@@ -36,12 +36,12 @@ def score(
         )
     if not predictions.find(key) and labels.find(key):
         raise InputError(f"{predictions.name} has no column {key!r} to join by. Predict again with --keep {key}.")
-    own = [predictions.require(name, "which predict writes") for name in OUTPUTS[:2]]
+    answers = [predictions.require(name, "which predict writes") for name in OUTPUTS[:2]]
     probabilities = [name for name in predictions.types if name.startswith(PROBABILITY)]
     our_key, their_key = predictions.require(key, "given to --key"), labels.require(key, "given to --key")
-    predicted = _read(predictions, [our_key, *own, *probabilities])
+    predicted = _read(predictions, [our_key, *answers, *probabilities])
     label = label or origin.get("label")
-    label = _label_column(labels, their_key, label, predicted[own[0]])
+    label = _label_column(labels, their_key, label, predicted[answers[0]])
     late = _read(labels, [their_key, label])
 
     if late[label].null_count == len(late[label]):
@@ -59,7 +59,7 @@ def score(
     truth = late[label].take(matches[rows])
     named = [name.removeprefix(PROBABILITY) for name in probabilities]
     classes, (guesses, true, with_probability) = _classes(
-        [predicted[own[0]].take(rows), truth, pa.array(named, pa.string())]
+        [predicted[answers[0]].take(rows), truth, pa.array(named, pa.string())]
     )
     if strange := sorted(set(true.tolist()) - set(guesses.tolist()) - set(with_probability.tolist())):
         counts["warnings"].append(
@@ -71,13 +71,13 @@ def score(
         return predictions.notation.numbers(predicted[name].take(rows))[0]
 
     shares = {int(code): numbers(name) for code, name in zip(with_probability, probabilities, strict=True)}
-    found = {"matched": len(rows), **counts, **figures_of(classes, guesses, true, numbers(own[1]), shares)}
-    found["estimated"] = origin.get("target_error")
+    scored = {"matched": len(rows), **counts, **figures_of(classes, guesses, true, numbers(answers[1]), shares)}
+    scored["estimated"] = origin.get("target_error")
     if out is not None:
         _write_joined(predictions, origin, rows, truth, origin.get("label") or label, out)
     if history:
-        history.add_score(origin["batch"], found)
-    return found
+        history.add_score(origin["batch"], scored)
+    return scored
 
 
 def _origin(predictions: Table, history: History | None) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def _origin(predictions: Table, history: History | None) -> dict[str, Any]:
     if receipt_of(location).exists() and (receipt := receipt_of(location).read_json()).get("output") == written:
         return receipt.get("origin", {})
     noted_in_history = (record["predictions"] for record in history.records()) if history else ()
-    return next((own for own in noted_in_history if own and own["output"] == written), {})
+    return next((noted for noted in noted_in_history if noted and noted["output"] == written), {})
 
 
 def _read(table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
@@ -144,12 +144,12 @@ def _match(ours: pa.Array, theirs: pa.Array, labels: pa.Array) -> tuple[Array, d
     places = pc.index_in(ours, value_set=keys, skip_nulls=True).fill_null(-1).to_numpy()
     last = pc.index_in(keys, value_set=keys).to_numpy()
     differs = pc.not_equal(labels.take(usable), labels.take(usable[last])).to_numpy(zero_copy_only=False)
-    distinct, conflicts, found = len(np.unique(last)), len(np.unique(last[differs])), places[places >= 0]
+    distinct, conflicts, matched = len(np.unique(last)), len(np.unique(last[differs])), places[places >= 0]
     warnings = [f"{conflicts:,} keys have labels that differ. The last of each was used."] if conflicts else []
-    if shared := len(found) - len(np.unique(found)):
+    if shared := len(matched) - len(np.unique(matched)):
         warnings.append(f"{shared:,} predictions repeat another's key, and were scored against the same label.")
     counts = {"predictions": len(ours), "labels": distinct, "repeated_labels": len(usable) - distinct}
-    counts |= {"unmatched_labels": distinct - len(np.unique(found)), "blank_labels": len(theirs) - len(usable)}
+    counts |= {"unmatched_labels": distinct - len(np.unique(matched)), "blank_labels": len(theirs) - len(usable)}
     return np.append(usable, -1)[places], counts | {"warnings": warnings}
 
 

@@ -47,37 +47,38 @@ def select(
     run.refuse_other_work(fingerprint, overwrite, locations)
 
     def finished() -> dict[str, Any] | None:
-        found = run.result_of(fingerprint)
-        return None if found and overwrite and model_file.damaged(run.model(fingerprint)) else found
+        outcome = run.result_of(fingerprint)
+        return None if outcome and overwrite and model_file.damaged(run.model(fingerprint)) else outcome
 
     def work(executor: Executor, folder: Location) -> dict[str, Any]:
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         tables = {role: staged(executor, table, folder / role) for role, table in request.tables.items()}
         searched = _search(executor, replace(request, tables=tables), load, folder, run.model(fingerprint))
-        found = {"format": run_folder.FORMAT, "kind": "select", "fingerprint": fingerprint}
-        found |= {"rule": request.settings.rule, **searched, "inputs": inputs, "settings": asdict(request.settings)}
-        found = result.strict(
-            found | {"versions": versions(), "started": started, "timings": executor.timings, "stages": executor.stages}
+        outcome = {"format": run_folder.FORMAT, "kind": "select", "fingerprint": fingerprint}
+        outcome |= {"rule": request.settings.rule, **searched, "inputs": inputs, "settings": asdict(request.settings)}
+        outcome = result.strict(
+            outcome
+            | {"versions": versions(), "started": started, "timings": executor.timings, "stages": executor.stages}
         )
         refuse_changed(list(request.tables.values()))
         run.refuse_other_work(fingerprint, overwrite, locations)  # another job may have finished here meanwhile
-        run.commit(found)
-        return found
+        run.commit(outcome)
+        return outcome
 
     tables = request.tables.values()
     # Its time goes to compiled loops, which threads share as well as workers do, unless it races many candidates.
     cells = sum(table.rows for table in tables) * max(load, 4) // 20 + plan.rounds[0] * max(
         len(plan.candidates) - 50, 0
     )
-    found = do_once(work, finished, run, fingerprint, list(tables), options, cells)
+    outcome = do_once(work, finished, run, fingerprint, list(tables), options, cells)
     if report and not run.has_report_of(fingerprint):
-        page = report(found)
+        page = report(outcome)
         run.report_file.remove_drafts()
         try:
             overwriting.write_page(run.report_file, page)
         except StorageError:  # a copy of this job may have cleared this draft away too
             overwriting.write_page(run.report_file, page)
-    return found
+    return outcome
 
 
 def _search(executor: Executor, request: Request, load: int, work: Location, model: Location) -> dict[str, Any]:
@@ -93,10 +94,10 @@ def _search(executor: Executor, request: Request, load: int, work: Location, mod
             intake, tables=intake.tables | {"source": replace(source, weights=ParquetTable(folder / WEIGHTS))}
         )
         notices += weighting.pop("warnings")
-    found = search(executor, request, intake, work, model)
+    searched = search(executor, request, intake, work, model)
     rows = {role: rows.count for role, rows in intake.tables.items()}
-    return found | {
-        "warnings": found["warnings"] + notices,
+    return searched | {
+        "warnings": searched["warnings"] + notices,
         "rows": rows,
         "weighting": weighting,
         **intake.described,

@@ -57,9 +57,9 @@ Night = dict[str, Any]
 
 def error_ceiling(nights: Sequence[Night]) -> float:
     """The top of the axis, in tenths. A broken batch's range reaches 100%, and would flatten the rest."""
-    shown = [night["target_error"]["estimate" if night["status"] == "broken" else "high"] for night in nights]
-    shown += [night["score"]["error"]["value"] for night in nights if night["score"]]
-    return max(1, math.ceil(10 * max(shown))) / 10
+    drawn = [night["target_error"]["estimate" if night["status"] == "broken" else "high"] for night in nights]
+    drawn += [night["score"]["error"]["value"] for night in nights if night["score"]]
+    return max(1, math.ceil(10 * max(drawn))) / 10
 
 
 def height(error: float, ceiling: float) -> float:
@@ -69,13 +69,13 @@ def height(error: float, ceiling: float) -> float:
 def commonest_classes(nights: Sequence[Night]) -> list[Any]:
     totals = Counter[Any]()
     for night in nights:
-        totals.update({own["label"]: own["share"] for own in night["classes"]})
+        totals.update({line["label"]: line["share"] for line in night["classes"]})
     return sorted((label for label, _ in totals.most_common(COLOURS)), key=str)
 
 
 def stacked(night: Night, labels: Sequence[Any]) -> list[tuple[Any, float, float]]:
     """Each class with where its bar starts, and its share."""
-    known = {own["label"]: own["share"] for own in night["classes"]}
+    known = {line["label"]: line["share"] for line in night["classes"]}
     shares = [known.get(label, 0.0) for label in labels]
     return list(zip(labels, itertools.accumulate(shares, initial=0.0), shares, strict=False))
 
@@ -84,5 +84,7 @@ def moved_columns(nights: Sequence[Night], most: int = 12) -> list[str]:
     """Those that were ever broken first, then those that drifted most often."""
     counts = Counter[str]()
     for night in nights:
-        counts.update({own["name"]: len(nights) if own["status"] == "broken" else 1 for own in night["columns"]})
+        counts.update(
+            {column["name"]: len(nights) if column["status"] == "broken" else 1 for column in night["columns"]}
+        )
     return [name for name, _ in counts.most_common(most)]

@@ -39,11 +39,11 @@ def expectation(error: dict[str, Any]) -> str:
     )
 
 
-def quality(found: dict[str, Any]) -> str:
-    ranking = "" if found["auc"] is None else f"; AUC {found['auc']:.3f}"
+def quality(figures: dict[str, Any]) -> str:
+    ranking = "" if figures["auc"] is None else f"; AUC {figures['auc']:.3f}"
     return (
-        f"{found['accuracy']:.1%} right, where always guessing the commonest class gets "
-        f"{found['baseline']:.1%}{ranking}."
+        f"{figures['accuracy']:.1%} right, where always guessing the commonest class gets "
+        f"{figures['baseline']:.1%}{ranking}."
     )
 
 
@@ -121,11 +121,11 @@ def error_range(error: dict[str, Any]) -> str:
     return f"{error['estimate']:.1%} ({error['low']:.1%} to {error['high']:.1%})"
 
 
-def genes(found: dict[str, Any]) -> str:
+def genes(taken: dict[str, Any]) -> str:
     kinds = {"counts": "raw counts", "logged": "logged values", "scaled": "scaled values"}
     tables = "; ".join(
-        f"the {role.replace('labeled', 'labelled target')} has {own['genes']:,}, as {kinds[own['values']]} in "
-        f"{own['layer']}"
-        for role, own in found["tables"].items()
+        f"the {role.replace('labeled', 'labelled target')} has {table['genes']:,}, as {kinds[table['values']]} in "
+        f"{table['layer']}"
+        for role, table in taken["tables"].items()
     )
-    return f"Genes: {found['shared']:,} are shared ({tables}). Taken: {', '.join(found['steps'])}."
+    return f"Genes: {taken['shared']:,} are shared ({tables}). Taken: {', '.join(taken['steps'])}."

@@ -58,7 +58,7 @@ def of_columns(sample: Sample, layout: Mapping[str, Array]) -> dict[str, Any]:
 def leaks(sample: Sample, layout: Mapping[str, Array]) -> dict[str, float]:
     """Columns from which alone the label follows almost perfectly, with that balanced accuracy."""
     rows = np.unique(originals_of(sample.source[:EXAMINED_ROWS]))  # a repeat would give any column away
-    labels, found = sample.labels[rows], {}
+    labels, leaking = sample.labels[rows], {}
     half = len(labels) // 2
     sizes = np.bincount(labels[half:], minlength=sample.classes)
     if np.sum(sizes >= 10) < 2:
@@ -73,5 +73,5 @@ def leaks(sample: Sample, layout: Mapping[str, Array]) -> dict[str, float]:
         hits = np.bincount(labels[half:], labels[:half][order][nearest] == labels[half:], sample.classes)
         accuracy = float(np.mean(hits[sizes >= 10] / sizes[sizes >= 10]))
         if accuracy >= LEAK_ACCURACY:
-            found[name] = accuracy
-    return found
+            leaking[name] = accuracy
+    return leaking

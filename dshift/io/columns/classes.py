@@ -25,9 +25,9 @@ class Classes:
     values: tuple[Any, ...]
 
     @classmethod
-    def of(cls, found: Iterable[Any], typed_in_a_file: bool) -> "Classes":
+    def of(cls, labels: Iterable[Any], typed_in_a_file: bool) -> "Classes":
         """Text from a CSV file becomes numbers only if every one of them prints back as it was typed."""
-        values = list(found)
+        values = list(labels)
         if typed_in_a_file:
             for kind in (int, float):
                 if all(_round_trips(kind, value) for value in values):
@@ -43,16 +43,16 @@ class Classes:
         """Without building an array, for which Arrow would import pandas."""
         return {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}[type(self.values[0])]
 
-    def code_of(self, found: Sequence[Any]) -> list[int]:
+    def code_of(self, labels: Sequence[Any]) -> list[int]:
         """By exact spelling where there is one, since "1.1" and "1.10" may be two classes."""
         exact = {composed(str(value)): code for code, value in enumerate(self.values)}
         loose = {identity_of(value): code for code, value in enumerate(self.values)}
-        return [exact.get(composed(str(value)), loose.get(identity_of(value), UNLABELED)) for value in found]
+        return [exact.get(composed(str(value)), loose.get(identity_of(value), UNLABELED)) for value in labels]
 
-    def extended(self, found: Sequence[Any]) -> "Classes":
+    def extended(self, labels: Sequence[Any]) -> "Classes":
         """With the values that are no class yet, if they are of the classes' own type."""
         kind = type(self.values[0])
-        new = {value for value, code in zip(found, self.code_of(found), strict=True) if code == UNLABELED}
+        new = {value for value, code in zip(labels, self.code_of(labels), strict=True) if code == UNLABELED}
         fitting = {kind(value) for value in new if kind is str or type(value) is kind}
         fitting |= {kind(text) for text in map(identity_of, new) if kind in (int, float) and _round_trips(int, text)}
         return Classes(tuple(sorted({*self.values, *fitting})))

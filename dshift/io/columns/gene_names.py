@@ -23,19 +23,19 @@ def genes_of(table: Table) -> dict[str, str]:
 
 def matched(genes: Sequence[str], table: Table) -> list[str | None]:
     """The table's column for each gene: by its exact name, or else by one that differs only in case."""
-    own = genes_of(table)
-    if own.keys() >= set(genes):
-        return [own[gene] for gene in genes]
-    spare = own.keys() - set(genes)
+    columns = genes_of(table)
+    if columns.keys() >= set(genes):
+        return [columns[gene] for gene in genes]
+    spare = columns.keys() - set(genes)
     counts = Counter(map(loosely, spare))
-    loose = {loosely(gene): own[gene] for gene in spare if counts[loosely(gene)] == 1}
-    return [own.get(gene) or loose.pop(loosely(gene), None) for gene in genes]
+    loose = {loosely(gene): columns[gene] for gene in spare if counts[loosely(gene)] == 1}
+    return [columns.get(gene) or loose.pop(loosely(gene), None) for gene in genes]
 
 
 def likely_cause(ours: Sequence[str], theirs: Sequence[str]) -> str:
     """Of two lists of genes sharing few names."""
-    ids = [[found for found in map(ENSEMBL.fullmatch, genes[:500]) if found] for genes in (ours, theirs)]
-    are_ids = [len(own) > len(genes[:500]) / 2 for own, genes in zip(ids, (ours, theirs), strict=True)]
+    ids = [[match for match in map(ENSEMBL.fullmatch, genes[:500]) if match] for genes in (ours, theirs)]
+    are_ids = [len(matches) > len(genes[:500]) / 2 for matches, genes in zip(ids, (ours, theirs), strict=True)]
     if are_ids[0] != are_ids[1]:
         return "One names its genes by Ensembl ids and the other by symbols. Set both files' var_names to one kind."
     if all(are_ids) and ids[0][0][1] != ids[1][0][1]:
@@ -60,8 +60,8 @@ def few_shared(ours: Sequence[str], owner: str, table: Table, shared: int) -> st
 
 
 def case_notices(genes: Sequence[str], columns: Sequence[str | None], table: Table) -> list[str]:
-    pairs = [(gene, own) for gene, own in zip(genes, columns, strict=True) if own]
-    recased = [(gene, own) for gene, own in pairs if own.removesuffix(SHADOWED) != gene]
+    pairs = [(gene, column) for gene, column in zip(genes, columns, strict=True) if column]
+    recased = [(gene, column) for gene, column in pairs if column.removesuffix(SHADOWED) != gene]
     if len(recased) <= len(pairs) / 2:
         return []
     return [

@@ -100,7 +100,7 @@ class Profile:
     values: dict[str, Values]
 
     def __add__(self, other: "Profile") -> "Profile":
-        values = {name: found + other.values[name] for name, found in self.values.items()}
+        values = {name: counted + other.values[name] for name, counted in self.values.items()}
         return Profile(self.rows + other.rows, self.moments + other.moments, values)
 
 
@@ -158,9 +158,9 @@ def _values(column: pa.Array, words: pa.Array | None = None, first_word: int = 0
     filled, counts = column.drop_null(), None
     if (
         len(pc.unique(filled[: 4 * MOST_VALUES])) <= MOST_VALUES
-        and len(found := pc.value_counts(filled)) <= MOST_VALUES
+        and len(counted := pc.value_counts(filled)) <= MOST_VALUES
     ):
-        counts = dict(zip(found.field("values").to_pylist(), found.field("counts").to_pylist(), strict=True))
+        counts = dict(zip(counted.field("values").to_pylist(), counted.field("counts").to_pylist(), strict=True))
     if words is None or not len(words):
         if words is None or not is_text(column.type):
             return Values(len(filled), counts)

@@ -72,7 +72,9 @@ class Feature:
         for value in values:
             if str(value) not in known:
                 spellings = lowered(str(value)), loosely(str(value)), identity_of(value)
-                known[str(value)] = next((self.place_of[own] for own in spellings if own in self.place_of), -1)
+                known[str(value)] = next(
+                    (self.place_of[spelling] for spelling in spellings if spelling in self.place_of), -1
+                )
         return [known[str(value)] for value in values]
 
     @property
@@ -115,12 +117,17 @@ class Schema:
 
     def layout(self, names: Sequence[str]) -> Layout:
         """How these columns lie once compacted, and the way back."""
-        own = self.only(names)
-        columns = [f for f in own.features for _ in range(1 if f.kind == "category" else f.width)]
+        part = self.only(names)
+        columns = [f for f in part.features for _ in range(1 if f.kind == "category" else f.width)]
         code_counts = np.array([len(f.categories + f.rare) + 2 if f.kind == "category" else 0 for f in columns], int)
         widths = np.array([len(f.categories) for f in columns], int)
         return Layout(
-            tuple(names), code_counts, Fill(widths, own.mean), own.deviation, own.indicators, own.features[0].by_class
+            tuple(names),
+            code_counts,
+            Fill(widths, part.mean),
+            part.deviation,
+            part.indicators,
+            part.features[0].by_class,
         )
 
     @cached_property
@@ -266,11 +273,11 @@ class Schema:
         else:
             cells = column.dictionary_encode()
             values = table.notation.cleaned(cells.dictionary).to_pylist()
-            found = [
+            by_value = [
                 BLANK if value is None else place + 2
                 for value, place in zip(values, feature.places_of(values), strict=True)
             ]
-            codes = np.array([*found, BLANK])[cells.indices.fill_null(-1).to_numpy()]
+            codes = np.array([*by_value, BLANK])[cells.indices.fill_null(-1).to_numpy()]
             if feature.kind == "code":
                 into.numbers[:, places[0]] = codes
                 if count := int(np.sum(codes == BLANK)):

@@ -27,15 +27,15 @@ def is_list_of_numbers(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests) and is_number(kind.value_type)
 
 
-def describe_columns(table: Table, schema: pa.Schema, seen: pa.Table | None) -> None:
+def describe_columns(table: Table, schema: pa.Schema, first_rows: pa.Table | None) -> None:
     """Set the table's types and embeddings. A list of numbers is an embedding if it has one length in `seen`."""
     table.types, table.embeddings, table.lists = {}, {}, {}
     for name, kind in zip(distinct_names(schema.names, table.name), map(plain_type, schema.types), strict=True):
         lengths = []
         if is_list_of_numbers(kind) and pa.types.is_fixed_size_list(kind):
             lengths = [kind.list_size]
-        elif is_list_of_numbers(kind) and seen is not None:
-            lengths = pc.unique(pc.list_value_length(seen[name]).drop_null()).to_pylist()
+        elif is_list_of_numbers(kind) and first_rows is not None:
+            lengths = pc.unique(pc.list_value_length(first_rows[name]).drop_null()).to_pylist()
         if len(lengths) == 1 and lengths[0]:
             table.embeddings[name], table.lists[name] = lengths[0], kind
         else:

@@ -87,8 +87,8 @@ class StackedTable(Table):
             return
         for low, high in spans(stop, size, start):
             pieces = list[Batch]()
-            for part, own in self._spans_of_parts(low, high):
-                pieces += self._of_part(part, *own, size, numbers, others)
+            for part, inner in self._spans_of_parts(low, high):
+                pieces += self._of_part(part, *inner, size, numbers, others)
             columns = {
                 name: (np.concatenate if name in self.embeddings else pa.concat_arrays)(
                     [p.others[name] for p in pieces]
@@ -106,8 +106,10 @@ class StackedTable(Table):
             return None
 
         def batch(low: int, high: int) -> Batch:
-            found = [part.sparse_batches(own, size, names, []) or () for part, own in self._spans_of_parts(low, high)]
-            return Batch(low, sparse.vstack([piece.numbers for pieces in found for piece in pieces], "csr"), {})
+            by_part = [
+                part.sparse_batches(inner, size, names, []) or () for part, inner in self._spans_of_parts(low, high)
+            ]
+            return Batch(low, sparse.vstack([piece.numbers for pieces in by_part for piece in pieces], "csr"), {})
 
         return (batch(low, high) for low, high in spans(span[1], size, span[0]))
 

@@ -46,8 +46,10 @@ class ParquetTable(Table):
                 self.rows = self._groups[-1][-1]
         indexes = frozenset[str]().union(*map(stored_indexes, schemas.values()))
         stored = self._common(schemas, indexes)
-        self._keys = {name: own for name, own in partition_columns(location, files).items() if name not in stored.names}
-        fields = [*stored, *(pa.field(name, own[files[0]].type) for name, own in self._keys.items())]
+        self._keys = {
+            name: by_file for name, by_file in partition_columns(location, files).items() if name not in stored.names
+        }
+        fields = [*stored, *(pa.field(name, by_file[files[0]].type) for name, by_file in self._keys.items())]
         self._schema = pa.schema(fields)
         self.annotations = frozenset(self._keys) | indexes.intersection(stored.names)
         if named := sorted(name for name in indexes.intersection(stored.names) if not name.startswith("__")):
@@ -55,8 +57,8 @@ class ParquetTable(Table):
                 f"{listing(named)} is the index of {self.name}, and so no feature. Reset it to make it one.",
             )
         lists = [field.name for field in stored if is_list_of_numbers(field.type)]
-        seen = list(self._pieces(0, MEASURED_LISTS, MEASURED_LISTS, lists)) if lists else []
-        describe_columns(self, self._schema, pa.concat_tables(seen) if seen else None)
+        first_rows = list(self._pieces(0, MEASURED_LISTS, MEASURED_LISTS, lists)) if lists else []
+        describe_columns(self, self._schema, pa.concat_tables(first_rows) if first_rows else None)
 
     def _common(self, schemas: dict[Location, pa.Schema], indexes: frozenset[str]) -> pa.Schema:
         """The columns of every part. Only an index may be missing from some."""
@@ -103,11 +105,12 @@ class ParquetTable(Table):
         """With the columns that the file's path holds, and in the types of the whole folder."""
         if not columns:
             return piece.select([])
-        found = [
+        arrays = [
             pa.repeat(self._keys[name][file], len(piece)) if name in self._keys else piece[name] for name in columns
         ]
         kinds = [self._schema.field(name).type for name in columns]
         alike = [
-            own if own.type == kind else own.cast(kind, safe=False) for own, kind in zip(found, kinds, strict=True)
+            column if column.type == kind else column.cast(kind, safe=False)
+            for column, kind in zip(arrays, kinds, strict=True)
         ]
         return pa.table(alike, columns)

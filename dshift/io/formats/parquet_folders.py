@@ -33,10 +33,10 @@ def parts_of(folder: Location) -> tuple[list[Location], tuple[str, ...]]:
             raise InputError(
                 f"{folder} is a {kind} table, whose files also hold deleted rows. Export its live rows as Parquet."
             )
-    shown = [file for file, path in paths.items() if not re.search(r"/[._]", path)]
-    others = [file for file in shown if not file.name.lower().endswith(ENDINGS) and listed[file]["size"]]
+    visible = [file for file, path in paths.items() if not re.search(r"/[._]", path)]
+    others = [file for file in visible if not file.name.lower().endswith(ENDINGS) and listed[file]["size"]]
     others = [file for file in others if not starts_as_parquet(file)]
-    files = [file for file in shown if file not in others and (listed[file]["size"] or file.name.endswith(ENDINGS))]
+    files = [file for file in visible if file not in others and (listed[file]["size"] or file.name.endswith(ENDINGS))]
     if not files:
         raise InputError(f"{folder} holds no .parquet file and is no zarr store. Name the file itself.")
     notices = (
@@ -60,8 +60,8 @@ def partition_columns(folder: Location, files: list[Location]) -> dict[str, dict
     """For each `key=value` level of the folder, each file's value. They are whole numbers if all can be."""
     keys = [dict(re.findall(r"/([^/=]+)=([^/]*)(?=/)", file.url[len(folder.url) :])) for file in files]
     columns = {}
-    for name in dict.fromkeys(name for own in keys for name in own):
-        texts = (own.get(name, BLANK_KEY) for own in keys)
+    for name in dict.fromkeys(name for of_file in keys for name in of_file):
+        texts = (of_file.get(name, BLANK_KEY) for of_file in keys)
         values = pa.array([None if text == BLANK_KEY else unquote(text) for text in texts], pa.string())
         with contextlib.suppress(pa.ArrowInvalid):
             values = values.cast(pa.int32())

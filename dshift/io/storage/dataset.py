@@ -120,9 +120,9 @@ def write_span(
 
 
 def _stored(column: pa.Array, kind: str) -> pa.Array:
-    own = column.type
-    printable = is_number(own) or is_text(own) or pa.types.is_timestamp(own) or pa.types.is_date(own)
-    return column.cast(kind) if printable or pa.types.is_time(own) or pa.types.is_duration(own) else as_text(column)
+    given = column.type
+    printable = is_number(given) or is_text(given) or pa.types.is_timestamp(given) or pa.types.is_date(given)
+    return column.cast(kind) if printable or pa.types.is_time(given) or pa.types.is_duration(given) else as_text(column)
 
 
 @dataclass(frozen=True)

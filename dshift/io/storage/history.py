@@ -49,7 +49,7 @@ class History:
         if predictions or not record["predictions"]:  # a later check must not replace what was estimated at the time
             record |= {key: check[key] for key in ("status", "checked", "rows", "target_error", "notes")}
             record["columns"] = check["columns"][:MOST_COLUMNS]
-            record["classes"] = sorted(check["classes"], key=lambda own: -own["share"])[:MOST_CLASSES]
+            record["classes"] = sorted(check["classes"], key=lambda line: -line["share"])[:MOST_CLASSES]
             record["predictions"] = predictions
         file.write_json(record)
         self._draw()
@@ -65,7 +65,8 @@ class History:
             batches, scores = (list(pool.map(self._read, self._files(kind))) for kind in ("batches", "scores"))
         by_batch = {score["batch"]: score for score in scores}
         return sorted(
-            (own | {"score": by_batch.get(own["batch"])} for own in batches), key=lambda own: (own["date"], own["seen"])
+            (record | {"score": by_batch.get(record["batch"])} for record in batches),
+            key=lambda record: (record["date"], record["seen"]),
         )
 
     def _files(self, kind: str) -> list[Location]:

@@ -87,8 +87,8 @@ def refuse_to_replace_page(file: Location, kind: PageKind, option: str, overwrit
     page = b"" if file.is_folder() else file.read()
     if not (title := re.search(rb"<title>dshift: (the latest batch)?", page)):
         raise _refusal(file, False, option)
-    if (found := "history" if title[1] else "run") != kind:
-        raise InputError(f"{file} is the page of a {found}, which this would replace. Give {option} its own folder.")
+    if (existing := "history" if title[1] else "run") != kind:
+        raise InputError(f"{file} is the page of a {existing}, which this would replace. Give {option} its own folder.")
     seal = PAGE_SEAL.search(page)
     if seal and not overwrite and hashlib.sha256(page.replace(seal[0], b"")).hexdigest().encode() != seal[1]:
         raise _refusal(file, True, option)

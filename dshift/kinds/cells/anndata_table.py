@@ -172,7 +172,7 @@ def _absent_chunks(location: Location, layer: str | None) -> tuple[str, ...]:
         stored = root[path]
         is_sparse = hasattr(stored, "keys")
         return absent_chunk_notices(
-            location, {f"{path}/{name}": own for name, own in stored.arrays()} if is_sparse else {path: stored}
+            location, {f"{path}/{name}": array for name, array in stored.arrays()} if is_sparse else {path: stored}
         )
 
 

@@ -33,7 +33,9 @@ def prepared(rows: Any, kind: str) -> Any:
 
 
 def gene_moments(rows: Any) -> tuple[Array, Array]:
-    mean, square = (np.bincount(rows.indices, own, rows.shape[1]) / rows.shape[0] for own in (rows.data, rows.data**2))
+    mean, square = (
+        np.bincount(rows.indices, values, rows.shape[1]) / rows.shape[0] for values in (rows.data, rows.data**2)
+    )
     return mean, np.maximum(square - mean**2, 0)
 
 
@@ -61,8 +63,8 @@ def variable_genes(rows: Any, labels: Array, kind: str) -> Array:
         excess = np.log(excess / np.maximum(mean[varied], 1e-12))
         for alike in np.array_split(np.argsort(mean[varied], kind="stable"), DISPERSION_BINS):
             excess[alike] -= np.median(excess[alike])
-        seen = np.bincount(rows.indices, minlength=rows.shape[1])[varied]
-        excess *= np.sqrt(seen)  # so that a few stray counts cannot outrank a marker
+        cells_with = np.bincount(rows.indices, minlength=rows.shape[1])[varied]
+        excess *= np.sqrt(cells_with)  # so that a few stray counts cannot outrank a marker
 
     means, sizes = class_means(rows, labels, labels.max() + 1)
     between = (means.power(2).T @ sizes - len(labels) * mean**2)[varied] / variance[varied]

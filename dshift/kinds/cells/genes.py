@@ -39,15 +39,15 @@ class SharedGenes:
 def shared_genes(source: Table, others: Sequence[Table], columns: Sequence[str]) -> SharedGenes:
     names, kept, notices = [column.removesuffix(SHADOWED) for column in columns], np.ones(len(columns), bool), []
     for table in others if columns else ():
-        found = gene_names.matched(names, table)
-        present = np.array([own is not None for own in found])
+        matches = gene_names.matched(names, table)
+        present = np.array([match is not None for match in matches])
         fewer = min(len(names), len(gene_names.genes_of(table)))
         if (shared := int(present.sum())) < max(LEAST_SHARED * fewer, 1):
             entries = [name for name in source.embeddings if table.find(name)]
             mend = f" If {listing(entries)} is one space in both, name it with --candidates embedding:NAME."
             raise InputError(gene_names.few_shared(names, source.name, table, shared) + mend * bool(entries))
         kept &= present
-        notices += gene_names.case_notices(names, found, table)
+        notices += gene_names.case_notices(names, matches, table)
     if absent := int((~kept).sum()):
         notices.append(f"{absent:,} of the source's genes are not in the target, and were left out.")
     return SharedGenes([columns[i] for i in np.flatnonzero(kept).tolist()], notices)
@@ -103,8 +103,12 @@ def _fit(source: Rows, shared: SharedGenes, files: Sequence[Location]) -> GeneAx
     from scipy import sparse
 
     stored = [records.load(file) for file in files]
-    sample = sparse.vstack([sparse.csr_array(rows, (len(own), len(shared.columns))) for rows, own in stored], "csr")
-    labels, kind, names = np.concatenate([own for _, own in stored]), expression.values_of(source.table), shared.names
+    sample = sparse.vstack([sparse.csr_array(rows, (len(codes), len(shared.columns))) for rows, codes in stored], "csr")
+    labels, kind, names = (
+        np.concatenate([codes for _, codes in stored]),
+        expression.values_of(source.table),
+        shared.names,
+    )
     stored.clear()
     chosen = counts.variable_genes(sample, labels, kind)
     if not len(chosen):

@@ -46,18 +46,18 @@ def write(out: Location, query: Location | Any, parts: Sequence[Location], kept:
     import h5py
     from anndata.io import read_elem, write_elem
 
-    found = pa.concat_tables(outputs.read_parts(parts))
+    predictions = pa.concat_tables(outputs.read_parts(parts))
     with overwriting.sealing(out), out.writing() as path:
         _copy(query, path)
         with h5py.File(path, "r+") as root:
             # anndata 0.7 kept its categories in a place of their own, which only its reader of whole frames knows.
             obs = read_elem(root["obs"])
-            for name in (name for name in found.column_names if name not in (*kept, SPACE)):
-                column = found[name].to_pandas()
+            for name in (name for name in predictions.column_names if name not in (*kept, SPACE)):
+                column = predictions[name].to_pandas()
                 values = column.astype("category") if name == "prediction" else column
                 obs[name.replace("/", "_")] = values.array  # in HDF5, a slash starts a subgroup
             write_elem(root, "obs", obs)
-            space = found[SPACE].combine_chunks().flatten().to_numpy().reshape(len(obs), -1)
+            space = predictions[SPACE].combine_chunks().flatten().to_numpy().reshape(len(obs), -1)
             if "obsm" not in root:
                 write_elem(root, "obsm", {})
             write_elem(root["obsm"], SPACE, space)

@@ -22,16 +22,16 @@ def usable_entries(source: Table, others: Sequence[Table], has_genes: bool) -> t
     """The entries of `obsm` that every table has at one width, and notices."""
     if has_genes and not others:
         reason = "with no target, nothing shows that a query will hold the same space"
-        found = []
+        usable = []
     else:
         reason = "the target lacks them, or has them at another width"
-        found = [
+        usable = [
             name
             for name, width in source.embeddings.items()
             if all(table.embeddings.get(table.find(name) or name) == width for table in others)
         ]
-    left = [name for name in source.embeddings if name not in found]
-    return found, [f"The obsm entries {listing(left)} were left out: {reason}."] if left else []
+    left = [name for name in source.embeddings if name not in usable]
+    return usable, [f"The obsm entries {listing(left)} were left out: {reason}."] if left else []
 
 
 def other_spaces(
@@ -43,7 +43,9 @@ def other_spaces(
     foreign = []
     for name in entries:
         on_source, on_target = (
-            _explained(*(np.nan_to_num(own(names)) for names in (genes, [name]) for own in tables)) if genes else (0, 0)
+            _explained(*(np.nan_to_num(rows_for(names)) for names in (genes, [name]) for rows_for in tables))
+            if genes
+            else (0, 0)
         )
         if on_target < on_source / 2 if on_source >= EXPLAINED else FITTED_TO_EACH_FILE.search(name):
             foreign.append(name)
@@ -58,9 +60,9 @@ def other_spaces(
 def _explained(genes: Array, target_genes: Array, entry: Array, target_entry: Array) -> tuple[float, float]:
     """By a linear fit on half of the source: the share of variance in the other half, and in the target."""
     axes, half = leading_axes(genes, min(AXES, max(1, len(genes) // 10))), len(genes) // 2
-    design, target_design = (np.column_stack([own @ axes, np.ones(len(own))]) for own in (genes, target_genes))
+    design, target_design = (np.column_stack([rows @ axes, np.ones(len(rows))]) for rows in (genes, target_genes))
     fitted = np.linalg.lstsq(design[:half], entry[:half])[0]
     spread = entry.var(axis=0).sum() + 1e-30
     missed = design[half:] @ fitted - entry[half:], target_design @ fitted - target_entry
-    on_source, on_target = (1 - float((own**2).sum(axis=1).mean() / spread) for own in missed)
+    on_source, on_target = (1 - float((rows**2).sum(axis=1).mean() / spread) for rows in missed)
     return on_source, on_target

@@ -21,16 +21,16 @@ def with_targets_rows(sheet: Table, target: Table | None, label: str) -> Table:
     batches = list(sheet.batches(0, 2**32, batch_rows(len(names)), [], list(names.values())))
     if not batches:
         return sheet
-    given = {name: pa.concat_arrays([batch.others[own] for batch in batches]) for name, own in names.items()}
+    given = {name: pa.concat_arrays([batch.others[spelling] for batch in batches]) for name, spelling in names.items()}
     mismatch = InputError(f"The rows of {sheet.name} are not those of {target.name}. Give the --target that was asked.")
     positions = sheet.notation.numbers(given[ASKED])[0]
     if not ((positions >= 0) & (positions < target.rows)).all():
         raise mismatch
 
     genes = [name for name in target.types if name not in target.annotations]
-    found = Arrays(np.empty((len(positions), len(genes))), genes)
-    found.columns = {name: ArrowColumn(column) for name, column in given.items()}
-    found.embeddings = {name: np.empty((len(positions), width)) for name, width in target.embeddings.items()}
+    rows = Arrays(np.empty((len(positions), len(genes))), genes)
+    rows.columns = {name: ArrowColumn(column) for name, column in given.items()}
+    rows.embeddings = {name: np.empty((len(positions), width)) for name, width in target.embeddings.items()}
     size = batch_rows(len(genes))
     parts, offsets = np.divmod(positions.astype(np.int64), size)
     for part in np.unique(parts).tolist():
@@ -38,9 +38,9 @@ def with_targets_rows(sheet: Table, target: Table | None, label: str) -> Table:
         [batch] = target.batches(*span, size, genes, [key, *target.embeddings])
         if batch.others[key].take(offsets[here]).to_pylist() != given[key].take(here).to_pylist():
             raise mismatch
-        found.matrix[here] = batch.numbers[offsets[here]]
-        for name, embedding in found.embeddings.items():
+        rows.matrix[here] = batch.numbers[offsets[here]]
+        for name, embedding in rows.embeddings.items():
             embedding[here] = batch.others[name][offsets[here]]
-    table = MatrixTable(InMemory(found), sheet.name, None)
+    table = MatrixTable(InMemory(rows), sheet.name, None)
     table.typed, table.notation, table.partial_overlap = sheet.typed, sheet.notation, True
     return table

@@ -104,9 +104,9 @@ class DaskBackend:
 
             return importlib.metadata.version("dshift") if importlib.util.find_spec("dshift") else None
 
-        found: Any = self.client.get_versions()
-        pythons = {name: _python_of(own) for name, own in found["workers"].items()}
-        _refuse_other("Python", _python_of(found["client"]), pythons, _python_of(found["scheduler"]))
+        versions: Any = self.client.get_versions()
+        pythons = {name: _python_of(of_worker) for name, of_worker in versions["workers"].items()}
+        _refuse_other("Python", _python_of(versions["client"]), pythons, _python_of(versions["scheduler"]))
         ours = importlib.metadata.version("dshift")
         _refuse_other("dshift", ours, self.client.run(installed), self.client.run_on_scheduler(installed))
 
@@ -157,7 +157,7 @@ def _python_of(versions: dict[str, Any]) -> str:
 
 def _refuse_other(package: str, ours: str, workers: Mapping[str, str | None], scheduler: str | None) -> None:
     for process, version in (
-        {f"worker {name}": own for name, own in workers.items()} | {"scheduler": scheduler}
+        {f"worker {name}": theirs for name, theirs in workers.items()} | {"scheduler": scheduler}
     ).items():
         if version != ours:
             state = f"has {package} {version}" if version else f"lacks {package}"

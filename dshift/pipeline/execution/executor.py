@@ -121,8 +121,8 @@ def executor_for(options: ClusterOptions, cells: int) -> Iterator[Executor]:
         return
     from dshift.pipeline.execution.cluster import dask_backend  # slow to import
 
-    with contextlib.ExitStack() as own:
-        stack, started = _shared.get() or (own, [])
+    with contextlib.ExitStack() as private:
+        stack, started = _shared.get() or (private, [])
         if not started:
             started.append(stack.enter_context(dask_backend(options)))
         yield Executor(started[0])

@@ -42,9 +42,9 @@ def profiled(
         str(span[0]): partial(profile_span, table, wanted.columns, wanted.label, wanted.categorical, span)
         for span in spans
     }
-    found = executor.map(f"Profiling {table.name}", tasks, keep)
-    firsts = itertools.accumulate((profile.rows for profile in found), initial=0)
-    return functools.reduce(Profile.__add__, found), tuple(
+    profiles = executor.map(f"Profiling {table.name}", tasks, keep)
+    firsts = itertools.accumulate((profile.rows for profile in profiles), initial=0)
+    return functools.reduce(Profile.__add__, profiles), tuple(
         Part(*span, first) for span, first in zip(spans, firsts, strict=False)
     )
 
@@ -89,10 +89,10 @@ def label_notices(table: Table, counts: dict[Any, int]) -> list[str]:
 
 
 def with_target_classes(classes: Classes, table: Table, counts: dict[Any, int]) -> tuple[Classes, list[str]]:
-    found = list(counts)
-    new = [value for value, code in zip(found, classes.code_of(found), strict=True) if code == UNLABELED]
-    extended = classes.extended(found)
-    if len(new) == len(found) or UNLABELED in extended.code_of(found):
+    labels = list(counts)
+    new = [value for value, code in zip(labels, classes.code_of(labels), strict=True) if code == UNLABELED]
+    extended = classes.extended(labels)
+    if len(new) == len(labels) or UNLABELED in extended.code_of(labels):
         raise InputError(
             f"{table.name} has the labels {listing(new)}, but the source has {listing(classes.values)}. "
             "Spell them alike."

@@ -97,7 +97,11 @@ def _weigh(space: Workspace, place: int, candidate: Candidate, this: Round, piec
         numbers = encoder.for_side("source").numbers(fitted_on.rows)
         moments, rows = candidate.moments_of(numbers, fitted_on), np.flatnonzero(np.isin(held.folds, group))
         queries = encoder.for_side("source").numbers(held_cells[rows])
-        targets = [own.numbers for own in probes.encoded(space, encoder, inputs, moments)] if probes.unlabeled else []
+        targets = (
+            [variant_rows.numbers for variant_rows in probes.encoded(space, encoder, inputs, moments)]
+            if probes.unlabeled
+            else []
+        )
         engine = source_points.engine_for(space, this.size, queries.shape[1], len(held))
         for variant in range(this.variants):
             alignments = moments.alignments(numbers, fitted_on.domains) if variant else {}
