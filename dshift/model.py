@@ -212,7 +212,9 @@ class Model:
     ) -> Array:
         """`dshift ask`: the positions, from zero, of the target rows most worth labelling. `out` gets the rows."""
         positions = asking.rows_to_ask(self.result, self._folder, rows)
-        if out is not None:
+        if out is None:  # a sheet carries a mark by which `select` knows, and positions cannot
+            warnings.warn(asking.NO_RANDOM_SAMPLE, stacklevel=3)
+        else:
             asking.refuse_output(Location.of(out), self.result, overwrite)
             given, label = self.result["inputs"]["target"], self._saved.label
             with executor_for(ClusterOptions(workers, memory_limit, scheduler), 0) as executor:

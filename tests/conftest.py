@@ -37,7 +37,7 @@ def spawn(tmp_path):
 @pytest.fixture(scope="session")
 def job_data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
-    planted(60_000).to_parquet(folder / "source.parquet")
+    planted(20_000).to_parquet(folder / "source.parquet")
     planted(30_000, shifted=True).to_parquet(folder / "target.parquet")
     return folder
 
@@ -47,7 +47,8 @@ def assert_undisturbed(job_data, tmp_path_factory):
     """Checks a folder against the same job, run once in one process."""
     folder = tmp_path_factory.mktemp("undisturbed")
     dshift("run", write_job(folder / "job.toml", job_data, folder))
-    assert result_of(folder / "run")["selected"]["columns"] == ["f0", "f1"]
+    truth = pd.read_parquet(job_data / "target.parquet").label
+    assert (pd.read_parquet(folder / "predictions.parquet").prediction == truth).mean() > 0.9
 
     def check(out):
         assert decisions(result_of(out / "run")) == decisions(result_of(folder / "run"))

@@ -1,7 +1,10 @@
 """Made-up problems, independent answers, and ways to run the command."""
 
+import contextlib
+import io
 import itertools
 import json
+import logging
 import os
 import shutil
 import socket
@@ -9,11 +12,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import psutil
 import pytest
+
+from dshift.cli.main import main
 
 ROOT = Path(__file__).resolve().parents[1]
 DSHIFT = [sys.executable, "-m", "dshift"]
@@ -66,11 +72,30 @@ def brute_force(X, y, Q, k, classes, weights=None):
     return counts, np.array(winners), distances[:, 0], distances[:, -1]
 
 
-def dshift(*words, status=0, **options):
-    done = subprocess.run([*DSHIFT, *map(str, words)], capture_output=True, text=True, timeout=240, **options)
+def dshift(*words, status=0, cwd=".", env=None):
+    """Runs the command in this process; or with `env`, in one of its own."""
+    words = list(map(str, words))
+    if env is None:
+        done = _in_process(words, cwd)
+    else:
+        done = subprocess.run([*DSHIFT, *words], capture_output=True, text=True, timeout=240, cwd=cwd, env=env)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
+
+
+def _in_process(words, cwd):
+    out, err, log = io.StringIO(), io.StringIO(), logging.getLogger("dshift")
+    with (
+        contextlib.chdir(cwd),
+        contextlib.redirect_stdout(out),
+        contextlib.redirect_stderr(err),
+        mock.patch.object(sys, "argv", ["dshift", *words]),
+        mock.patch.multiple(log, handlers=[], propagate=log.propagate, level=log.level),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    return subprocess.CompletedProcess(words, ended.value.code, out.getvalue(), err.getvalue())
 
 
 def result_of(run):
@@ -111,7 +136,7 @@ def listening(port):
 
 
 def write_job(path, data, out, extra=""):
-    """A job with every stage, on the files of the `job_data` fixture."""
+    """A job with every stage, and default settings, on the files of the `job_data` fixture."""
     path.write_text(f"""
 [[ingest]]
 input = "{data}/source.parquet"
@@ -122,8 +147,6 @@ label = "label"
 source = "{out}/source.zarr"
 target = "{data}/target.parquet"
 label = "label"
-candidates = ["subsets:2"]
-exhaustive = true
 out = "{out}/run"
 
 [predict]

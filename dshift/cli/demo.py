@@ -59,7 +59,7 @@ def demo(
     chance: o.Group,
     cluster: o.Group,
 ) -> None:
-    """Make a million-row shifted problem, and show target accuracy before and after selection."""
+    """Make a million-row shifted problem, and show what the target's unlabelled rows are worth."""
     from dshift.pipeline.execution.executor import one_cluster
 
     display.say(STORY)
@@ -72,12 +72,12 @@ def demo(
         write_site(source, rows, False, seed)
         write_site(target, min(rows, TARGET_ROWS), True, seed)
         accuracy = {}
-        for name, spec in (("before", "subsets:6"), ("after", "subsets:2")):
+        for name, shown in (("before", None), ("after", target)):
             model = dshift.select(
-                source, "state", target=target, candidates=spec, seed=seed, out=folder / name, overwrite=True, **cluster
+                source, "state", target=shown, seed=seed, out=folder / name, overwrite=True, **cluster
             )
             model.write_predictions(target, folder / f"{name}.parquet", **cluster)
             accuracy[name] = _accuracy(folder / f"{name}.parquet", target)
     display.selection(model.result, str(folder / "after") if out else None)
-    display.say(f"\nTarget accuracy before selection (k-NN on all columns): {accuracy['before']:.1%}")
-    display.say(f"Target accuracy after selection: {accuracy['after']:.1%}")
+    display.say(f"\nTarget accuracy from the source alone: {accuracy['before']:.1%}")
+    display.say(f"Target accuracy once dshift has seen the target's rows: {accuracy['after']:.1%}")

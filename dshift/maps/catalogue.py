@@ -9,8 +9,10 @@ from dshift.maps.recipe import NARROW_COLUMNS, Recipe
 # Each entry is a name, a head and a scaling.
 Entry = tuple[str, Head, str]
 ROWS: Entry = ("rows", RowsHead(directions_only=True), "compressed")
+TREES: Entry = ("trees", TreesHead(), "standard")
+# Among many classes each has few rows, and a penalty shrinks the smallest most. A discriminant has no penalty.
+DISCRIMINANT: Entry = ("discriminant", DiscriminantHead(), "standard")
 ANY_TABLE: list[Entry] = [
-    ("trees", TreesHead(), "standard"),
     ("net", NetHead(), "compressed"),
     ("logits", LogitsHead(), "compressed"),
 ]
@@ -28,8 +30,8 @@ SMALL_VOTE_AXES = 64
 
 
 def table_candidates(layout: Layout, classes: int) -> list[Candidate]:
-    entries = [*ANY_TABLE, *(WIDE_TABLE if layout.wide else NARROW_TABLE)]
-    entries = [entry for entry in entries if entry[0] != "trees" or classes <= MOST_TREE_CLASSES]
+    first = TREES if classes <= MOST_TREE_CLASSES else DISCRIMINANT
+    entries = [first, *ANY_TABLE, *(WIDE_TABLE if layout.wide else NARROW_TABLE)]
     identity = len(layout.indicators) <= NARROW_COLUMNS
     if not identity and not layout.wide and len(layout.numeric):
         entries.append(ROWS)

@@ -19,6 +19,11 @@ from dshift.io.table import ASKED, Table, picked_rows
 from dshift.pipeline.settings import check_count
 from dshift.selection.asking import most_worth_labelling
 
+NO_RANDOM_SAMPLE = (
+    "These rows are the hardest, and no random sample. A target_error that is measured on their labels is biased, "
+    "most likely upward."
+)
+
 
 def rows_to_ask(result: dict[str, Any], folder: Location, count: int) -> Array:
     if "target" not in result["inputs"]:

@@ -1,8 +1,8 @@
 """The source rows that every candidate is scored on.
 
 Folds of whole domains differ in their class shares, and may lack classes. That must not count against a candidate. So
-a map's answer is taken as a log likelihood ratio, free of the shares that it learned from, and is judged at the shares
-of the domain that is scored.
+a map's answer is taken as a log likelihood ratio, free of the shares that it learned from, and every fold is judged at
+the shares of the whole source, which the final model will go by.
 """
 
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ class HeldOutRows:
     folds: Array
     domains: Array
     fold_log_priors: Array  # (folds, classes): of the rows that each fold's maps learn from
-    domain_log_priors: Array  # (domains, classes)
+    log_prior: Array  # of the whole source
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -56,14 +56,9 @@ class HeldOutRows:
         """For each row, the shares that a model which has not seen its fold would go by."""
         return self.fold_log_priors[self.folds]
 
-    @property
-    def log_prior(self) -> Array:
-        """For each row, its domain's."""
-        return self.domain_log_priors[self.domains]
-
     def brier_scores(self, ratios: Array) -> Array:
         return brier_scores(np.exp(log_softmax(ratios + self.log_prior)), self.labels)
 
     @property
     def guessing_loss(self) -> float:
-        return float(np.average(self.brier_scores(np.zeros(1, np.float32)), weights=self.weights)) + 1e-9
+        return float(np.average(self.brier_scores(np.zeros((len(self), 1), np.float32)), weights=self.weights)) + 1e-9

@@ -36,10 +36,10 @@ def fit_weights(ratios: Array, held: HeldOutRows, evenness: float = EVENNESS) ->
     row_weights = (held.weights / held.weights.sum()).astype(np.float32)
     # Classes first, so that sums over them run along whole rows.
     flat = np.ascontiguousarray(ratios.transpose(0, 2, 1), np.float32).reshape(maps, -1)
-    log_prior, of_truth = np.ascontiguousarray(held.log_prior.T, np.float32), ratios[:, rows, labels] @ row_weights
+    log_prior, of_truth = held.log_prior[:, None], ratios[:, rows, labels] @ row_weights
 
     def loss_and_slope(weights: Array) -> tuple[float, Array]:
-        logs = log_softmax(((weights.astype(np.float32) @ flat).reshape(log_prior.shape) + log_prior).T)
+        logs = log_softmax(((weights.astype(np.float32) @ flat).reshape(-1, len(rows)) + log_prior).T)
         slope = flat @ (np.exp(np.maximum(logs.T, -30)) * row_weights).ravel() - of_truth
         return -float(logs[rows, labels].astype(np.float64) @ row_weights), slope
 
@@ -62,7 +62,7 @@ def members_of(
     def loss_of(members: Sequence[int]) -> float:
         return fit_weights(ratios[list(members)], held)[1]
 
-    guessing = -np.average(held.log_prior[np.arange(len(held)), held.labels], weights=held.weights)
+    guessing = -np.average(held.log_prior[held.labels], weights=held.weights)
     gains = np.array([guessing - loss_of([place]) for place in range(len(applicants))])
     least = [gains.max() * (SPECIALIST_GAIN if applicant.specialist else LEAST_GAIN) for applicant in applicants]
     members = [0, *(place for place in range(1, len(applicants)) if gains[place] >= least[place])][:most]

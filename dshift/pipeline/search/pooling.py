@@ -67,8 +67,7 @@ def pool(space: Workspace, ranked: Sequence[int], applicants: Sequence[Applicant
     for fold in np.unique(held.folds).tolist():
         rows = held.folds == fold
         proba[rows] = with_vote(log_softmax(blind[rows] + held.fold_log_priors[fold]), _voters(space, best, fold))
-    truth = np.arange(len(held)), held.labels
-    gains = log_softmax(blind + held.log_prior)[truth] - held.log_prior[truth]
+    gains = (log_softmax(blind + held.log_prior) - held.log_prior)[np.arange(len(held)), held.labels]
     informative = np.average(gains, weights=held.weights) > 1.5 * standard_error(gains, held.weights)
     quality = quality_of(proba, held.labels, held.weights)
     return Pooling([ranked[i] for i in chosen], best.weights, quality, bool(informative))

@@ -104,7 +104,7 @@ def _hold_out(space: Workspace, folds: Split, domains: Array, names: list[str]) 
     assert source.weights is not None
     room = max(400, min(HELD_OUT_ROWS, HELD_OUT_CELLS // max(space.schema.batch_width, space.classes)))
     fold_log_priors = np.zeros((folds.count, space.classes), np.float32)
-    columns, domain_log_priors = list[tuple[Array, ...]](), list[Array]()
+    columns = list[tuple[Array, ...]]()
     for fold in range(folds.count):
         groups = _scored_groups(source, folds, fold, domains, names)
         if not groups:
@@ -114,18 +114,12 @@ def _hold_out(space: Workspace, folds: Split, domains: Array, names: list[str]) 
         for title, group in groups.items():
             rows, weights = first_rows(group, max(room // len(groups), room // 10), source.labels, source.weights)
             whole[title] = replace(source.take(rows), weights=weights.astype(np.float32))
-            places, marks = start + np.arange(len(rows)), np.full((2, len(rows)), [[fold], [len(domain_log_priors)]])
+            places, marks = start + np.arange(len(rows)), np.full((2, len(rows)), [[fold], [len(columns)]])
             columns.append((rows, places, source.labels[rows], weights, *marks))
             start += len(rows)
-            # One more row's worth of the fold's own shares, so that no class is ruled out.
-            mass = np.bincount(source.labels[rows], weights / weights.mean(), space.classes) + np.exp(
-                fold_log_priors[fold]
-            )
-            by_domain = np.log(mass / mass.sum())
-            domain_log_priors.append(by_domain if folds.kind != "rows" else fold_log_priors[fold])
         _save_pseudo_targets(space, fold, whole, list(groups.values()), room)
     rows, places, labels, weights, of_fold, of_domain = map(np.concatenate, zip(*columns, strict=True))
-    priors = fold_log_priors, np.array(domain_log_priors, np.float32)
+    priors = fold_log_priors, space.log_prior().astype(np.float32)
     held = HeldOutRows(rows, places, labels, weights, of_fold, of_domain, *priors)
     return held.take(np.argsort(scramble(held.rows, space.settings.seed, 8)))
 
