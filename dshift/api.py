@@ -46,6 +46,8 @@ def request_of(
     source, label = _labeled(source, label)
     if label is None:
         raise InputError("Name the source's label column with `label`, or pass the labels themselves.")
+    if "encoder" in options:  # as the flag is spelled
+        options["encoders"] = options.pop("encoder")
     if unknown := [name for name in options if name not in OPTIONS]:
         raise TypeError(
             f"select() got an unexpected keyword argument {unknown[0]!r}. {suggestion(unknown[0], OPTIONS)}"
@@ -106,13 +108,16 @@ def select(
     request = request_of(source, label, target, target_labeled, csv, **options)
     cluster = ClusterOptions(workers, memory_limit, scheduler)
     selecting.select(request, RunFolder(Location.of(out)), cluster, overwrite, render)
-    return Model(out)
+    return Model(out, request.settings.cache)
 
 
 @fronts.advising(fronts.function)
-def load(run: Path) -> Model:
-    """Open the model that `select` saved. Nothing is unpickled; a `python:` map is imported when it is first used."""
-    return Model(run)
+def load(run: Path, *, cache: Path | None = None) -> Model:
+    """Open the model that `select` saved. Nothing is unpickled; a `python:` map is imported when it is first used.
+
+    Its encoders, if it has any, keep their output in the folder `cache`.
+    """
+    return Model(run, cache)
 
 
 @fronts.advising(fronts.function)

@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import os
 from collections.abc import Iterable
 
 
@@ -65,7 +66,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def as_names(given: str | Iterable[str] | None) -> tuple[str, ...]:
     """One name is not a list of its letters. A frame may name its columns by numbers."""
-    if isinstance(given, str | numbers.Integral):
+    if isinstance(given, str | numbers.Integral | os.PathLike):
         return (str(given),)
     return () if given is None else tuple(map(str, given))
 

@@ -21,7 +21,7 @@ from dshift.estimator_base import IN_PROCESS, ShiftEstimator, eager, is_table, l
 from dshift.inputs import GIVEN_LABELS
 from dshift.io.formats.frames import arrow_column
 from dshift.model import Model
-from dshift.options import OPTIONS, Options
+from dshift.options import FLAGS, Options
 from dshift.pipeline import selecting
 from dshift.reweighted import ReweightedClassifier
 
@@ -29,7 +29,7 @@ __all__ = ["ReweightedClassifier", "ShiftClassifier"]  # earlier pickles look fo
 
 GIVEN_DOMAINS, GIVEN_WEIGHTS = "(domains)", "(sample_weight)"
 _ARGUMENTS = {"target": "X_target", "target-labeled": "X_labeled", "label": "y", "seed": "random_state"}
-_FRONT = fronts.estimator({name: name for name in OPTIONS} | _ARGUMENTS | {"weight": "sample_weight"})
+_FRONT = fronts.estimator({flag: name for name, flag in FLAGS.items()} | _ARGUMENTS | {"weight": "sample_weight"})
 
 
 class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
@@ -52,6 +52,10 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         layer: str | None = Options.layer,
         ignore: Sequence[str] = Options.ignore,
         categorical: Sequence[str] = Options.categorical,
+        text: Sequence[str] = Options.text,
+        image: Sequence[str] = Options.image,
+        encoders: Sequence[str] = Options.encoders,
+        cache: Any = Options.cache,
         budget: float | None = Options.budget,
         rule: str = Options.rule,
         k: int | None = Options.k,
@@ -68,6 +72,10 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         self.layer = layer
         self.ignore = ignore
         self.categorical = categorical
+        self.text = text
+        self.image = image
+        self.encoders = encoders
+        self.cache = cache
         self.budget = budget
         self.rule = rule
         self.k = k
@@ -112,7 +120,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         labeled = labeled if y_labeled is None else (labeled, labels_of(y_labeled))
         settings = self.get_params()
         settings["seed"] = seed_of(settings.pop("random_state"))
-        settings |= {option: self._names(settings[option]) for option in ("ignore", "categorical")}
+        settings |= {option: self._names(settings[option]) for option in ("ignore", "categorical", "text", "image")}
         settings |= {
             option: self._names([settings[option]])[0] for option in ("domain", "time") if settings[option] is not None
         }
@@ -137,7 +145,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         with run_in_memory() as run:
             request = request_of(source, label, target, labeled, None, beside=beside, **settings)
             selecting.select(request, run, IN_PROCESS, False, None)
-            self._model = Model(run.location.url)
+            self._model = Model(run.location.url, self.cache)
             self._model._detach()
         self.result_: dict[str, Any] = self._model.result | {
             "warnings": list(map(_FRONT, self._model.result["warnings"]))
@@ -177,6 +185,12 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         realigned = copy.copy(self)
         realigned._model = self._model.realign(self._rows(X))
         return realigned
+
+    @fronts.advising(_FRONT)
+    def neighbors(self, X: Any, k: int = 5) -> Array:
+        """The positions in the source of each row's `k` nearest rows, by its text or its picture."""
+        check_is_fitted(self)
+        return self._model.neighbors(self._rows(X), k)
 
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Array:
         """`X` is the source, so it goes through the source's side."""

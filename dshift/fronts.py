@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 
 from dshift.errors import DshiftError
-from dshift.options import OPTIONS
+from dshift.options import FLAGS
 
 Front = Callable[[str], str]
 
@@ -16,7 +16,7 @@ OTHER_FLAGS = (
     *("source", "target", "target-labeled", "label", "out", "overwrite", "keep", "probabilities", "realign"),
     *("unassigned", "history", "embedding", "discrete", "run", "key", "rows"),
 )
-_FLAGS = sorted((*OPTIONS, *CSV_FLAGS, *CLUSTER_FLAGS, *OTHER_FLAGS), key=len, reverse=True)
+_FLAGS = sorted((*FLAGS.values(), *CSV_FLAGS, *CLUSTER_FLAGS, *OTHER_FLAGS), key=len, reverse=True)
 FLAG = re.compile(rf"(?<![^ (])--({'|'.join(_FLAGS)})(?![\w-])")
 
 _entered = ContextVar("front", default=False)
@@ -37,7 +37,7 @@ def advising(front: Front) -> Iterator[None]:
 
 
 def _keyword(flag: str) -> str:
-    return "embeddings" if flag == "embedding" else flag.replace("-", "_")
+    return f"{flag}s" if flag in ("embedding", "encoder") else flag.replace("-", "_")
 
 
 def command(message: str) -> str:
@@ -58,7 +58,7 @@ def job(message: str) -> str:
     def key(flag: str) -> str:
         if flag in ("header", "no-header"):
             return f"csv.header = {str(flag == 'header').lower()}"
-        if flag in OPTIONS or flag.startswith(("source", "target")):
+        if flag in FLAGS.values() or flag.startswith(("source", "target")):
             return f"select.{_keyword(flag)}"
         return f"{'csv.' * (flag in CSV_FLAGS)}{'cluster.' * (flag in CLUSTER_FLAGS)}{_keyword(flag)}"
 

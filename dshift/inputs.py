@@ -19,6 +19,7 @@ from dshift.io.formats.parquet_folders import starts_as_parquet
 from dshift.io.location import Location
 from dshift.io.table import Table
 from dshift.kinds.cells.anndata_table import anndata_table, is_anndata_store
+from dshift.kinds.images.folder import PictureFolder, pictures_in
 
 UNREAD_ENDINGS = (
     *("xls", "xlsx", "xlsm", "ods", "json", "jsonl", "ndjson", "pkl", "pickle", "feather", "arrow", "orc", "avro"),
@@ -34,7 +35,7 @@ def open_table(
     if isinstance(data, Table):
         return data
     if isinstance(data, str | os.PathLike | Location):
-        table = _from_storage(location := Location.of(data), csv or CsvOptions(), layer)
+        table = _from_storage(location := Location.of(data), csv or CsvOptions(), layer, label)
         table.stamp = None if table.content else location.stamp()  # a dataset is never changed in place
         return table
     data, labels = data if isinstance(data, tuple) else (data, None)
@@ -74,13 +75,14 @@ def _label_column(labels: Any) -> Any:
     return arrow_column(labels.ravel())
 
 
-def _from_storage(location: Location, csv: CsvOptions, layer: str | None) -> Table:
+def _from_storage(location: Location, csv: CsvOptions, layer: str | None, label: str | None) -> Table:
     if not location.exists():
         raise InputError(f"{location} does not exist. Check the path.")
     suffix = location.name.lower().rpartition(".")[2]
     if location.is_folder():
         if suffix != "zarr" and not any((location / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
-            return ParquetTable(location)
+            pictures = [] if suffix == "parquet" else pictures_in(location)
+            return PictureFolder(location, pictures, label or "label") if pictures else ParquetTable(location)
         if is_anndata_store(location):
             return anndata_table(location, str(location), layer)
         from dshift.io.storage.dataset import open_zarr  # zarr is slow to import

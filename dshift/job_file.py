@@ -7,11 +7,11 @@ import tomllib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
 from dshift.errors import InputError
 from dshift.io.location import Location
-from dshift.options import LISTS, OPTIONS
+from dshift.options import FLAGS, LISTS, OPTIONS
 from dshift.pipeline.settings import Settings
 
 FORMAT = 1
@@ -51,7 +51,13 @@ class SelectTables(Section):
 if TYPE_CHECKING:
     Select = SelectTables
 else:
-    _keys = {name: (list[str] | str if name in LISTS else own.type, own.default) for name, own in OPTIONS.items()}
+    _keys = {
+        name: (
+            list[str] | str if name in LISTS else option.type,
+            Field(option.default, validation_alias=AliasChoices(name, FLAGS[name])),
+        )
+        for name, option in OPTIONS.items()
+    }
     Select = create_model("Select", __base__=SelectTables, **_keys)
 
 
@@ -64,6 +70,7 @@ class Predict(Section):
     realign: bool = False
     unassigned: str | None = None
     history: str | None = None
+    cache: str | None = None
 
 
 class Gates(Section):
@@ -151,6 +158,7 @@ PATH_KEYS = {
     "target_labeled",
     "run",
     "history",
+    "cache",
     "scheduler",
     "ca_file",
     "cert",

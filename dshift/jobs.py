@@ -1,6 +1,7 @@
 """Running a job: ingest, select and predict on one cluster, then its gates."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 from dshift import fronts
@@ -49,7 +50,9 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
             table = open_table(scoring.input, "input", csv_options(csv), layer=result["settings"].get("layer"))
             columns = Columns(scoring.keep, scoring.probabilities, scoring.unassigned)
             history = history_at(scoring.history, job._date)
+            cache = scoring.cache or (chosen.settings()["cache"] if chosen else None)
             asked = predicting.Order(run, result, table, Location.of(scoring.out), columns, scoring.realign, history)
+            asked = replace(asked, cache=Location.of(cache) if cache else None)
             receipt = predicting.predict(asked, options, overwrite)
             if "check" not in receipt and (history or job.gates.status is not None):  # release 0.1 finished this job
                 receipt["check"] = Model(run.location.url).check(table, history=history)

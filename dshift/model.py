@@ -17,6 +17,7 @@ from dshift.arrays import Array, spans
 from dshift.errors import InputError
 from dshift.inputs import open_table
 from dshift.io import records
+from dshift.io.columns.cell_counts import CellCounts
 from dshift.io.columns.schema import Encoded
 from dshift.io.formats.csv_layout import csv_options
 from dshift.io.location import Location
@@ -25,6 +26,7 @@ from dshift.io.storage import model_file
 from dshift.io.storage.history import History
 from dshift.io.storage.run_folder import RunFolder, inputs_of
 from dshift.io.table import Table
+from dshift.kinds.neighbors import nearest
 from dshift.pipeline import asking, checking, predicting
 from dshift.pipeline.batch_sample import sample_batch
 from dshift.pipeline.execution.cluster_options import ClusterOptions
@@ -32,6 +34,8 @@ from dshift.pipeline.execution.executor import executor_for
 from dshift.pipeline.output_columns import Columns
 from dshift.pipeline.predictor import Predictor
 from dshift.pipeline.reading import survey
+from dshift.pipeline.reading.staging import staged
+from dshift.pipeline.settings import check_count
 from dshift.report.page import render_history
 
 if TYPE_CHECKING:
@@ -58,8 +62,10 @@ class Model:
     """
 
     _realigned = False
+    _cache: Location | None = None
 
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, cache: Path | None = None) -> None:
+        self._cache = None if cache is None else Location.of(cache)
         self._run = RunFolder(Location.of(run))
         self.result = self._run.selection()
         self._folder = self._run.model(self.result["fingerprint"])
@@ -75,7 +81,9 @@ class Model:
         """The model goes in its own versioned format, which later releases read whatever their classes are called."""
         state = {name: value for name, value in vars(self).items() if name not in ("_saved", "_files", "_predictor")}
         return state | {
-            "stored": records.to_bytes({"format": model_file.FORMAT, "model": self._saved, "files": self._files})
+            "stored": records.to_bytes(
+                {"format": model_file.FORMAT, "model": self._saved.caching(None), "files": self._files}
+            )
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -128,6 +136,18 @@ class Model:
         return np.vstack(self._by_batch(self._open(data, csv), [], partial(self._ready().transform, side=side)))
 
     @fronts.advising(fronts.function)
+    def neighbors(self, data: Any, k: int = 5, *, csv: Csv = None) -> Array:
+        """The positions in the source, from zero, of each row's `k` nearest rows by its text or its picture."""
+        check_count("k", k)
+        if (index := self._saved.neighbors) is None:
+            raise InputError("This model reads no text or picture, and so keeps no index of its source's rows.")
+
+        def values(table: Table, encoded: Encoded) -> Array:
+            return self._saved.schema.take(encoded.numbers, encoded.texts, [index.feature])
+
+        return nearest(np.vstack(self._by_batch(self._open(data, csv), [], values)), map(self._read, index.files), k)
+
+    @fronts.advising(fronts.function)
     def write_predictions(
         self,
         data: Any,
@@ -138,6 +158,7 @@ class Model:
         realign: bool = False,
         unassigned: str | None = None,
         history: Path | None = None,
+        cache: Path | None = None,
         csv: Csv = None,
         workers: int | None = None,
         memory_limit: str | int | None = None,
@@ -153,6 +174,7 @@ class Model:
             realign=realign,
             history=history_at(history),
             changed_model=self._saved if self._realigned else None,
+            cache=Location.of(cache) if cache else self._cache,
         )
         return predicting.predict(asked, ClusterOptions(workers, memory_limit, scheduler))
 
@@ -196,8 +218,8 @@ class Model:
         if not (options.asked_for and table.seekable and table.location):
             options = ClusterOptions(in_process=True)
         with tempfile.TemporaryDirectory() as scratch, executor_for(options, 0) as executor:
-            table = table.stage(Location.of(scratch))
-            return table, sample_batch(executor, self._saved, table)
+            table = table if table.seekable else staged(executor, table, Location.of(scratch))
+            return table, sample_batch(executor, self._saved.caching(self._cache), table)
 
     @fronts.advising(fronts.function)
     def ask(
@@ -233,10 +255,12 @@ class Model:
         """Read every file, so that the run's folder is needed no more."""
         self._files = {name: model_file.reader_of(self._folder)(name) for name in self._saved.files}
 
+    def _read(self, name: str) -> Any:
+        return records.load(self._folder / name) if self._files is None else self._files[name]
+
     def _ready(self) -> Predictor:
         if self._predictor is None:
-            read = model_file.reader_of(self._folder) if self._files is None else self._files.__getitem__
-            self._predictor = Predictor(self._saved, read, ClusterOptions(workers=1).memory)
+            self._predictor = Predictor(self._saved.caching(self._cache), self._read, ClusterOptions(workers=1).memory)
         return self._predictor
 
     def _by_batch(self, table: Table, others: Sequence[str], function: Callable[[Table, Encoded], T]) -> list[T]:
@@ -244,15 +268,23 @@ class Model:
         for notice in (*table.notices, *self._saved.schema.notices(table)):
             warnings.warn(notice, stacklevel=4)
 
-        def part(table: Table, span: tuple[int, int]) -> list[T]:
-            return [function(table, encoded) for encoded in self._saved.schema.read(table, span, others)]
+        def part(table: Table, span: tuple[int, int]) -> list[tuple[T, CellCounts]]:
+            return [
+                (function(table, each), each.counts) for each in self._ready().model.schema.read(table, span, others)
+            ]
 
-        if table.seekable and table.rows <= FEW_ROWS:
+        answers, counts = zip(*self._in_parts(table, part), strict=True)
+        if unusable := sum(counts, CellCounts()).unusable_notice(table.name):
+            warnings.warn(unusable, stacklevel=4)
+        return list(answers)
+
+    def _in_parts(self, table: Table, part: Callable[[Table, tuple[int, int]], list[T]]) -> list[T]:
+        if table.seekable and (table.rows <= FEW_ROWS or self._saved.schema.row_seconds):  # an encoder has threads
             return part(table, (0, table.rows))
         with contextlib.ExitStack() as stack:
-            if not table.seekable:
-                table = table.stage(Location.of(stack.enter_context(tempfile.TemporaryDirectory())))
             executor = stack.enter_context(executor_for(ClusterOptions(in_process=True), 0))
+            if not table.seekable:
+                table = staged(executor, table, Location.of(stack.enter_context(tempfile.TemporaryDirectory())))
             size = max(FEW_ROWS, -(-table.rows // (2 * executor.backend.slots)))
             tasks = {str(span): partial(part, table, span) for span in spans(table.rows, size)}
             return [answer for answers in executor.map("Labelling", tasks) for answer in answers]

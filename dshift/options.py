@@ -20,6 +20,10 @@ class Options:
     layer: str | None = _option(None, "Read an AnnData's genes from this layer, or from `raw`, and not from X.", "NAME")
     ignore: Sequence[str] = _option((), "Leave this column out.", "COL")
     categorical: Sequence[str] = _option((), "Treat this column's values as categories.", "COL")
+    text: Sequence[str] = _option((), "A column of free text, if that is not plain from its cells.", "COL")
+    image: Sequence[str] = _option((), "A column of pictures' bytes or paths, if that is not plain.", "COL")
+    encoders: Sequence[str] = _option((), "A pretrained model of text or pictures: a hub's name, or a folder.", "NAME")
+    cache: str | None = _option(None, "Keep what the encoders give in this folder, for later runs.", "DIR")
     budget: float | None = _option(
         None, "How much to spend on learning. Default: enough for all the rows, up to 10.", "CPU_MINUTES"
     )
@@ -40,3 +44,4 @@ class Options:
 
 OPTIONS = {option.name: option for option in fields(Options)}
 LISTS = [name for name, option in OPTIONS.items() if option.type == Sequence[str]]
+FLAGS = {name: "encoder" if name == "encoders" else name for name in OPTIONS}

@@ -90,6 +90,7 @@ def predict(
         str | None, Option(metavar="TEXT", help="The prediction of rows that are not supported.")
     ] = None,
     history: HistoryFolder = None,
+    cache: Annotated[str | None, Option(metavar="DIR", help="Where encoders keep their output.")] = None,
     *,
     csv: o.Group,
     cluster: o.Group,
@@ -103,6 +104,7 @@ def predict(
         realign=realign,
         unassigned=unassigned,
         history=history,
+        cache=cache,
         csv=csv,
         **cluster,
     )

@@ -12,7 +12,7 @@ from typer.core import TyperCommand, TyperGroup
 from dshift import fronts
 from dshift.cli.logs import start_log
 from dshift.errors import InputError
-from dshift.options import LISTS, OPTIONS
+from dshift.options import FLAGS, LISTS, OPTIONS
 
 Group = dict[str, Any]  # the options of a group that were given
 
@@ -31,7 +31,7 @@ def _of_select(name: str) -> inspect.Parameter:
     declared = OPTIONS[name]
     kind, default = (list[str] | None, None) if name in LISTS else (declared.type, declared.default)
     text, metavar = declared.metadata["help"], declared.metadata["metavar"]
-    return _option("Search", name, kind, text, f"--{name}", default=default, metavar=metavar)
+    return _option("Search", name, kind, text, f"--{FLAGS[name]}", default=default, metavar=metavar)
 
 
 _csv, _cluster = (functools.partial(_option, panel) for panel in ("Reading CSV files", "Cluster"))

@@ -103,23 +103,27 @@ class Rows:
             return self.classes.encode(self.table.exact_values(batch.others[self.label]))
         return np.zeros(len(batch), np.int32)
 
-    def scan(self, schema: Schema, low: int, high: int, parts: Sequence[Part] = ()) -> Iterator[Block]:
-        """The rows whose ranks are in [low, high), in the table's order."""
+    def scan(self, schema: Schema, low: int, high: int | Array, parts: Sequence[Part] = ()) -> Iterator[Block]:
+        """The rows whose ranks are in [low, high), in the table's order. `high` may differ by class."""
         return (scanned.block for scanned in self.scan_fully(schema, low, high, parts))
 
-    def scan_fully(self, schema: Schema, low: int, high: int, parts: Sequence[Part] = ()) -> Iterator[Scanned]:
+    def scan_fully(self, schema: Schema, low: int, high: int | Array, parts: Sequence[Part] = ()) -> Iterator[Scanned]:
         parts = parts or self.parts
         span, first = (parts[0].start, parts[-1].stop), parts[0].first
         weights = self.weights.batches(*span, batch_rows(schema.batch_width), ["weight"], []) if self.weights else None
-        for encoded in schema.read(
-            self.table, span, list(filter(None, (self.label, self.weight, self.domain, self.time)))
-        ):
-            labels = self.labels_of(encoded.batch)
+        kept = labels = ranks = np.arange(0)
+
+        def choose(batch: Batch) -> Array:
+            nonlocal first, kept, labels, ranks
+            labels = self.labels_of(batch)
             usable = np.flatnonzero(labels != UNLABELED)
             ranks = ranks_of(first, first + len(usable), self.count, self.seed)
-            first += len(usable)
-            wanted = (low <= ranks) & (ranks < high)
-            kept = usable[wanted]
+            wanted = (low <= ranks) & (ranks < (high[labels[usable]] if isinstance(high, np.ndarray) else high))
+            first, kept, ranks = first + len(usable), usable[wanted], ranks[wanted]
+            return kept
+
+        side_columns = list(filter(None, (self.label, self.weight, self.domain, self.time)))
+        for encoded in schema.read(self.table, span, side_columns, choose):
             texts = {name: text[kept] for name, text in encoded.texts.items()}
             row_weights = (
                 np.maximum(next(weights).numbers[kept, 0], LEAST_RATIO).astype(np.float32) if weights else None
@@ -131,5 +135,5 @@ class Rows:
             times, are_dates = times_of(self.table, encoded.batch, self.time) if self.time else (None, False)
             beside = (None if column is None else column[kept] for column in (keys, times))
             positions, numbers = encoded.batch.start + kept, take_rows(encoded.numbers, kept)
-            block = Block(ranks[wanted], positions, numbers, texts, labels[kept], row_weights, *beside)
+            block = Block(ranks, positions, numbers, texts, labels[kept], row_weights, *beside)
             yield Scanned(block, encoded, names, are_dates)

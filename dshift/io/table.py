@@ -70,6 +70,7 @@ class Table(ABC):
     typed = False  # whether its text is what someone typed in a CSV file, numbers included
     reading: object = None  # the options that it was read with
     stamp: list[object] | None = None  # of its files when it was opened
+    copied_from: list[Location] | None = None
     seekable = True  # if not, `rows` is an estimate, and the table must be staged before work is spread
 
     @abstractmethod
@@ -87,6 +88,11 @@ class Table(ABC):
     @property
     def locations(self) -> list[Location]:
         return [self.location] if self.location else []
+
+    @property
+    def origins(self) -> list[Location]:
+        """Where the user keeps it, even if this is a staged copy."""
+        return self.copied_from or self.locations
 
     def changed(self) -> bool:
         """Whether it has been written to since it was opened."""
@@ -172,7 +178,8 @@ def distinct_names(names: Sequence[str], table: str, mend: str = "") -> list[str
 def picked_rows(table: Table, names: Sequence[str], positions: Array) -> pa.Table:
     """These columns of the rows at these ascending positions."""
     pieces, stored = [], list(map(table.as_stored, names))
-    for batch in table.batches(0, positions[-1] + 1, batch_rows(table.width(names)), [], stored):
+    size = min(batch_rows(table.width(names)), 4096)
+    for batch in table.batches(int(positions[0]) * table.seekable, int(positions[-1]) + 1, size, [], stored):
         rows = positions[(batch.start <= positions) & (positions < batch.start + len(batch))] - batch.start
         pieces.append(pa.table([batch.others[name].take(rows) for name in stored], list(names)))
     return pa.concat_tables(pieces, promote_options="permissive")

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dshift.arrays import Array
+from dshift.errors import InputError
 
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?")
 NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf|infinity))$"
@@ -16,6 +17,7 @@ NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf|infinity))$"
 NUMBER_LIKE = (
     r"^[-+−(]?\p{Sc}?\s?[-+−]?[\d.,][\d.,'’\s\p{Zs}]*([eE][-+]?\d+)?(\p{Zs}?[%\p{Sc}]|\p{Zs}[\pL°/]{1,5})?[-)]?$"
 )
+MOST_TEXT_BYTES = 2**22
 FORMULA = r"^[=@\t\r]|^[-+]."  # what a spreadsheet would run, numbers apart
 
 
@@ -108,3 +110,11 @@ class Notation:
                 text = pc.if_else(pc.equal(pc.utf8_lower(text), word), digit, text)
             readable = pc.match_substring_regex(text, NUMBER).fill_null(True)
             return as_floats(pc.if_else(readable, text, None)), ~readable.to_numpy(zero_copy_only=False)
+
+
+def texts_of(column: pa.Array, table: str) -> list[str]:
+    """Free text, with "" for a blank."""
+    texts = column.cast(pa.large_string()).fill_null("")
+    if (pc.max(pc.binary_length(texts)).as_py() or 0) > MOST_TEXT_BYTES:
+        raise InputError(f"{table} has a text of over {MOST_TEXT_BYTES:,} bytes. Shorten it, or --ignore its column.")
+    return [text if text.strip() else "" for text in texts.to_pylist()]

@@ -3,11 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
+import pyarrow as pa
+
+from dshift.arrays import Array
 from dshift.io.columns.schema import Feature, Schema
 from dshift.io.location import Location
 from dshift.io.rows import Block, Rows
+from dshift.maps.candidate import Candidate
 
 T = TypeVar("T")
+Limits = Mapping[str, int | Array]  # for each table, the rank below which its rows are read: one, or one for each class
 
 
 class Tasks(Protocol):
@@ -19,13 +24,21 @@ class Tasks(Protocol):
 
 
 class Claim:
-    """A kind overrides what it needs. This one changes nothing."""
+    """A kind overrides what it needs. This one sets its columns aside."""
 
+    columns: Sequence[str] = ()  # that it takes for itself
     notices: Sequence[str] = ()
+
+    def __init__(self, columns: Sequence[str], notices: Sequence[str]) -> None:
+        self.columns, self.notices = columns, notices
 
     def ordinary(self, columns: list[str]) -> list[str]:
         """Of the columns that could be features, those that are left to be taken as numbers or categories."""
-        return columns
+        return [name for name in columns if name not in self.columns]
+
+    def pooled(self) -> list[str]:
+        """Those of its features that are read beside the ordinary columns, as one of them."""
+        return []
 
     def embeddings(self, names: list[str]) -> list[str]:
         """Of the embeddings that every table stores, those that `auto` may use."""
@@ -43,13 +56,25 @@ class Claim:
         self, tasks: Tasks, tables: Mapping[str, Rows], class_sizes: Sequence[int], work: Location
     ) -> tuple[list[Feature], dict[str, Any]]:
         """The features that it derives, and its keys of `result.json`."""
-        return [], {}
+        return self.drafts(), {}
+
+    def prepare(self, tasks: Tasks, tables: Mapping[str, Rows], limits: Limits) -> None:
+        """Do whatever is dear for the rows that the search is about to read."""
+
+    def candidates(self, schema: Schema, pool: tuple[str, ...]) -> list[Candidate]:
+        """Any that `auto` gains, beyond those of the ordinary columns and of each embedding."""
+        return []
 
     def misfits(
         self, schema: Schema, pool: tuple[str, ...], source: Block, target: Block
     ) -> tuple[list[str], list[str]]:
-        """The features that the samples show to mean something else in the target, and notices."""
+        """The features that the samples show to be of no use, and notices. The target may have no rows."""
         return [], []
 
     def warnings(self, unsupported_share: float) -> list[str]:
         return []
+
+
+def is_usually_filled(cells: pa.Array) -> bool:
+    """If so, a blank is a fault. In a column such as of comments, it is a value like any other."""
+    return cells.null_count <= len(cells) / 5

@@ -3,21 +3,86 @@
 from collections.abc import Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from dshift.adapting.geometry import Geometry
 from dshift.adapting.spaces import Space
 from dshift.arrays import Array
+from dshift.errors import InputError, listing
 from dshift.io.table import Table
+from dshift.io.values import is_number, is_text
 from dshift.kinds.cells.claim import CellsClaim
 from dshift.kinds.cells.novelty import ClassSpace
 from dshift.kinds.claim import Claim
+from dshift.kinds.dates.claim import DatesClaim
+from dshift.kinds.encoders.claim import EncodersClaim
+from dshift.kinds.encoders.loading import IMAGE, TEXT
+from dshift.kinds.images.pictures import holds_pictures
+from dshift.kinds.text.claim import TextClaim, is_free_text
+from dshift.maps.specs import Spec
 from dshift.options import Options
 
-ABSENT: dict[str, Any] = {"genes": None}  # the keys of `result.json` of a kind that the tables lack
+ABSENT: dict[str, Any] = {"genes": None, "encoders": []}  # the keys of `result.json` of a kind that the tables lack
+FIRST_ROWS, FIRST_BLOBS = 2048, 64  # that tell a column's kind
 
 
 def claims_on(source: Table, others: Sequence[Table], columns: list[str], options: Options) -> list[Claim]:
     """`columns` are the source's that could be features."""
-    return [CellsClaim(source, others, columns, options)] if source.partial_overlap else []
+    if source.partial_overlap:
+        return [CellsClaim(source, others, columns, options)]
+    named = {
+        source.require(name, f"given to --{kind}"): kind for kind in (TEXT, IMAGE) for name in getattr(options, kind)
+    }
+    learned = options.rule == "auto" and "auto" in options.candidates
+    if not learned and (named or options.encoders):
+        raise InputError("--text, --image and --encoder need the `auto` candidates and rule. Add --candidates auto.")
+    if clash := [name for name in named if name not in columns and name not in source.annotations]:
+        raise InputError(f"{listing(clash)} is named as text or pictures, and has another use. Name it once.")
+    user_maps = {
+        name: source.require(column, f"the text that {name} reads")
+        for text in options.candidates
+        for name, column in Spec.parse(text).text_encoders().items()
+    }
+    for table in others:
+        for name in (*named, *user_maps.values()):
+            table.require(name, "the source has it: add it, or select with --ignore")
+
+    taken = {source.find(name) for name in options.categorical} | set(named)
+    offered = [*columns, *filter(None, [options.time and source.find(options.time)])] if learned else []
+    offered = [name for name in offered if name not in taken and all(table.find(name) for table in others)]
+    cells = _first_cells(source, [*(n for n in offered if not is_number(source.types[n])), *named, *user_maps.values()])
+    dates = DatesClaim({name: cells[name] for name in offered if name in cells})
+    media = {name: _medium(cells[name]) for name in offered if name in cells and name not in dates.columns} | named
+    media = {name: medium for name, medium in media.items() if medium}
+    # An earlier release set these columns aside, so a job's batches may lack them.
+    optional = [name for name in media if name not in named] if set(columns) - set(media) else []
+
+    claims: list[Claim] = [dates] if dates.columns else []
+    if texts := {name: cells[name] for name, medium in media.items() if medium == TEXT}:
+        claims.append(TextClaim(texts, optional))
+    if options.encoders or user_maps:
+        claims.append(EncodersClaim(cells, media if options.encoders else {}, user_maps, optional, options))
+    if not options.encoders and (pictures := [name for name, medium in media.items() if medium == IMAGE]):
+        mend = f"{listing(pictures)} holds pictures, which need an encoder. Try --encoder timm/resnet18.a1_in1k."
+        if not set(pictures) <= set(optional):
+            raise InputError(mend)
+        claims.append(Claim(pictures, [f"Set aside: {mend}"]))
+    return claims
+
+
+def _medium(cells: pa.Array) -> str:
+    return IMAGE if holds_pictures(cells) else TEXT if is_free_text(cells) else ""
+
+
+def _first_cells(table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
+    cells: dict[str, pa.Array] = {}
+    for large in (False, True):
+        kinds = {name: table.types[name] for name in names}
+        group = [name for name, kind in kinds.items() if (is_text(kind) or pa.types.is_primitive(kind)) != large]
+        size = min(table.rows, FIRST_BLOBS if large else FIRST_ROWS)
+        batch = next(table.batches(0, size, size, [], group), None) if group else None
+        cells |= {name: table.notation.cleaned(batch.others[name]) for name in group} if batch else {}
+    return cells
 
 
 def space_of(geometry: Geometry, encoded: Array, labels: Array, classes: int) -> Space | None:

@@ -118,11 +118,13 @@ class Candidate:
         first = slice(max(2000, min(20_000, ENCODER_CELLS // max(len(layout.indicators), 1))))
         if isinstance(self.encoding, str):
             return fit_encoder(self.encoding, layout, source.rows[first])
-        sample = layout.sample(source.rows[first], source.labels[first], source.classes, source.target[first])
+        rows, labels, weights = source.rows[first], source.labels[first], source.weights[first]
+        sample = layout.sample(rows, labels, source.classes, source.target[first], weights)
         return MapEncoder(layout.fill, self.encoding.fit(sample))
 
     def moments_of(self, numbers: Array, source: SourceRows) -> SourceMoments:
-        return SourceMoments.of(numbers, source.domains, source.labels if self.layout.by_class else None)
+        moments = SourceMoments.of(numbers, source.domains, source.labels if self.layout.by_class else None)
+        return replace(moments, movable=moments.movable & self.head.is_aligned)
 
     def _examples(self, encoder: Encoder, inputs: Inputs, source: SourceRows, lift: Array) -> Examples:
         weights = source.weights * np.exp(lift)[source.labels]

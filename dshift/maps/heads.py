@@ -45,6 +45,7 @@ class FitOptions:
 class Head(ABC):
     learns_in_parts: ClassVar[bool] = False  # whether it has `refine` and `blend`
     is_penalised: ClassVar[bool] = True  # whether it would lose a class of a few rows that is not weighted up
+    is_aligned: ClassVar[bool] = True  # whether a domain's inputs may be moved to the source's
     votes_with_whole_source: ClassVar[bool] = False  # then it is raced, and its index is stored beside the model
 
     @abstractmethod
@@ -212,6 +213,29 @@ class SourceVoteHead(Head):
 
     def row_cost(self, shape: Shape, effort: float) -> float:
         return 0.0  # it was asked for, so its cost never leaves it out
+
+
+@stored("given-scores")
+@dataclass(frozen=True)
+class GivenScores:
+    def __call__(self, inputs: Inputs) -> Array:
+        return inputs.numbers
+
+
+class ScoresHead(Head):
+    """For an encoder that has learned class scores itself. They are wider on the rows that it learned from than on
+    any others, so no domain is aligned to those."""
+
+    is_penalised = is_aligned = False
+
+    def fit(self, examples: Examples, options: FitOptions) -> Scorer:
+        return GivenScores()
+
+    def fit_cost(self, shape: Shape, effort: float) -> float:
+        return min(shape.rows, 20_000) * (2e-4 + 3e-5 * shape.classes)
+
+    def row_cost(self, shape: Shape, effort: float) -> float:
+        return 3e-5
 
 
 @stored("user-scores")

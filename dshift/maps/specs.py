@@ -57,6 +57,16 @@ class Spec:
             raise InputError(f"{self} must be a callable, a scikit-learn transformer or classifier, or a list of them.")
         return maps
 
+    def text_encoders(self) -> dict[str, str]:
+        """The user's maps of text that need no fitting, by their names, each with its column."""
+        maps = self.user_maps().items()
+        return {
+            f"python:{path}": text for path, item in maps if (text := text_column(item)) and not needs_fitting(item)
+        }
+
+    def fitted_texts(self) -> list[str]:
+        return [text for item in self.user_maps().values() if (text := text_column(item)) and needs_fitting(item)]
+
     def classifiers(self) -> list[str]:
         """The import paths of the user's classifiers that have yet to be fitted."""
         maps = self.user_maps().items()
@@ -80,9 +90,11 @@ def recipes_of(
     if spec.kind == "python":
         recipes: list[Recipe] = []
         for path, function in spec.user_maps().items():
-            text = text_column(function)
-            kind = UserTransformer if needs_fitting(function) else UserMap
-            recipes.append(kind(f"python:{path}", (spelled(text),) if text else columns, path, seed))
+            name, text = f"python:{path}", text_column(function)
+            if needs_fitting(function):
+                recipes.append(UserTransformer(name, (spelled(text),) if text else columns, path, seed))
+            else:
+                recipes.append(Embedding(name, (name,)) if text else UserMap(name, columns, path, seed))
         return recipes
     size = int(spec.argument)
     if size > len(columns):

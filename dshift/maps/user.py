@@ -1,5 +1,6 @@
 """Users' own maps: stored by import path, with their output on a few rows as a check."""
 
+import hashlib
 import importlib
 import os
 import sys
@@ -7,6 +8,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -36,6 +38,13 @@ def resolve(path: str) -> Any:
                 f"Cannot load python:{path} ({type(error).__name__}: {error}). Write python:module:attribute, with "
                 "the module in the working folder or on PYTHONPATH, here and on every worker."
             ) from error
+
+
+def module_mark(path: str) -> str:
+    """A hash of the file that holds the object at this path."""
+    resolve(path)
+    file = getattr(sys.modules[path.partition(":")[0]], "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
 
 
 def method_of(function: Any) -> str | None:

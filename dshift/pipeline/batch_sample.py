@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from dshift.adapting.fitting import SAMPLE_ROWS
-from dshift.arrays import uniform
+from dshift.arrays import Array, uniform
 from dshift.io.columns.schema import Encoded, Schema
 from dshift.io.columns.side_columns import domain_column, domains_of
 from dshift.io.location import Location
 from dshift.io.rows import Block, part_spans
 from dshift.io.storage.model_file import FittedModel
-from dshift.io.table import Table
+from dshift.io.table import Batch, Table
 from dshift.pipeline.execution.executor import Executor
 
 MOST_ROWS, MOST_ROWS_OF_DOMAINS, MOST_CELLS = 2 * SAMPLE_ROWS, 100_000, 2**22
@@ -42,7 +42,10 @@ class BatchSampler:
         return block.take(np.flatnonzero(draws < self.share))
 
     def read(self, span: tuple[int, int]) -> Block:
-        return Block.joined([self.pick(encoded) for encoded in self.schema.read(self.table, span, self.domains)])
+        def choose(batch: Batch) -> Array:
+            return np.flatnonzero(uniform(batch.start + np.arange(len(batch)), 0, 9) < self.share)
+
+        return Block.joined(list(map(self.pick, self.schema.read(self.table, span, self.domains, choose))))
 
 
 def sample_batch(executor: Executor, model: FittedModel, table: Table, keep: Location | None = None) -> Block:

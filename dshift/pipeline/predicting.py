@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import uuid
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ import pyarrow.compute as pc
 from dshift.arrays import spans
 from dshift.errors import InputError
 from dshift.io import records
+from dshift.io.columns.cell_counts import CellCounts
 from dshift.io.location import Location
 from dshift.io.rows import Block
 from dshift.io.storage import model_file, outputs, overwriting
@@ -36,6 +36,7 @@ from dshift.pipeline.settings import fingerprint_of, versions
 
 RECEIPT_FORMAT = 1
 PART_ROWS, PART_CELLS = 2**16, 2**22  # of the output
+PART_SECONDS = 10  # of encoding
 
 
 @dataclass(frozen=True)
@@ -46,18 +47,19 @@ class _Labelling:
     columns: Columns
     memory: int
     with_space: bool  # whether each row's place in the shared space is written too
+    cache: Location  # of what encoders give
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def predictor(self) -> Predictor:
         def load() -> Predictor:
-            return Predictor(model_file.load_model(self.model), model_file.reader_of(self.files), lambda: self.memory)
+            model = model_file.load_model(self.model).caching(self.cache)
+            return Predictor(model, model_file.reader_of(self.files), lambda: self.memory)
 
         return held("bulk", (self.token, self.model), load)
 
-    def part(self, span: tuple[int, int], out: Location) -> tuple[Block, int, dict[str, int], dict[str, int]]:
-        """Write one part. Returns its share of the batch's sample, its unsupported rows, and its blank and unseen
-        cells."""
-        predictor, tables, blank, unseen = self.predictor(), list[pa.Table](), Counter[str](), Counter[str]()
+    def part(self, span: tuple[int, int], out: Location) -> tuple[Block, int, CellCounts]:
+        """Write one part. Returns its share of the batch's sample, its unsupported rows, and its odd cells."""
+        predictor, tables, counts = self.predictor(), list[pa.Table](), CellCounts()
         schema, sampler, picked = predictor.model.schema, BatchSampler.of(predictor.model, self.table), []
         others = [*map(self.table.as_stored, self.columns.keep), *predictor.other_columns(self.table), *sampler.domains]
         for encoded in schema.read(self.table, span, others):
@@ -69,11 +71,10 @@ class _Labelling:
                 )
             tables.append(labelled)
             picked.append(sampler.pick(encoded))
-            blank.update(encoded.blank)
-            unseen.update(encoded.unseen)
+            counts += encoded.counts
         whole = pa.concat_tables(tables)
         outputs.write_part(out, whole)
-        return Block.joined(picked), len(whole) - pc.sum(whole["supported"]).as_py(), dict(blank), dict(unseen)
+        return Block.joined(picked), len(whole) - pc.sum(whole["supported"]).as_py(), counts
 
     def check(self, result: dict[str, Any], sample: Block, realigned: Location | None) -> dict[str, Any]:
         """With `realigned`, the model is first fitted to the batch, and saved there."""
@@ -96,6 +97,7 @@ class Order:
     realign: bool = False
     history: History | None = None
     changed_model: FittedModel | None = None  # one that was realigned in memory, in place of the run's
+    cache: Location | None = None
 
 
 def receipt_of(out: Location) -> Location:
@@ -140,6 +142,7 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
             columns,
             executor.backend.memory,
             h5ad_output.is_h5ad(out),
+            asked.cache or scratch / "encoded",
         )
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
         receipt |= _check_and_label(executor, asked, model, labelling, given, scratch)
@@ -162,7 +165,9 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
 def work_of(model: FittedModel, table: Table) -> int:
     """In the cells by which `executor_for` decides whether a cluster is worth starting."""
     deriving = sum(derivation.row_cost for derivation in model.schema.derivations.values())
-    voting = 10 * table.rows * len(model_file.source_votes(model.classifier)) + 10_000 * len(model.files)
+    voting = 10 * table.rows * len(model_file.source_votes(model.classifier)) + 10_000 * len(model.files) * (
+        not model.neighbors
+    )
     return table.rows * (model.schema.batch_width + deriving + len(model.classes)) // 50 + voting
 
 
@@ -198,14 +203,15 @@ def _check_and_label(
     table, schema = labelling.table, labelling.columns.schema(model, labelling.table)
     checker = partial(labelling.check, {key: asked.result[key] for key in ("target_error", "classes")})
     if asked.realign:
-        sample = sample_batch(executor, model, table, work / "sample")
+        sample = sample_batch(executor, model.caching(labelling.cache), table, work / "sample")
         check = executor.one("Realigning", partial(checker, sample, work / "realigned"), work / "checked")
         labelling = replace(labelling, model=work / "realigned")
     size = min(PART_ROWS, 1 << max(12, (table.rows // 16).bit_length()), 1 << (PART_CELLS // len(schema)).bit_length())
+    size = min(size, max(64, int(PART_SECONDS / (model.schema.row_seconds + 1e-9))))
     files = {span: work / "parts" / f"{span[0]}.npz" for span in spans(table.rows, size)}
     tasks = {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
     parts = executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts")
-    samples, counted = [part[0] for part in parts], [part[1:] for part in parts]
+    samples, unsupported, counts = zip(*parts, strict=True)
     if not asked.realign:
         check = executor.one("Checking the batch", partial(checker, Block.in_order(samples), None), work / "checked")
     logging.getLogger("dshift").info(
@@ -233,10 +239,9 @@ def _check_and_label(
         )
     else:  # only this process has the AnnData
         h5ad_output.write(asked.out, vars(asked.table)["in_memory"], parts_in_order, keep)
-    blank, unseen = survey.total_cells([part[1:] for part in counted])
     return {
         "rows": table.rows,
-        "unsupported_share": sum(part[0] for part in counted) / max(table.rows, 1),
+        "unsupported_share": sum(unsupported) / max(table.rows, 1),
         "status": check["status"],
         "target_error": check["target_error"],
         "check": check,
@@ -244,6 +249,6 @@ def _check_and_label(
         "warnings": [
             *asked.table.notices,
             *model.schema.notices(table),
-            *survey.cell_notices(table.name, table.rows, blank, unseen),
+            *sum(counts, CellCounts()).notices(table.name, table.rows),
         ],
     }

@@ -58,7 +58,11 @@ class Predictor:
             yield some_rows(rows_for, slice(low, high)), None if keys is None else keys[low:high]
 
     def predictions(self, table: Table, encoded: Encoded) -> Iterator[Prediction]:
-        return (self._classifier.predict(*piece) for piece in self.pieces(table, encoded))
+        start = 0
+        for piece in self.pieces(table, encoded):
+            prediction = self._classifier.predict(*piece)
+            usable, start = encoded.usable[start : start + len(prediction.codes)], start + len(prediction.codes)
+            yield prediction._replace(supported=prediction.supported & usable)
 
     def transform(self, table: Table, encoded: Encoded, side: Side) -> Array:
         return np.vstack(

@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from dshift.errors import StorageError
@@ -55,7 +55,12 @@ def select(
         tables = {role: staged(executor, table, folder / role) for role, table in request.tables.items()}
         searched = _search(executor, replace(request, tables=tables), load, folder, run.model(fingerprint))
         outcome = {"format": run_folder.FORMAT, "kind": "select", "fingerprint": fingerprint}
-        outcome |= {"rule": request.settings.rule, **searched, "inputs": inputs, "settings": asdict(request.settings)}
+        outcome |= {
+            "rule": request.settings.rule,
+            **searched,
+            "inputs": inputs,
+            "settings": request.settings.recorded(),
+        }
         outcome = result.strict(
             outcome
             | {"versions": versions(), "started": started, "timings": executor.timings, "stages": executor.stages}

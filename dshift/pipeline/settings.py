@@ -5,10 +5,11 @@ import importlib.metadata
 import json
 import numbers
 import platform
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from dshift.errors import InputError, as_names, listing
+from dshift.io.location import Location
 from dshift.maps.specs import Spec
 from dshift.neighbors.audit import ENGINES
 from dshift.options import LISTS, Options
@@ -34,6 +35,8 @@ class Settings(Options):
         for name in ("domain", "time", "weight", "layer"):
             if not isinstance(getattr(self, name), str | None):
                 raise InputError(f"--{name} must be one name, not a {type(getattr(self, name)).__name__}.")
+        if self.cache is not None:
+            object.__setattr__(self, "cache", Location.of(self.cache).url)
         if self.budget is not None:
             if not (isinstance(self.budget, numbers.Real) and 0 < self.budget < 1e9):
                 raise InputError(f"--budget must be a number of CPU minutes above zero, not {self.budget!r}.")
@@ -88,10 +91,14 @@ class Settings(Options):
         idle = [name for name in ("budget", "exhaustive") if getattr(self, name) and self.rule != "auto"]
         return [f"--{name} does not apply to a named rule, and did not steer the search." for name in idle]
 
+    def recorded(self) -> dict[str, Any]:
+        return asdict(self) | {"cache": self.cache and str(Location(self.cache))}
+
     def marks(self) -> dict[str, Any]:
         """For a fingerprint. An option that 0.1 lacked counts only if it is used, so that its runs stay finished."""
-        later = ("domain", "time", "weight", "budget", "layer")
-        return {name: value for name, value in vars(self).items() if name not in later or value is not None}
+        later = ("domain", "time", "weight", "budget", "layer", "text", "image", "encoders")
+        marks = {name: value for name, value in vars(self).items() if name not in later or value not in (None, ())}
+        return {name: value for name, value in marks.items() if name != "cache"}  # which changes no answer
 
 
 def versions() -> dict[str, str]:

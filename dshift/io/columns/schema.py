@@ -1,42 +1,23 @@
 """How a table's columns become the matrix that maps read: imputed with categories one-hot, or else compact."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
-import pyarrow as pa
 
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.io.columns import gene_names
+from dshift.io.columns.cell_counts import MOST_NAMED, CellCounts
+from dshift.io.columns.derivation import Derivation, FromColumns, doing_without
 from dshift.io.columns.profile import LARGEST, refuse_huge
+from dshift.io.location import Location
 from dshift.io.table import SHADOWED, Batch, Table, batch_rows
-from dshift.io.values import identity_of, loosely, lowered
+from dshift.io.values import identity_of, loosely, lowered, texts_of
 from dshift.maps.encoders import BLANK, UNSEEN, Fill, Layout
 from dshift.stored import stored
-
-
-class Derivation(Protocol):
-    """How a feature that is no column is computed from a table's columns. Each kind of column brings its own."""
-
-    @property
-    def title(self) -> str:
-        """For the names of its candidates."""
-
-    @property
-    def row_cost(self) -> int:
-        """As a number of ordinary cells."""
-
-    def require(self, table: Table) -> None:
-        """Refuse a table that it cannot be computed from."""
-
-    def notices(self, table: Table) -> list[str]: ...
-
-    def read(self, table: Table, span: tuple[int, int], size: int) -> Iterator[Array]:
-        """In batches of `size`."""
 
 
 @stored("feature")
@@ -50,6 +31,13 @@ class Feature:
     rare: tuple[str, ...] = ()  # the further values that a code tells apart
     derived: Derivation | None = None
     by_class: bool = False  # whether a domain's drift in it is measured class by class
+    optional: bool = False  # of a text: whether a table may lack it
+    needed: bool = False  # of a text or a picture: whether a row that lacks it is unsupported
+
+    @property
+    def column(self) -> str:
+        """The one that it comes from."""
+        return self.derived.inputs[0] if isinstance(self.derived, FromColumns) else self.name
 
     @property
     def title(self) -> str:
@@ -95,8 +83,8 @@ class Encoded:
     batch: Batch
     numbers: Array
     texts: dict[str, Array]
-    blank: Counter[str]
-    unseen: Counter[str]  # cells of a category that the source's encoding lacks
+    counts: CellCounts
+    usable: Array  # false for a row that lacks a needed text or picture
 
 
 @stored("schema")
@@ -114,6 +102,15 @@ class Schema:
             for f in self.features
         )
         return Schema(tuple(features), self.unnamed_widths, compact=True)
+
+    def caching(self, folder: Location | None) -> "Schema":
+        """One whose encoders keep their output in this folder."""
+        features = (replace(f, derived=f.derived.caching(folder)) if f.derived else f for f in self.features)
+        return replace(self, features=tuple(features))
+
+    @property
+    def row_seconds(self) -> float:
+        return sum(derivation.seconds for derivation in self.derivations.values())
 
     def layout(self, names: Sequence[str]) -> Layout:
         """How these columns lie once compacted, and the way back."""
@@ -170,7 +167,8 @@ class Schema:
     def take(self, numbers: Array, texts: dict[str, Array], inputs: Sequence[str]) -> Array:
         """What a map with these inputs reads, out of rows encoded by this schema."""
         if inputs[0] in texts:
-            return texts[inputs[0]][:, None]
+            text = texts[inputs[0]][:, None]
+            return np.hstack([text, self.take(numbers, texts, inputs[1:])]) if inputs[1:] else text
         if (key := tuple(inputs)) not in self._taken:
             places = np.concatenate([self.places[name] for name in inputs])
             self._taken[key] = None if np.array_equal(places, np.arange(self.width)) else places
@@ -207,16 +205,17 @@ class Schema:
     def _spelling(feature: Feature, table: Table, matched: dict[str, str | None]) -> str | None:
         if feature.kind == "number" and (name := feature.name.removesuffix(SHADOWED)) in matched:
             return matched[name] or table.find(feature.name)
+        if feature.optional:
+            return table.find(feature.name)
         return table.require(feature.name, "the source has it: add it, or select with --ignore")
 
     def missing_from(self, table: Table) -> list[str]:
         """The features that the table cannot give."""
         optional = [f.name for f in self.features if f.kind == "number" and not f.derived and table.partial_overlap]
-        required = [f.name for f in self.features if not f.derived and f.name not in optional]
+        required = [f.name for f in self.features if not (f.derived or f.optional or f.name in optional)]
         groups = [*([name] for name in self.derivations), *([optional] if optional else [])]
-        return [name for name in required if not table.find(name)] + [
-            group[0] for group in groups if not self.only(group)._can_read(table)
-        ]
+        unreadable = [self.by_name[group[0]].column for group in groups if not self.only(group)._can_read(table)]
+        return list(dict.fromkeys([*(name for name in required if not table.find(name)), *unreadable]))
 
     def _can_read(self, table: Table) -> bool:
         try:
@@ -228,41 +227,71 @@ class Schema:
     def notices(self, table: Table) -> list[str]:
         """Of what the table lacks, and is labelled without."""
         notices = gene_names.notices_of(optional, table) if (optional := self._optional(table)) else []
-        return notices + [notice for derivation in self.derivations.values() for notice in derivation.notices(table)]
+        notices += [doing_without(table, f.name) for f in self.features if f.optional and not table.find(f.name)]
+        notices += [notice for derivation in self.derivations.values() for notice in derivation.notices(table)]
+        return list(dict.fromkeys(notices))
 
-    def read(self, table: Table, span: tuple[int, int], others: Sequence[str] = ()) -> Iterator[Encoded]:
+    def read(
+        self,
+        table: Table,
+        span: tuple[int, int],
+        others: Sequence[str] = (),
+        choose: Callable[[Batch], Array] | None = None,
+    ) -> Iterator[Encoded]:
+        """`choose` gives the rows of a batch that will be used. Only those get the derived features."""
         pairs = [(f, name) for f, name in zip(self.features, self.spellings(table), strict=True) if name]
         direct = {name: f for f, name in pairs if f.kind == "number" and table.holds_numbers(name)}
         rest = {name: feature for feature, name in pairs if name not in direct}
         places = [int(self.places[feature.name][0]) for feature in direct.values()]
-        names = [feature.name for feature in self.features for _ in feature.mean]
         size, all_direct = batch_rows(self.batch_width), len(direct) == len(self.features)
-        derived = {name: derivation.read(table, span, size) for name, derivation in self.derivations.items()}
-        for batch in table.batches(*span, size, list(direct), list(dict.fromkeys([*rest, *others]))):
+        derivers = {name: derivation.deriver(table, span, size) for name, derivation in self.derivations.items()}
+        sources = [column for derivation in self.derivations.values() for column in derivation.columns(table)]
+        for batch in table.batches(*span, size, list(direct), list(dict.fromkeys([*rest, *others, *sources]))):
             order: Literal["C", "F"] = "F" if self.compact else "C"
             numbers = batch.numbers if all_direct else np.full((len(batch), self.width), np.nan, order=order)
-            encoded = Encoded(batch, numbers, {}, Counter(), Counter())
-            for name, vectors in derived.items():
-                encoded.numbers[:, self.places[name]] = next(vectors)
+            texts = {f.name: np.full(len(batch), "", object) for f in self.features if f.kind == "text"}
+            encoded = Encoded(batch, numbers, texts, CellCounts(), np.ones(len(batch), bool))
+            rows = choose(batch) if choose else np.arange(len(batch))
+            for name, derive in derivers.items():
+                columns = slice(self.places[name][0], self.places[name][-1] + 1)
+                numbers[:, columns] = 0
+                numbers[rows, columns] = derive(batch, rows)
             if not all_direct:
-                encoded.numbers[:, places] = batch.numbers
+                numbers[:, places] = batch.numbers
             for name, feature in rest.items():
                 self._encode(table, name, feature, encoded)
-            if not (np.abs(encoded.numbers) <= LARGEST).all():
-                if table.partial_overlap:  # one gene or one entry of obsm must not stop the run
-                    encoded.numbers[np.isinf(encoded.numbers)] = np.nan
-                refuse_huge(encoded.numbers, names, table.name, batch.start)
-                missing = np.isnan(encoded.numbers)
-                if not self.compact:
-                    np.copyto(encoded.numbers, self.mean, where=missing)
-                counts = missing.sum(axis=0)
-                encoded.blank.update({names[i]: int(counts[i]) for i in np.flatnonzero(counts)})
+            self._mark_unusable(table, encoded)
+            if not (np.abs(numbers) <= LARGEST).all():
+                self._count_blanks(table, encoded)
             yield encoded
+
+    def _mark_unusable(self, table: Table, encoded: Encoded) -> None:
+        for feature in self.features:
+            if feature.needed and (column := table.find(feature.column)):
+                cells = self.take(encoded.numbers, encoded.texts, [feature.name])[:, 0]
+                rows = np.flatnonzero(cells == "" if feature.kind == "text" else np.isnan(cells))
+                encoded.usable[rows] = False
+                if len(rows):
+                    encoded.counts.unusable[feature.column] = len(rows)
+                    encoded.counts.examples += [_row_named(encoded.batch, column, row) for row in rows[:MOST_NAMED]]
+
+    def _count_blanks(self, table: Table, encoded: Encoded) -> None:
+        numbers, owners = encoded.numbers, [feature for feature in self.features for _ in feature.mean]
+        if table.partial_overlap:  # one gene or one entry of obsm must not stop the run
+            numbers[np.isinf(numbers)] = np.nan
+        refuse_huge(numbers, [feature.name for feature in owners], table.name, encoded.batch.start)
+        missing = np.isnan(numbers)
+        if not self.compact:
+            np.copyto(numbers, self.mean, where=missing)
+        counts = missing.sum(axis=0)
+        encoded.counts.blank |= {
+            owners[i].column: int(counts[i]) for i in np.flatnonzero(counts) if not owners[i].needed
+        }
 
     def _encode(self, table: Table, name: str, feature: Feature, into: Encoded) -> None:
         column, places = into.batch.others[name], self.places[feature.name]
         if feature.kind == "text":
-            into.texts[feature.name] = column.cast(pa.string()).fill_null("").to_numpy(zero_copy_only=False)
+            into.texts[feature.name] = np.array(texts_of(column, table.name), object)
         elif feature.kind == "embedding":
             into.numbers[:, places[0] : places[-1] + 1] = column
         elif feature.kind == "number":
@@ -281,9 +310,16 @@ class Schema:
             if feature.kind == "code":
                 into.numbers[:, places[0]] = codes
                 if count := int(np.sum(codes == BLANK)):
-                    into.blank[feature.name] = count
+                    into.counts.blank[feature.name] = count
             else:
                 rows = np.vstack([np.full(feature.width, np.nan), np.eye(feature.width + 1, feature.width, -1)])
                 into.numbers[:, places] = rows[codes]
             if count := int(np.sum(codes == UNSEEN)):
-                into.unseen[feature.name] = count
+                into.counts.unseen[feature.name] = count
+
+
+def _row_named(batch: Batch, column: str, row: int) -> str:
+    """With the path that its cell holds, if any."""
+    cell = batch.others[column][row].as_py()
+    path = cell.get("path") if isinstance(cell, dict) else cell
+    return f"row {batch.start + row + 1:,}" + (f" ({path[-200:]})" if isinstance(path, str) and path.strip() else "")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from dshift.errors import InputError
 from dshift.io.columns.profile import MOST_VALUES
@@ -58,6 +59,17 @@ class FrameTable(Table):
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
         return rebatch(self, [self._frame.slice(start, stop - start)], start, size, numbers, others)
+
+    @property
+    def holds_blobs(self) -> bool:
+        return any(pa.types.is_struct(kind) or "binary" in str(kind) for kind in self.types.values())
+
+    def as_parquet(self, file: Location) -> Table:
+        with file.writing() as path:
+            pq.write_table(self._frame, path, row_group_size=1024)
+        copy = ParquetTable(file, self.name)
+        copy.categories = self.categories
+        return copy
 
 
 class DaskFrameTable(FrameTable):

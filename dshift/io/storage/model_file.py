@@ -1,7 +1,7 @@
 """The saved model: `model.npz`, and beside it any source rows and engines that it votes with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dshift.adapting.classifier import Classifier
@@ -22,6 +22,13 @@ REGISTERED = (Call, Pool)  # a file can name these, so they must be imported bef
 Reader = Callable[[str], Any]  # from the name of one of a model's files to its content
 
 
+@stored("neighbor-index")
+@dataclass(frozen=True)
+class NeighborIndex:
+    feature: str
+    files: tuple[str, ...]  # each holds some source rows' positions, and their values of that feature
+
+
 @stored("learned-model")
 @dataclass(frozen=True)
 class FittedModel:
@@ -31,10 +38,16 @@ class FittedModel:
     domain: str | None  # the column that names a row's domain
     classifier: Classifier
     reference: Reference  # for checking later batches
+    neighbors: NeighborIndex | None = None
 
     @property
     def files(self) -> list[str]:
-        return [name for vote in source_votes(self.classifier) for name in vote.files]
+        indexes = [*source_votes(self.classifier), self.neighbors]
+        return [name for index in indexes if index for name in index.files]
+
+    def caching(self, folder: Location | None) -> "FittedModel":
+        """One whose encoders keep their output in this folder."""
+        return replace(self, schema=self.schema.caching(folder))
 
 
 def source_votes(classifier: Classifier) -> list[SourceVote]:
@@ -55,7 +68,7 @@ def opened(classifier: Classifier, read: Reader, memory: Callable[[], int]) -> C
 
 
 def save_model(folder: Location, model: FittedModel) -> None:
-    records.save(folder / MODEL, {"format": FORMAT, "model": model})
+    records.save(folder / MODEL, {"format": FORMAT, "model": model.caching(None)})
 
 
 def load_model(folder: Location) -> FittedModel:

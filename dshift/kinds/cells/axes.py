@@ -9,6 +9,7 @@ import numpy as np
 
 from dshift.arrays import Array
 from dshift.io.columns import gene_names
+from dshift.io.columns.derivation import Derivation, Deriver
 from dshift.io.table import Table
 from dshift.kinds.cells import expression
 from dshift.kinds.cells.counts import COUNTS, LOGGED, class_means, gene_moments, prepared
@@ -41,7 +42,7 @@ def _unit(rows: Array) -> Array:
 
 @stored("gene-axes")
 @dataclass(frozen=True)
-class GeneAxes:
+class GeneAxes(Derivation):
     genes: tuple[str, ...]
     kind: str  # of the source's values
     axes: Array  # (genes, axes), with each gene's weight included
@@ -84,7 +85,11 @@ class GeneAxes:
     def notices(self, table: Table) -> list[str]:
         return gene_names.notices_of(self.genes, table)
 
-    def read(self, table: Table, span: tuple[int, int], size: int) -> Iterator[Array]:
+    def deriver(self, table: Table, span: tuple[int, int], size: int) -> Deriver:
+        batches = self._batches(table, span, size)
+        return lambda _, rows: next(batches)[rows]
+
+    def _batches(self, table: Table, span: tuple[int, int], size: int) -> Iterator[Array]:
         columns, kind = gene_names.matched(self.genes, table), expression.values_of(table)
         present, step = np.flatnonzero([column is not None for column in columns]), min(size, expression.GENE_ROWS)
         batches = expression.gene_batches(table, span, step, list(filter(None, columns)))

@@ -55,10 +55,12 @@ class CellsClaim(Claim):
     def misfits(
         self, schema: Schema, pool: tuple[str, ...], source: Block, target: Block
     ) -> tuple[list[str], list[str]]:
+        if not len(target):
+            return [], []
         entries = [
             f.name for f in schema.features if f.kind == "embedding" and not f.derived and f.name not in self._vouched
         ]
-        foreign = obsm.other_spaces(schema, (GENES,) if self._as_axes else pool, entries, source, target)
+        foreign = obsm.other_spaces(schema.compacted(), (GENES,) if self._as_axes else pool, entries, source, target)
         notice = f"The obsm entries {listing(foreign)} were left out: they are not plainly one space in both files."
         return foreign, [notice] if foreign else []
 

@@ -1,10 +1,7 @@
 """Which of the source's columns a run reads, and the candidates on them."""
 
-import hashlib
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from dshift.errors import InputError, listing
@@ -19,6 +16,7 @@ from dshift.maps.automatic import automatic_recipes
 from dshift.maps.plain import Embedding
 from dshift.maps.recipe import NARROW_COLUMNS, Recipe
 from dshift.maps.specs import recipes_of, refuse_too_many, subset, text_column
+from dshift.maps.user import module_mark
 from dshift.pipeline.settings import Settings
 
 MOST_AUTOMATIC_COLUMNS = 2000
@@ -58,6 +56,7 @@ class _Listed(NamedTuple):
     columns: list[str]
     embeddings: list[str]
     texts: list[str]
+    fitted_texts: list[str]  # that a transformer is fitted on. The other maps of text are encoders
     needs_pool: bool
 
 
@@ -73,7 +72,8 @@ def _listed(source: Table, settings: Settings) -> _Listed:
         read = [text_column(function) for function in spec.user_maps().values()]
         texts += [source.require(name, f"the text that {spec} reads") for name in read if name]
         needs_pool |= spec.kind in ("auto", "subsets", "linear") or None in read
-    return _Listed(columns, embeddings, texts, needs_pool)
+    fitted = [source.require(name, "a text") for spec in settings.specs for name in spec.fitted_texts()]
+    return _Listed(columns, embeddings, texts, fitted, needs_pool)
 
 
 def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -> Wanted:
@@ -90,13 +90,15 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         )
     categorical = [source.require(name, "given to --categorical") for name in settings.categorical]
     declared = [name for name in source.types if name in source.categories and source.holds_numbers(name)]
-    excluded = {label, ASKED, *ignored, *listed.texts, *(source.annotations - set(categorical))}
+    spoken_for = listed.texts if not settings.automatic else ()
+    excluded = {label, ASKED, *ignored, *spoken_for, *(source.annotations - set(categorical))}
     pool = [name for name in source.types if listed.needs_pool and name not in excluded]
     shared = [name for name in source.embeddings if all(table.find(name) for table in others)]
     notices = [notice for table in (source, *others) for notice in table.notices]
     claims = registry.claims_on(source, others, pool, settings)
     for claim in claims:
         pool, shared, notices = claim.ordinary(pool), claim.embeddings(shared), [*notices, *claim.notices]
+    pool = [name for name in pool if name not in listed.texts]
     automatic = [name for name in shared if name not in excluded and settings.automatic]
     return Wanted(
         label=label,
@@ -105,7 +107,7 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         named=set(listed.columns),
         categorical=[*categorical, *declared],
         embeddings=list(dict.fromkeys([*listed.embeddings, *automatic])),
-        texts=list(dict.fromkeys(listed.texts)),
+        texts=list(dict.fromkeys(listed.fitted_texts)),
         notices=notices
         + aside_notice({name: "neither numbers nor text" for name in pool if not readable(source, name)}),
         domain=domain_column(source, settings.domain),
@@ -158,7 +160,8 @@ def features_of(
     for claim in wanted.claims:
         stored = list(map(claim.marked, stored))
     kept += [*derived, *stored]
-    kept += [Feature(name, "text", ()) for name in wanted.texts]
+    kept += [Feature(name, "text", ()) for name in wanted.texts if name not in {feature.name for feature in derived}]
+    pool += [name for claim in wanted.claims for name in claim.pooled()]
     notices = [*wanted.notices, *aside_notice(aside), *notices]
     if not kept:
         raise InputError(
@@ -194,10 +197,4 @@ def listed_recipes(source: Table, features: Features, settings: Settings, has_ta
 
 def user_code_marks(settings: Settings) -> list[str]:
     """So that an edit to a user's module counts as a change of settings."""
-    marks = []
-    for spec in settings.specs:
-        if spec.user_maps():
-            module = sys.modules[spec.argument.partition(":")[0]]
-            file = getattr(module, "__file__", None)
-            marks.append(hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else "")
-    return marks
+    return [module_mark(spec.argument) for spec in settings.specs if spec.user_maps()]

@@ -1,6 +1,5 @@
 """One pass over each table, which takes a random sample of it. The source's sample is dealt into parts."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,11 +10,11 @@ import numpy as np
 from dshift.arrays import Array, groups_of
 from dshift.errors import InputError
 from dshift.io import records
+from dshift.io.columns.cell_counts import CellCounts
 from dshift.io.columns.schema import Schema
 from dshift.io.location import Location
 from dshift.io.rows import NO_WEIGHT, Block, Part, Rows
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.reading import survey
 from dshift.stored import stored
 
 RARE_CLASS_ROWS = 100  # that the first part has of each class, if the source has them
@@ -53,6 +52,12 @@ class Sampler:
         rows, wanted = sum(self.class_sizes), np.clip(self.part_rows // (4 * len(self.class_sizes)), 1, RARE_CLASS_ROWS)
         return np.clip(wanted * rows / np.maximum(self.class_sizes, 1), self.part_rows, max(rows, self.part_rows))
 
+    @property
+    def limits(self) -> dict[str, int | Array]:
+        """For each table, the rank below which its rows are sampled."""
+        source = np.maximum(self.reach, self.sizes["source"]) if self.class_sizes else self.sizes["source"]
+        return {**self.sizes, "source": source}
+
     def sample(self, executor: Executor, tables: dict[str, Rows]) -> tuple[dict[str, Any], list[str]]:
         """Writes `file`. Returns each table's counts of blank cells, and notices."""
         parts = [(role, part) for role, rows in sorted(tables.items()) for part in rows.parts]
@@ -61,11 +66,9 @@ class Sampler:
         executor.one("Merging the sample", partial(self._merge, parts), self.work / "merged")
         blanks, notices = {}, []
         for role, rows in sorted(tables.items()):
-            blank, unseen = survey.total_cells(
-                [count for count, (r, _) in zip(counts, parts, strict=True) if r == role]
-            )
-            blanks[role] = dict(blank)
-            notices += survey.cell_notices(rows.table.name, rows.table.rows, blank, unseen)
+            total = sum((count for count, (r, _) in zip(counts, parts, strict=True) if r == role), CellCounts())
+            blanks[role] = total.blank
+            notices += total.notices(rows.table.name, rows.table.rows)
         return blanks, notices
 
     def later_part(self, number: int, source: Rows, first: Block) -> Block:
@@ -79,17 +82,15 @@ class Sampler:
         """The rows of one span of a table that belong to one part of its sample."""
         return self.work / "pieces" / f"{role}-{number}-{part.start}.npz"
 
-    def _deal(self, role: str, rows: Rows, part: Part) -> tuple[dict[str, int], dict[str, int]]:
-        size, reach, is_source = self.sizes[role], self.reach, role == "source"
-        blocks, names, are_dates = [], dict[int, str](), False
-        blank, unseen = Counter[str](), Counter[str]()
-        for scanned in rows.scan_fully(self.schema, 0, max(size, int(reach.max()) * is_source), [part]):
+    def _deal(self, role: str, rows: Rows, part: Part) -> CellCounts:
+        reach, is_source = self.reach, role == "source"
+        blocks, names, are_dates, counts = [], dict[int, str](), False, CellCounts()
+        for scanned in rows.scan_fully(self.schema, 0, self.limits[role], [part]):
             block, names, are_dates = scanned.block, names | scanned.domain_names, scanned.times_are_dates
-            blank += scanned.encoded.blank
-            unseen += scanned.encoded.unseen
+            counts += scanned.encoded.counts
             if is_source:
                 weights = np.ones(len(block), np.float32) if block.weights is None else block.weights
-                wanted = (block.ranks < np.maximum(reach[block.labels], size)) & (weights > NO_WEIGHT)
+                wanted = weights > NO_WEIGHT
                 block = replace(block, weights=weights).take(slice(None) if wanted.all() else wanted)
             blocks.append(_narrowed(block))
         block = Block.joined(blocks)
@@ -103,7 +104,7 @@ class Sampler:
             present = () if piece.domains is None or number else np.unique(piece.domains).tolist()
             content = Samples({role: piece}, {key: names[key] for key in present}, are_dates)
             records.save(self._piece_file(role, number, part), content)
-        return dict(blank), dict(unseen)
+        return counts
 
     def _merge(self, parts: Sequence[tuple[str, Part]]) -> None:
         blocks, names, are_dates = {}, dict[int, str](), False

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from dshift.io.formats.frames import FrameTable
 from dshift.io.formats.joined import StackedTable
 from dshift.io.formats.matrices import MatrixTable
 from dshift.io.formats.sparse_copy import sparse_copy
@@ -12,6 +13,12 @@ from dshift.pipeline.execution.executor import Executor, Threads
 
 
 def staged(executor: Executor, table: Table, folder: Location) -> Table:
+    copy = _seekable(executor, table, folder)
+    copy.copied_from = table.origins
+    return copy
+
+
+def _seekable(executor: Executor, table: Table, folder: Location) -> Table:
     if isinstance(table, StackedTable):
         return table.with_parts([staged(executor, part, folder / f"part{i}") for i, part in enumerate(table.parts)])
     if not table.seekable:
@@ -22,6 +29,8 @@ def staged(executor: Executor, table: Table, folder: Location) -> Table:
         )
     if table.location or not executor.backend.remote:
         return table
+    if isinstance(table, FrameTable) and table.holds_blobs:  # a dataset would keep them as text
+        return table.as_parquet(folder / "rows.parquet")
     if isinstance(table, MatrixTable) and table.sparse:
         return sparse_copy(table, folder)
     from dshift.io.storage import dataset  # zarr is slow to import

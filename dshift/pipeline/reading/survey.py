@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -98,30 +97,3 @@ def with_target_classes(classes: Classes, table: Table, counts: dict[Any, int]) 
             "Spell them alike."
         )
     return extended, [f"The classes {listing(new)} occur only in the target's labels."] if new else []
-
-
-def total_cells(parts: Sequence[tuple[dict[str, int], dict[str, int]]]) -> tuple[Counter[str], Counter[str]]:
-    """The blank and the unseen cells of all parts."""
-    blank, unseen = (sum((Counter(part[i]) for part in parts), Counter[str]()) for i in (0, 1))
-    return blank, unseen
-
-
-def cell_notices(table: str, rows: int, blank: Counter[str], unseen: Counter[str]) -> list[str]:
-    def worst(counts: Counter[str]) -> str:
-        more = ", …" if len(counts) > 5 else ""
-        return ", ".join(f"{name!r} {count:,}" for name, count in counts.most_common(5)) + more
-
-    notices = []
-    if blank:
-        notices.append(
-            f"{blank.total():,} missing cells of {table} were taken as blanks, or imputed for the maps that need it "
-            f"({worst(blank)})."
-        )
-    if sparse := [name for name, count in blank.most_common() if count > rows / 2]:
-        notices.append(f"Over half of the rows of {table} lack {listing(sparse)}. Consider passing them to --ignore.")
-    if unseen:
-        notices.append(
-            f"{unseen.total():,} cells of {table} hold a category that is rare in the source, or absent "
-            f"({worst(unseen)})."
-        )
-    return notices

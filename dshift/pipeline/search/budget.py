@@ -48,9 +48,15 @@ class Budget:
 
 
 def budget_of(
-    minutes: float | None, candidates: Sequence[Candidate], source_rows: int, width: int, classes: int, variants: int
+    minutes: float | None,
+    candidates: Sequence[Candidate],
+    source_rows: int,
+    width: int,
+    classes: int,
+    variants: int,
+    row_seconds: float,
 ) -> Budget:
-    """The greatest effort that the minutes pay for.
+    """The greatest effort that the minutes pay for. Encoding a row takes `row_seconds`.
 
     By default it goes to rows first: past DEFAULT_EFFORT, more rounds gain little and slow every later prediction.
     """
@@ -59,7 +65,8 @@ def budget_of(
     if not minutes:
         budgets = [replace(budget, effort=min(budget.effort, DEFAULT_EFFORT)) for budget in budgets]
     seconds = 60 * (minutes or DEFAULT_MINUTES)
-    best = [budgets[0], *(budget for budget in budgets if budget.seconds(candidates, classes, variants) <= seconds)][-1]
+    paid = [b for b in budgets if b.seconds(candidates, classes, variants) + b.rows * row_seconds <= seconds]
+    best = [budgets[0], *paid][-1]
     if any(candidate.head.learns_in_parts for candidate in candidates):
         return best
     return replace(best, rows=best.part_rows, parts=1)

@@ -36,17 +36,25 @@ def evaluate(space: Workspace, place: int, candidate: Candidate, variants: int) 
     maps = [
         space.fitted(MapKey(place, WHOLE_SOURCE, variant == ALIGNED and variants > 1)) for variant in (ALONE, ALIGNED)
     ]
-    source = space.sample("source").take(held.rows[:GEOMETRY_ROWS])
-    encoded = maps[ALONE].for_side("source").encoded(space.rows_for(source)(candidate.layout.names)).numbers
-    target, proba = encoded[:0], [np.zeros((0, space.classes))] * 2
+    proba = [np.zeros((0, space.classes))] * 2
     if probes.unlabeled:
         inputs = probes.encoded(space, maps[ALONE].encoder, candidate.layout.names, maps[ALONE].source)
-        target = inputs[ALONE].numbers[: probes.unlabeled]
         proba = [np.exp(fitted.of_encoded(rows)) for fitted, rows in zip(maps, inputs, strict=True)]
     answers = [Answers(ratios[:, min(i, variants - 1)], *probes.split(proba[i])) for i in (ALONE, ALIGNED)]
-    points = Points(encoded, (ratios[:, ALONE] + held.fitted_log_prior).argmax(axis=1), target)
+    points = _points(space, place, candidate, probes, (ratios[:, ALONE] + held.fitted_log_prior).argmax(axis=1))
     evidence = evidence_of(held, answers, points, space.sample("labeled").labels)
     return _with_own_vote(space, replace(evidence, rows=rows_learned(space, candidate)), ratios[:, ALONE])
+
+
+def _points(space: Workspace, place: int, candidate: Candidate, probes: Probes, guesses: Array) -> Points:
+    """An encoder that sees labels sets its own rows apart, so it is measured on a fold that it did not see."""
+    held = space.folds().held
+    fold = int(held.folds[0]) if candidate.is_supervised else WHOLE_SOURCE
+    rows = np.flatnonzero((held.folds == fold) | (fold == WHOLE_SOURCE))[:GEOMETRY_ROWS]
+    encoder, names = space.fitted(MapKey(place, fold, False)).encoder, candidate.layout.names
+    source = encoder.for_side("source").numbers(space.rows_for(space.sample("source").take(held.rows[rows]))(names))
+    target = probes.block.take(slice(probes.unlabeled))
+    return Points(source, guesses[rows], encoder.numbers(space.rows_for(target)(names)) if len(target) else source[:0])
 
 
 def _with_own_vote(space: Workspace, evidence: Evidence, ratios: Array) -> Evidence:

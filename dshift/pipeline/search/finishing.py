@@ -19,6 +19,7 @@ from dshift.io.storage.model_file import POOL, FittedModel
 from dshift.maps.candidate import Candidate
 from dshift.neighbors.audit import Audit
 from dshift.pipeline.execution.held import held
+from dshift.pipeline.search import neighbor_index
 from dshift.pipeline.search.evaluating import voters_of
 from dshift.pipeline.search.fitting import final_maps, fit_on
 from dshift.pipeline.search.indexing import Indexed, voting_map
@@ -115,7 +116,8 @@ def save(space: Workspace, firsts: Sequence[int], classes: Classes, rivals: Sequ
     read = set(model.geometry.inputs).union(*(member.inputs for member in model.committee.maps))
     schema = space.schema.only([feature.name for feature in space.schema.features if feature.name in read])
     reference = reference_of(space, schema, model)
-    fitted = FittedModel(schema, classes, space.source.label or "", space.settings.domain, model, reference)
+    label, index = space.source.label or "", neighbor_index.write(space, model)
+    fitted = FittedModel(schema, classes, label, space.settings.domain, model, reference, index)
     model_file.save_model(space.model, fitted)
     if fitted.files:  # what an earlier attempt wrote may have been damaged since
         model_file.verify(space.model)
@@ -125,7 +127,8 @@ def save(space: Workspace, firsts: Sequence[int], classes: Classes, rivals: Sequ
     prediction = model.predict(space.rows_for(target), target.domains) if len(target) else None
     if len(unlabeled) and prediction:
         _save_rows_to_ask(space, model, target, prediction, rivals)
-    return _views(space, model, target.take(slice(description.SHOWN_ROWS)), prediction)
+    views = _views(space, model, target.take(slice(description.SHOWN_ROWS)), prediction)
+    return views | {"neighbors": neighbor_index.examples(space, index, classes) if index else []}
 
 
 def _save_rows_to_ask(

@@ -83,7 +83,7 @@ def _encoders(space: Workspace, place: int, lead: Candidate, source: SourceRows)
         return (paper_rules.encoder_of(space, place, lead),)
     if lead.head.votes_with_whole_source or source.rows.dtype == object:
         return (space.fitted(MapKey(place, WHOLE_SOURCE, False)).encoder,)
-    is_embedding = space.schema.by_name[lead.layout.names[0]].kind == "embedding"
+    is_embedding = all(space.schema.by_name[name].kind == "embedding" for name in lead.layout.names)
     scalings = ["centred"] if is_embedding else catalogue.scalings_of(lead.layout)
     return tuple(fit_encoder(scaling, lead.layout, source.rows) for scaling in scalings)
 
@@ -101,7 +101,7 @@ def _radius(space: Workspace, encoder: Encoder, layout: Layout) -> float:
 def _refitter(space: Workspace, lead: Candidate) -> Refitter | None:
     width = len(lead.layout.indicators)
     suits = 0 < width <= refitting.MOST_COLUMNS and space.classes <= catalogue.MOST_TREE_CLASSES
-    if not suits or lead.head.votes_with_whole_source or lead.layout.by_class:
+    if not suits or lead.head.votes_with_whole_source or lead.layout.by_class or lead.is_supervised:
         return None
     source = _first_rows(space, lead.layout, min(refitting.SOURCE_ROWS, refitting.SOURCE_CELLS // width))
     return Refitter.of(lead.layout, source.rows, source.labels, source.weights, space.classes)

@@ -50,6 +50,7 @@ def candidates_for(
             candidates += catalogue.embedding_candidates(layout, feature.title)
             if not feature.derived and f"embedding:{feature.name}" not in settings.candidates:
                 candidates.append(catalogue.small_vote(Embedding(feature.title, layout.names), layout))
+        candidates += [each for claim in request.wanted.claims for each in claim.candidates(schema, pool)]
     classifiers = [
         f"python:{path}" for spec in settings.specs if settings.rule == "auto" for path in spec.classifiers()
     ]
@@ -78,7 +79,7 @@ def plan_of(request: Request, features: Features, rows: int, classes: int, limit
         if (wanted.domain or wanted.time) and request.others and not settings.is_plain("labeled" in request.tables)
         else 1
     )
-    budget = budget_of(settings.budget, finalists, rows, width, classes, variants)
+    budget = budget_of(settings.budget, finalists, rows, width, classes, variants, features.schema.row_seconds)
 
     # A part of the source, the copies that a learner makes of it, and the scores of the pseudo-targets.
     fixed = 28 * budget.part_rows * (width + 6) + 8 * min(SAMPLE_CELLS, budget.part_rows * classes) + 16 * MIB

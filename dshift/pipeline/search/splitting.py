@@ -48,11 +48,12 @@ def split(space: Workspace, pool: tuple[str, ...], claims: Sequence[Claim]) -> S
     unusable = _giveaways(space, source, domains, pool) if space.settings.rule == "auto" else []
     notices = [f"Set aside as standing in for the domain or the time: {listing(unusable)}."] if unusable else []
     pool = tuple(name for name in pool if name not in unusable)
-    for claim in claims if len(space.target()) else ():
-        misfits, why = claim.misfits(space.schema, pool, source, space.target())
+    for claim in claims:
+        misfits, why = claim.misfits(space.full_schema, pool, source, space.target())
         unusable, notices = unusable + misfits, notices + why
 
-    originals = originals_of(space.rows_for(source)(pool) if pool else content_of(source))
+    pool = tuple(name for name in pool if name not in unusable)
+    originals = originals_of(space.rows_for(source)(pool) if pool and not source.texts else content_of(source))
     folds = _split_by_domains(source, domains, starts, originals)
     if folds is None:
         if domains.any():

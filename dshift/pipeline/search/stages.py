@@ -47,6 +47,11 @@ Tasks = dict[str, Callable[[], Any]]
 def search(executor: Executor, request: Request, intake: Intake, work: Location, model: Location) -> dict[str, Any]:
     """Saves the model in the folder `model`, and returns what `result.json` says of it."""
     space = _workspace(request, intake, executor.backend.memory, work, model)
+    limits = space.sampler.limits
+    if any(candidate.head.votes_with_whole_source for candidate in candidates_for(request, intake.features, 2)):
+        limits["source"] = space.source.count
+    for claim in intake.claims:
+        claim.prepare(executor, intake.tables, limits)
     blanks, notices = space.sampler.sample(executor, intake.tables)
     split, candidates, views = _split(executor, space, request, intake)
     variants = 2 if split.kind != "rows" and request.others and not space.plain else 1
@@ -151,10 +156,11 @@ def _pool(
         shape = candidate.shape(space.budget.part_rows, space.classes, space.budget.effort)
         return Applicant(candidate.head.row_cost(shape, space.budget.effort), candidate.specialist)
 
-    def breadth(place: int) -> tuple[bool, int, int]:
+    def breadth(place: int) -> tuple[bool, bool, int, int]:
         layout = finalists[place].layout
         return (
             layout.by_class,
+            finalists[place].head.is_aligned,
             len(layout.names),
             len(layout.indicators) * (not finalists[place].head.votes_with_whole_source),
         )

@@ -1,0 +1,1 @@
+"""Pictures, as bytes, paths or a folder."""

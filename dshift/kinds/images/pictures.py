@@ -1,0 +1,88 @@
+"""From a cell to a picture's bytes, and from those to its pixels."""
+
+import base64
+import io
+import re
+import warnings
+from typing import Any
+
+import pyarrow as pa
+
+from dshift.errors import DamagedError, InputError
+from dshift.io.location import Location
+from dshift.io.table import Table
+
+ENDING = re.compile(r"\.(jpe?g|png|gif|bmp|webp|tiff?)$", re.IGNORECASE)
+SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
+FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF")
+MOST_PIXELS = 2**27
+SIDE = 512  # no encoder needs more pixels along the shorter side
+
+
+def holds_pictures(cells: pa.Array) -> bool:
+    """Whether most of the filled cells are pictures' bytes or paths."""
+
+    def is_picture(cell: Any) -> bool:
+        if isinstance(cell, dict):
+            cell = cell.get("bytes") or cell.get("path")
+        if isinstance(cell, str):
+            return bool(ENDING.search(cell)) and "://" not in cell
+        return isinstance(cell, bytes) and bool(SIGNATURE.match(cell))
+
+    first = cells.drop_null()[:20].to_pylist()
+    return sum(map(is_picture, first)) > len(first) / 2
+
+
+def content_of(table: Table, cell: Any) -> bytes | None:
+    """None if the cell is blank, or names no file."""
+    if isinstance(cell, dict):  # as Hugging Face stores a picture
+        cell = cell.get("bytes") or cell.get("path")
+    if not isinstance(cell, str):
+        return cell or None
+    for place in _places(table, cell.strip()) if cell.strip() else ():
+        try:
+            return None if place.is_folder() else place.read()
+        except DamagedError:
+            continue
+    return None
+
+
+def _places(table: Table, path: str) -> list[Location]:
+    """A relative path starts at the table's folder, or else at the working one. A URL is followed only within the
+    storage that the table is in, so that no cell can send a worker elsewhere."""
+    if "://" in path or "::" in path:
+        storage = [location.url.split("/")[:3] for location in table.origins if not location.local]
+        return [Location(path)] if "::" not in path and path.split("/")[:3] in storage else []
+    beside = [] if path.startswith("/") else [location.sibling(path) for location in table.origins]
+    return [*beside, Location.of(path)]
+
+
+def decoded(content: bytes) -> Any:
+    """Upright, in RGB, and on white where it was transparent. None if it cannot be read."""
+    from PIL import Image, ImageOps
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            picture: Any = Image.open(io.BytesIO(content), formats=FORMATS)
+        if picture.width * picture.height > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        picture.draft(None, (SIDE, SIDE))
+        picture = ImageOps.exif_transpose(picture)
+        if picture.mode.startswith("I"):  # 16 bits, which converting would clip
+            picture = picture.point(lambda level: level / 257).convert("L")
+        if (excess := min(picture.size) // SIDE) > 1:
+            picture = picture.convert("RGBA").reduce(excess)
+        return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+    except Image.DecompressionBombError:
+        raise InputError(f"a picture has over {MOST_PIXELS:,} pixels. Shrink it, or blank its cell.") from None
+    except (OSError, SyntaxError, ValueError):
+        return None
+
+
+def thumbnail(content: bytes | None) -> str | None:
+    """As a data URL."""
+    if not content or (picture := decoded(content)) is None:
+        return None
+    picture.thumbnail((96, 96))
+    picture.save(file := io.BytesIO(), "JPEG")
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

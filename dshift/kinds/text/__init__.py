@@ -1,0 +1,1 @@
+"""Free text, by its word and character n-grams."""
