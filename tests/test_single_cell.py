@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import dshift
-from dshift.kinds.cells import counts
+from dshift.kinds.cells import axes, counts
 from dshift.maps.class_centres import ClassCentres
 from tests.helpers import CELL_TYPES, decisions, tissue
 from tests.helpers import dshift as command
@@ -47,11 +47,11 @@ def select(tmp_path):
 def test_the_genes_axes_are_the_plain_recipe():
     X = REFERENCE.X.toarray().astype(float)
     logs = np.log1p(counts.LIBRARY_SIZE * X / X.sum(axis=1, keepdims=True))
-    weighted = logs * (logs.std(axis=0) + np.median(logs.std(axis=0)) / 2) ** -counts.LEVELLING
+    weighted = logs * (logs.std(axis=0) + np.median(logs.std(axis=0)) / 2) ** -axes.LEVELLING
     unit = weighted / np.linalg.norm(weighted, axis=1, keepdims=True)
     expected = unit @ np.linalg.svd(unit, full_matrices=False)[2][:100].T
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
-    found = counts.GeneAxes.fit(REFERENCE.X, CODES, list(REFERENCE.var_names), "counts", 0)(
+    found = axes.GeneAxes.fit(REFERENCE.X, CODES, list(REFERENCE.var_names), "counts", 0)(
         REFERENCE.X, "counts", np.arange(300)
     )
     np.testing.assert_allclose(np.abs(found[:, :4]), np.abs(expected[:, :4]), atol=0.02)

@@ -25,6 +25,7 @@ SAMPLE_ROWS = 4000  # of a target's domain
 TRIALS_WORTH = 50  # in labels
 CLOSE_ON_LABELS = 0.005
 SHIFTED = 0.1  # how far a target's mean must have moved, in the source's spread, for linear maps to be refitted
+STRANDED = 0.4  # the share of a target that aligning must bring back among the source
 Labeled = tuple[RowsFor, Array]
 
 
@@ -42,7 +43,9 @@ def adapt(model: Classifier, rows_for: RowsFor, total_rows: int, labeled: Labele
     sample = _sample_of(model, rows_for)
     signature = signature_of(sample, sample.encoded, model.geometry, model.prior)
     merits = _merits(model, sample, signature, total_rows)
-    if _wants_refit(model, sample, signature, merits, total_rows):
+    if _is_stranded(model, sample):
+        merits[[strategy.scaling != "aligned" for strategy in STRATEGIES]] = -np.inf
+    elif _wants_refit(model, sample, signature, merits, total_rows):
         assert model.refitter
         sample.adapter = replace(sample.adapter, refit=model.refitter.fit(rows_for), refit_share=model.refitter.share)
     mistakes = np.zeros(0, bool)
@@ -92,6 +95,18 @@ def _has_collapsed(sample: DomainRows, prior: Array) -> bool:
     alone, aligned = sample.alone.argmax(axis=1), sample.aligned.argmax(axis=1)
     absent = np.bincount(alone, minlength=len(prior)) < len(alone) * prior / 5
     return bool(absent[aligned].mean() > 0.3)
+
+
+def _is_stranded(model: Classifier, sample: DomainRows) -> bool:
+    """Whether the rows lie beyond the source, all to one side, and aligning brings them back among it. What the model
+    says of them as they are is then worth nothing. A target that truly has few classes lies within the source.
+
+    Where there are real domains, they decide.
+    """
+    if model.validation.has_domains or len(sample.encoded) < LEAST_ROWS or not _has_collapsed(sample, model.prior):
+        return False
+    aligned = model.geometry.source.alignment(sample.encoded)(sample.encoded)
+    return model.space.coverage(sample.encoded) < model.space.coverage(aligned) - STRANDED
 
 
 def _wants_refit(model: Classifier, sample: DomainRows, signature: Array, merits: Array, total_rows: int) -> bool:

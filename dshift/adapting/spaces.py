@@ -13,10 +13,15 @@ from dshift.maps.feature_map import Side
 from dshift.stored import stored
 
 LANDMARKS = 64
+SLACK = 1.5  # times the distance within which nearly all of the source's own rows lie
 
 
 class Space(Protocol):
     def suits(self, strategy: Strategy) -> bool: ...
+
+    def coverage(self, encoded: Array) -> float:
+        """The share of these rows that lie as near to the source as its own rows do."""
+        return 1.0
 
     def fitted(self, adapter: Adapter, sample: DomainRows) -> Adapter:
         """The adapter, with what this space must know of its domain."""
@@ -35,7 +40,7 @@ def _under_best_map(rows: DomainRows, side: Side) -> Array:
 
 @stored("landmarks")
 @dataclass(frozen=True)
-class Landmarks:
+class Landmarks(Space):
     points: Array  # source rows, spread out so that every source row has one near it
     radius: float  # a row with none within this is unsupported
     gives_scores: bool = True  # as coordinates; or else those of φ̂'s encoder, if the user listed it
@@ -51,11 +56,14 @@ class Landmarks:
             chosen.append(offered[gaps.argmax()])
             gaps = np.minimum(gaps, gaps_to(offered, chosen[-1][None]))
         least = 0.5 * np.sqrt(numbers.var(axis=0).mean()) if numbers.size else 0.0
-        radius = max(1.5 * float(np.quantile(gaps_to(others, np.array(chosen)), 0.99)), float(least))
+        radius = max(SLACK * float(np.quantile(gaps_to(others, np.array(chosen)), 0.99)), float(least))
         return cls(np.array(chosen), radius, gives_scores)
 
     def suits(self, strategy: Strategy) -> bool:
         return True
+
+    def coverage(self, encoded: Array) -> float:
+        return float(np.mean(gaps_to(np.nan_to_num(encoded).astype(np.float64), self.points) <= self.radius / SLACK))
 
     def fitted(self, adapter: Adapter, sample: DomainRows) -> Adapter:
         return replace(
@@ -76,7 +84,7 @@ class Landmarks:
 
 @stored("plain-vote")
 @dataclass(frozen=True)
-class PlainVote:
+class PlainVote(Space):
     """The k-NN vote as the paper defines it, neither calibrated nor adapted. It is what a named rule asks for."""
 
     radii: tuple[float, ...]  # for each member: a row with no source row within this is unsupported

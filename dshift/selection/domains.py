@@ -4,7 +4,7 @@ import datetime
 
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.arrays import Array, groups_of
 
 MOST_PERIODS = 12
 LEAST_PERIOD_ROWS = 50
@@ -51,3 +51,10 @@ def follows_the_time(column: Array, times: Array) -> bool:
     known = ~np.isnan(column) & ~np.isnan(times)
     ordered = column[known][np.lexsort((column[known], times[known]))]
     return len(np.unique(times[known])) > 2 and len(np.unique(ordered)) > 2 and bool((np.diff(ordered) >= 0).all())
+
+
+def lack_classes(labels: Array, domains: Array, least: float = 0.25) -> bool:
+    """Whether the classes that a row's domain lacks are, on average, over this share of the source."""
+    shares = np.bincount(labels) / len(labels)
+    held = sum(len(rows) * shares[np.unique(labels[rows])].sum() for rows in groups_of(domains))
+    return bool(1 - held / len(labels) > least)

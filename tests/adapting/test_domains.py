@@ -127,3 +127,17 @@ def test_domains_so_far_apart_that_only_aligned_maps_learn():
     X = (rng.normal(size=1500) + 5 * y + np.array([0, 40, -25, 90, 60])[site])[:, None]
     model = dshift.ShiftClassifier().fit(X[:1200], y[:1200], X_target=X[1200:], domains=site[:1200])
     assert model.score(X[1200:], y[1200:]) > 0.97 and model.result_["verdict"] == "decided-by-unlabeled"
+
+
+def test_listed_candidates_are_validated_on_domains_and_realigned():
+    source, target = sites(200, [0, 3, -3, 5]), blobs(300, seed=9, shift=9)
+    model = dshift.ShiftClassifier("subsets:2", domain="site", random_state=0).fit(features(source), source.label)
+    assert [line["domain"] for line in model.result_["validation"]["held_out"]] == list("ABCD")
+    assert model.realign(features(target)).score(features(target), target.label) > 0.9
+
+
+def test_domains_that_lack_classes_are_held_out_together():
+    source = blobs(900)
+    source["patient"] = source.label * 100 + np.arange(900) % 12
+    model = dshift.ShiftClassifier(domain="patient", random_state=0).fit(features(source), source.label)
+    assert [line["domain"] for line in model.result_["validation"]["held_out"]] == ["fold 1", "fold 2", "fold 3"]

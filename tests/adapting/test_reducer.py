@@ -2,15 +2,17 @@
 
 import numpy as np
 import pytest
-from dshift.adapting.seating import Applicant, seat
 from sklearn import metrics
 
-from dshift.adapting import estimate, verdict
+from dshift.adapting import estimate
 from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, Strategy
-from dshift.adapting.structure import share_factors
-from dshift.adapting.trials import POWERS, Trial
+from dshift.adapting.structure import prior_factors
+from dshift.adapting.trials import TEMPERATURES, Trial
 from dshift.adapting.validation import RESOLUTION, Validation
 from dshift.arrays import log_softmax
+from dshift.selection import verdict
+from dshift.selection.held_out import HeldOutRows
+from dshift.selection.pooling import Applicant, members_of
 from dshift.selection.quality import quality_of
 from dshift.selection.split import Split, first_rows, originals_of
 from dshift.selection.target_error import TargetError
@@ -22,8 +24,8 @@ HERE, THERE = np.zeros(len(RESOLUTION)), 10 * RESOLUTION
 def trial(gain, signature=HERE, kind="whole", error=0.3, doubt=0.3):
     errors = np.full(len(STRATEGIES), np.nan)
     errors[[LEAVE_ALONE, ALIGNED]] = error, error - gain
-    by_power = np.tile(errors[:, None], len(POWERS))
-    return Trial(kind, "", 1000, signature, errors, by_power, np.full_like(by_power, doubt))
+    by_temperature = np.tile(errors[:, None], len(TEMPERATURES))
+    return Trial(kind, "", 1000, signature, errors, by_temperature, np.full_like(by_temperature, doubt))
 
 
 def chosen(trials, signature=HERE, has_domains=True):
@@ -32,15 +34,15 @@ def chosen(trials, signature=HERE, has_domains=True):
 
 
 @pytest.mark.parametrize(
-    ("gains", "way"),
+    ("gains", "strategy"),
     [([0.05] * 3, ALIGNED), ([0] * 3, LEAVE_ALONE), ([0.001] * 3, LEAVE_ALONE), ([0.1, -0.08], LEAVE_ALONE)],
     ids=["a clear gain", "a tie", "a gain within the price", "a loss outweighs a like gain"],
 )
-def test_a_step_must_earn_its_place(gains, way):
-    assert chosen(map(trial, gains)) == way
+def test_a_step_must_earn_its_place(gains, strategy):
+    assert chosen(map(trial, gains)) == strategy
 
 
-def test_the_stand_ins_that_resemble_the_target_decide():
+def test_the_pseudo_targets_that_resemble_the_target_decide():
     trials = [trial(0.2, HERE, "drift"), trial(-0.5, THERE, "classes"), trial(0, THERE / 2)]
     assert chosen(trials, HERE, False) == ALIGNED and chosen(trials, THERE, False) == LEAVE_ALONE
 
@@ -74,27 +76,28 @@ def test_the_estimate_is_corrected_by_the_misses_and_its_range_holds_nine_in_ten
 )
 def test_verdicts(informative, basis, width, has_target, adapted, apart, name):
     error, nothing = TargetError(0.2, 0.15, 0.15 + width, basis, ""), np.zeros(0, int)
-    assert verdict.judge(informative, error, has_target, adapted, apart, nothing, nothing)[0] == name
+    grounds = verdict.Grounds(informative, error, has_target, nothing, nothing, adapted=adapted, disagreement=apart)
+    assert verdict.judge(grounds)[0] == name
 
 
-def test_a_map_that_is_useless_or_dear_and_redundant_gets_no_seat():
+def test_a_map_that_is_useless_or_dear_and_redundant_is_left_out():
     rng = np.random.default_rng(0)
     labels = rng.integers(2, size=4000)
     signals = [labels + rng.normal(size=4000) * noise for noise in (0.7, 0.9, 50)]
     evidence = np.array([log_softmax(np.column_stack([1 - own, own])) for own in (*signals, signals[1])]) + np.log(2)
-    applicants = [Applicant(cost, False, False) for cost in (1e-6, 1e-6, 1e-6, 1e-4)]
-    given = evidence, labels, np.ones(4000), np.log([0.5, 0.5]), applicants
-    assert (
-        seat(*given, None, 1000) == [0, 1, 3] and seat(*given, None, 10**6) == [0, 1] and seat(*given, 1, 1000) == [0]
-    )
+    applicants = [Applicant(cost, False) for cost in (1e-6, 1e-6, 1e-6, 1e-4)]
+    zeros, even = np.zeros(4000, int), np.log([0.5, 0.5])
+    held = HeldOutRows(zeros, zeros, labels, np.ones(4000), zeros, zeros, even[None], even)
+    members = [members_of(evidence, held, applicants, *limits) for limits in ((9, 1000), (9, 10**6), (1, 1000))]
+    assert members == [[0, 1, 3], [0, 1], [0]]
 
 
 def test_class_shares_are_found_without_labels():
     rng = np.random.default_rng(0)
     x = rng.normal(size=20_000) + np.where(rng.random(20_000) < 0.9, 1, -1)
     shares, even = np.exp(log_softmax(np.column_stack([-x, x]))), np.array([0.5, 0.5])
-    np.testing.assert_allclose(share_factors(shares, even, True) ** 2 * even, [0.1, 0.9], atol=0.02)
-    held = shares * share_factors(shares, even, False)
+    np.testing.assert_allclose(prior_factors(shares, even, True) ** 2 * even, [0.1, 0.9], atol=0.02)
+    held = shares * prior_factors(shares, even, False)
     np.testing.assert_allclose((held / held.sum(axis=1, keepdims=True)).mean(axis=0), even, atol=0.01)
 
 

@@ -100,7 +100,7 @@ def test_every_output_holds_the_same_predictions(suffix, expected, tmp_path):
     }
     pd.testing.assert_frame_equal(read[suffix](out), wanted, check_dtype=False)
     assert list(wanted) == ["id", "big", "prediction", "confidence", "supported"] and wanted.big.equals(table.big)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.zarr", out.name]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["in.zarr", out.name]
 
 
 def test_predictions_replace_no_other_store(expected, tmp_path):

@@ -180,11 +180,8 @@ def test_advice_fits_the_front(tmp_path):
 
 
 def test_no_option_is_dropped_in_silence(tmp_path):
-    result = dshift.select(blobs(60).assign(site="a"), "label", domain="site", budget=1, out=tmp_path, **QUICK).result
-    assert [warning.split()[0] for warning in result["warnings"] if "does not apply" in warning] == [
-        "--domain",
-        "--budget",
-    ]
+    result = dshift.select(blobs(60), "label", rule="source-margin", budget=1, out=tmp_path, **QUICK).result
+    assert [warning.split()[0] for warning in result["warnings"] if "does not apply" in warning] == ["--budget"]
     twice = ("--embedding", "text=a.npy", "--embedding", "text=b.npy")
     assert "one name to two arrays" in command("ingest", "t.csv", "t.zarr", *twice, status=2, cwd=tmp_path).stderr
 

@@ -61,7 +61,7 @@ def test_bad_joins_name_the_mend(model, tmp_path):
         (batch.assign(outcome=None), {"key": "id", "label": "outcome"}, "blank in every row"),
         (batch, {"key": "f0"}, "--keep f0"),
         (batch, {"key": "id", "history": tmp_path / "h"}, "Predict with --history"),
-        (batch, {"key": "id", "out": tmp_path / "p.csv"}, "one of the inputs"),
+        (batch, {"key": "id", "out": tmp_path / "p.csv"}, "is an input"),
     ]:
         with pytest.raises(ValueError, match=message):
             dshift.score(tmp_path / "p.csv", labels, **given)

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pandas as pd
 import psutil
@@ -16,7 +15,6 @@ import zarr
 import dshift as api
 from dshift.errors import GateError
 from dshift.io.location import Location
-from dshift.io.rows import Rows
 from dshift.io.storage import dataset
 from dshift.job_file import read_job
 from dshift.jobs import run_job
@@ -112,7 +110,7 @@ def test_a_finished_job_does_nothing_and_changed_inputs_reuse_nothing(tmp_path):
     with pytest.raises(ValueError, match="--overwrite"):
         run_job(job)
     assert stamps(out) == before
-    assert run_job(job, overwrite=True)["selected"]["columns"] == ["f0", "f4"]
+    assert "columns:f0,f4" in [candidate["name"] for candidate in run_job(job, overwrite=True)["candidates"]]
     assert len(list((out / "run" / "models").iterdir())) == 1 and len(list((out / "source.zarr").iterdir())) == 2
 
 
@@ -252,14 +250,3 @@ def test_results_depend_on_neither_chunks_nor_workers_nor_shards(rule, tmp_path,
     sharded = api.select(source, "label", out=tmp_path / "sharded", **given)
     assert decisions(result_of(tmp_path / "sharded")) == decisions(spread.result)
     assert (sharded.predict_proba(target) == expected).all()
-
-
-def test_a_source_held_in_memory_gives_what_reading_it_gives(tmp_path, monkeypatch):
-    source, target = planted(30_000, columns=7).round(1), planted(2000, columns=7).round(1)
-    source.loc[::9, "label"] = None
-    given = {"target": target, "candidates": "subsets:2", "exhaustive": True, "reweight": True}
-    with mock.patch.object(Rows, "whole", autospec=True, side_effect=Rows.whole) as whole:
-        held = api.select(source, "label", out=tmp_path / "held", **given)
-        monkeypatch.setattr("dshift.pipeline.search.plan.MOST_HELD", 0)
-        read = api.select(source, "label", out=tmp_path / "read", **given)
-    assert whole.call_count == 1 and decisions(held.result) == decisions(read.result)

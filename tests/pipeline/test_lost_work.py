@@ -37,7 +37,7 @@ def unavailable(*_, **__):
 
 def test_a_passing_failure_to_read_a_checkpoint_keeps_them_all(at_stage, tmp_path, monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(StorageError, match="Service Unavailable"):
-        at_stage("Weighing", lambda: patched.setattr(LocalFileSystem, "cat_file", unavailable))
+        at_stage("Racing", lambda: patched.setattr(LocalFileSystem, "cat_file", unavailable))
         dshift.select(blobs(300), "label", out=tmp_path, **QUICK)
     assert list(tmp_path.glob("work/*/sample.npz")) and list(tmp_path.glob("work/*/profile/*.npz"))
 
@@ -51,7 +51,7 @@ def test_a_passing_failure_to_read_an_input_is_no_bad_input(form, tmp_path, monk
 
 
 def test_a_worker_that_lacks_the_users_module_costs_no_work(at_stage, tmp_path, monkeypatch):
-    at_stage("Weighing", lambda: monkeypatch.delattr("numpy.cbrt"))
+    at_stage("Racing", lambda: monkeypatch.delattr("numpy.cbrt"))
     with pytest.raises(InputError, match="Cannot load"):
         dshift.select(blobs(300), "label", candidates="python:numpy:cbrt", out=tmp_path)
     assert list(tmp_path.glob("work/*/sample.npz"))
@@ -63,7 +63,7 @@ def test_an_input_that_is_replaced_meanwhile_commits_nothing(command, at_stage, 
     blobs(300, seed=1).to_parquet(tmp_path / "next.parquet")
     model, out = dshift.select(blobs(300), "label", out=tmp_path / "model", **QUICK), tmp_path / "out.zarr"
     stage, call = {
-        "select": ("Weighing", lambda: dshift.select(table, "label", out=out, **QUICK)),
+        "select": ("Racing", lambda: dshift.select(table, "label", out=out, **QUICK)),
         "predict": ("Labelling", lambda: model.write_predictions(table, out)),
         "ingest": ("Writing chunks", lambda: dshift.ingest(table, out)),
     }[command]

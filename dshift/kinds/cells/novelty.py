@@ -11,6 +11,7 @@ import numpy as np
 from dshift.adapting.adapter import Adapter
 from dshift.adapting.domain_rows import DomainRows
 from dshift.adapting.refitting import REFITTED
+from dshift.adapting.spaces import Space
 from dshift.adapting.strategies import Strategy
 from dshift.adapting.structure import neighborhood_mean
 from dshift.arrays import Array, gaps_to, groups_of, normalised
@@ -53,7 +54,7 @@ def _k_means(points: Array, centres: Array) -> Array:
 
 @stored("class-space")
 @dataclass(frozen=True)
-class ClassSpace:
+class ClassSpace(Space):
     """The source's classes, where the spread within a class is alike in every direction."""
 
     whitener: Array

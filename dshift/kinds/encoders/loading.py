@@ -1,6 +1,7 @@
 """A pretrained model, loaded once in each process through its own library. No code from a hub is run."""
 
 import json
+import os
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -30,6 +31,7 @@ class Loaded(NamedTuple):
 
 def load(name: str, revision: str | None = None) -> Loaded:
     """`name` is a hub's, or the absolute path of a folder."""
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would break the log's lines
     with running:
         try:
             return _load(name, *_configuration(name, revision))

@@ -17,7 +17,7 @@ from dshift.io.rows import NO_WEIGHT, Block, Part, Rows
 from dshift.pipeline.execution.executor import Executor
 from dshift.stored import stored
 
-RARE_CLASS_ROWS = 100  # that the first part has of each class, if the source has them
+RARE_CLASS_ROWS = (10, 100)  # the least and the most that the first part has of each class, if the source has them
 
 
 @stored("sample")
@@ -49,7 +49,7 @@ class Sampler:
         """For each class, the rank below which its rows are in the first part. It is further for a rare class."""
         if not self.class_sizes:
             return np.array([self.part_rows])
-        rows, wanted = sum(self.class_sizes), np.clip(self.part_rows // (4 * len(self.class_sizes)), 1, RARE_CLASS_ROWS)
+        rows, wanted = sum(self.class_sizes), np.clip(self.part_rows // (4 * len(self.class_sizes)), *RARE_CLASS_ROWS)
         return np.clip(wanted * rows / np.maximum(self.class_sizes, 1), self.part_rows, max(rows, self.part_rows))
 
     @property

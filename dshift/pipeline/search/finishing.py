@@ -47,7 +47,7 @@ def assemble(
     `skills` are of the best linear candidate, and of the best of all.
     """
     pools: list[Pool] = records.load(space.work / "pools.npz")
-    located: Located = records.load(space.work / "geometry.npz")
+    located = Located.load(space)
     maps = final_maps(space, members)
     maps |= {key: replace(voting_map(space, key, members[key]), head=index.vote) for key, index in indexed.items()}
     committees = []

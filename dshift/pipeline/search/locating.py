@@ -47,6 +47,10 @@ class Located:
     routes: TargetDomains
     refitter: Refitter | None
 
+    @staticmethod
+    def load(space: Workspace) -> "Located":
+        return records.load(space.work / "geometry.npz")
+
 
 def locate(space: Workspace, place: int, lead: Candidate) -> tuple[list[TargetPart], list[int]]:
     """`lead` is the likely member that reads the most. Returns the target's domains, and the strategies to try."""

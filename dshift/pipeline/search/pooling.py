@@ -17,6 +17,7 @@ from dshift.learners.voting import Voters
 from dshift.maps.candidate import RowsFor
 from dshift.pipeline.search.embedding import ALIGNED, ALONE, held_out_ratios
 from dshift.pipeline.search.evaluating import voters_of
+from dshift.pipeline.search.locating import Located
 from dshift.pipeline.search.workspace import Workspace
 from dshift.selection.pooling import LARGE_ROWS, Applicant, fit_weights, members_of, pooled
 from dshift.selection.quality import Quality, quality_of, standard_error
@@ -115,7 +116,7 @@ def run_trials(
 ) -> list[Trial]:
     """On the i-th of n runs of a fold's pseudo-targets, with a committee that knows nothing of that fold."""
     pools: list[Pool] = records.load(space.work / "pools.npz")
-    geometry: Geometry = records.load(space.work / "geometry.npz").geometry
+    geometry = Located.load(space).geometry
     targets, log_prior = space.pseudo_targets(fold), space.folds().held.fold_log_priors[fold]
     weights = np.array([pools[0].fold_weights[fold], pools[-1].fold_weights[fold]], np.float32).T
     log_proba = np.tile(log_prior, (len(targets.block), 2, 1))

@@ -14,15 +14,23 @@ from dshift.kinds.claim import Claim
 from dshift.pipeline.search.describing import searched_rows
 from dshift.pipeline.search.folds import Folds, content_of, domain_marks
 from dshift.pipeline.search.workspace import PseudoTarget, PseudoTargets, Workspace
-from dshift.selection.domains import follows_the_time, names_the_domain, period_names, period_of, period_starts
+from dshift.selection.domains import (
+    follows_the_time,
+    lack_classes,
+    names_the_domain,
+    period_names,
+    period_of,
+    period_starts,
+)
 from dshift.selection.held_out import HeldOutRows, log_prior_of
-from dshift.selection.split import Split, first_rows, originals_of
+from dshift.selection.split import FOLDS, Split, first_rows, originals_of
 from dshift.stored import stored
 
 HELD_OUT_ROWS, HELD_OUT_CELLS = 4000, 2**20  # of a fold; the second in columns or in classes
 MADE_UP_ROWS = 300  # of one pseudo-target
 MOST_NAMED = 20  # held-out domains of a fold. The rest form one pseudo-target
 LEAST_DOMAIN_ROWS = 30
+FOLD_NAMES = [f"fold {number}" for number in range(FOLDS + 1)]
 
 
 @stored("splitting")
@@ -30,6 +38,7 @@ LEAST_DOMAIN_ROWS = 30
 class Splitting:
     kind: str
     domains: int
+    whole_domains: bool  # whether each is a population like a target, which can be aligned and scored on its own
     held: HeldOutRows
     labels: Array  # of the target's labelled rows
     unusable: list[str]  # columns that stand in for the domain, or mean something else in the target
@@ -61,9 +70,12 @@ def split(space: Workspace, pool: tuple[str, ...], claims: Sequence[Claim]) -> S
                 "The source's domains are too small, or share too few classes, to be held out. They were taken as one."
             )
         folds, domains = Split.by_row(source.labels, originals), np.zeros_like(domains)
-    held = _hold_out(space, folds, domains, _domain_names(space, domains, starts))
+    # A domain that lacks classes says nothing of how to adapt to a target that has them. Its fold then stands for it.
+    whole = folds.kind != "rows" and not lack_classes(source.labels, domains)
+    scored, names = (domains, _domain_names(space, domains, starts)) if whole else (folds.folds + 1, FOLD_NAMES)
+    held = _hold_out(space, folds, scored, names)
     records.save(space.work / "folds.npz", Folds.of(source, folds, domains, held, starts))
-    return Splitting(folds.kind, int(domains.max()) + 1, held, space.sample("labeled").labels, unusable, notices)
+    return Splitting(folds.kind, int(domains.max()) + 1, whole, held, space.sample("labeled").labels, unusable, notices)
 
 
 def _split_by_domains(source: Block, domains: Array, starts: Array, originals: Array) -> Split | None:
@@ -73,6 +85,8 @@ def _split_by_domains(source: Block, domains: Array, starts: Array, originals: A
         folds = Split.by_period(period_of(source.times, starts), originals)
     else:
         folds = Split.by_domain(domains, originals)
+        if lack_classes(source.labels, domains) and lack_classes(source.labels, folds.folds, 0.05):
+            return None
     return folds if folds.can_validate(source.labels) else None
 
 
@@ -134,8 +148,6 @@ def _scored_groups(source: Block, folds: Split, fold: int, domains: Array, names
         scored = scored[np.isin(source.labels[scored], source.labels[fitted])]
     if not len(scored) or not len(fitted):
         return {}
-    if folds.kind == "rows":
-        return {f"fold {fold + 1}": scored}
     groups = sorted((scored[rows] for rows in groups_of(domains[scored])), key=len, reverse=True)
     large = [rows for rows in groups[:MOST_NAMED] if len(rows) >= LEAST_DOMAIN_ROWS or len(groups) == 1]
     named, rest = {names[domains[rows[0]]]: rows for rows in large}, groups[len(large) :]

@@ -54,7 +54,7 @@ def search(executor: Executor, request: Request, intake: Intake, work: Location,
         claim.prepare(executor, intake.tables, limits)
     blanks, notices = space.sampler.sample(executor, intake.tables)
     split, candidates, views = _split(executor, space, request, intake)
-    variants = 2 if split.kind != "rows" and request.others and not space.plain else 1
+    variants = 2 if split.whole_domains and request.others and not space.plain else 1
 
     ranked, finalists = _rank(executor, space, candidates, split, variants)
     committee, parts, strategies = _pool(executor, space, ranked, finalists, variants)
