@@ -57,6 +57,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         encoders: Sequence[str] = Options.encoders,
         cache: Any = Options.cache,
         budget: float | None = Options.budget,
+        decide: str = Options.decide,
         rule: str = Options.rule,
         k: int | None = Options.k,
         engine: str = Options.engine,
@@ -77,6 +78,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         self.encoders = encoders
         self.cache = cache
         self.budget = budget
+        self.decide = decide
         self.rule = rule
         self.k = k
         self.engine = engine
@@ -157,8 +159,14 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         return self
 
     def predict(self, X: Any) -> Array:
-        codes = self.predict_proba(X).argmax(axis=1)
-        return self.classes_[codes]
+        proba = self.predict_proba(X)
+        return self.classes_[self._model._decided(proba)]
+
+    @fronts.advising(_FRONT)
+    def predict_frame(self, X: Any, **options: Any) -> Any:
+        """As the model's: a frame with `prediction`, `confidence`, `supported`, and whatever the options add."""
+        check_is_fitted(self)
+        return self._model.predict_frame(self._rows(X), **options)
 
     @fronts.advising(_FRONT)
     def predict_proba(self, X: Any) -> Array:

@@ -14,6 +14,7 @@ from sklearn.utils.validation import validate_data
 
 from dshift.arrays import Array
 from dshift.errors import InputError
+from dshift.io.formats.frames import from_records
 from dshift.io.location import Location
 from dshift.io.storage.run_folder import RunFolder
 from dshift.pipeline.execution.cluster_options import ClusterOptions
@@ -48,6 +49,7 @@ def is_table(rows: Any) -> bool:
 
 def eager(rows: Any) -> Any:
     """What scikit-learn's own checks can measure."""
+    rows = from_records(rows)
     if hasattr(rows, "column_names"):  # an Arrow table
         return rows.to_pandas()
     if hasattr(rows, "map_partitions"):

@@ -14,7 +14,7 @@ CSV_FLAGS = ("separator", "decimal", "thousands", "encoding", "header", "no-head
 CLUSTER_FLAGS = ("workers", "memory-limit", "scheduler")
 OTHER_FLAGS = (
     *("source", "target", "target-labeled", "label", "out", "overwrite", "keep", "probabilities", "realign"),
-    *("unassigned", "history", "embedding", "discrete", "run", "key", "rows"),
+    *("unassigned", "history", "embedding", "discrete", "run", "key", "rows", "accept", "explain"),
 )
 _FLAGS = sorted((*FLAGS.values(), *CSV_FLAGS, *CLUSTER_FLAGS, *OTHER_FLAGS), key=len, reverse=True)
 FLAG = re.compile(rf"(?<![^ (])--({'|'.join(_FLAGS)})(?![\w-])")

@@ -10,7 +10,7 @@ import numpy as np
 from dshift.errors import InputError
 from dshift.io.formats.csv_layout import CsvOptions
 from dshift.io.formats.csv_table import CsvTable
-from dshift.io.formats.frames import DaskFrameTable, FrameTable, arrow_column
+from dshift.io.formats.frames import DaskFrameTable, FrameTable, arrow_column, from_records
 from dshift.io.formats.joined import StackedTable
 from dshift.io.formats.matrices import Arrays, ArrowColumn, InMemory, MatrixTable
 from dshift.io.formats.numpy_files import open_numpy
@@ -100,6 +100,7 @@ def _from_storage(location: Location, csv: CsvOptions, layer: str | None, label:
 
 
 def _from_memory(data: Any, labels: Any, label: str, name: str, layer: str | None) -> Table:
+    data = from_records(data) if isinstance(data, dict | list) else data
     beside = {} if labels is None else {label: labels}
     if hasattr(data, "obsm"):
         return anndata_table(data, name, layer, beside)

@@ -71,6 +71,9 @@ class Predict(Section):
     unassigned: str | None = None
     history: str | None = None
     cache: str | None = None
+    decide: str | None = None
+    accept: float | None = None
+    explain: int | None = None
 
 
 class Gates(Section):
@@ -78,6 +81,11 @@ class Gates(Section):
     status: list[Literal["ok", "drifted", "broken"]] | None = None
     max_unsupported: float | None = Field(default=None, ge=0, le=1)
     max_error: float | None = Field(default=None, ge=0, le=1)
+    min_precision: dict[str, float] | None = None  # these five are by class
+    min_recall: dict[str, float] | None = None
+    min_f1: dict[str, float] | None = None
+    min_auc: dict[str, float] | None = None
+    min_average_precision: dict[str, float] | None = None
 
 
 class Slurm(Section):

@@ -11,6 +11,7 @@ from dshift.inputs import open_table
 from dshift.io.formats.csv_layout import csv_options
 from dshift.io.location import Location
 from dshift.io.storage.run_folder import RunFolder
+from dshift.io.values import identity_of
 from dshift.job_file import Gates, Job
 from dshift.model import Model, history_at
 from dshift.pipeline import predicting, selecting
@@ -48,7 +49,9 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
             run = RunFolder(Location.of(scoring.run or (chosen.out if chosen else "")))
             result = run.selection()
             table = open_table(scoring.input, "input", csv_options(csv), layer=result["settings"].get("layer"))
-            columns = Columns(scoring.keep, scoring.probabilities, scoring.unassigned)
+            columns = Columns(
+                scoring.keep, scoring.probabilities, scoring.unassigned, scoring.decide, scoring.accept, scoring.explain
+            )
             history = history_at(scoring.history, job._date)
             cache = scoring.cache or (chosen.settings()["cache"] if chosen else None)
             asked = predicting.Order(run, result, table, Location.of(scoring.out), columns, scoring.realign, history)
@@ -86,4 +89,17 @@ def breached(gates: Gates, result: dict[str, Any], receipt: dict[str, Any] | Non
             f"the unsupported share {receipt['unsupported_share']:.3f} is over gates.max_unsupported = "
             f"{gates.max_unsupported:g}"
         )
+    expected = (receipt or {}).get("check", result.get("decision", {})).get("expected", [])
+    return breaches + _figures_breached(gates, {identity_of(line["name"]): line for line in expected})
+
+
+def _figures_breached(gates: Gates, expected: dict[str, dict[str, Any]]) -> list[str]:
+    """A figure that could not be estimated counts as a breach."""
+    breaches = []
+    for gate, limits in gates.model_dump(exclude_none=True).items():
+        for name, least in limits.items() if gate.startswith("min_") else ():
+            value = expected.get(identity_of(name), {}).get(figure := gate.removeprefix("min_"))
+            if value is None or value < least:
+                shown = "is unknown" if value is None else f"is {value:.3f}"
+                breaches.append(f"the estimated {figure} of {name!r} {shown}, and gates.{gate} is {least:g}")
     return breaches

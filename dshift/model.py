@@ -5,6 +5,7 @@ import datetime
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -14,6 +15,7 @@ import pyarrow as pa
 
 from dshift import fronts, legacy
 from dshift.arrays import Array, spans
+from dshift.deciding.rules import Decision
 from dshift.errors import InputError
 from dshift.inputs import open_table
 from dshift.io import records
@@ -95,8 +97,11 @@ class Model:
         vars(self).update(state)
 
     def predict(self, data: Any, *, csv: Csv = None) -> Array:
-        """The label of each row."""
-        return self.classes[self.predict_proba(data, csv=csv).argmax(axis=1)]
+        """The label of each row, by the run's own `decide`."""
+        return self.classes[self._decided(self.predict_proba(data, csv=csv))]
+
+    def _decided(self, proba: Array) -> Array:
+        return Columns().decided(self._saved).decision(proba)
 
     @fronts.advising(fronts.function)
     def predict_proba(self, data: Any, *, csv: Csv = None) -> Array:
@@ -104,7 +109,7 @@ class Model:
         table, predictor = self._open(data, csv), self._ready()
 
         def proba(table: Table, encoded: Encoded) -> Array:
-            return np.vstack([prediction.proba for prediction in predictor.predictions(table, encoded)])
+            return np.vstack([predictor.predict(piece, Decision()).proba for piece in predictor.pieces(table, encoded)])
 
         return np.vstack(self._by_batch(table, [], proba))
 
@@ -116,17 +121,25 @@ class Model:
         keep: Sequence[str] = (),
         probabilities: bool = False,
         unassigned: str | None = None,
+        decide: str | None = None,
+        accept: float | None = None,
+        explain: int | None = None,
         csv: Csv = None,
     ) -> "pd.DataFrame":
         """The columns in `keep`, then `prediction`, `confidence` and `supported`, on a frame's own index."""
         table, predictor = self._open(data, csv), self._ready()
-        columns = Columns(keep, probabilities, unassigned).checked(self._saved, table)
+        columns = Columns(keep, probabilities, unassigned, decide, accept, explain)
+        columns = columns.checked(self._saved, table).decided(self._saved)
+        for notice in columns.decision.notices:
+            warnings.warn(notice, stacklevel=3)
         parts = self._by_batch(
             table, columns.keep, lambda *batch: pa.concat_tables(columns.labelled(predictor, *batch))
         )
         frame = pa.concat_tables(parts).to_pandas(integer_object_nulls=True)
         rows = getattr(data, "obs", data)
-        return frame.set_axis(rows.index) if hasattr(rows, "set_axis") else frame
+        frame = frame.set_axis(rows.index) if hasattr(rows, "set_axis") else frame
+        frame.attrs = {"promise": asdict(columns.promise)} if columns.promise else {}
+        return frame
 
     @fronts.advising(fronts.function)
     def transform(self, data: Any, *, side: Literal["source", "target"] = "target", csv: Csv = None) -> Array:
@@ -157,6 +170,9 @@ class Model:
         probabilities: bool = False,
         realign: bool = False,
         unassigned: str | None = None,
+        decide: str | None = None,
+        accept: float | None = None,
+        explain: int | None = None,
         history: Path | None = None,
         cache: Path | None = None,
         csv: Csv = None,
@@ -170,7 +186,7 @@ class Model:
             result=self.result,
             table=self._open(data, csv),
             out=Location.of(out),
-            columns=Columns(keep, probabilities, unassigned),
+            columns=Columns(keep, probabilities, unassigned, decide, accept, explain),
             realign=realign,
             history=history_at(history),
             changed_model=self._saved if self._realigned else None,

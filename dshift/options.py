@@ -32,6 +32,9 @@ class Options:
         "`auto` (the default), `subsets:K`, `columns:a,b`, `linear:K`, `embedding:NAME` or `python:module:attribute`.",
         "SPEC",
     )
+    decide: str = _option(
+        "accuracy", "accuracy, balanced, f1:CLASS, recall:CLASS=0.8, precision:CLASS=0.9 or costs:FILE.", "RULE"
+    )
     rule: str = _option("auto", "auto, source-margin, contraction or target-risk.")
     k: int | None = _option(None, "Neighbours in a vote. Default: chosen by the rule.")
     engine: str = _option("auto", "auto, exact, pynndescent or faiss.")

@@ -44,14 +44,14 @@ class Outlook(NamedTuple):
     """What to expect of a batch's predictions."""
 
     error: TargetError
-    predicted: Array  # each class's share of them
     strangers: float  # the share of rows whose domain has no adapter
+    proba: Array  # of a random few of its rows
 
 
 def outlook_of(model: Classifier, rows_for: RowsFor, keys: Array | None, total_rows: int, unchanged: bool) -> Outlook:
     """A stale adapter is confident and wrong, so its own confidence is no guide. Its predictions are judged by one
     that is fitted to this very batch. If the batch is `unchanged`, the target's labels still speak for it."""
-    places, errors, sizes, guesses = model.domains.places(model.geometry, rows_for, keys), [], [], []
+    places, errors, sizes = model.domains.places(model.geometry, rows_for, keys), [], []
     grouping = places if keys is None and len(model.adapters) > 1 else keys
     for _, rows in domains_in(grouping, len(places))[:MOST_ESTIMATED]:
         sample, adapter = some_rows(rows_for, rows[:ESTIMATE_ROWS]), model.adapter_at(places[rows[0]])
@@ -65,6 +65,10 @@ def outlook_of(model: Classifier, rows_for: RowsFor, keys: Array | None, total_r
             error, excess = fresh.error, (fresh.proba.max(axis=1) - of_prediction).mean()
         errors.append(error.moved(float(excess)))
         sizes.append(len(rows))
-        guesses.append(np.bincount(prediction.codes, minlength=len(model.prior)) / len(prediction.codes))
     strangers = float(np.mean(places == UNKNOWN)) if model.adapters else 0.0
-    return Outlook(mean_error(errors, sizes), np.average(guesses, axis=0, weights=sizes), strangers)
+    return Outlook(mean_error(errors, sizes), strangers, sample_proba(model, rows_for, keys))
+
+
+def sample_proba(model: Classifier, rows_for: RowsFor, keys: Array | None) -> Array:
+    first = slice(max(500, min(2 * SAMPLE_ROWS, 2**19 // len(model.prior))))
+    return model.predict(some_rows(rows_for, first), None if keys is None else keys[first]).proba

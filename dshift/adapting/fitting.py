@@ -18,6 +18,7 @@ from dshift.adapting.validation import close_to_best
 from dshift.arrays import Array
 from dshift.maps.alignment import LEAST_ROWS
 from dshift.maps.candidate import RowsFor
+from dshift.maps.recipe import NARROW_COLUMNS
 from dshift.selection.pooling import LARGE_ROWS
 from dshift.selection.target_error import TargetError, from_labels
 
@@ -101,9 +102,15 @@ def _is_stranded(model: Classifier, sample: DomainRows) -> bool:
     """Whether the rows lie beyond the source, all to one side, and aligning brings them back among it. What the model
     says of them as they are is then worth nothing. A target that truly has few classes lies within the source.
 
-    Where there are real domains, they decide.
+    Where there are real domains, they decide. In a wide table, nearness says too little.
     """
-    if model.validation.has_domains or len(sample.encoded) < LEAST_ROWS or not _has_collapsed(sample, model.prior):
+    rows, columns = sample.encoded.shape
+    if (
+        model.validation.has_domains
+        or rows < LEAST_ROWS
+        or columns > NARROW_COLUMNS
+        or not _has_collapsed(sample, model.prior)
+    ):
         return False
     aligned = model.geometry.source.alignment(sample.encoded)(sample.encoded)
     return model.space.coverage(sample.encoded) < model.space.coverage(aligned) - STRANDED

@@ -89,6 +89,11 @@ def predict(
     unassigned: Annotated[
         str | None, Option(metavar="TEXT", help="The prediction of rows that are not supported.")
     ] = None,
+    decide: Annotated[str | None, Option(metavar="RULE", help="As in select. Default: the run's own.")] = None,
+    accept: Annotated[
+        float | None, Option(metavar="P", help="Add `accepted`: the most rows that are together right this often.")
+    ] = None,
+    explain: Annotated[int | None, Option(metavar="N", help="Add the N columns that moved each row most.")] = None,
     history: HistoryFolder = None,
     cache: Annotated[str | None, Option(metavar="DIR", help="Where encoders keep their output.")] = None,
     *,
@@ -105,6 +110,9 @@ def predict(
         unassigned=unassigned,
         history=history,
         cache=cache,
+        decide=decide,
+        accept=accept,
+        explain=explain,
         csv=csv,
         **cluster,
     )

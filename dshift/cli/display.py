@@ -68,6 +68,8 @@ def selection(result: dict[str, Any], run: str | None) -> None:
     quality = result.get("quality")
     if quality:
         say(f"Held-out source rows: {words.quality(quality)}")
+    if rare := words.rare_class(result):
+        say(rare)
     for target in (result.get("validation") or {}).get("targets", [])[:SHOWN]:
         say(f"Adapted{' to ' + target['domain'] if target['domain'] else ''}: {words.adapted(target)}")
     _target_error(result)
@@ -83,6 +85,10 @@ def check(checked: dict[str, Any]) -> None:
     ]:
         say(f"  {line}")
     _target_error(checked)
+    if shares := sorted(checked.get("shares", []), key=lambda line: -line["estimate"])[:SHOWN]:
+        say("Class shares: " + "; ".join(f"{line['name']} {words.error_range(line)}" for line in shares))
+    if promise := checked.get("promise"):
+        say(f"Accepted: about {promise['share']:.0%} of rows, {promise['accuracy']:.0%} right. {promise['note']}")
 
 
 def score(scored: dict[str, Any]) -> None:
@@ -98,11 +104,11 @@ def score(scored: dict[str, Any]) -> None:
             f"{line['rows']:,}",
             words.percent(line["recall"]),
             words.percent(line["precision"]),
-            words.figure(line["auc"]),
+            *(words.figure(line[key]) for key in ("f1", "auc", "average_precision")),
         ]
         for line in scored["classes"]
     ]
-    _table(["class", "rows", "recall", "precision", "AUC"], rows)
+    _table(["class", "rows", "recall", "precision", "F1", "AUC", "average precision"], rows)
     error, calibration = scored["error"], scored["calibration"]
     say(f"\nAccuracy: {scored['accuracy']:.1%}. Always guessing the commonest class: {scored['baseline']:.1%}.")
     estimated = f" Estimated at the time: {words.error_range(scored['estimated'])}." if scored["estimated"] else ""

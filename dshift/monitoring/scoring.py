@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.selection.quality import auc
+from dshift.deciding.figures import ranking_figures
 from dshift.selection.target_error import exact_interval
 
 BINS = 10
@@ -17,7 +17,7 @@ def figures_of(
 ) -> dict[str, Any]:
     """`guesses` and `truth` are places in `classes`, and so are the keys of any `probabilities`."""
     right = guesses == truth
-    true, guessed, hits = (np.bincount(codes, minlength=len(classes)) for codes in (truth, guesses, truth[right]))
+    true = np.bincount(truth, minlength=len(classes))
     error = 1 - float(right.mean())
     low, high = exact_interval(error, len(truth))
     return {
@@ -25,17 +25,29 @@ def figures_of(
         "error": {"value": error, "low": low, "high": high},
         "baseline": float(true.max() / len(truth)),
         "classes": [
-            {
-                "label": label,
-                "rows": int(true[code]),
-                "recall": float(hits[code] / true[code]) if true[code] else None,
-                "precision": float(hits[code] / guessed[code]) if guessed[code] else None,
-                "auc": auc(probabilities[code], truth == code, np.ones(len(truth))) if code in probabilities else None,
-            }
+            {"label": label} | _of_class(guesses == code, truth == code, probabilities.get(code))
             for code, label in enumerate(classes)
         ],
         "calibration": _calibration(confidence, right),
     }
+
+
+def _of_class(called: Array, positive: Array, scores: Array | None) -> dict[str, Any]:
+    """Each figure, and under `ranges` its 90% interval."""
+    hits, rows = int(np.sum(called & positive)), int(positive.sum())
+    figures: dict[str, float | None] = dict.fromkeys(("recall", "precision", "f1", "auc", "average_precision"))
+    ranges: dict[str, Any] = {}
+    for name, among in (("recall", rows), ("precision", int(called.sum())), ("f1", int(np.sum(called | positive)))):
+        if among:
+            values = np.array([hits / among, *exact_interval(hits / among, among)])
+            figures[name], *ranges[name] = (2 * values / (1 + values) if name == "f1" else values).tolist()
+    auc, average_precision = (None, None) if scores is None else ranking_figures(scores, positive)
+    if auc is not None and average_precision is not None:
+        figures |= {"auc": auc, "average_precision": average_precision}
+        # Each is at least as sure as a share of the smaller side's rows would be.
+        ranges["auc"] = list(exact_interval(auc, min(rows, len(positive) - rows)))
+        ranges["average_precision"] = list(exact_interval(average_precision, rows))
+    return {"rows": rows, **figures, "ranges": ranges}
 
 
 def _calibration(confidence: Array, right: Array) -> dict[str, Any]:

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 
 from dshift.adapting.batches import outlook_of, realigned
+from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD, Basis, inflation_of
+from dshift.deciding.figures import expected_figures, shares_of
+from dshift.deciding.rules import Decision
 from dshift.errors import InputError
 from dshift.io.columns.checked import checked_columns
 from dshift.io.rows import Block
@@ -51,7 +54,13 @@ def _answer(
     notes: list[str],
 ) -> dict[str, Any]:
     summary = {"status": status, "checked": True, "rows": rows, "target_error": error}
-    return summary | {"columns": columns[:MOST_COLUMNS_LISTED], "classes": classes, "notes": notes}
+    return summary | {
+        "columns": columns[:MOST_COLUMNS_LISTED],
+        "classes": classes,
+        "notes": notes,
+        "shares": [],
+        "expected": [],
+    }
 
 
 def check(
@@ -60,6 +69,7 @@ def check(
     table: Table,
     sample: Block,
     realigned_model: FittedModel | None = None,
+    decision: Decision | None = None,
 ) -> dict[str, Any]:
     """The columns are judged as they came, against the stored model. The error is that of the model that labels."""
     if table.rows < LEAST_ROWS:
@@ -70,7 +80,9 @@ def check(
     used = realigned_model or model
     keys = predictor.keys_for(table, sample.domains, len(sample)) if used is model else sample.domains
     rows_for = partial(used.schema.take, sample.numbers, sample.texts)
-    expected, shares, strangers = outlook_of(used.classifier, rows_for, keys, table.rows, unchanged=not findings)
+    expected, strangers, proba = outlook_of(used.classifier, rows_for, keys, table.rows, unchanged=not findings)
+    codes = (decision or (used.basis.decision() if used.basis else Decision()))(proba)
+    shares = np.bincount(codes, minlength=len(used.classes)) / len(codes)
     error = asdict(expected)
     if model.reference.basis == "moments":
         notes.append(
@@ -101,7 +113,11 @@ def check(
     classes = [
         {"label": label, "share": float(share)} for label, share in zip(model.classes.values, shares, strict=True)
     ]
-    return _answer(status, table.rows, error, [asdict(finding) for finding in findings], classes, notes)
+    spread = used.basis.share_spread if used.basis else UNCHECKED_SHARE_SPREAD
+    return _answer(status, table.rows, error, [asdict(finding) for finding in findings], classes, notes) | {
+        "shares": shares_of(used.classes.values, proba, 1.0 if status == "broken" else spread),
+        "expected": expected_figures(used.classes.values, proba, codes),
+    }
 
 
 def _is_adapted(model: FittedModel) -> bool:
@@ -130,7 +146,12 @@ def realign(model: FittedModel, sample: Block, rows: int) -> FittedModel:
     if rows < LEAST_ROWS:
         return model
     rows_for = partial(model.schema.take, sample.numbers, sample.texts)
-    changed = replace(model, classifier=realigned(model.classifier, rows_for, sample.domains, rows))
+    classifier = realigned(model.classifier, rows_for, sample.domains, rows)
+    outlook = outlook_of(classifier, rows_for, sample.domains, rows, unchanged=False)
+    basis = Basis(outlook.proba.astype(np.float32), inflation_of(outlook.error, outlook.proba))
+    if model.basis:
+        basis = replace(basis, rule=model.basis.rule, share_spread=model.basis.share_spread)
+    changed = replace(model, classifier=classifier, basis=basis)
     if any(finding.status == "broken" for finding in _findings(model, sample)):
         return changed
     _, places, code_counts = checked_columns(model.schema)

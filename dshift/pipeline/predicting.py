@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import uuid
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from dshift.io.table import Table
 from dshift.kinds.cells import h5ad_output
 from dshift.pipeline import checking
 from dshift.pipeline.batch_sample import BatchSampler, sample_batch
+from dshift.pipeline.decision_rules import rule_mark
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
@@ -60,10 +61,11 @@ class _Labelling:
     def part(self, span: tuple[int, int], out: Location) -> tuple[Block, int, CellCounts]:
         """Write one part. Returns its share of the batch's sample, its unsupported rows, and its odd cells."""
         predictor, tables, counts = self.predictor(), list[pa.Table](), CellCounts()
+        columns = held("columns", (self.token, self.model), lambda: self.columns.decided(predictor.model))
         schema, sampler, picked = predictor.model.schema, BatchSampler.of(predictor.model, self.table), []
         others = [*map(self.table.as_stored, self.columns.keep), *predictor.other_columns(self.table), *sampler.domains]
         for encoded in schema.read(self.table, span, others):
-            labelled = pa.concat_tables(self.columns.labelled(predictor, self.table, encoded))
+            labelled = pa.concat_tables(columns.labelled(predictor, self.table, encoded))
             if self.with_space:
                 places = predictor.transform(self.table, encoded, "target")
                 labelled = labelled.append_column(
@@ -82,7 +84,13 @@ class _Labelling:
         if realigned:
             model = checking.realign(predictor.model, sample, self.table.rows)
             model_file.save_model(realigned, model)
-        return checking.check(predictor, result, self.table, sample, model)
+        columns = self.columns.decided(model or predictor.model)
+        checked = checking.check(predictor, result, self.table, sample, model, columns.decision)
+        return (
+            checked
+            | {"notes": [*checked["notes"], *columns.decision.notices]}
+            | ({"promise": asdict(columns.promise)} if columns.promise else {})
+        )
 
 
 @dataclass(frozen=True)
@@ -117,7 +125,13 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
     columns = _refuse_early(asked, model)
     given = {"fingerprint": table.fingerprint(), "reading": table.reading and vars(table.reading)}
     given["url"] = str(table.location) if table.location else None
-    later = {"probabilities": columns.probabilities, "unassigned": columns.unassigned, "realign": asked.realign}
+    later: dict[str, Any] = {
+        "probabilities": columns.probabilities,
+        "unassigned": columns.unassigned,
+        "realign": asked.realign,
+    }
+    later |= {"decide": columns.decide, "accept": columns.accept, "explain": columns.explain}
+    later["costs"] = rule_mark(columns.decide) or None
     later["model"] = hashlib.sha256(records.to_bytes(model)).hexdigest() if asked.changed_model else None
     used = [{name: value} for name, value in later.items() if value not in (None, False)]  # 0.1's jobs stay finished
     fingerprint = fingerprint_of("predict", folder.name, given["fingerprint"], table.reading, columns.keep, *used)
@@ -189,7 +203,8 @@ def _refuse_early(asked: Order, model: FittedModel) -> Columns:
     model.schema.spellings(table)
     if asked.realign:
         checking.refuse_to_realign(model)
-    return asked.columns.checked(model, table)
+    columns = asked.columns.checked(model, table)
+    return columns if asked.realign and model.basis is None else columns.decided(model)
 
 
 def _check_and_label(

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from dshift.adapting.classifier import Prediction, some_rows
 from dshift.arrays import Array, spans
+from dshift.deciding.rules import Decision
 from dshift.io.columns.schema import Encoded
 from dshift.io.columns.side_columns import domain_column, domain_key, domains_of
 from dshift.io.location import Location
@@ -15,9 +17,17 @@ from dshift.io.storage.model_file import FittedModel, Reader
 from dshift.io.table import Table
 from dshift.maps.candidate import RowsFor
 from dshift.maps.feature_map import Side
+from dshift.pipeline.explaining import reasons_of
 from dshift.pipeline.memory import index_memory, streaming_memory
 
 SCORE_CELLS = 2**20  # rows times classes at once
+
+
+class Piece(NamedTuple):
+    numbers: Array
+    texts: dict[str, Array]
+    keys: Array | None  # of the rows' domains
+    usable: Array
 
 
 class Predictor:
@@ -48,23 +58,25 @@ class Predictor:
             return np.full(rows, domain_key(table.name))
         return keys
 
-    def pieces(self, table: Table, encoded: Encoded) -> Iterator[tuple[RowsFor, Array | None]]:
-        """The batch's rows with their domains' keys, in pieces that fit in memory however many classes there are."""
+    def pieces(self, table: Table, encoded: Encoded) -> Iterator[Piece]:
+        """The batch's rows, in pieces that fit in memory however many classes there are."""
         known = set(self._classifier.domains.keys.tolist())
         named = [domains_of(table, encoded.batch, column, known)[0] for column in self.other_columns(table)]
         keys = self.keys_for(table, named[0] if named else None, len(encoded.batch))
-        rows_for = partial(self.model.schema.take, encoded.numbers, encoded.texts)
-        for low, high in spans(len(encoded.batch), self._step):
-            yield some_rows(rows_for, slice(low, high)), None if keys is None else keys[low:high]
+        for rows in (slice(*span) for span in spans(len(encoded.batch), self._step)):
+            texts = {name: text[rows] for name, text in encoded.texts.items()}
+            yield Piece(encoded.numbers[rows], texts, None if keys is None else keys[rows], encoded.usable[rows])
 
-    def predictions(self, table: Table, encoded: Encoded) -> Iterator[Prediction]:
-        start = 0
-        for piece in self.pieces(table, encoded):
-            prediction = self._classifier.predict(*piece)
-            usable, start = encoded.usable[start : start + len(prediction.codes)], start + len(prediction.codes)
-            yield prediction._replace(supported=prediction.supported & usable)
+    def _rows_for(self, piece: Piece) -> RowsFor:
+        return some_rows(partial(self.model.schema.take, piece.numbers, piece.texts), slice(None))
+
+    def predict(self, piece: Piece, decision: Decision) -> Prediction:
+        _, proba, supported = self._classifier.predict(self._rows_for(piece), piece.keys)
+        return Prediction(decision(proba), proba, supported & piece.usable)
+
+    def reasons(self, piece: Piece, prediction: Prediction, count: int) -> list[list[str | None]]:
+        return reasons_of(self.model, self._classifier, piece.numbers, piece.texts, piece.keys, prediction, count)
 
     def transform(self, table: Table, encoded: Encoded, side: Side) -> Array:
-        return np.vstack(
-            [self._classifier.embed(rows_for, side, keys) for rows_for, keys in self.pieces(table, encoded)]
-        )
+        pieces = self.pieces(table, encoded)
+        return np.vstack([self._classifier.embed(self._rows_for(piece), side, piece.keys) for piece in pieces])

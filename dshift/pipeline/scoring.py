@@ -9,8 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dshift.arrays import Array
+from dshift.deciding.figures import corrected_shares
 from dshift.errors import InputError, listing
 from dshift.inputs import open_table
+from dshift.io.columns.classes import Classes
 from dshift.io.formats.csv_layout import CsvOptions
 from dshift.io.location import Location
 from dshift.io.storage import outputs, overwriting
@@ -18,7 +20,7 @@ from dshift.io.storage.history import History
 from dshift.io.table import BATCH_ROWS, Table, picked_rows
 from dshift.io.values import identity_of, is_number
 from dshift.monitoring.scoring import figures_of
-from dshift.pipeline.output_columns import OUTPUTS, PROBABILITY
+from dshift.pipeline.output_columns import ACCEPTED, OUTPUTS, PROBABILITY, REASON
 from dshift.pipeline.predicting import receipt_of
 
 
@@ -72,12 +74,30 @@ def score(
 
     shares = {int(code): numbers(name) for code, name in zip(with_probability, probabilities, strict=True)}
     scored = {"matched": len(rows), **counts, **figures_of(classes, guesses, true, numbers(answers[1]), shares)}
+    scored["shares"] = _shares(predictions, predicted, classes, probabilities, rows, true)
     scored["estimated"] = origin.get("target_error")
     if out is not None:
         _write_joined(predictions, origin, rows, truth, origin.get("label") or label, out)
     if history:
         history.add_score(origin["batch"], scored)
     return scored
+
+
+def _shares(
+    table: Table, predicted: dict[str, pa.Array], classes: list[Any], columns: list[str], rows: Array, truth: Array
+) -> list[dict[str, Any]]:
+    """Of the whole batch. Without probabilities, each prediction counts in full."""
+    codes = Classes(tuple(classes))
+    if columns:
+        beliefs = np.zeros((len(predicted[columns[0]]), len(classes)), np.float32)
+        for name, code in zip(columns, codes.code_of([n.removeprefix(PROBABILITY) for n in columns]), strict=True):
+            beliefs[:, code] = table.notation.numbers(predicted[name])[0]
+        return corrected_shares(classes, beliefs.mean(axis=0, dtype=float), beliefs[rows], truth, len(beliefs))
+    guesses = codes.encode(predicted[table.require(OUTPUTS[0], "which predict writes")])
+    counted = np.bincount(guesses[guesses >= 0], minlength=len(classes)) / len(guesses)
+    return corrected_shares(
+        classes, counted, 1.0 * (guesses[rows, None] == np.arange(len(classes))), truth, len(guesses)
+    )
 
 
 def _origin(predictions: Table, history: History | None) -> dict[str, Any]:
@@ -178,7 +198,11 @@ def _write_joined(
     if batch and batch["url"] and Location.of(batch["url"]).exists():
         original = open_table(batch["url"], "batch", CsvOptions(**batch["reading"] or {}))
         table = original if original.fingerprint() == batch["fingerprint"] else predictions
-    ours = (lambda name: name in OUTPUTS or name.startswith(PROBABILITY)) if table is predictions else (lambda _: False)
+    ours = (
+        (lambda name: name in (*OUTPUTS, ACCEPTED) or name.startswith((PROBABILITY, REASON)))
+        if table is predictions
+        else (lambda _: False)
+    )
     names = [name for name in (*table.types, *table.lists) if name != table.find(label) and not ours(name)]
     joined = picked_rows(table, names, rows).append_column(label, truth)
     with overwriting.sealing(out):

@@ -12,6 +12,7 @@ from dshift.io.location import Location
 from dshift.io.storage import model_file, overwriting, run_folder
 from dshift.io.storage.run_folder import RunFolder
 from dshift.io.table import Table
+from dshift.pipeline.decision_rules import rule_mark
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
@@ -42,7 +43,8 @@ def select(
     plan, load = plan_ahead(request, options)
     inputs = {role: _record_of(table) for role, table in request.tables.items()}
     marks = {role: (given["fingerprint"], given["reading"]) for role, given in inputs.items()}
-    fingerprint = fingerprint_of("select", marks, request.settings.marks(), user_code_marks(request.settings))
+    files = user_code_marks(request.settings) + rule_mark(request.settings.decide)
+    fingerprint = fingerprint_of("select", marks, request.settings.marks(), files)
     locations = [location for table in request.tables.values() for location in table.locations]
     run.refuse_other_work(fingerprint, overwrite, locations)
 

@@ -8,6 +8,7 @@ import platform
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from dshift.deciding.rules import Rule
 from dshift.errors import InputError, as_names, listing
 from dshift.io.location import Location
 from dshift.maps.specs import Spec
@@ -49,6 +50,7 @@ class Settings(Options):
         check_count("seed", self.seed, least=0)
         for name in ("k", "committee", "seed"):  # NumPy's integers are no JSON
             object.__setattr__(self, name, None if getattr(self, name) is None else int(getattr(self, name)))
+        Rule.parse(self.decide)
         if not self.specs:
             raise InputError("--candidates is empty. Give a SPEC, or leave it out for `auto`.")
         if self.rule != "auto" and (self.committee or 1) > 1:
@@ -97,8 +99,8 @@ class Settings(Options):
     def marks(self) -> dict[str, Any]:
         """For a fingerprint. An option that 0.1 lacked counts only if it is used, so that its runs stay finished."""
         later = ("domain", "time", "weight", "budget", "layer", "text", "image", "encoders")
-        marks = {name: value for name, value in vars(self).items() if name not in later or value not in (None, ())}
-        return {name: value for name, value in marks.items() if name != "cache"}  # which changes no answer
+        unused = {name for name in (*later, "decide") if getattr(self, name) == getattr(Options, name)}
+        return {name: value for name, value in vars(self).items() if name not in {*unused, "cache"}}
 
 
 def versions() -> dict[str, str]:

@@ -14,11 +14,12 @@ COLUMNS = (
     "target_margin",
     "target_risk",
 )
+LATER_KEYS = ("quality", "validation", "genes", "decision", "importances", "encoders")  # that earlier results lack
 
 
 def render(result: dict[str, Any]) -> bytes:
     columns = [key for key in COLUMNS if result["candidates"][0].get(key) is not None]
-    return _page("page.html", result={"quality": None, "validation": None, "genes": None} | result, columns=columns)
+    return _page("page.html", result=dict.fromkeys(LATER_KEYS) | result, columns=columns)
 
 
 def render_history(nights: list[dict[str, Any]]) -> bytes:

@@ -24,9 +24,32 @@ FATES = {
 
 def headline(result: dict[str, Any]) -> str:
     quality = result.get("quality") or {}
-    if HEADLINES[result["verdict"]] == USABLE and quality.get("ties_with_guessing"):
-        return f"{WITH_CARE} The labels do not clearly beat always guessing the commonest class."
+    usable = HEADLINES[result["verdict"]] == USABLE
+    if usable and (line := _rare_line(result)):
+        if line["recall"] >= 0.2:
+            return USABLE
+        return f"{WITH_CARE} They miss most of {line['name']!r}: set a cut with --decide f1:{line['name']}."
+    if usable and quality.get("ties_with_guessing"):
+        return f"{WITH_CARE} They do not clearly beat always guessing the commonest class."
     return HEADLINES[result["verdict"]]
+
+
+def tone(result: dict[str, Any]) -> str:
+    """The style of the headline."""
+    return "decided" if headline(result) == USABLE else "needs" if headline(result).startswith(WITH_CARE) else "no"
+
+
+def _rare_line(result: dict[str, Any]) -> dict[str, Any] | None:
+    lines = (result.get("decision") or {}).get("expected", ())
+    return next((line for line in lines if line["name"] == result["rare_class"]), None)
+
+
+def rare_class(result: dict[str, Any]) -> str | None:
+    if (line := _rare_line(result)) is None:
+        return None
+    right = "" if line["precision"] is None else f", and {line['precision']:.0%} of the rows so predicted to be right"
+    both = f"F1 {line['f1']:.2f}, AUC {figure(line['auc'])}"
+    return f"Expect {line['recall']:.0%} of {line['name']!r} to be found{right} ({both})."
 
 
 def expectation(error: dict[str, Any]) -> str:
@@ -100,7 +123,8 @@ def fate(candidate: dict[str, Any], result: dict[str, Any]) -> str:
     if candidate["score"] is None:
         return FATES["source-loss"]
     dropped = (
-        not result.get("validation")
+        candidate.get("vote_error") is None
+        and result["candidates"][0].get("vote_error") is None
         and candidate["fate"] == "survives"
         and candidate["rows"] < result["candidates"][0]["rows"]
     )

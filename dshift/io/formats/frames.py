@@ -31,6 +31,15 @@ def _is_blank(value: Any) -> bool:
     return pd.isna(value) is True
 
 
+def from_records(rows: Any) -> Any:
+    """A dict of one row's values, or a list of those, as a frame. Anything else is returned as it is."""
+    import pandas as pd
+
+    if isinstance(rows, dict) and any(value is None or pd.api.types.is_scalar(value) for value in rows.values()):
+        rows = [rows]
+    return pd.DataFrame(rows) if isinstance(rows, list) and rows and isinstance(rows[0], dict) else rows
+
+
 def to_arrow(frame: Any) -> pa.Table:
     if not hasattr(frame, "iloc"):
         return frame.to_arrow() if hasattr(frame, "to_arrow") else pa.table(frame)

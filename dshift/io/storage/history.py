@@ -50,12 +50,15 @@ class History:
             record |= {key: check[key] for key in ("status", "checked", "rows", "target_error", "notes")}
             record["columns"] = check["columns"][:MOST_COLUMNS]
             record["classes"] = sorted(check["classes"], key=lambda line: -line["share"])[:MOST_CLASSES]
+            record["expected"] = check.get("expected", [])[:MOST_CLASSES]
             record["predictions"] = predictions
         file.write_json(record)
         self._draw()
 
     def add_score(self, batch: str, score: Record) -> None:
-        kept = {key: score[key] for key in ("matched", "accuracy", "error", "baseline")}
+        kept = {key: score[key] for key in ("matched", "accuracy", "error", "baseline")} | {
+            "classes": score["classes"][:MOST_CLASSES]
+        }
         (self.location / "scores" / f"{batch}.json").write_json({"format": FORMAT, "batch": batch} | kept)
         self._draw()
 

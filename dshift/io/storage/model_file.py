@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dshift.adapting.classifier import Classifier
+from dshift.deciding.basis import Basis
 from dshift.errors import DamagedError, InputError
 from dshift.io import records
 from dshift.io.columns.classes import Classes
@@ -39,6 +40,7 @@ class FittedModel:
     classifier: Classifier
     reference: Reference  # for checking later batches
     neighbors: NeighborIndex | None = None
+    basis: Basis | None = None  # for decisions. A model from before 0.4 has none
 
     @property
     def files(self) -> list[str]:

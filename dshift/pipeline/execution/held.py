@@ -13,7 +13,7 @@ _slots: dict[str, tuple[Hashable, Any]] = {}
 def held(slot: str, key: Hashable, make: Callable[[], T]) -> T:
     """A slot holds one thing, so the memory that the plan counted on is all that is kept.
 
-    The slots are "sample", "split", "sample-folds", and "bulk" for a model with its indexes.
+    The slots are "sample", "split", "sample-folds", "columns", and "bulk" for a model with its indexes.
     """
     with _lock:
         if slot not in _slots or _slots[slot][0] != key:

@@ -20,12 +20,13 @@ from dshift.maps.candidate import Candidate
 from dshift.neighbors.audit import Audit
 from dshift.pipeline.execution.held import held
 from dshift.pipeline.search import neighbor_index
+from dshift.pipeline.search.deciding import Aims, basis_of, decision_of
 from dshift.pipeline.search.evaluating import voters_of
 from dshift.pipeline.search.fitting import final_maps, fit_on
 from dshift.pipeline.search.indexing import Indexed, voting_map
 from dshift.pipeline.search.locating import Located, TargetPart
 from dshift.pipeline.search.pooling import Pool
-from dshift.pipeline.search.reference import reference_of
+from dshift.pipeline.search.reference import importances_of, reference_of
 from dshift.pipeline.search.workspace import MapKey, Workspace
 from dshift.selection import description
 from dshift.selection.asking import pool_of
@@ -109,25 +110,29 @@ def adapt_domains(space: Workspace, parts: Sequence[TargetPart], first: int) -> 
     return outcomes
 
 
-def save(space: Workspace, firsts: Sequence[int], classes: Classes, rivals: Sequence[Candidate]) -> dict[str, Any]:
+def save(
+    space: Workspace, firsts: Sequence[int], classes: Classes, rivals: Sequence[Candidate], aims: Aims
+) -> dict[str, Any]:
     """Save the model and the rows to ask about. Returns what the report shows of the data."""
     adapters = tuple(adapter for first in firsts for adapter in records.load(space.work / "adapters" / f"{first}.npz"))
     model = replace(_classifier(space), adapters=adapters)
     read = set(model.geometry.inputs).union(*(member.inputs for member in model.committee.maps))
     schema = space.schema.only([feature.name for feature in space.schema.features if feature.name in read])
+    unlabeled = space.sample("target")
+    target = (unlabeled if len(unlabeled) else space.sample("labeled")).take(slice(max(500, 2**19 // space.classes)))
+    prediction = model.predict(space.rows_for(target), target.domains) if len(target) else None
+    basis = basis_of(space, model, prediction, aims)
     reference = reference_of(space, schema, model)
     label, index = space.source.label or "", neighbor_index.write(space, model)
-    fitted = FittedModel(schema, classes, label, space.settings.domain, model, reference, index)
+    fitted = FittedModel(schema, classes, label, space.settings.domain, model, reference, index, basis)
     model_file.save_model(space.model, fitted)
     if fitted.files:  # what an earlier attempt wrote may have been damaged since
         model_file.verify(space.model)
 
-    unlabeled = space.sample("target")
-    target = (unlabeled if len(unlabeled) else space.sample("labeled")).take(slice(max(500, 2**19 // space.classes)))
-    prediction = model.predict(space.rows_for(target), target.domains) if len(target) else None
     if len(unlabeled) and prediction:
         _save_rows_to_ask(space, model, target, prediction, rivals)
     views = _views(space, model, target.take(slice(description.SHOWN_ROWS)), prediction)
+    views |= {"decision": decision_of(basis, classes), "importances": importances_of(space, schema, model, reference)}
     return views | {"neighbors": neighbor_index.examples(space, index, classes) if index else []}
 
 

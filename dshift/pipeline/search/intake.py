@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dshift.deciding.rules import Rule
 from dshift.errors import InputError, listing
 from dshift.io.columns.classes import Classes
 from dshift.io.columns.schema import Feature
@@ -14,6 +15,7 @@ from dshift.io.rows import Rows
 from dshift.io.table import ASKED
 from dshift.kinds import registry
 from dshift.kinds.claim import Claim
+from dshift.pipeline.decision_rules import rule_for
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.columns import Features, features_of
@@ -29,6 +31,7 @@ class Intake:
     notices: list[str]
     claims: list[Claim]
     described: dict[str, Any]  # what was made of each kind of column
+    rule: Rule  # for decisions
 
 
 def take_in(executor: Executor, request: Request, load: int, work: Location) -> Intake:
@@ -75,9 +78,10 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
         source, parts, profile.rows, seed, label, classes, None, wanted.weight, wanted.domain, wanted.time
     )
     sizes = np.bincount(classes.code_of(list(counts)), list(counts.values()), len(classes)).astype(int).tolist()
+    rule = rule_for(request.settings.decide, classes)
     derived, described = list[Feature](), dict(registry.ABSENT)
     for claim in wanted.claims:
         features, keys = claim.fit(executor, tables, sizes, work)
         derived, described = derived + features, described | keys
     chosen = features_of(source, wanted, profile, request.settings, derived=derived)
-    return Intake(chosen, tables, classes, sizes, chosen.notices + notices, wanted.claims, described)
+    return Intake(chosen, tables, classes, sizes, chosen.notices + notices, wanted.claims, described, rule)

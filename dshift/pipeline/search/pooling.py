@@ -10,7 +10,8 @@ from dshift.adapting.committee import with_vote
 from dshift.adapting.geometry import Geometry, widest_axes
 from dshift.adapting.strategies import TargetRows
 from dshift.adapting.trials import Trial, signature_of, try_strategies
-from dshift.arrays import Array, log_softmax
+from dshift.arrays import Array, log_softmax, normalised
+from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD, share_spread_of
 from dshift.io import records
 from dshift.io.storage import embeddings
 from dshift.learners.voting import Voters
@@ -24,6 +25,7 @@ from dshift.selection.quality import Quality, quality_of, standard_error
 from dshift.stored import stored
 
 LEAST_WEIGHT = 0.02  # of a member, on a large table
+BASIS_ROWS = 4000  # of the source, by which cuts are set if there is no target
 DOMAIN_TRIAL_ROWS, TRIAL_ROWS = 2000, 700
 
 
@@ -44,6 +46,7 @@ class Pooling:
     weights: Array
     quality: Quality
     informative: bool  # whether the held-out labels are clearly likelier than under the classes' shares alone
+    share_spread: float  # how far the mean probabilities missed the held-out domains' class shares
 
 
 def pool(space: Workspace, ranked: Sequence[int], applicants: Sequence[Applicant], variants: int) -> Pooling:
@@ -71,7 +74,14 @@ def pool(space: Workspace, ranked: Sequence[int], applicants: Sequence[Applicant
     gains = (log_softmax(blind + held.log_prior) - held.log_prior)[np.arange(len(held)), held.labels]
     informative = np.average(gains, weights=held.weights) > 1.5 * standard_error(gains, held.weights)
     quality = quality_of(proba, held.labels, held.weights)
-    return Pooling([ranked[i] for i in chosen], best.weights, quality, bool(informative))
+    spread = UNCHECKED_SHARE_SPREAD
+    if space.folds().split.kind != "rows":
+        spread = share_spread_of(proba, held.labels, held.weights, held.domains)
+    fair = np.random.default_rng(0).choice(
+        len(held), min(len(held), BASIS_ROWS), p=normalised(held.weights[None].astype(float))[0]
+    )
+    records.save(space.work / "held-out-proba.npz", proba[fair].astype(np.float32))
+    return Pooling([ranked[i] for i in chosen], best.weights, quality, bool(informative), spread)
 
 
 def _weights(space: Workspace, ratios: Array, rows: Array | slice) -> Array:

@@ -1,6 +1,7 @@
 """What a model keeps of its source, so that later batches can be checked."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from dshift.adapting.classifier import Classifier
 from dshift.arrays import Array, groups_of
 from dshift.io.columns.checked import checked_columns
 from dshift.io.columns.schema import Schema
-from dshift.monitoring.reference import Reference, Summary, reliance_of, strays_of
+from dshift.monitoring.reference import PERMUTED_ROWS, Reference, Summary, reliance_of, strays_of
 from dshift.pipeline.search.workspace import Workspace
 
 
@@ -37,3 +38,27 @@ def reference_of(space: Workspace, schema: Schema, model: Classifier) -> Referen
     )
     basis = "stand-ins" if folds.split.kind == "rows" else "domains"
     return Reference(names, code_counts, usual, of_target, strays, reliance, basis)
+
+
+def importances_of(space: Workspace, schema: Schema, model: Classifier, reference: Reference) -> list[dict[str, Any]]:
+    """Each feature's share of how far the probabilities move when it is shuffled, largest first."""
+    source = space.sample("source").take(slice(PERMUTED_ROWS))
+    moves = {name: float(move) for name, move in zip(reference.names, reference.reliance, strict=True)}
+
+    def proba(shuffled: str | None) -> Array:
+        numbers = source.numbers.copy()
+        if shuffled:
+            numbers[:, space.schema.places[shuffled]] = np.roll(numbers[:, space.schema.places[shuffled]], 1, axis=0)
+        texts = {name: np.roll(text, name == shuffled) for name, text in source.texts.items()}
+        return np.exp(model.committee.log_proba(partial(space.schema.take, numbers, texts), side="source"))
+
+    if whole := [feature.name for feature in schema.features if feature.kind in ("text", "embedding")]:
+        usual, strongest = (
+            proba(None),
+            max((name for name in moves if name not in whole), key=moves.__getitem__, default=None),
+        )
+        unit = float(np.abs(proba(strongest) - usual).mean()) if strongest else 0.0
+        moves = {name: move * unit for name, move in moves.items()}
+        moves |= {name: float(np.abs(proba(name) - usual).mean()) for name in whole}
+    total = sum(moves.values()) or 1.0
+    return [{"name": name, "importance": moves[name] / total} for name in sorted(moves, key=lambda name: -moves[name])]

@@ -31,6 +31,7 @@ from dshift.selection.quality import Quality
 from dshift.selection.target_error import TargetError, mean_error
 
 MOST_LISTED = 100  # of the target's domains
+RARE = 0.2
 Json = dict[str, Any]
 
 
@@ -78,7 +79,7 @@ def strict(value: Any) -> Any:
 
 
 def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) -> Json:
-    error, members, quality = _target_error(findings, space), _members(findings), findings.committee.quality
+    error, members, quality = target_error(findings, space), _members(findings), findings.committee.quality
     name, reason = verdict.judge(_grounds(findings, space, error))
     warnings = _warnings(findings, space, intake, views.pop("leaks"), views.pop("unsupported_share", 0))
     return {
@@ -93,15 +94,18 @@ def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) 
         "committee": members,
         "candidates": [_candidate(findings, space, place) for place in findings.ranked.order],
         "classes": _classes(findings, intake),
+        "rare_class": None if (rare := _rare_class(intake)) is None else intake.classes.values[rare],
         "validation": _validation(findings),
         "budget": asdict(space.budget),
-        "warnings": warnings,
+        "decision": (decision := views.pop("decision")),
+        "importances": views.pop("importances"),
+        "warnings": warnings + decision["notices"],
         "dimensions": views.pop("dimensions"),
         "views": views,
     }
 
 
-def _target_error(findings: Findings, space: Workspace) -> TargetError:
+def target_error(findings: Findings, space: Workspace) -> TargetError:
     if not findings.outcomes:
         return estimate.from_source_alone(findings.validation, 1 - findings.committee.quality.baseline)
     error = mean_error([outcome.error for outcome in findings.outcomes], [part.share for part in findings.parts])
@@ -136,6 +140,9 @@ def _grounds(findings: Findings, space: Workspace, error: TargetError) -> verdic
 def _caveats(quality: Quality, verdict_name: str, intake: Intake) -> list[str]:
     """Whatever the held-out figures should make a user wary of."""
     caveats = []
+    if (rare := _rare_class(intake)) is not None and quality.aucs[rare] and verdict_name != "no-candidate-fits":
+        name, share = intake.classes.values[rare], intake.class_sizes[rare] / sum(intake.class_sizes)
+        return [f"{name!r} is {share:.1%} of the source, and is ranked with an AUC of {quality.aucs[rare]:.2f}."]
     if quality.ties_with_guessing and verdict_name != "no-candidate-fits":
         ranks = f" Its probabilities rank rows with an AUC of {quality.auc:.2f}." if quality.auc else ""
         caveats.append(
@@ -146,6 +153,12 @@ def _caveats(quality: Quality, verdict_name: str, intake: Intake) -> list[str]:
         names = listing(intake.classes.values[code] for code in quality.never_predicted)
         caveats.append(f"On held-out source rows it never predicts {names}.")
     return caveats
+
+
+def _rare_class(intake: Intake) -> int | None:
+    """The lesser of two classes, if accuracy against guessing would say little of it."""
+    sizes = intake.class_sizes
+    return int(np.argmin(sizes)) if len(sizes) == 2 and min(sizes) < RARE * sum(sizes) else None
 
 
 def _members(findings: Findings) -> list[Json]:

@@ -31,6 +31,7 @@ from dshift.pipeline.search import (
     splitting,
 )
 from dshift.pipeline.search.choosing import Ranking
+from dshift.pipeline.search.deciding import Aims
 from dshift.pipeline.search.intake import Intake
 from dshift.pipeline.search.locating import TargetPart
 from dshift.pipeline.search.plan import candidates_for, plan_of
@@ -76,7 +77,8 @@ def search(executor: Executor, request: Request, intake: Intake, work: Location,
     outcomes = [outcome for answer in executor.map("Adapting", tasks, work / "adapted") for outcome in answer]
     findings = result.Findings(candidates, split, ranked, committee, validation, parts, outcomes, indexed, k, audit)
     rivals = [candidates[place] for place in findings.rivals[:10] if place not in committee.members]
-    saving = partial(finishing.save, space, list(map(int, tasks)), intake.classes, rivals)
+    aims = Aims(intake.rule, result.target_error(findings, space), committee.share_spread)
+    saving = partial(finishing.save, space, list(map(int, tasks)), intake.classes, rivals, aims)
     views |= executor.one("Describing and saving the model", saving)
     described = result.describe(findings, space, intake, views)
     return described | {"warnings": described["warnings"] + notices, "imputed": blanks}

@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dshift.arrays import Array
+from dshift.deciding.basis import reserved_of
 from dshift.io import records
 from dshift.io.columns.schema import Schema
 from dshift.io.location import Location
 from dshift.io.rows import Block, Rows
+from dshift.io.table import ASKED
 from dshift.maps.candidate import FittedMap, RowsFor, SourceRows
 from dshift.maps.heads import FitOptions
 from dshift.pipeline.execution.held import held
@@ -92,7 +94,15 @@ class Workspace:
     def sample(self, role: str) -> Block:
         """With no rows, if the user has no such table."""
         blocks = self.samples().blocks
-        return blocks[role] if role in blocks else blocks["source"].take(slice(0))
+        block = blocks[role] if role in blocks else blocks["source"].take(slice(0))
+        return block.take(slice(len(self.reserved()), None)) if role == "labeled" else block
+
+    def reserved(self) -> Block:
+        """The target's labelled rows that nothing is fitted on, so that they can back a guarantee."""
+        blocks = self.samples().blocks
+        if "labeled" not in blocks or self.plain or self.tables["labeled"].table.find(ASKED):
+            return blocks["source"].take(slice(0))
+        return blocks["labeled"].take(slice(reserved_of(len(blocks["labeled"]))))
 
     def target(self) -> Block:
         """The target's rows that may be looked at: the unlabelled ones, unless the labelled ones are more."""

@@ -1,0 +1,1 @@
+"""From probabilities to decisions: cuts, rows to accept, class shares and reasons. Arrays in, plain values out."""

@@ -1,0 +1,47 @@
+"""What a new model keeps for its decisions, and what its result says of them."""
+
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dshift.adapting.classifier import Classifier, Prediction
+from dshift.deciding.basis import Basis, inflation_of
+from dshift.deciding.figures import expected_figures, shares_of
+from dshift.deciding.rules import Rule
+from dshift.io import records
+from dshift.io.columns.classes import Classes
+from dshift.pipeline.search.workspace import Workspace
+from dshift.selection.target_error import TargetError
+
+PROMISES = (0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)  # that the result shows the price of
+
+
+class Aims(NamedTuple):
+    rule: Rule
+    error: TargetError
+    share_spread: float
+
+
+def basis_of(space: Workspace, model: Classifier, prediction: Prediction | None, aims: Aims) -> Basis:
+    proba = prediction.proba.astype(np.float32) if prediction else records.load(space.work / "held-out-proba.npz")
+    labels, reserved = len(space.sample("labeled")), space.reserved()
+    spread = min(aims.share_spread, labels**-0.5) if labels else aims.share_spread
+    basis = Basis(proba, inflation_of(aims.error, proba), spread, aims.rule)
+    if not len(reserved):
+        return basis
+    unseen = model.predict(space.rows_for(reserved), reserved.domains).proba.astype(np.float32)
+    return replace(basis, labeled_proba=unseen, labels=reserved.labels)
+
+
+def decision_of(basis: Basis, classes: Classes) -> dict[str, Any]:
+    decision, proba = basis.decision(), basis.proba.astype(np.float64)
+    return {
+        "rule": basis.rule.kind,
+        "class": None if decision.cut is None else classes.values[decision.code],
+        "cut": decision.cut,
+        "notices": list(decision.notices),
+        "expected": expected_figures(classes.values, proba, decision(proba)),
+        "shares": shares_of(classes.values, proba, basis.share_spread),
+        "promises": [asdict(basis.promise(decision, accuracy)) for accuracy in PROMISES],
+    }
