@@ -118,7 +118,7 @@ def converted(old: SavedModel) -> FittedModel:
 
 def _reference_of(schema: Schema) -> Reference:
     """Only each column's mean and deviation were kept."""
-    names, _, code_counts = checked_columns(schema.compacted())
+    names, code_counts = checked_columns(schema.only([f.name for f in schema.features if f.kind != "text"]).compacted())
     features, unknown = [schema.by_name[name] for name in names], np.full(len(names), np.nan)
     moments = [(f.mean[0], f.deviation) if f.kind == "number" else (np.nan, np.nan) for f in features]
     mean, spread = np.array(moments).reshape(-1, 2).T

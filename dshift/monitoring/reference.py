@@ -1,16 +1,16 @@
 """What a model's columns usually look like, and how far the source's own domains stray from that."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.arrays import Array, groups_of
 from dshift.maps.encoders import BLANK, UNSEEN
 from dshift.stored import stored
 
-PERMUTED_ROWS, PERMUTED_COLUMNS = 150, 48
+SHUFFLED_COLUMNS = 48
 
 
 @stored("column-summary")
@@ -96,28 +96,9 @@ def strays_of(domains: Sequence[Array], source: Summary, code_counts: Array) -> 
     return np.quantile(gaps, 0.95, axis=0, method="higher")
 
 
-def reliance_of(log_proba: Callable[[Array, Array], Array], numbers: Array, places: Array, labels: Array) -> Array:
-    """How much the model's probabilities move when each column is shuffled, relative to the column that moves most.
-
-    `log_proba` takes changed rows, with the places of the rows that they were. In a wide table, only the columns
-    whose means differ most between the classes are tried.
-    """
-    if not len(places):
-        return np.zeros(0)
-    rows, tried = numbers[:PERMUTED_ROWS], np.arange(len(places))
-    if len(places) > PERMUTED_COLUMNS:
-        cells = np.nan_to_num(numbers[:2000, places])
-        centred = (cells - cells.mean(axis=0)) / (cells.std(axis=0) + 1e-12)
-        by_class = [centred[labels[:2000] == label] for label in np.unique(labels[:2000])]
-        tried = np.argsort(-sum((len(part) * part.mean(axis=0) ** 2 for part in by_class), np.zeros(len(places))))[
-            :PERMUTED_COLUMNS
-        ]
-        rows = rows[: max(20, 2**20 // (PERMUTED_COLUMNS * numbers.shape[1]) // 4)]
-    copies = np.tile(rows, (len(tried) + 1, 1, 1))
-    for copy, place in zip(copies[1:], places[tried], strict=True):
-        copy[:, place] = np.roll(rows[:, place], 1)
-    originals = np.tile(np.arange(len(rows)), len(copies))
-    proba = np.exp(log_proba(copies.reshape(-1, rows.shape[1]), originals)).reshape(len(copies), len(rows), -1)
-    reliance = np.zeros(len(places))
-    reliance[tried] = np.abs(proba[1:] - proba[0]).sum(axis=2).mean(axis=1)
-    return reliance / (reliance.max(initial=0) or 1)
+def worth_shuffling(cells: Array, labels: Array) -> Array:
+    """To see how much a model leans on them. In a wide table, the columns whose means differ most between classes."""
+    cells = np.nan_to_num(cells)
+    centred = (cells - cells.mean(axis=0)) / (cells.std(axis=0) + 1e-12)
+    between = sum(len(rows) * centred[rows].mean(axis=0) ** 2 for rows in groups_of(labels))
+    return np.sort(np.argsort(-between, kind="stable")[:SHUFFLED_COLUMNS])

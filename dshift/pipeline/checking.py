@@ -1,5 +1,6 @@
 """`check` and `realign`, which are done on a sample of the batch."""
 
+from collections.abc import Collection
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,8 @@ from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD, Basis, inflation_of
 from dshift.deciding.figures import expected_figures, shares_of
 from dshift.deciding.rules import Decision
 from dshift.errors import InputError
-from dshift.io.columns.checked import checked_columns
+from dshift.io.columns.checked import WATCHED, checked_cells
+from dshift.io.columns.schema import Feature
 from dshift.io.rows import Block
 from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Table
@@ -75,7 +77,7 @@ def check(
     if table.rows < LEAST_ROWS:
         return _too_few(result, table.rows)
     model, notes = predictor.model, predictor.model.schema.notices(table)
-    findings = _findings(model, sample)
+    findings = _findings(model, sample, model.schema.done_without(table))
     status = "ok" if not findings else findings[0].status
     used = realigned_model or model
     keys = predictor.keys_for(table, sample.domains, len(sample)) if used is model else sample.domains
@@ -124,13 +126,26 @@ def _is_adapted(model: FittedModel) -> bool:
     return any(adapter.adapts for adapter in model.classifier.adapters)
 
 
-def _findings(model: FittedModel, sample: Block) -> list[Finding]:
-    names, places, code_counts = checked_columns(model.schema)
-    summary, categories = (
-        Summary.of(sample.numbers[:, places], code_counts),
-        [model.schema.by_name[n].categories for n in names],
-    )
-    return findings_of(summary, model.reference, _is_adapted(model), categories)
+def _summary(model: FittedModel, sample: Block) -> Summary:
+    rows_for, reference = partial(model.schema.take, sample.numbers, sample.texts), model.reference
+    return Summary.of(checked_cells(model.schema, reference.names, rows_for, len(sample)), reference.code_counts)
+
+
+def _findings(model: FittedModel, sample: Block, absent: Collection[str] = ()) -> list[Finding]:
+    """A column that the model does without, since it is `absent`, is no fault."""
+    features = {name: model.schema.by_name[name] for name in model.reference.names}
+    categories = [feature.categories for feature in features.values()]
+    findings = findings_of(_summary(model, sample), model.reference, _is_adapted(model), categories)
+    return [_reworded(finding, features[finding.name]) for finding in findings if finding.name not in absent]
+
+
+def _reworded(finding: Finding, feature: Feature) -> Finding:
+    """A finding names the column, and says what was watched if that is a text or a picture."""
+    what = finding.what
+    if feature.kind in WATCHED:
+        subject = f"`{feature.column}`" + ("" if finding.fault == "blank" else f"'s {WATCHED[feature.kind]}")
+        what = subject + what.removeprefix(f"`{feature.name}`")
+    return replace(finding, name=feature.column, what=what)
 
 
 def refuse_to_realign(model: FittedModel) -> None:
@@ -154,7 +169,4 @@ def realign(model: FittedModel, sample: Block, rows: int) -> FittedModel:
     changed = replace(model, classifier=classifier, basis=basis)
     if any(finding.status == "broken" for finding in _findings(model, sample)):
         return changed
-    _, places, code_counts = checked_columns(model.schema)
-    return replace(
-        changed, reference=replace(model.reference, target=Summary.of(sample.numbers[:, places], code_counts))
-    )
+    return replace(changed, reference=replace(model.reference, target=_summary(model, sample)))

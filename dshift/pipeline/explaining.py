@@ -66,7 +66,7 @@ def _usual_and_suspicion(model: FittedModel, numbers: Array) -> tuple[Array, Arr
 
 def _in_words(feature: Feature, value: float | str) -> str:
     if feature.kind == "embedding":
-        return feature.name
+        return feature.column
     if isinstance(value, str):
         return f"{feature.name} = {value[:40]}{'…' * (len(value) > 40)}" if value else f"{feature.name} is blank"
     if np.isnan(value) or (feature.kind == "code" and value == BLANK):

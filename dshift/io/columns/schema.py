@@ -217,6 +217,11 @@ class Schema:
         unreadable = [self.by_name[group[0]].column for group in groups if not self.only(group)._can_read(table)]
         return list(dict.fromkeys([*(name for name in required if not table.find(name)), *unreadable]))
 
+    def done_without(self, table: Table) -> list[str]:
+        """The features whose columns this table lacks, as it may."""
+        lacking = [f for f in self.features if isinstance(f.derived, FromColumns) and not f.derived.columns(table)]
+        return [f.name for f in (*lacking, *(f for f in self.features if f.optional and not table.find(f.name)))]
+
     def _can_read(self, table: Table) -> bool:
         try:
             self.spellings(table)

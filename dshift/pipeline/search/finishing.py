@@ -26,7 +26,7 @@ from dshift.pipeline.search.fitting import final_maps, fit_on
 from dshift.pipeline.search.indexing import Indexed, voting_map
 from dshift.pipeline.search.locating import Located, TargetPart
 from dshift.pipeline.search.pooling import Pool
-from dshift.pipeline.search.reference import importances_of, reference_of
+from dshift.pipeline.search.reference import reference_of
 from dshift.pipeline.search.workspace import MapKey, Workspace
 from dshift.selection import description
 from dshift.selection.asking import pool_of
@@ -122,7 +122,7 @@ def save(
     target = (unlabeled if len(unlabeled) else space.sample("labeled")).take(slice(max(500, 2**19 // space.classes)))
     prediction = model.predict(space.rows_for(target), target.domains) if len(target) else None
     basis = basis_of(space, model, prediction, aims)
-    reference = reference_of(space, schema, model)
+    reference, importances = reference_of(space, schema, model)
     label, index = space.source.label or "", neighbor_index.write(space, model)
     fitted = FittedModel(schema, classes, label, space.settings.domain, model, reference, index, basis)
     model_file.save_model(space.model, fitted)
@@ -132,7 +132,7 @@ def save(
     if len(unlabeled) and prediction:
         _save_rows_to_ask(space, model, target, prediction, rivals)
     views = _views(space, model, target.take(slice(description.SHOWN_ROWS)), prediction)
-    views |= {"decision": decision_of(basis, classes), "importances": importances_of(space, schema, model, reference)}
+    views |= {"decision": decision_of(basis, classes), "importances": importances}
     return views | {"neighbors": neighbor_index.examples(space, index, classes) if index else []}
 
 
