@@ -19,7 +19,7 @@ from dshift.deciding.rules import Decision
 from dshift.errors import InputError
 from dshift.inputs import open_table
 from dshift.io import records
-from dshift.io.columns.cell_counts import CellCounts
+from dshift.io.columns.read_counts import ReadCounts
 from dshift.io.columns.schema import Encoded
 from dshift.io.formats.csv_layout import csv_options
 from dshift.io.location import Location
@@ -284,13 +284,13 @@ class Model:
         for notice in (*table.notices, *self._saved.schema.notices(table)):
             warnings.warn(notice, stacklevel=4)
 
-        def part(table: Table, span: tuple[int, int]) -> list[tuple[T, CellCounts]]:
+        def part(table: Table, span: tuple[int, int]) -> list[tuple[T, ReadCounts]]:
             return [
                 (function(table, each), each.counts) for each in self._ready().model.schema.read(table, span, others)
             ]
 
         answers, counts = zip(*self._in_parts(table, part), strict=True)
-        if unusable := sum(counts, CellCounts()).unusable_notice(table.name):
+        if unusable := sum(counts, ReadCounts()).unusable_notice(table.name):
             warnings.warn(unusable, stacklevel=4)
         return list(answers)
 

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from dshift.arrays import spans
 from dshift.errors import InputError
 from dshift.io import records
-from dshift.io.columns.cell_counts import CellCounts
+from dshift.io.columns.read_counts import ReadCounts
 from dshift.io.location import Location
 from dshift.io.rows import Block
 from dshift.io.storage import model_file, outputs, overwriting
@@ -58,9 +58,9 @@ class _Labelling:
 
         return held("bulk", (self.token, self.model), load)
 
-    def part(self, span: tuple[int, int], out: Location) -> tuple[Block, int, CellCounts]:
+    def part(self, span: tuple[int, int], out: Location) -> tuple[Block, int, ReadCounts]:
         """Write one part. Returns its share of the batch's sample, its unsupported rows, and its odd cells."""
-        predictor, tables, counts = self.predictor(), list[pa.Table](), CellCounts()
+        predictor, tables, counts = self.predictor(), list[pa.Table](), ReadCounts()
         columns = held("columns", (self.token, self.model), lambda: self.columns.decided(predictor.model))
         schema, sampler, picked = predictor.model.schema, BatchSampler.of(predictor.model, self.table), []
         others = [*map(self.table.as_stored, self.columns.keep), *predictor.other_columns(self.table), *sampler.domains]
@@ -264,6 +264,6 @@ def _check_and_label(
         "warnings": [
             *asked.table.notices,
             *model.schema.notices(table),
-            *sum(counts, CellCounts()).notices(table.name, table.rows),
+            *sum(counts, ReadCounts()).notices(table.name, table.rows),
         ],
     }

@@ -10,9 +10,9 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.io.columns import gene_names
-from dshift.io.columns.cell_counts import MOST_NAMED, CellCounts
 from dshift.io.columns.derivation import Derivation, FromColumns, doing_without
 from dshift.io.columns.profile import LARGEST, refuse_huge
+from dshift.io.columns.read_counts import MOST_NAMED, ReadCounts
 from dshift.io.location import Location
 from dshift.io.table import SHADOWED, Batch, Table, batch_rows
 from dshift.io.values import identity_of, loosely, lowered, texts_of
@@ -83,7 +83,7 @@ class Encoded:
     batch: Batch
     numbers: Array
     texts: dict[str, Array]
-    counts: CellCounts
+    counts: ReadCounts
     usable: Array  # false for a row that lacks a needed text or picture
 
 
@@ -255,7 +255,7 @@ class Schema:
             order: Literal["C", "F"] = "F" if self.compact else "C"
             numbers = batch.numbers if all_direct else np.full((len(batch), self.width), np.nan, order=order)
             texts = {f.name: np.full(len(batch), "", object) for f in self.features if f.kind == "text"}
-            encoded = Encoded(batch, numbers, texts, CellCounts(), np.ones(len(batch), bool))
+            encoded = Encoded(batch, numbers, texts, ReadCounts(), np.ones(len(batch), bool))
             rows = choose(batch) if choose else np.arange(len(batch))
             for name, derive in derivers.items():
                 columns = slice(self.places[name][0], self.places[name][-1] + 1)

@@ -10,7 +10,7 @@ import numpy as np
 from dshift.arrays import Array, groups_of
 from dshift.errors import InputError
 from dshift.io import records
-from dshift.io.columns.cell_counts import CellCounts
+from dshift.io.columns.read_counts import ReadCounts
 from dshift.io.columns.schema import Schema
 from dshift.io.location import Location
 from dshift.io.rows import NO_WEIGHT, Block, Part, Rows
@@ -66,7 +66,7 @@ class Sampler:
         executor.one("Merging the sample", partial(self._merge, parts), self.work / "merged")
         blanks, notices = {}, []
         for role, rows in sorted(tables.items()):
-            total = sum((count for count, (r, _) in zip(counts, parts, strict=True) if r == role), CellCounts())
+            total = sum((count for count, (r, _) in zip(counts, parts, strict=True) if r == role), ReadCounts())
             blanks[role] = total.blank
             notices += total.notices(rows.table.name, rows.table.rows)
         return blanks, notices
@@ -82,9 +82,9 @@ class Sampler:
         """The rows of one span of a table that belong to one part of its sample."""
         return self.work / "pieces" / f"{role}-{number}-{part.start}.npz"
 
-    def _deal(self, role: str, rows: Rows, part: Part) -> CellCounts:
+    def _deal(self, role: str, rows: Rows, part: Part) -> ReadCounts:
         reach, is_source = self.reach, role == "source"
-        blocks, names, are_dates, counts = [], dict[int, str](), False, CellCounts()
+        blocks, names, are_dates, counts = [], dict[int, str](), False, ReadCounts()
         for scanned in rows.scan_fully(self.schema, 0, self.limits[role], [part]):
             block, names, are_dates = scanned.block, names | scanned.domain_names, scanned.times_are_dates
             counts += scanned.encoded.counts

@@ -9,9 +9,9 @@ from dshift.stored import stored
 MOST_NAMED = 5
 
 
-@stored("cell-counts")
+@stored("read-counts")
 @dataclass
-class CellCounts:
+class ReadCounts:
     """Each by the feature's name."""
 
     blank: dict[str, int] = field(default_factory=dict)
@@ -19,10 +19,10 @@ class CellCounts:
     unusable: dict[str, int] = field(default_factory=dict)  # blank texts and unreadable pictures
     examples: list[str] = field(default_factory=list)  # the first of those
 
-    def __add__(self, other: "CellCounts") -> "CellCounts":
+    def __add__(self, other: "ReadCounts") -> "ReadCounts":
         pairs = (self.blank, other.blank), (self.unseen, other.unseen), (self.unusable, other.unusable)
         blank, unseen, unusable = (dict(Counter(first) + Counter(second)) for first, second in pairs)
-        return CellCounts(blank, unseen, unusable, [*dict.fromkeys(self.examples + other.examples)][:MOST_NAMED])
+        return ReadCounts(blank, unseen, unusable, [*dict.fromkeys(self.examples + other.examples)][:MOST_NAMED])
 
     def unusable_notice(self, table: str) -> str | None:
         if not self.unusable:
