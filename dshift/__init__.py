@@ -7,10 +7,22 @@ __version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from dshift import bounds
-    from dshift.api import ingest, load, reweight, score, select
+    from dshift.api import compare, ingest, load, reweight, rollback, score, select, update
     from dshift.estimator import ReweightedClassifier, ShiftClassifier
 
-__all__ = ["ReweightedClassifier", "ShiftClassifier", "bounds", "ingest", "load", "reweight", "score", "select"]
+__all__ = [
+    "ReweightedClassifier",
+    "ShiftClassifier",
+    "bounds",
+    "compare",
+    "ingest",
+    "load",
+    "reweight",
+    "rollback",
+    "score",
+    "select",
+    "update",
+]
 
 
 def __getattr__(name: str) -> Any:

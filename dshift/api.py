@@ -1,13 +1,14 @@
 """The functions behind the commands."""
 
 import inspect
+import logging
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from dshift import fronts
 from dshift.errors import InputError, as_names, listing, suggestion
-from dshift.inputs import GIVEN_LABELS, open_table, open_tables
+from dshift.inputs import GIVEN_LABELS, are_tables, open_table, open_tables
 from dshift.io.formats.csv_layout import csv_options
 from dshift.io.formats.joined import WiderTable
 from dshift.io.location import Location
@@ -15,10 +16,12 @@ from dshift.io.storage.run_folder import RunFolder
 from dshift.kinds.cells.sheets import only_names_cells, with_targets_rows
 from dshift.model import Csv, Model, Path, history_at
 from dshift.options import OPTIONS, Options
-from dshift.pipeline import reweighting, scoring, selecting
+from dshift.pipeline import comparing, reweighting, scoring, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.search.request import Request
 from dshift.pipeline.settings import Settings
+from dshift.pipeline.updating import update as updating
+from dshift.pipeline.updating.update import Order
 from dshift.report.page import render
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -195,3 +198,65 @@ def reweight(
     return reweighting.reweight(
         *tables, settings, as_names(discrete), under, RunFolder(Location.of(out)), options, overwrite
     )
+
+
+def update_order(run: Path, labelled: Any, source: Any, csv: Csv) -> Order:
+    folder = RunFolder(Location.of(run))
+    result = folder.selection()
+    settings, reading = Settings(**result["settings"]), csv_options(csv)
+    opening: dict[str, Any] = {"csv": reading, "label": settings.label, "layer": settings.layer}
+    several = labelled if are_tables(labelled) else [labelled]
+    tables = [open_table(data, "labelled table", **opening) for data in several]
+    return Order(
+        folder,
+        result,
+        tables,
+        None if source is None else open_tables(source, "source", ignored=settings.ignore, **opening),
+    )
+
+
+@fronts.advising(fronts.function)
+def update(
+    run: Path,
+    labelled: Any,
+    *,
+    source: Any = None,
+    csv: Csv = None,
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+) -> Model:
+    """Learn a challenger from the run's source and all its late labels, and return the model that is then in force.
+
+    `labelled` is a table, or a list of them with the oldest first. `source` is needed if the run's own has moved.
+    """
+    cluster = ClusterOptions(workers, memory_limit, scheduler)
+    logging.getLogger("dshift").info("%s", updating.update(update_order(run, labelled, source, csv), cluster, render))
+    return Model(run)
+
+
+@fronts.advising(fronts.function)
+def rollback(run: Path) -> Model:
+    """Put the run's last model but one in force again, and return it."""
+    updating.rollback(RunFolder(Location.of(run)), render)
+    return Model(run)
+
+
+@fronts.advising(fronts.function)
+def compare(
+    run: Path,
+    other: Path,
+    labelled: Any,
+    *,
+    csv: Csv = None,
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+) -> dict[str, Any]:
+    """Score two runs on the same labelled rows, by the first one's `decide`. `better` is "run", "other" or None."""
+    first, second = (RunFolder(Location.of(folder)) for folder in (run, other))
+    result = first.selection()
+    label, layer = result["settings"]["label"], result["settings"].get("layer")
+    table = open_table(labelled, "labelled table", csv_options(csv), label, layer)
+    folders = first.model(result["fingerprint"]), second.model(second.selection()["fingerprint"])
+    return comparing.compare(folders, table, ClusterOptions(workers, memory_limit, scheduler))

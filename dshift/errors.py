@@ -22,6 +22,16 @@ class UserCodeError(InputError):
     """A `python:` map cannot be imported, perhaps on one worker only."""
 
 
+class NoMatchError(InputError):
+    """No label is of any of these predictions."""
+
+
+class UnusableBatchError(InputError):
+    """A monitored batch is too broken to be labelled."""
+
+    exit_status = 3
+
+
 class StorageError(DshiftError, OSError):
     """A stored file is corrupt or missing, or cannot be written."""
 

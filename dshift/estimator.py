@@ -19,7 +19,7 @@ from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.estimator_base import IN_PROCESS, ShiftEstimator, eager, is_table, labels_of, run_in_memory, seed_of
 from dshift.inputs import GIVEN_LABELS
-from dshift.io.formats.frames import arrow_column
+from dshift.io.formats.frames import arrow_column, has_mixed_types, offers
 from dshift.model import Model
 from dshift.options import FLAGS, Options
 from dshift.pipeline import selecting
@@ -130,7 +130,12 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         if domains is not None:
             if self.domain is not None:
                 raise InputError("Give the domains once: as the parameter `domain`, or as `domains` in fit.")
-            settings["domain"], beside[GIVEN_DOMAINS] = GIVEN_DOMAINS, arrow_column(column_or_1d(eager(domains)))
+            settings["domain"], beside[GIVEN_DOMAINS] = (
+                GIVEN_DOMAINS,
+                arrow_column(
+                    domains if offers(domains, "iloc") and domains.ndim == 1 else column_or_1d(eager(domains))
+                ),
+            )
         if isinstance(sample_weight, numbers.Number) and not isinstance(y, str):  # as scikit-learn allows
             sample_weight = np.full(len(y), sample_weight)
         if sample_weight is not None:
@@ -153,7 +158,10 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
             "warnings": list(map(_FRONT, self._model.result["warnings"]))
         }
         self.classes_ = classes = self._model.classes
-        if not isinstance(y, str):
+        if not isinstance(y, str) and has_mixed_types(y):
+            as_given = {str(label): label for label in y}
+            self.classes_ = np.array([as_given.get(label, label) for label in classes], object)
+        elif not isinstance(y, str):
             narrowed = classes.astype(str if y.dtype.kind == "U" else y.dtype)
             self.classes_ = narrowed if np.array_equal(narrowed, classes) else classes  # the target may add a class
         return self
@@ -180,11 +188,11 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         return self._model.transform(self._rows(X), side=side)
 
     @fronts.advising(_FRONT)
-    def check(self, X: Any) -> dict[str, Any]:
+    def check(self, X: Any, exempt: Sequence[str] = ()) -> dict[str, Any]:
         """The batch's `status`, its `target_error`, and the `columns` that moved, worst first."""
         check_is_fitted(self)
         X = eager(X)
-        return self._model.check(X if getattr(X, "shape", (1,))[0] == 0 else self._rows(X))
+        return self._model.check(X if getattr(X, "shape", (1,))[0] == 0 else self._rows(X), exempt=self._names(exempt))
 
     @fronts.advising(_FRONT)
     def realign(self, X: Any) -> Self:

@@ -14,7 +14,8 @@ from sklearn.utils.validation import validate_data
 
 from dshift.arrays import Array
 from dshift.errors import InputError
-from dshift.io.formats.frames import from_records
+from dshift.inputs import are_tables
+from dshift.io.formats.frames import in_memory, is_frame, offers
 from dshift.io.location import Location
 from dshift.io.storage.run_folder import RunFolder
 from dshift.pipeline.execution.cluster_options import ClusterOptions
@@ -40,21 +41,16 @@ def seed_of(random_state: Any) -> int:
 
 def is_table(rows: Any) -> bool:
     """Whether only dshift's own readers can open it: a path, an AnnData, or a list of those or of frames."""
-    if isinstance(rows, list):
-        return bool(rows) and all(
-            isinstance(part, str | os.PathLike) or hasattr(part, "obsm") or hasattr(part, "columns") for part in rows
-        )
-    return isinstance(rows, str | os.PathLike) or hasattr(rows, "obsm")
+    return are_tables(rows) or isinstance(rows, str | os.PathLike) or offers(rows, "obsm")
 
 
 def eager(rows: Any) -> Any:
     """What scikit-learn's own checks can measure."""
-    rows = from_records(rows)
-    if hasattr(rows, "column_names"):  # an Arrow table
-        return rows.to_pandas()
-    if hasattr(rows, "map_partitions"):
-        return rows.compute()
-    return rows.collect() if hasattr(rows, "collect") else rows
+    return rows.compute() if offers(rows, "map_partitions") else in_memory(rows)
+
+
+def names_of(frame: Any) -> list[Any]:
+    return list(frame.column_names if offers(frame, "column_names") else frame.columns)
 
 
 def labels_of(y: Any) -> Array:
@@ -63,7 +59,7 @@ def labels_of(y: Any) -> Array:
 
     if y is None:
         raise InputError("This estimator requires y to be passed, but the target y is None.")
-    y = column_or_1d(eager(y), warn=True)
+    y = column_or_1d(y.compute() if offers(y, "map_partitions") else y, warn=True)
     missing = pd.isna(y)
     check_classification_targets(np.array(y[~missing].tolist()) if y.dtype == object else y[~missing])
     if y.dtype == object:
@@ -81,15 +77,16 @@ class ShiftEstimator(BaseEstimator):
                 self.__dict__.pop(learned, None)
         if is_table(rows):
             return rows
-        is_frame = hasattr(rows, "columns")
-        if reset and is_frame and not all(isinstance(name, str) for name in rows.columns):
-            # scikit-learn keeps no names that are not text.
-            self._numbered, self.n_features_in_ = list(rows.columns), len(rows.columns)
+        if reset and is_frame(rows):
+            names = names_of(rows)
+            self.n_features_in_ = len(names)
+            if all(isinstance(name, str) for name in names):
+                self.feature_names_in_ = np.array(names, object)
+            else:  # scikit-learn keeps no names that are not text
+                self._numbered = names
             return rows
-        if is_frame and reset:
-            return validate_data(self, rows, skip_check_array=True)
         named = hasattr(self, "feature_names_in_")
-        if is_frame and self._matches_by_name(rows):
+        if is_frame(rows) and self._matches_by_name(rows):
             return rows
         numbers = validate_data(self, rows, reset=reset, **_NUMBERS)
         if not (named or hasattr(self, "_numbered")):
@@ -108,8 +105,8 @@ class ShiftEstimator(BaseEstimator):
         if not hasattr(self, "n_features_in_"):
             return True
         if hasattr(self, "_numbered"):
-            return set(frame.columns) >= set(self._columns) or len(frame.columns) != self.n_features_in_
-        return bool(self._columns) and any(isinstance(name, str) for name in frame.columns)
+            return set(names_of(frame)) >= set(self._columns) or len(names_of(frame)) != self.n_features_in_
+        return bool(self._columns) and any(isinstance(name, str) for name in names_of(frame))
 
     def _names(self, columns: Any) -> list[str]:
         """Of columns that are given by name or by position. A number is a position, as it is in scikit-learn."""

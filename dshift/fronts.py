@@ -15,6 +15,7 @@ CLUSTER_FLAGS = ("workers", "memory-limit", "scheduler")
 OTHER_FLAGS = (
     *("source", "target", "target-labeled", "label", "out", "overwrite", "keep", "probabilities", "realign"),
     *("unassigned", "history", "embedding", "discrete", "run", "key", "rows", "accept", "explain"),
+    *("date", "exempt"),
 )
 _FLAGS = sorted((*FLAGS.values(), *CSV_FLAGS, *CLUSTER_FLAGS, *OTHER_FLAGS), key=len, reverse=True)
 FLAG = re.compile(rf"(?<![^ (])--({'|'.join(_FLAGS)})(?![\w-])")

@@ -10,14 +10,23 @@ import numpy as np
 from dshift.errors import InputError
 from dshift.io.formats.csv_layout import CsvOptions
 from dshift.io.formats.csv_table import CsvTable
-from dshift.io.formats.frames import DaskFrameTable, FrameTable, arrow_column, from_records
+from dshift.io.formats.frames import (
+    DaskFrameTable,
+    FrameTable,
+    arrow_column,
+    has_mixed_types,
+    in_memory,
+    is_frame,
+    offers,
+)
 from dshift.io.formats.joined import StackedTable
-from dshift.io.formats.matrices import Arrays, ArrowColumn, InMemory, MatrixTable
+from dshift.io.formats.matrices import Arrays, ArrowColumn, InMemory, MatrixTable, by_rows
 from dshift.io.formats.numpy_files import open_numpy
 from dshift.io.formats.parquet import ParquetTable
 from dshift.io.formats.parquet_folders import starts_as_parquet
 from dshift.io.location import Location
 from dshift.io.table import Table
+from dshift.io.types import is_text
 from dshift.kinds.cells.anndata_table import anndata_table, is_anndata_store
 from dshift.kinds.images.folder import PictureFolder, pictures_in
 
@@ -41,27 +50,30 @@ def open_table(
     data, labels = data if isinstance(data, tuple) else (data, None)
     if labels is not None and isinstance(data, str | os.PathLike):
         raise InputError(f"The labels of {data} must be one of its columns. Pass that column's name as `label`.")
-    return _from_memory(
-        data, None if labels is None else _label_column(labels), label or GIVEN_LABELS, f"the {role}", layer
-    )
+    return _from_memory(data, labels, label or GIVEN_LABELS, f"the {role}", layer)
+
+
+def are_tables(data: Any) -> bool:
+    """Whether it is a list of tables, and not of rows."""
+
+    def is_table(item: Any) -> bool:
+        if isinstance(item, tuple):
+            return not np.isscalar(item[0])
+        return (
+            isinstance(item, str | os.PathLike | Table)
+            or getattr(item, "ndim", 0) == 2
+            or is_frame(item)
+            or offers(item, "obsm")
+        )
+
+    return isinstance(data, list) and bool(data) and all(map(is_table, data))
 
 
 def open_tables(
     data: Any, role: str, csv: CsvOptions, label: str | None, ignored: Sequence[str], layer: str | None
 ) -> Table:
     """As `open_table`, but a list of paths or frames is stacked, and remembers which row came from which."""
-    several = (
-        isinstance(data, list)
-        and data
-        and all(
-            isinstance(item, str | os.PathLike | tuple)
-            or getattr(item, "ndim", 0) == 2
-            or hasattr(item, "columns")
-            or hasattr(item, "obsm")
-            for item in data
-        )
-    )
-    if not several or (isinstance(data[0], tuple) and np.isscalar(data[0][0])):
+    if not are_tables(data):
         return open_table(data, role, csv, label, layer)
     if len(data) == 1:
         return open_table(data[0], role, csv, label, layer)
@@ -100,27 +112,41 @@ def _from_storage(location: Location, csv: CsvOptions, layer: str | None, label:
 
 
 def _from_memory(data: Any, labels: Any, label: str, name: str, layer: str | None) -> Table:
-    data = from_records(data) if isinstance(data, dict | list) else data
-    beside = {} if labels is None else {label: labels}
-    if hasattr(data, "obsm"):
+    data, beside = in_memory(data), {} if labels is None else {label: _label_column(labels)}
+    if offers(data, "obsm"):
         return anndata_table(data, name, layer, beside)
-    if hasattr(data, "map_partitions"):
+    if offers(data, "map_partitions"):
         if not beside:
             return DaskFrameTable(data, name)
         data = data.compute()  # the labels are in memory, and only their order ties them to the rows
-    if hasattr(data, "collect"):  # a lazy Polars frame
-        data = data.collect()
-    if hasattr(data, "columns") or isinstance(data, dict):
-        return FrameTable(data, name, beside)
-    if isinstance(data, np.ma.MaskedArray):
-        data = np.ma.filled(data.astype(float), np.nan)
-    elif hasattr(data, "tocsr"):
-        data = data.tocsr()
-    elif hasattr(data, "compute_chunk_sizes") and np.isnan(data.shape).any():
-        data = data.compute_chunk_sizes()
-    elif not hasattr(data, "shape"):
-        data = np.asarray(data)
-    arrays = Arrays(
-        data, None, {key: ArrowColumn(column) for key, column in beside.items()}, sparse=hasattr(data, "tocsr")
-    )
-    return MatrixTable(InMemory(arrays), name, None)
+    if is_frame(data) or isinstance(data, dict):
+        table: Table = FrameTable(data, name, beside)
+    else:
+        matrix = by_rows(data if hasattr(data, "shape") else np.asarray(data))
+        columns = {key: ArrowColumn(column) for key, column in beside.items()}
+        table = MatrixTable(InMemory(Arrays(matrix, None, columns, sparse=hasattr(matrix, "format"))), name, None)
+    table.mixed |= {label} if beside and is_text(beside[label].type) and has_mixed_types(np.ravel(labels)) else set()
+    return table
+
+
+def record_of(table: Table) -> dict[str, Any]:
+    """What a result keeps of an input."""
+    return {
+        "name": table.name,
+        "fingerprint": table.fingerprint(),
+        "reading": table.reading and vars(table.reading),
+        "url": str(table.location) if table.location else None,
+        **({"parts": [record_of(part) for part in table.parts]} if isinstance(table, StackedTable) else {}),
+    }
+
+
+def reopened(record: dict[str, Any], mend: str, label: str | None = None, layer: str | None = None) -> list[Table]:
+    """The parts of an input that `record_of` described. `mend` is what to do if they are not there as they were."""
+    tables = []
+    for part in record.get("parts", [record]):
+        if not part["url"] or not Location.of(part["url"]).exists():
+            raise InputError(f"{part['name']} {'is gone' if part['url'] else 'was in memory'}. {mend}")
+        tables.append(open_table(part["url"], "", CsvOptions(**part["reading"] or {}), label, layer))
+        if tables[-1].fingerprint() != part["fingerprint"]:
+            raise InputError(f"{part['name']} has changed since the run. {mend}")
+    return tables

@@ -74,6 +74,20 @@ class Predict(Section):
     decide: str | None = None
     accept: float | None = None
     explain: int | None = None
+    exempt: list[str] = []
+
+
+class Score(Section):
+    labels: str
+    key: str
+    label: str | None = None
+    days: int = Field(default=60, ge=0)  # how far back the batches go that the labels may be of
+
+
+class Update(Section):
+    labelled: str | list[str] | None = None  # by default, the rows that [score] found labels for
+    run: str | None = None
+    source: str | list[str] | None = None
 
 
 class Gates(Section):
@@ -139,15 +153,27 @@ class Job(Section):
     ingest: list[Ingest] = []
     select: Select | None = None
     predict: Predict | None = None
+    score: Score | None = None
+    update: Update | None = None
     gates: Gates = Gates()
     cluster: Cluster = Cluster()
     csv: Csv = Csv()
     _date: datetime.date | None = None  # that it was read for
 
+    @property
+    def run(self) -> str:
+        return (self.predict and self.predict.run) or (self.select.out if self.select else "")
+
     @model_validator(mode="after")
     def _complete(self) -> "Job":
-        if not (self.ingest or self.select or self.predict):
-            raise ValueError("there is nothing to do: add [[ingest]], [select] or [predict]")
+        if not (self.ingest or self.select or self.predict or self.update):
+            raise ValueError("there is nothing to do: add [[ingest]], [select], [predict] or [update]")
+        if self.score and not (self.predict and self.predict.history and self.score.key in self.predict.keep):
+            raise ValueError("[score] needs a [predict] that has a `history`, and keeps the key")
+        if self.update and not (self.update.labelled or self.score):
+            raise ValueError("[update] needs `labelled`, or a [score] before it")
+        if self.update and not (self.update.run or self.run):
+            raise ValueError("[update] needs `run`, or a [select] or a [predict] before it")
         if self.predict and not (self.predict.run or self.select):
             raise ValueError("[predict] needs `run`, or a [select] before it")
         for gate in ("max_unsupported", "status"):
@@ -171,6 +197,8 @@ PATH_KEYS = {
     "ca_file",
     "cert",
     "key",
+    "labels",
+    "labelled",
     "log_directory",
 }
 

@@ -1,24 +1,29 @@
-"""Running a job: ingest, select and predict on one cluster, then its gates."""
+"""Running a job: ingest, select, predict, score and update on one cluster, then its gates."""
 
+import contextlib
+import datetime
 import logging
 from dataclasses import replace
 from typing import Any
 
 from dshift import fronts
-from dshift.api import request_of
-from dshift.errors import GateError
+from dshift.api import request_of, update_order
+from dshift.errors import GateError, NoMatchError, as_names
 from dshift.inputs import open_table
 from dshift.io.formats.csv_layout import csv_options
 from dshift.io.location import Location
+from dshift.io.storage import part_folder
 from dshift.io.storage.run_folder import RunFolder
-from dshift.io.values import identity_of
-from dshift.job_file import Gates, Job
+from dshift.io.table import Table
+from dshift.io.values import canonical
+from dshift.job_file import Gates, Job, Predict, Score, Update
 from dshift.model import Model, history_at
-from dshift.pipeline import predicting, selecting
+from dshift.pipeline import predicting, scoring, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import one_cluster
 from dshift.pipeline.ingesting import ingest
 from dshift.pipeline.output_columns import Columns
+from dshift.pipeline.updating.update import update
 from dshift.report.page import render
 
 log = logging.getLogger("dshift")
@@ -28,48 +33,97 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
     """Returns its run's result, with any batch's status and error. `cluster` overrides the file's."""
     options = ClusterOptions(**job.cluster.model_dump(exclude_none=True) | cluster)
     overwrite, csv = overwrite or job.overwrite, job.csv.model_dump()
-    result = receipt = None
+    result = receipt = outcome = None
     with one_cluster():
         for step in job.ingest:
             arrays = {name: open_table(path, name) for name, path in step.embeddings.items()}
-            ingest(
-                open_table(step.input, "input", csv_options(csv)),
-                Location.of(step.out),
-                step.label,
-                arrays,
-                overwrite,
-                options,
-            )
+            table = open_table(step.input, "input", csv_options(csv))
+            ingest(table, Location.of(step.out), step.label, arrays, overwrite, options)
         if chosen := job.select:
             request = request_of(
                 chosen.source, chosen.label, chosen.target, chosen.target_labeled, csv, **chosen.settings()
             )
             result = selecting.select(request, RunFolder(Location.of(chosen.out)), options, overwrite, render)
-        if scoring := job.predict:
-            run = RunFolder(Location.of(scoring.run or (chosen.out if chosen else "")))
-            result = run.selection()
-            table = open_table(scoring.input, "input", csv_options(csv), layer=result["settings"].get("layer"))
-            columns = Columns(
-                scoring.keep, scoring.probabilities, scoring.unassigned, scoring.decide, scoring.accept, scoring.explain
-            )
-            history = history_at(scoring.history, job._date)
-            cache = scoring.cache or (chosen.settings()["cache"] if chosen else None)
-            asked = predicting.Order(run, result, table, Location.of(scoring.out), columns, scoring.realign, history)
-            asked = replace(asked, cache=Location.of(cache) if cache else None)
-            receipt = predicting.predict(asked, options, overwrite)
-            if "check" not in receipt and (history or job.gates.status is not None):  # release 0.1 finished this job
-                receipt["check"] = Model(run.location.url).check(table, history=history)
+        if job.predict:
+            result = RunFolder(Location.of(job.run)).selection()
+            receipt = _predict(job, job.predict, result, options, overwrite)
+        labelled = _score(job, job.score) if job.score else []
+        if job.update:
+            outcome = _update(job, job.update, labelled, options)
+            result = result or RunFolder(Location.of(job.update.run or job.run)).selection()
     for warning in [*(result["warnings"] if result and job.select else ()), *(receipt["warnings"] if receipt else ())]:
         log.warning("%s", fronts.job(warning))
     for column in receipt["check"]["columns"][:5] if receipt and "check" in receipt else ():
         log.warning("%s.", column["what"])
     if result and (breaches := breached(job.gates, result, receipt)):
         raise GateError(f"The job's outputs are written, but {', and '.join(breaches)}.")
-    return result and result | (
-        {"target_error": receipt["check"]["target_error"], "status": receipt["check"]["status"]}
-        if receipt and "check" in receipt
-        else {}
+    batch = {key: receipt["check"][key] for key in ("target_error", "status")} if receipt and "check" in receipt else {}
+    return result and result | batch | ({"outcome_of_update": outcome} if outcome else {})
+
+
+def _predict(
+    job: Job, step: Predict, result: dict[str, Any], options: ClusterOptions, overwrite: bool
+) -> dict[str, Any]:
+    table = open_table(step.input, "input", csv_options(job.csv.model_dump()), layer=result["settings"].get("layer"))
+    cache, date = (
+        step.cache or (job.select.settings()["cache"] if job.select else None),
+        job._date if step.history else None,
     )
+    asked = predicting.Order(
+        run=RunFolder(Location.of(job.run)),
+        result=result,
+        table=table,
+        out=Location.of(step.out),
+        columns=Columns(step.keep, step.probabilities, step.unassigned, step.decide, step.accept, step.explain),
+        realign=step.realign,
+        history=history_at(step.history, date),
+        cache=Location.of(cache) if cache else None,
+        exempt=step.exempt,
+        as_folder=part_folder.is_meant(step.out),
+        monitored=job.gates.status is not None,
+    )
+    receipt = predicting.predict(asked, options, overwrite)
+    if "check" not in receipt and (step.history or asked.monitored):  # release 0.1 finished this job
+        receipt["check"] = Model(job.run).check(table, history=step.history, date=date)
+    return receipt
+
+
+def _has_come(path: str) -> bool:
+    if not (present := Location.of(path).exists()):
+        log.info("No labels have come: there is no %s", Location.of(path))
+    return present
+
+
+def _score(job: Job, step: Score) -> list[Any]:
+    """Score each recent batch that the labels are of. Returns the labelled rows of those that were not broken."""
+    history = history_at(job.predict.history if job.predict else None, job._date)
+    if not (history and _has_come(step.labels)):
+        return []
+    labels, labelled = open_table(step.labels, "labels", csv_options(job.csv.model_dump())), list[Table]()
+    dates = str(history.date - datetime.timedelta(step.days)), str(history.date)
+    for record in history.records():
+        noted = record["predictions"] or {}
+        if not (dates[0] <= record["date"] <= dates[1] and "url" in noted and Location.of(noted["url"]).exists()):
+            continue
+        with contextlib.suppress(NoMatchError):
+            scored = scoring.scored_by(open_table(noted["url"], "predictions"), labels, step.key, step.label, history)
+            log.info(
+                "%s: %s labels, of which %.1f%% were predicted",
+                record["date"],
+                f"{scored.figures['matched']:,}",
+                100 * scored.figures["accuracy"],
+            )
+            if job.update and not job.update.labelled and record["status"] != "broken":
+                labelled += filter(None, [scored.for_update()])
+    return labelled
+
+
+def _update(job: Job, step: Update, scored: list[Table], options: ClusterOptions) -> str | None:
+    labelled = list(filter(_has_come, as_names(step.labelled))) if step.labelled else scored
+    if not labelled:
+        return None
+    order = update_order(step.run or job.run, labelled, step.source, job.csv.model_dump())
+    return update(replace(order, only_new=True), options, render)
 
 
 def breached(gates: Gates, result: dict[str, Any], receipt: dict[str, Any] | None) -> list[str]:
@@ -90,7 +144,7 @@ def breached(gates: Gates, result: dict[str, Any], receipt: dict[str, Any] | Non
             f"{gates.max_unsupported:g}"
         )
     expected = (receipt or {}).get("check", result.get("decision", {})).get("expected", [])
-    return breaches + _figures_breached(gates, {identity_of(line["name"]): line for line in expected})
+    return breaches + _figures_breached(gates, {canonical(line["name"]): line for line in expected})
 
 
 def _figures_breached(gates: Gates, expected: dict[str, dict[str, Any]]) -> list[str]:
@@ -98,7 +152,7 @@ def _figures_breached(gates: Gates, expected: dict[str, dict[str, Any]]) -> list
     breaches = []
     for gate, limits in gates.model_dump(exclude_none=True).items():
         for name, least in limits.items() if gate.startswith("min_") else ():
-            value = expected.get(identity_of(name), {}).get(figure := gate.removeprefix("min_"))
+            value = expected.get(canonical(name), {}).get(figure := gate.removeprefix("min_"))
             if value is None or value < least:
                 shown = "is unknown" if value is None else f"is {value:.3f}"
                 breaches.append(f"the estimated {figure} of {name!r} {shown}, and gates.{gate} is {least:g}")

@@ -32,7 +32,9 @@ from dshift.maps.alignment import SourceMoments
 from dshift.maps.candidate import FittedMap
 from dshift.maps.encoders import MapEncoder
 from dshift.maps.feature_map import FeatureMap
-from dshift.monitoring.reference import Gaps, Reference, Summary
+from dshift.monitoring.envelope import LEVELS, Envelope
+from dshift.monitoring.reference import Reference, Usual
+from dshift.monitoring.summary import Summary
 from dshift.neighbors.index import Index, Votes, index_of
 from dshift.neighbors.inverted_file import InvertedFile
 from dshift.stored import CLASS_OF_TAG, UPGRADES, stored
@@ -128,11 +130,32 @@ def _reference_of(schema: Schema) -> Reference:
         for i, f in enumerate(features)
         if f.kind == "category"
     }
-    source, strays = (
-        Summary(10_000, unknown, varied, unknown, mean, spread, shares),
-        np.zeros((len(Gaps._fields), len(names))),
-    )
-    return Reference(names, code_counts, source, None, strays, np.ones(len(names)), "moments")
+    source = _usual(Summary(10_000, unknown, varied, unknown, mean, spread, shares), np.zeros((7, len(names))))
+    return Reference(names, code_counts, source, None, np.ones(len(names)), "moments")
+
+
+def _usual(summary: Summary, strays: Array) -> Usual:
+    """No quantile was kept, so each is taken to lie wherever the mean and the deviation allow, up to four deviations.
+    `strays` is how far the source's domains went from the summary."""
+    blank, stuck, shrunk, grown, shifted, unseen, mixed = strays
+    envelopes, nothing = [], np.zeros(0)
+    for i, (mean, spread) in enumerate(zip(summary.mean, summary.spread, strict=True)):
+        most_blank = min(1.0, np.nan_to_num(summary.blank[i], nan=0.25) + blank[i])
+        if i in summary.shares:
+            shares = np.minimum(summary.shares[i] + mixed[i], 1)
+            envelopes.append(Envelope(most_blank, unseen[i], np.arange(len(shares)), shares, nothing, nothing, 0.0))
+            continue
+        heap = 1 - np.nan_to_num(summary.varied[i]) / np.exp(stuck[i]) if np.isfinite(summary.typical[i]) else 0.9
+        deviations = np.clip((LEVELS - 0.5) / np.sqrt(LEVELS * (1 - LEVELS)), -4, 4) * np.exp(grown[i] / 2)
+        low, high = (mean + spread * (deviations + side * shifted[i]) for side in (-1, 1))
+        limits = (low, high, spread / np.exp(shrunk[i])) if np.isfinite(mean) else (nothing, nothing, 0.0)
+        envelopes.append(Envelope(most_blank, heap, nothing, nothing, *limits))
+    return Usual(summary, tuple(envelopes))
+
+
+def _reference(fields: Fields) -> Reference:
+    strays, target = fields.pop("strays"), fields.pop("target")
+    return Reference(source=_usual(fields.pop("source"), strays), target=target and _usual(target, strays), **fields)
 
 
 def _renamed(tag: str, fields: Fields, **names: str) -> Any:
@@ -173,6 +196,7 @@ UPGRADES |= {
     "member": lambda fields: Member(**fields),
     "adapting-classifier": _classifier,
     "geometry": _geometry,
+    "reference": _reference,
     "side": _adapter,
     "adaptation": _adaptation,
     "feature": partial(_renamed, "feature", genes="derived"),

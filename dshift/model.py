@@ -22,15 +22,15 @@ from dshift.io import records
 from dshift.io.columns.read_counts import ReadCounts
 from dshift.io.columns.schema import Encoded
 from dshift.io.formats.csv_layout import csv_options
+from dshift.io.formats.frames import offers
 from dshift.io.location import Location
-from dshift.io.rows import Block
-from dshift.io.storage import model_file
+from dshift.io.storage import model_file, part_folder
 from dshift.io.storage.history import History
 from dshift.io.storage.run_folder import RunFolder, inputs_of
 from dshift.io.table import Table
 from dshift.kinds.neighbors import nearest
-from dshift.pipeline import asking, checking, predicting
-from dshift.pipeline.batch_sample import sample_batch
+from dshift.pipeline import asking, checking, predicting, realigning
+from dshift.pipeline.batch_sample import BatchSample, sample_batch
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import executor_for
 from dshift.pipeline.output_columns import Columns
@@ -49,10 +49,16 @@ Csv = Mapping[str, Any] | None
 FEW_ROWS = 1024  # are labelled sooner than threads start
 
 
-def history_at(folder: Path | History | None, date: datetime.date | None = None) -> History | None:
-    return (
-        folder if folder is None or isinstance(folder, History) else History(Location.of(folder), render_history, date)
-    )
+def history_at(folder: Path | None, date: datetime.date | str | None = None) -> History | None:
+    if folder is None:
+        if date is not None:
+            raise InputError("--date says when a batch is recorded in a history. Give --history too.")
+        return None
+    try:
+        day = datetime.date.fromisoformat(str(date or datetime.date.today())[:10])
+    except ValueError:
+        raise InputError(f"--date must be a date such as 2030-01-31, not {date!r}.") from None
+    return History(Location.of(folder), render_history, day)
 
 
 class Model:
@@ -101,7 +107,7 @@ class Model:
         return self.classes[self._decided(self.predict_proba(data, csv=csv))]
 
     def _decided(self, proba: Array) -> Array:
-        return Columns().decided(self._saved).decision(proba)
+        return self._saved.decision()(proba)
 
     @fronts.advising(fronts.function)
     def predict_proba(self, data: Any, *, csv: Csv = None) -> Array:
@@ -136,8 +142,8 @@ class Model:
             table, columns.keep, lambda *batch: pa.concat_tables(columns.labelled(predictor, *batch))
         )
         frame = pa.concat_tables(parts).to_pandas(integer_object_nulls=True)
-        rows = getattr(data, "obs", data)
-        frame = frame.set_axis(rows.index) if hasattr(rows, "set_axis") else frame
+        rows = data.obs if offers(data, "obsm") else data
+        frame = frame.set_axis(rows.index) if offers(rows, "set_axis") else frame
         frame.attrs = {"promise": asdict(columns.promise)} if columns.promise else {}
         return frame
 
@@ -174,6 +180,8 @@ class Model:
         accept: float | None = None,
         explain: int | None = None,
         history: Path | None = None,
+        date: datetime.date | str | None = None,
+        exempt: Sequence[str] = (),
         cache: Path | None = None,
         csv: Csv = None,
         workers: int | None = None,
@@ -184,11 +192,13 @@ class Model:
         asked = predicting.Order(
             run=self._run,
             result=self.result,
-            table=self._open(data, csv),
+            table=self._table(data, "input", csv),
             out=Location.of(out),
             columns=Columns(keep, probabilities, unassigned, decide, accept, explain),
             realign=realign,
-            history=history_at(history),
+            history=history_at(history, date),
+            exempt=exempt,
+            as_folder=part_folder.is_meant(out),
             changed_model=self._saved if self._realigned else None,
             cache=Location.of(cache) if cache else self._cache,
         )
@@ -199,37 +209,42 @@ class Model:
         self,
         data: Any,
         *,
-        history: Path | History | None = None,
+        history: Path | None = None,
+        date: datetime.date | str | None = None,
+        exempt: Sequence[str] = (),
         csv: Csv = None,
         workers: int | None = None,
         memory_limit: str | int | None = None,
         scheduler: str | None = None,
     ) -> dict[str, Any]:
         """`dshift check`: the batch's `status`, its `target_error`, and the `columns` that moved, worst first."""
-        table, record = self._table(data, "batch", csv), history_at(history)
+        table, record = self._table(data, "batch", csv), history_at(history, date)
+        exempt = checking.exempted(exempt, self._saved, table)
         if record:
             record.refuse_inputs([*table.locations, *map(Location.of, inputs_of(self.result))])
-        checked = checking.without_sample(self._saved, self.result, table)
+        checked = checking.of_unusable(self._saved, self.result, table)
         if checked is None:
             rows, sample = self._sampled(table, ClusterOptions(workers, memory_limit, scheduler))
-            checked = checking.check(self._ready(), self.result, rows, sample)
+            checked = checking.check(self._ready(), self.result, rows, sample, exempt)
         if record:
-            record.add_batch(predicting.batch_name(table.fingerprint()), table.name, checked)
+            batch = predicting.batch_name(table.fingerprint())
+            checked = checking.with_history(checked, record, batch, self._saved, exempt)
+            record.add_batch(batch, self.result["fingerprint"], table.name, checked)
         return checked
 
     @fronts.advising(fronts.function)
     def realign(self, data: Any, *, csv: Csv = None) -> "Model":
         """A copy that is adapted to this batch, as far as that was validated. The run is not changed."""
-        checking.refuse_to_realign(self._saved)
+        realigning.refuse_to_realign(self._saved)
         model = self._ready().model
         rows, sample = self._sampled(self._open(data, csv), ClusterOptions(in_process=True))
         copy = object.__new__(Model)
         vars(copy).update(
-            vars(self), _saved=checking.realign(model, sample, rows.rows), _predictor=None, _realigned=True
+            vars(self), _saved=realigning.realign(model, sample, rows.rows), _predictor=None, _realigned=True
         )
         return copy
 
-    def _sampled(self, table: Table, options: ClusterOptions) -> tuple[Table, Block]:
+    def _sampled(self, table: Table, options: ClusterOptions) -> tuple[Table, BatchSample]:
         """The table with its rows counted, and a sample of it. Only a cluster that was asked for reads it."""
         if not (options.asked_for and table.seekable and table.location):
             options = ClusterOptions(in_process=True)
@@ -290,8 +305,11 @@ class Model:
             ]
 
         answers, counts = zip(*self._in_parts(table, part), strict=True)
-        if unusable := sum(counts, ReadCounts()).unusable_notice(table.name):
-            warnings.warn(unusable, stacklevel=4)
+        total = sum(counts, ReadCounts())
+        for notice in filter(
+            None, [total.unusable_notice(table.name), total.mostly_new_notice(table.name, table.rows)]
+        ):
+            warnings.warn(notice, stacklevel=4)
         return list(answers)
 
     def _in_parts(self, table: Table, part: Callable[[Table, tuple[int, int]], list[T]]) -> list[T]:
@@ -301,6 +319,8 @@ class Model:
             executor = stack.enter_context(executor_for(ClusterOptions(in_process=True), 0))
             if not table.seekable:
                 table = staged(executor, table, Location.of(stack.enter_context(tempfile.TemporaryDirectory())))
+                for notice in table.notices:
+                    warnings.warn(notice, stacklevel=5)
             size = max(FEW_ROWS, -(-table.rows // (2 * executor.backend.slots)))
             tasks = {str(span): partial(part, table, span) for span in spans(table.rows, size)}
             return [answer for answers in executor.map("Labelling", tasks) for answer in answers]

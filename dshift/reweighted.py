@@ -4,45 +4,39 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from sklearn import get_config
+import pandas as pd
 from sklearn.base import ClassifierMixin, MetaEstimatorMixin, clone
-from sklearn.pipeline import Pipeline
-from sklearn.utils import _safe_indexing, get_tags
+from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
-from sklearn.utils.validation import check_consistent_length, check_is_fitted, has_fit_parameter
+from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from dshift import fronts
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.estimator_base import IN_PROCESS, ShiftEstimator, eager, is_table, labels_of, run_in_memory, seed_of
 from dshift.inputs import GIVEN_LABELS, open_table
+from dshift.io.formats.frames import offers
 from dshift.io.storage.outputs import read_back
+from dshift.maps.user import weight_parameter
 from dshift.pipeline import reweighting
 from dshift.pipeline.settings import Settings
 
 _FRONT = fronts.estimator({name: name for name in ("ignore", "categorical", "discrete")} | {"label": "y"})
 
 
-def _weight_parameter(estimator: Any) -> str | None:
-    """The name under which its `fit` takes weights. A Pipeline hands them to its last step, a search to its model."""
-    if has_fit_parameter(estimator, "sample_weight"):
-        return "sample_weight"
-    if isinstance(estimator, Pipeline):
-        step, last = estimator.steps[-1]
-        inner = _weight_parameter(last)
-        return inner and (inner if get_config()["enable_metadata_routing"] else f"{step}__{inner}")
-    return _weight_parameter(estimator.estimator) if hasattr(estimator, "refit") else None
-
-
 def _in_memory(rows: Any) -> Any:
     """What the wrapped classifier can take."""
-    if hasattr(rows, "obsm"):
+    if offers(rows, "obsm"):
         return rows.to_df()
     if is_table(rows):
         raise InputError(
             "The wrapped classifier needs one frame or array. Read the table first, or use dshift.reweight."
         )
-    return eager(rows)
+    return rows.to_pandas() if offers(rows, "column_names") else eager(rows)
+
+
+def _taken(rows: Any, kept: Array) -> Any:
+    return rows if kept.all() else rows.iloc[kept] if offers(rows, "iloc") else rows[np.flatnonzero(kept)]
 
 
 def _wrapped_has(method: str) -> Any:
@@ -92,7 +86,7 @@ class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, ShiftEstimator):
     @fronts.advising(_FRONT)
     def fit(self, X: Any, y: Any, X_target: Any = None) -> Self:
         """With no `X_target` there is no shift to correct, and every weight is one."""
-        weighable = _weight_parameter(self.estimator)
+        weighable = weight_parameter(self.estimator)
         if self.method not in ("auto", "rejection", "weights") or (self.method == "weights" and not weighable):
             raise InputError(
                 "method must be 'auto', 'rejection' or, if the estimator's fit takes sample_weight, 'weights'; "
@@ -109,12 +103,11 @@ class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, ShiftEstimator):
                 self.result_ = reweighting.reweight(source, target, settings, discrete, None, run, IN_PROCESS, False)
                 written = read_back(run.location / "weights.parquet")
             self.weights_, self.accepted_ = written["weight"].to_numpy(), written["accepted"].to_numpy()
-        if weighable and self.method != "rejection":
-            self.estimator_ = clone(self.estimator).fit(rows, y, **{weighable: self.weights_})
-        else:
-            self.estimator_ = clone(self.estimator).fit(
-                _safe_indexing(rows, np.flatnonzero(self.accepted_)), y[self.accepted_]
-            )
+        by_weights = weighable and self.method != "rejection"
+        kept = ~pd.isna(y) & (True if by_weights else self.accepted_)
+        labels = np.array(y[kept].tolist()) if y.dtype == object and not isinstance(y[kept][0], str) else y[kept]
+        weights = {weighable: self.weights_[kept]} if weighable and by_weights else {}
+        self.estimator_ = clone(self.estimator).fit(_taken(rows, kept), labels, **weights)
         self.classes_ = self.estimator_.classes_
         return self
 

@@ -1,12 +1,13 @@
 """A saved classifier meets a later batch: its error on that batch, and adapters fitted afresh to it."""
 
+from collections.abc import Callable
 from dataclasses import astuple, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from dshift.adapting.classifier import NO_DOMAIN, UNKNOWN, Classifier, TargetDomains, some_rows
-from dshift.adapting.fitting import SAMPLE_ROWS, adapt
+from dshift.adapting.fitting import SAMPLE_ROWS, Labeled, adapt
 from dshift.arrays import Array, groups_of
 from dshift.maps.alignment import LEAST_ROWS
 from dshift.maps.candidate import RowsFor
@@ -25,10 +26,19 @@ def domains_in(keys: Array | None, rows: int) -> list[tuple[int, Array]]:
     return large or [(NO_DOMAIN, np.arange(rows))]
 
 
-def realigned(model: Classifier, rows_for: RowsFor, keys: Array | None, total_rows: int) -> Classifier:
+def realigned(
+    model: Classifier,
+    rows_for: RowsFor,
+    keys: Array | None,
+    total_rows: int,
+    labeled_for: Callable[[int, Array], Labeled | None],
+) -> Classifier:
+    """`labeled_for` takes a domain's key and its rows."""
     encoded = model.geometry.encoded(rows_for)
     domains = [(key, rows[:SAMPLE_ROWS]) for key, rows in domains_in(keys, len(encoded))]
-    adapters = tuple(adapt(model, some_rows(rows_for, rows), total_rows).adapter for _, rows in domains)
+    adapters = tuple(
+        adapt(model, some_rows(rows_for, rows), total_rows, labeled_for(key, rows)).adapter for key, rows in domains
+    )
     routes = TargetDomains.of([key for key, _ in domains], [encoded[rows] for _, rows in domains], encoded.shape[1])
     if keys is None or NO_DOMAIN in model.domains.keys:
         return replace(model, domains=routes, adapters=adapters)

@@ -15,6 +15,8 @@ from dshift.io.storage.run_folder import RunFolder
 Run = Annotated[str, Argument(metavar="RUN", help="The folder that select wrote.")]
 Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, NumPy, zarr or AnnData.")]
 HistoryFolder = Annotated[str | None, Option(metavar="DIR", help="Record the batch here, and redraw DIR/report.html.")]
+BatchDate = Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The batch's date in the history. Default: today.")]
+Exempt = Annotated[list[str] | None, Option(metavar="COL", help="A column that is known to move, and is not checked.")]
 
 
 @o.with_groups
@@ -79,7 +81,9 @@ def predict(
     data: Input,
     out: Annotated[
         str,
-        Option(metavar="FILE", help="A .parquet, .csv or .zarr to write; or for AnnData, a labelled copy as .h5ad."),
+        Option(
+            metavar="FILE", help="A .parquet, .csv or .zarr; DIR/ for Parquet parts; or for AnnData, a copy as .h5ad."
+        ),
     ],
     keep: Annotated[list[str] | None, Option(metavar="COL", help="Copy this column into the output.")] = None,
     probabilities: Annotated[
@@ -95,6 +99,8 @@ def predict(
     ] = None,
     explain: Annotated[int | None, Option(metavar="N", help="Add the N columns that moved each row most.")] = None,
     history: HistoryFolder = None,
+    date: BatchDate = None,
+    exempt: Exempt = None,
     cache: Annotated[str | None, Option(metavar="DIR", help="Where encoders keep their output.")] = None,
     *,
     csv: o.Group,
@@ -109,6 +115,8 @@ def predict(
         realign=realign,
         unassigned=unassigned,
         history=history,
+        date=date,
+        exempt=exempt or (),
         cache=cache,
         decide=decide,
         accept=accept,
@@ -124,9 +132,18 @@ def predict(
 
 
 @o.with_groups
-def check(run: Run, data: Input, history: HistoryFolder = None, *, csv: o.Group, cluster: o.Group) -> None:
+def check(
+    run: Run,
+    data: Input,
+    history: HistoryFolder = None,
+    date: BatchDate = None,
+    exempt: Exempt = None,
+    *,
+    csv: o.Group,
+    cluster: o.Group,
+) -> None:
     """Say whether a batch is ok, drifted or broken, and estimate the error on it. Exits 3 if it is broken."""
-    checked = dshift.load(run).check(data, history=history, csv=csv, **cluster)
+    checked = dshift.load(run).check(data, history=history, date=date, exempt=exempt or (), csv=csv, **cluster)
     display.check(checked)
     if checked["status"] == "broken":
         raise GateError(f"The batch is broken: {checked['columns'][0]['what']}.")
@@ -139,12 +156,52 @@ def score(
     key: Annotated[str, Option(metavar="COL", help="The column that both files have.")],
     label: Annotated[str | None, Option(metavar="COL", help="The labels' column. Default: the model's label.")] = None,
     history: HistoryFolder = None,
-    out: Annotated[str | None, Option(metavar="FILE", help="Write the labelled rows, for --target-labeled.")] = None,
+    out: Annotated[str | None, Option(metavar="FILE", help="Write the labelled rows, for update.")] = None,
     *,
     csv: o.Group,
 ) -> None:
     """Join late labels to earlier predictions, and say how good those were."""
     display.score(dshift.score(predictions, labels, key=key, label=label, history=history, out=out, csv=csv))
+
+
+@o.with_groups
+def update(
+    run: Run,
+    labelled: Annotated[list[str], Argument(metavar="LABELLED...", help="Rows with their late labels, oldest first.")],
+    source: Annotated[list[str] | None, Option(metavar="PATH", help="The run's source, if it has moved.")] = None,
+    *,
+    csv: o.Group,
+    cluster: o.Group,
+) -> None:
+    """Learn a challenger from the source and all the late labels. It takes over if it is better on the newest."""
+    from dshift.api import update_order
+    from dshift.pipeline.execution.cluster_options import ClusterOptions
+    from dshift.pipeline.updating.update import update
+    from dshift.report.page import render
+
+    display.say(update(update_order(run, labelled, source or None, csv), ClusterOptions(**cluster), render))
+
+
+@o.with_groups
+def compare(
+    run: Run,
+    other: Annotated[str, Argument(metavar="OTHER", help="Another run.")],
+    labelled: Annotated[str, Argument(metavar="LABELLED", help="Labelled rows that neither has learned from.")],
+    *,
+    csv: o.Group,
+    cluster: o.Group,
+) -> None:
+    """Score two runs on the same labelled rows, and say which is better."""
+    display.comparison(dshift.compare(run, other, labelled, csv=csv, **cluster), run, other)
+
+
+@o.with_groups
+def rollback(run: Run) -> None:
+    """Put the run's last model but one in force again."""
+    result = dshift.rollback(run).result
+    display.say(
+        f"In force: the model {result['fingerprint']} of {result['started']}. Earlier ones: {len(result['earlier'])}."
+    )
 
 
 @o.with_groups
@@ -198,7 +255,7 @@ def run(
     *,
     cluster: o.Group,
 ) -> None:
-    """Run a job file: ingest, select, predict, then its gates. A rerun does only what is missing."""
+    """Run a job file: ingest, select, predict, score, update, then its gates. A rerun does only what is missing."""
     from dshift.job_file import read_job
     from dshift.jobs import run_job
 

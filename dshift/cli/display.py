@@ -119,12 +119,32 @@ def score(scored: dict[str, Any]) -> None:
     )
 
 
+def comparison(compared: dict[str, Any], run: str, other: str) -> None:
+    lines = [("all rows", compared)]
+    lines += [(f"domain {line['name']}", line) for line in compared["domains"]]
+    lines += [(f"recall of {line['name']}", line) for line in compared["classes"]]
+    rows = [
+        [
+            name,
+            f"{line['rows']:,}",
+            *(f"{line[key]:.3f}" for key in ("run", "other")),
+            f"{line['low']:+.3f} to {line['high']:+.3f}",
+        ]
+        for name, line in lines
+    ]
+    _table([compared["measure"], "rows", run, other, f"difference, {compared['confidence']:.0%} interval"], rows)
+    better = {"run": run, "other": other}.get(compared["better"])
+    say(f"\nBetter: {better}" if better else "\nThese rows cannot tell which is better.")
+
+
 def job(steps: "Job", result: dict[str, Any] | None) -> None:
     say(f"Done: {result['selected']['name']}, {result['verdict']}" if result else "Done")
     if result and "status" in result:
         say(f"Status of the batch: {result['status']}")
     if result:
         _target_error(result)
+    if result and "outcome_of_update" in result:
+        say(result["outcome_of_update"])
     if steps.select:
         _report(steps.select.out)
     if steps.predict:

@@ -6,6 +6,7 @@ import io
 import json
 import os
 import re
+import shutil
 import tempfile
 import threading
 import uuid
@@ -22,7 +23,7 @@ from dshift.errors import DamagedError, DshiftError, InputError, StorageError
 from dshift.io.retrying import retried
 
 T = TypeVar("T")
-HASHED_BYTES = 2**30
+HASHED_BYTES, READ_AHEAD = 2**30, 2**22
 OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "adl")
 # Files being written, and what desktops leave in a folder that they show.
 NO_DATA = re.compile(r"\.(tmp|partial)$|/(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)$")
@@ -40,15 +41,18 @@ def _is_damage(error: Exception) -> bool:
     """A missing file, or content that Arrow cannot decode. A failing service raises neither."""
     undecoded = re.search("checksum|corrupt|magic bytes|thrift|file size is", str(error), re.IGNORECASE)
     from_a_reader = type(error).__name__ in ("OSError", "ArrowInvalid", "ValueError")
-    return isinstance(error, FileNotFoundError) or bool(undecoded and from_a_reader and not getattr(error, "errno", 0))
+    missing = isinstance(error, FileNotFoundError) and getattr(error.__cause__, "status", 404) < 429
+    return missing or bool(undecoded and from_a_reader and not getattr(error, "errno", 0))
 
 
 class _RemoteFile(io.RawIOBase):
     """So that no reader takes a failing service for a damaged file."""
 
-    def __init__(self, location: "Location") -> None:
+    def __init__(self, location: "Location", read_ahead: bool) -> None:
+        # s3fs would fetch 50 MiB at every miss. A web server may not answer for a range at all.
+        caching = {} if location.is_web else {"block_size": READ_AHEAD} if read_ahead else {"cache_type": "none"}
         self._location = location
-        self._file = location._ask("read", lambda: location.fs.open(location.url, "rb"))
+        self._file = location._ask("read", lambda: location.fs.open(location.url, "rb", **caching))
 
     def read(self, size: int | None = -1) -> bytes:
         start = self._file.tell()
@@ -113,6 +117,14 @@ class Location:
         return Location(f"{self.url.rpartition('/')[0]}/{name}")
 
     @property
+    def parent(self) -> "Location":
+        return Location(self.url.rpartition("/")[0] or "/")
+
+    @property
+    def is_web(self) -> bool:
+        return self.url.startswith(("http://", "https://"))
+
+    @property
     def local(self) -> bool:
         return "://" not in self.url
 
@@ -127,6 +139,11 @@ class Location:
             return fsspec.core.url_to_fs(self.url, **self.options)[0]
         except (ImportError, ValueError) as error:
             raise InputError(f"Cannot open {self}: {error}. For s3://, install dshift's `s3` extra.") from error
+
+    @property
+    def path(self) -> str:
+        """As its file system spells it."""
+        return fsspec.core.url_to_fs(self.url, **self.options)[1]
 
     @contextlib.contextmanager
     def failing_to(self, action: str) -> Iterator[None]:
@@ -153,9 +170,12 @@ class Location:
 
     def _if_present(self, action: str, request: Callable[[], T]) -> T | None:
         def tolerant() -> T | None:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            try:
                 return request()
-            return None
+            except (FileNotFoundError, NotADirectoryError) as error:
+                if self.is_web and error.__cause__ and getattr(error.__cause__, "status", None) not in (404, 410):
+                    raise error.__cause__ from None  # fsspec calls every failure of a web server a missing file
+                return None
 
         return self._ask(action, tolerant)
 
@@ -169,11 +189,12 @@ class Location:
         """fsspec's own `exists` and `isdir` take a failing service for a missing file."""
         return self._if_present("reach", lambda: self.fs.info(self.url)["type"])
 
-    def open(self) -> IO[bytes]:
-        return self.fs.open(self.url, "rb") if self.local else cast(IO[bytes], _RemoteFile(self))
+    def open(self, read_ahead: bool = True) -> IO[bytes]:
+        """A reader that asks for just the ranges that it needs should not have `read_ahead`."""
+        return self.fs.open(self.url, "rb") if self.local else cast(IO[bytes], _RemoteFile(self, read_ahead))
 
-    def read(self) -> bytes:
-        return self._ask("read", lambda: self.fs.cat_file(self.url))
+    def read(self, start: int | None = None, stop: int | None = None) -> bytes:
+        return self._ask("read", lambda: self.fs.cat_file(self.url, start=start, end=stop))
 
     def read_json(self) -> Any:
         try:
@@ -201,10 +222,44 @@ class Location:
                     with draft.open("rb+") as written:
                         os.fsync(written.fileno())
                     draft.replace(self.url)
-                else:
+                elif self.url.partition("://")[0] in (*OBJECT_STORES, "memory"):
                     self._ask("write", lambda: self.fs.put_file(str(draft), self.url))
+                else:  # a remote file system shows a file while it is being written
+                    self._ask("write", lambda: self._put_and_rename(draft))
             finally:
                 draft.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def writing_folder(self, mark_of_whole: str, mark_of_ours: str) -> Iterator["Location"]:
+        """An empty folder to fill. A local one takes this location's place if the block ends well: between the two
+        steps of that there is no folder, never half of one. A remote one is filled in place, so its marks go first
+        and last."""
+        if not self.local:
+            (self / mark_of_whole).remove()
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(Location.remove, [child for child in self.children() if child.name != mark_of_ours]))
+            yield self
+            return
+        draft = Path(self.url).with_name(f".{self.name}.{uuid.uuid4().hex}.tmp")
+        with self.failing_to("write"):
+            try:
+                draft.mkdir(parents=True)
+                yield Location(str(draft))
+                if os.path.exists(self.url):
+                    os.rename(self.url, draft.with_suffix(".old"))
+                draft.rename(self.url)
+            finally:
+                for leftover in (draft, draft.with_suffix(".old")):
+                    shutil.rmtree(leftover, ignore_errors=True)
+
+    def copy_to(self, other: "Location") -> None:
+        """Within one remote storage, by its own means."""
+        other._ask("write", lambda: self.fs.cp_file(self.path, other.path))
+
+    def _put_and_rename(self, draft: Path) -> None:
+        self.fs.makedirs(self.parent.path, exist_ok=True)
+        self.fs.put_file(str(draft), self.sibling(draft.name).path)
+        self.fs.mv(self.sibling(draft.name).path, self.path)
 
     def children(self) -> list["Location"]:
         paths = self._if_present("list", lambda: self.fs.ls(self.url, detail=False)) or []
@@ -214,9 +269,16 @@ class Location:
         """This file, or every file below this folder, with what the storage knows of each."""
         if not self.is_folder():
             return {self: self._ask("reach", lambda: self.fs.info(self.url))}
-        infos = self._ask("reach", lambda: self.fs.find(self.url, detail=True))
-        root = self.fs._strip_protocol(self.url)
-        return {self / path[len(root) :].lstrip("/"): infos[path] for path in sorted(infos) if not NO_DATA.search(path)}
+        infos, root = self._ask("reach", lambda: self.fs.find(self.url, detail=True)), self.path
+        files: dict[Location, dict[str, Any]] = {}
+        for path in sorted(path for path in infos if not NO_DATA.search(path)):
+            file = self / path[len(root) :].lstrip("/")
+            if self.local and infos[path].get("islink") and os.path.isdir(path):
+                is_loop = Path(path).parent.resolve().is_relative_to(Path(path).resolve())
+                files |= {} if is_loop else file.files()
+            else:
+                files[file] = infos[path]
+        return files
 
     def remove(self) -> None:
         """Tidy up. Another copy of the job may be doing the same, and leftovers harm nothing."""
@@ -251,9 +313,9 @@ class Location:
         files, digest = self.files(), hashlib.sha256()
         small = self.local and sum(info["size"] for info in files.values()) <= HASHED_BYTES
         for file, info in files.items():
-            if small:
-                with open(file.url, "rb") as content:
-                    mark: object = hashlib.file_digest(content, "sha256").hexdigest()
+            if small or (self.is_web and not info.get("ETag")):  # fsspec's own key for such a file is of its URL alone
+                with file.failing_to("read"), file.open() as content:
+                    mark: object = hashlib.file_digest(cast(Any, content), "sha256").hexdigest()
             elif self.local:
                 stat = os.stat(file.url)
                 mark = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

@@ -3,12 +3,14 @@
 import dataclasses
 import io
 import json
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import google_crc32c
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.arrays import Array, spans
 from dshift.errors import DamagedError, InputError
 from dshift.io.location import Location
 from dshift.stored import CLASS_OF_TAG, TAG_OF_CLASS, UPGRADES
@@ -41,13 +43,35 @@ def save(location: Location, value: Any) -> None:
 
 
 def load(location: Location) -> Any:
-    content = location.read()
-    content, expected = content[:-4], content[-4:]
+    return _verified(location.read(), location)
+
+
+def _verified(stored: bytes, location: Location) -> Any:
+    content, expected = stored[:-4], stored[-4:]
     if not content or checksum(content) != expected:
         raise DamagedError(
             f"{location} is corrupt: its checksum does not match. Restore it, or rerun with --overwrite."
         )
     return from_bytes(content, str(location))
+
+
+def save_many(location: Location, values: Iterable[Any]) -> list[int]:
+    """In one file. Returns where each starts, and where the last ends, for `load_range`."""
+    offsets = [0]
+    with location.writing() as path, path.open("wb") as file:
+        for content in map(to_bytes, values):
+            offsets.append(offsets[-1] + file.write(content) + file.write(checksum(content)))
+    return offsets
+
+
+def load_range(location: Location, start: int, stop: int) -> Any:
+    return _verified(location.read(start, stop), location)
+
+
+def load_each(files: Sequence[Location]) -> Iterator[Any]:
+    with ThreadPoolExecutor(8) as pool:  # reading ahead hides the storage's latency
+        for low, high in spans(len(files), 8):
+            yield from pool.map(load, files[low:high])
 
 
 def _flatten(value: Any, arrays: dict[int, tuple[str, Array]]) -> Any:

@@ -18,7 +18,8 @@ import pyarrow.compute as pc
 from dshift.arrays import Array
 from dshift.errors import InputError, listing, suggestion
 from dshift.io.location import Location
-from dshift.io.values import Notation, is_number, is_text, loosely
+from dshift.io.types import is_number, is_text
+from dshift.io.values import Notation, loosely
 
 ASKED = "dshift_row"  # the column that `ask` adds
 SHADOWED = " (gene)"  # ends the column of a gene that an annotation is named like
@@ -56,6 +57,7 @@ class Table(ABC):
     embeddings: dict[str, int]  # widths
     lists: Mapping[str, pa.DataType] = MappingProxyType({})  # the embeddings that are a column of lists
     categories: frozenset[str] = frozenset()  # columns of numbers that are declared to be categories
+    mixed: frozenset[str] = frozenset()  # columns that held text beside other values, and were made text
     notices: tuple[str, ...] = ()  # what its reader must tell the user
     hint = ""  # why a column might not be found
     notation = Notation()
@@ -71,6 +73,7 @@ class Table(ABC):
     reading: object = None  # the options that it was read with
     stamp: list[object] | None = None  # of its files when it was opened
     copied_from: list[Location] | None = None
+    cuts: Array | None = None  # the rows at which reading can start with no waste, if not at any; and the last
     seekable = True  # if not, `rows` is an estimate, and the table must be staged before work is spread
 
     @abstractmethod
@@ -131,6 +134,10 @@ class Table(ABC):
             return self.notation.cleaned(column)
         column = column.cast(pa.string())
         return pc.if_else(pc.equal(column, ""), None, column)
+
+    def categories_of(self, column: pa.Array) -> pa.Array:
+        """As `exact_values`, with text trimmed."""
+        return self.exact_values(pc.utf8_trim_whitespace(column) if is_text(column.type) else column)
 
     def as_stored(self, name: str) -> str:
         """The name under which a batch has this column's own values, to be copied."""

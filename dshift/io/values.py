@@ -1,5 +1,8 @@
 """What a cell holds: a number, text, or nothing."""
 
+import contextlib
+import datetime
+import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +13,7 @@ import pyarrow.compute as pc
 
 from dshift.arrays import Array
 from dshift.errors import InputError
+from dshift.io.types import Meaning, as_text, is_number, is_text, meaning_of, printed
 
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?")
 NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf|infinity))$"
@@ -17,18 +21,16 @@ NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf|infinity))$"
 NUMBER_LIKE = (
     r"^[-+−(]?\p{Sc}?\s?[-+−]?[\d.,][\d.,'’\s\p{Zs}]*([eE][-+]?\d+)?(\p{Zs}?[%\p{Sc}]|\p{Zs}[\pL°/]{1,5})?[-)]?$"
 )
+ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d")
+FLAG_DIGITS = {"true": "1", "false": "0"}
+KEY_SPELLINGS = (
+    (r"^(\d{4}-\d\d-\d\d)[ T](.*?)(Z|\+00:?00)?$", r"\1 \2"),
+    (r"^(-?\d+|\d{4}-\d\d-\d\d .*)\.0*$", r"\1"),
+    (r"^(\d{4}-\d\d-\d\d .*\.\d*[1-9])0+$|^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1\2"),
+)
+NUMBER_SPELLINGS = ((r"^0+(\d)", r"\1"), (r"^(-?\d+\.\d*[1-9])0+$", r"\1"), ("(?i)^true$", "1"), ("(?i)^false$", "0"))
 MOST_TEXT_BYTES = 2**22
 FORMULA = r"^[=@\t\r]|^[-+]."  # what a spreadsheet would run, numbers apart
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return any(
-        test(kind) for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean, pa.types.is_decimal)
-    )
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
 
 
 def as_floats(column: pa.Array) -> Array:
@@ -65,6 +67,94 @@ def identity_of(value: object, form: Callable[[str], str] = loosely) -> str:
             return text
 
 
+def canonical(value: object) -> str:
+    """As `identity_of`, but a flag also agrees with its digit, and a time with itself in any unit or zone."""
+    text = str(value).strip()
+    if ISO_TIME.match(text):
+        with contextlib.suppress(ValueError, OverflowError):
+            time = datetime.datetime.fromisoformat(text)
+            time = time.astimezone(datetime.UTC).replace(tzinfo=None) if time.tzinfo else time
+            return str(time).removesuffix(" 00:00:00")
+    identity = identity_of(text)
+    return FLAG_DIGITS.get(identity, identity)
+
+
+def as_values(column: pa.Array) -> pa.Array:
+    """For categories, labels, domains and keys. A narrow float is the decimal that it prints as, so 0.1 is 0.1."""
+    if pa.types.is_floating(column.type):
+        column = (
+            column
+            if pa.types.is_float64(column.type)
+            else column.cast(pa.float32()).cast(pa.string()).cast(pa.float64())
+        )
+        return pc.if_else(pc.is_nan(column), None, column)
+    if meaning_of(column.type) == Meaning.DURATION:
+        return printed(column.to_pandas())
+    return printed(column.to_pylist()) if meaning_of(column.type) in (Meaning.VECTOR, Meaning.OTHER) else column
+
+
+def as_times(column: pa.Array) -> pa.Array:
+    """Dates, or ISO 8601 text, in microseconds of UTC. Anything else is null."""
+    if meaning_of(column.type) == Meaning.TIME:
+        return column.cast(pa.timestamp("us", getattr(column.type, "tz", None)), safe=False).cast(pa.timestamp("us"))
+    if not is_text(column.type):
+        return pa.nulls(len(column), pa.timestamp("us"))
+    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        with contextlib.suppress(pa.ArrowInvalid):
+            return column.cast(kind).cast(pa.timestamp("us"))
+    cells = column.dictionary_encode()
+    return pa.array(map(_time_of, cells.dictionary.to_pylist()), pa.timestamp("us")).take(cells.indices)
+
+
+def seconds_of(column: pa.Array) -> Array:
+    """Of durations or times of day, or of text that writes those as clocks do. Anything else is NaN."""
+    if meaning_of(column.type) == Meaning.DURATION:
+        ticks = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
+        return as_floats(ticks) / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[column.type.unit]
+    import pandas as pd
+
+    texts = as_text(column).to_pandas()
+    return (
+        pd.to_timedelta(texts.where(texts.str.contains(":| day", na=False)), errors="coerce")
+        .dt.total_seconds()
+        .to_numpy()
+    )
+
+
+def _time_of(text: str) -> datetime.datetime | None:
+    """A period stands for its start."""
+    text = re.sub(r"^(\d{4})-?Q([1-4])$", lambda match: f"{match[1]}-{3 * int(match[2]) - 2:02}", text)
+    text = re.sub(r"^(\d{4}-\d\d)$", r"\1-01", re.sub(r"^(\d{4}-\d\d-\d\d)/.*", r"\1", text))
+    text = re.sub(r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)", lambda day: "{}-{:0>2}-{:0>2}".format(*day.groups()), text)
+    try:
+        return datetime.datetime.fromisoformat(text)
+    except ValueError:
+        return None
+
+
+def as_keys(column: pa.Array, other: pa.DataType) -> pa.Array:
+    """As text in which equal values agree with those of a column of the `other` type: 7, 7.0 and "7", or one time in
+    two units. So does "007", but only if one of the two holds numbers."""
+    meanings = meaning_of(column.type), meaning_of(other)
+    if Meaning.TIME in meanings:
+        return as_times(column).cast(pa.string())
+    if pa.types.is_floating(column.type) and pc.all(pc.equal(pc.floor(column), column)).as_py():
+        column = column.cast(pa.int64(), safe=False)
+    text = pc.utf8_trim_whitespace(
+        (column.cast(pa.int8()) if pa.types.is_boolean(column.type) else column).cast(pa.string())
+    )
+    for pattern, kept in (*KEY_SPELLINGS, *(NUMBER_SPELLINGS if Meaning.NUMBER in meanings else ())):
+        text = pc.replace_substring_regex(text, pattern, kept)
+    return text
+
+
+def unguarded(column: pa.Array) -> pa.Array:
+    """Without the apostrophe that `guard_formulas` adds."""
+    if not pc.any(pc.starts_with(column, "'")).as_py():
+        return column
+    return pc.replace_substring_regex(column, "^'([-+=@])", r"\1")
+
+
 def guard_formulas(column: pa.Array) -> pa.Array:
     """An apostrophe before any text that a spreadsheet would run."""
     risky = pc.and_not(pc.match_substring_regex(column, FORMULA), pc.match_substring_regex(column, NUMBER))
@@ -81,11 +171,8 @@ class Notation:
 
     def cleaned(self, column: pa.Array) -> pa.Array:
         """The column with every missing cell null, and its text trimmed."""
-        if pa.types.is_floating(column.type):
-            column = column.cast(pa.float64()) if pa.types.is_float16(column.type) else column
-            return pc.if_else(pc.is_nan(column), None, column)
         if not is_text(column.type):
-            return column
+            return as_values(column)
         column = pc.utf8_trim_whitespace(column.cast(pa.string()))
         return pc.if_else(pc.is_in(column, pa.array(self.missing)), None, column)
 
@@ -93,7 +180,9 @@ class Notation:
         """The column as floats, NaN where there is no number, and which cells held something else."""
         if is_number(column.type) or pa.types.is_null(column.type):
             return as_floats(column), np.zeros(len(column), bool)
-        numbers, words = self._parse(self.cleaned(column.cast(pa.string())))
+        if not is_text(column.type):  # a duration is no number, since nothing says its unit
+            return np.full(len(column), np.nan), column.is_valid().to_numpy(zero_copy_only=False)
+        numbers, words = self._parse(self.cleaned(column))
         if extra := [mark for mark in self.missing if mark not in MISSING]:  # -999 also marks -999.0
             numbers = np.where(np.isin(numbers, self._parse(pa.array(extra))[0]), np.nan, numbers)
         return numbers, words
@@ -106,7 +195,7 @@ class Notation:
         try:
             return as_floats(text), np.zeros(len(text), bool)
         except pa.ArrowInvalid:
-            for word, digit in (("true", "1"), ("false", "0")):
+            for word, digit in FLAG_DIGITS.items():
                 text = pc.if_else(pc.equal(pc.utf8_lower(text), word), digit, text)
             readable = pc.match_substring_regex(text, NUMBER).fill_null(True)
             return as_floats(pc.if_else(readable, text, None)), ~readable.to_numpy(zero_copy_only=False)
@@ -114,7 +203,7 @@ class Notation:
 
 def texts_of(column: pa.Array, table: str) -> list[str]:
     """Free text, with "" for a blank."""
-    texts = column.cast(pa.large_string()).fill_null("")
+    texts = as_text(column).cast(pa.large_string()).fill_null("")
     if (pc.max(pc.binary_length(texts)).as_py() or 0) > MOST_TEXT_BYTES:
         raise InputError(f"{table} has a text of over {MOST_TEXT_BYTES:,} bytes. Shorten it, or --ignore its column.")
     return [text if text.strip() else "" for text in texts.to_pylist()]

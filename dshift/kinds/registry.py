@@ -10,11 +10,11 @@ from dshift.adapting.spaces import Space
 from dshift.arrays import Array
 from dshift.errors import InputError, listing
 from dshift.io.table import Table
-from dshift.io.values import is_number, is_text
+from dshift.io.types import is_number, is_text
 from dshift.kinds.cells.claim import CellsClaim
 from dshift.kinds.cells.novelty import ClassSpace
 from dshift.kinds.claim import Claim
-from dshift.kinds.dates.claim import DatesClaim
+from dshift.kinds.dates.claim import DatesClaim, DurationsClaim
 from dshift.kinds.encoders.claim import EncodersClaim
 from dshift.kinds.encoders.loading import IMAGE, TEXT
 from dshift.kinds.images.pictures import holds_pictures
@@ -52,12 +52,13 @@ def claims_on(source: Table, others: Sequence[Table], columns: list[str], option
     offered = [name for name in offered if name not in taken and all(table.find(name) for table in others)]
     cells = _first_cells(source, [*(n for n in offered if not is_number(source.types[n])), *named, *user_maps.values()])
     dates = DatesClaim({name: cells[name] for name in offered if name in cells})
+    durations = DurationsClaim({name: cells[name] for name in offered if name in cells and name in columns})
     media = {name: _medium(cells[name]) for name in offered if name in cells and name not in dates.columns} | named
     media = {name: medium for name, medium in media.items() if medium}
     # An earlier release set these columns aside, so a job's batches may lack them.
     optional = [name for name in media if name not in named] if set(columns) - set(media) else []
 
-    claims: list[Claim] = [dates] if dates.columns else []
+    claims: list[Claim] = [claim for claim in (dates, durations) if claim.columns]
     if texts := {name: cells[name] for name, medium in media.items() if medium == TEXT}:
         claims.append(TextClaim(texts, optional))
     if options.encoders or user_maps:
@@ -81,8 +82,12 @@ def _first_cells(table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
         group = [name for name, kind in kinds.items() if (is_text(kind) or pa.types.is_primitive(kind)) != large]
         size = min(table.rows, FIRST_BLOBS if large else FIRST_ROWS)
         batch = next(table.batches(0, size, size, [], group), None) if group else None
-        cells |= {name: table.notation.cleaned(batch.others[name]) for name in group} if batch else {}
+        cells |= {name: _cleaned(table, batch.others[name]) for name in group} if batch else {}
     return cells
+
+
+def _cleaned(table: Table, cells: pa.Array) -> pa.Array:
+    return table.notation.cleaned(cells) if is_text(cells.type) else cells
 
 
 def space_of(geometry: Geometry, encoded: Array, labels: Array, classes: int) -> Space | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import inspect
 import os
 import sys
 import threading
@@ -65,16 +66,43 @@ def needs_fitting(function: Any) -> bool:
     return False
 
 
-def _refit(transformer: Any, rows: Array, labels: Array, weights: Array | None, seed: int) -> Any:
-    from sklearn.base import clone
+def weight_parameter(estimator: Any) -> str | None:
+    """The name under which its `fit` takes weights. A Pipeline hands them to its last step, a search to its model, and
+    a vote or a stack to each of its members."""
+    from sklearn import get_config
+    from sklearn.pipeline import Pipeline
     from sklearn.utils.validation import has_fit_parameter
+
+    if members := getattr(estimator, "named_estimators", None):
+        weighable = (member == "drop" or weight_parameter(member) == "sample_weight" for member in members.values())
+        return "sample_weight" if all(weighable) else None
+    if has_fit_parameter(estimator, "sample_weight"):
+        return "sample_weight"
+    if isinstance(estimator, Pipeline):
+        step, last = estimator.steps[-1]
+        inner = weight_parameter(last)
+        return inner and (inner if get_config()["enable_metadata_routing"] else f"{step}__{inner}")
+    return weight_parameter(estimator.estimator) if hasattr(estimator, "refit") else None
+
+
+def _refit(transformer: Any, rows: Array, labels: Array, weights: Array | None, seed: int) -> Any:
+    """One that takes no weights is given rows that are drawn by them."""
+    from sklearn.base import clone
 
     fresh = clone(transformer, safe=False)
     settings = fresh.get_params() if hasattr(fresh, "get_params") else {}
     if unseeded := [name for name, value in settings.items() if name.endswith("random_state") and value is None]:
         fresh.set_params(**dict.fromkeys(unseeded, seed))
-    weighable = weights is not None and has_fit_parameter(fresh, "sample_weight")
-    fresh.fit(rows, labels, **({"sample_weight": weights} if weighable else {}))
+    if weights is None:
+        fresh.fit(rows, labels)
+    elif parameter := weight_parameter(fresh):
+        fresh.fit(rows, labels, **{parameter: weights})
+    else:
+        drawn = np.random.default_rng(seed).choice(
+            len(labels), len(labels), p=weights.astype(float) / weights.sum(dtype=float)
+        )
+        drawn = np.concatenate([drawn, np.unique(labels, return_index=True)[1]])  # so that it knows every class
+        fresh.fit(rows[drawn], labels[drawn])
     return fresh
 
 
@@ -87,11 +115,12 @@ class Call:
     probe: Array
     expected: Array | None
     weights: Array | None = None  # of the training rows
+    always_weighs: bool = False  # before 0.4, only a `fit` that names `sample_weight` was given the weights
 
     @classmethod
     def checked(cls, path: str, seed: int, rows: Array, labels: Array | None, weights: Array | None = None) -> "Call":
         """With its output on the first rows recorded. Given labels, it is fitted on all the rows."""
-        first = cls(path, seed, None if labels is None else (rows, labels), rows[:CHECKED_ROWS], None, weights)
+        first = cls(path, seed, None if labels is None else (rows, labels), rows[:CHECKED_ROWS], None, weights, True)
         return replace(first, expected=first(first.probe))
 
     def class_scores(self, rows: Array) -> Array:
@@ -109,7 +138,8 @@ class Call:
         function = resolve(self.path)
         if self.training is not None:
             rows, labels = self.training
-            function = self._guarded(_refit, function, _as_given(rows), labels, self.weights, self.seed)
+            weights = self.weights if self.always_weighs or _names_weights(function) else None
+            function = self._guarded(_refit, function, _as_given(rows), labels, weights, self.seed)
         function = getattr(function, method) if (method := method_of(function)) else function
         if self.expected is not None:
             output, slack = self._run(function, self.probe), 1e-4 * np.abs(self.expected).max()
@@ -137,6 +167,10 @@ class Call:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_function"}
+
+
+def _names_weights(estimator: Any) -> bool:
+    return "sample_weight" in inspect.signature(estimator.fit).parameters
 
 
 def _as_given(rows: Array) -> Any:

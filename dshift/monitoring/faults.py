@@ -1,140 +1,135 @@
-"""From a batch's summary to what happened to each column, in plain words."""
+"""What has happened to one column of a batch, and to what share of its rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.monitoring.reference import Gaps, Reference, Summary
+from dshift.maps.encoders import UNSEEN
+from dshift.monitoring.envelope import LEVELS, Envelope
+from dshift.monitoring.reference import Usual
+from dshift.monitoring.summary import filled_cells, spread_of
 
-# A gap breaks a column if it passes the first figure, and the source's own domains by the second.
-BREAKS = Gaps(
-    blank=np.array([0.5, 0.25]),
-    stuck=np.log([30, 4]),
-    shrunk=np.log([4, 2]),
-    grown=np.log([5, 2.5]),
-    shifted=np.array([2.5, 1.0]),
-    unseen=np.array([0.5, 0.25]),
-    mixed=np.array([0.8, 0.3]),
-)
-DRIFTS = Gaps(
-    blank=np.array([0.15, 0.1]),
-    stuck=np.log([8, 2]),
-    shrunk=np.log([1.8, 1.3]),
-    grown=np.log([1.8, 1.3]),
-    shifted=np.array([0.5, 0.25]),
-    unseen=np.array([0.1, 0.1]),
-    mixed=np.array([0.3, 0.15]),
-)
-LEANED_ON, LEAST_RELIANCE = 10, 0.1
-GROSS = 1.2  # times its limit, at which a fault counts in any column that the model makes some use of
-SWAPS_TRIED = 30
+# A new batch may go further than any that is known: so far, and no further.
+ODDS = 3  # times the odds of a blank, or of one value
+REACH = 1.5  # times the column's spread; or times the gap between the known batches, if that is wider
+SHRINKING = 4  # times less spread
+
+
+class Fault(NamedTuple):
+    kind: str
+    share: float  # of the rows, that it has touched
+    words: str
+
+
+def _excess(share: float, most: float, rows: int, odds: float = 1) -> float:
+    """The share of rows that must be at fault for so many to show something. Zero if chance could explain it."""
+    limit = odds * most / (odds * most + 1 - most)
+    return (
+        float((share - most) / (1 - most))
+        if share > limit + 3 * np.sqrt(limit * (1 - limit) / rows) + 2 / rows
+        else 0.0
+    )
 
 
 @dataclass(frozen=True)
-class Finding:
-    name: str
-    status: str  # "broken" or "drifted"
-    fault: str
-    what: str
-    severity: float  # 1 is the limit of what breaks a column
+class Column:
+    """Of a batch, beside what is usual for it."""
 
+    cells: Array
+    categories: Sequence[str]
+    usual: Usual
+    place: int
 
-def _excess(gaps: Gaps, limits: Gaps, reference: Reference, rows: int) -> Array:
-    """Each gap over its limit, of shape (kinds of gap, columns)."""
-    least, beyond = np.array(limits).T[:, :, None]
-    limit = np.maximum(least, reference.strays + beyond) + 2 / np.sqrt(rows)
-    chance = 0.4 * np.sqrt(reference.code_counts / rows)  # the total variation of a fair sample
-    limit[Gaps._fields.index("mixed")] += chance
-    for share in ("blank", "unseen"):  # a share cannot pass one, so its limit must stay within reach
-        place = Gaps._fields.index(share)
-        limit[place] = np.minimum(limit[place], np.maximum(0.9, reference.strays[place] + 0.05))
-    return np.array(gaps) / limit
+    @property
+    def envelope(self) -> Envelope:
+        return self.usual.envelopes[self.place]
 
+    @cached_property
+    def filled(self) -> Array:
+        return filled_cells(self.cells, bool(self.categories))
 
-def findings_of(
-    batch: Summary, reference: Reference, adapted: bool, categories: Sequence[Sequence[str]]
-) -> list[Finding]:
-    """Worst first. A column is broken only if it is unlike both the source and the model's target.
+    def worst_fault(self, follows_calendar: bool) -> Fault | None:
+        """Of those that touch about as many rows, the plainest."""
+        faults = [self._blank()]
+        if len(self.filled) and not follows_calendar:
+            of_values = (self._recoded, self._stuck) if self.categories else (self._stuck, self._moved, self._shrunk)
+            share_filled = len(self.filled) / len(self.cells)
+            faults += [fault._replace(share=fault.share * share_filled) for fault in (test() for test in of_values)]
+        most = max(fault.share for fault in faults)
+        return next(fault for fault in faults if fault.share >= 0.8 * most) if most else None
 
-    A model that was `adapted` expects rows like its target, so even a batch like the source has drifted.
-    """
-    usuals = [reference.source, *filter(None, [reference.target])]
-    gaps = [Gaps.between(batch, usual) for usual in usuals]
-    breaks, drifts = (
-        np.array([_excess(entry, limits, reference, batch.rows) for entry in gaps]) for limits in (BREAKS, DRIFTS)
-    )
-    severity, drift = breaks.max(axis=1).min(axis=0), drifts.max(axis=1)
-    drift = drift[-1] if adapted else drift.min(axis=0)
-    reliance = reference.reliance
-    leaned = (reliance >= LEAST_RELIANCE) & (reliance >= np.sort(reliance)[-LEANED_ON:].min(initial=1))
-    swaps = _swaps(batch, reference, np.flatnonzero(drift > 1))
+    def _blank(self) -> Fault:
+        share, usual = 1 - len(self.filled) / len(self.cells), self.usual.summary.blank[self.place]
+        usually = "" if np.isnan(usual) else f", against {usual:.0%} as a rule"
+        excess = _excess(share, self.envelope.blank, len(self.cells), ODDS)
+        return Fault("blank", excess, f"is blank in {share:.0%} of rows{usually}")
 
-    findings = []
-    for i in np.flatnonzero(
-        (severity > 1) | ((drift > 1) & leaned) | np.isin(np.arange(len(drift)), list(swaps))
-    ).tolist():
-        counts = leaned[i] or (severity[i] > GROSS and (reliance[i] > 0.02 or len(reliance) > 48))
-        broken = (severity[i] > 1 and counts) or (i in swaps and (leaned[i] or leaned[swaps[i]]))
-        which = int(breaks[:, :, i].max(axis=1).argmin()) if severity[i] > 1 or not adapted else -1
-        fault, what = _in_words(
-            i, (breaks if severity[i] > 1 else drifts)[which, :, i], batch, usuals[which], categories[i]
+    def _recoded(self) -> Fault:
+        share = float(np.mean(self.filled == UNSEEN))
+        excess = _excess(share, self.envelope.most_share_of(UNSEEN), len(self.filled), ODDS)
+        return Fault("recoded", excess, f"has values that the source lacks in {share:.0%} of rows")
+
+    def _stuck(self) -> Fault:
+        values, counts = np.unique(self.filled, return_counts=True)
+        heaps = []
+        for place in np.argsort(-counts)[:3]:
+            value, share = values[place], counts[place] / len(self.filled)
+            shown = repr(("", "an unseen value", *self.categories)[int(value)]) if self.categories else f"{value:.6g}"
+            excess = _excess(share, self.envelope.most_share_of(value), len(self.filled), ODDS)
+            heaps.append(Fault("stuck", excess, f"is stuck at {shown} in {share:.0%} of rows"))
+        return max(heaps, key=lambda fault: fault.share)
+
+    def _moved(self) -> Fault:
+        low, high, summary = self.envelope.low, self.envelope.high, self.usual.summary
+        if not len(low):
+            return Fault("shifted", 0.0, "")
+        usual_mean, usual_spread = summary.mean[self.place], summary.spread[self.place]
+        reach = REACH * np.maximum(usual_spread, high - low)
+        below, above = self._outside(low - reach, high + reach)
+        if not (share := min(1.0, below + above)):
+            return Fault("shifted", 0.0, "")
+        (mean, spread), side = spread_of(self.filled), "below" if below > above else "above"
+        if share < 0.6 or not usual_spread:
+            return Fault("shifted", share, f"is far {side} its usual range in at least {share:.0%} of rows")
+        if not 1 / 2 < spread / usual_spread < 2:
+            return self._resized(share)
+        gap, means = _figure(abs(mean - usual_mean) / usual_spread), f"{mean:.4g}, against {usual_mean:.4g}"
+        return Fault("shifted", share, f"is {gap} deviations {side} its usual mean: {means}")
+
+    def _outside(self, low: Array, high: Array) -> tuple[float, float]:
+        """The shares of rows that lie too low and too high, if the quantiles should lie within these limits."""
+        rows = len(self.filled)
+        below, above = np.searchsorted(self.filled, low) / rows, 1 - np.searchsorted(self.filled, high, "right") / rows
+        return (
+            max(_excess(share, level, rows) for share, level in zip(below, LEVELS, strict=True)),
+            max(_excess(share, 1 - level, rows) for share, level in zip(above, LEVELS, strict=True)),
         )
-        if i in swaps:
-            fault, what = "swapped", f"looks swapped with `{reference.names[swaps[i]]}`"
-        name = reference.names[i]
-        findings.append(
-            (
-                broken,
-                min(severity[i], 3) * (0.2 + reliance[i]),
-                Finding(name, "broken" if broken else "drifted", fault, f"`{name}` {what}", float(severity[i])),
-            )
-        )
-    return [finding for *_, finding in sorted(findings, key=lambda entry: entry[:2], reverse=True)]
 
+    def _shrunk(self) -> Fault:
+        # A column that seldom varies may well not do so in a small batch.
+        enough = len(self.filled) * np.nan_to_num(self.usual.summary.varied[self.place], nan=1) >= 20
+        shrunk = enough and SHRINKING * self.filled.std() < self.envelope.least_spread
+        return self._resized(1.0) if shrunk else Fault("spread", 0.0, "")
 
-def _swaps(batch: Summary, reference: Reference, moved: Array) -> dict[int, int]:
-    """Pairs of moved numbers, each of which is far more like the other's usual self than like its own."""
-    usual = reference.target or reference.source
-    moved = moved[(usual.spread[moved] > 0) & (batch.spread[moved] > 0)]
-    moved = moved[np.argsort(-reference.reliance[moved])][:SWAPS_TRIED]
-    apart = np.abs(batch.mean[moved, None] - usual.mean[moved]) / usual.spread[moved]
-    apart += np.abs(np.log(batch.spread[moved, None] / usual.spread[moved]))
-    from_itself = np.diag(apart)
-    fits = (apart < 0.5) & (apart < from_itself[:, None] / 4) & (from_itself[:, None] > 1)
-    pairs = np.argwhere(fits & fits.T)
-    # Where many columns moved, some pair would match by chance.
-    return {int(moved[a]): int(moved[b]) for a, b in pairs} if len(moved) <= len(pairs) + 4 else {}
+    def _resized(self, share: float) -> Fault:
+        (mean, spread), summary = spread_of(self.filled), self.usual.summary
+        ratio = spread / summary.spread[self.place]
+        if abs(mean / (ratio + 1e-300) - summary.mean[self.place]) < 1.5 * summary.spread[self.place]:
+            return Fault("rescaled", share, f"is {_figure(ratio)} times its usual size")
+        return Fault("spread", share, f"has {_figure(ratio)} times its usual spread")
 
-
-def _in_words(i: int, excess: Array, batch: Summary, usual: Summary, categories: Sequence[str]) -> tuple[str, str]:
-    over = {kind for kind, value in zip(Gaps._fields, excess, strict=True) if value > 1}
-    if "blank" in over:
-        usually = "" if np.isnan(usual.blank[i]) else f", against {usual.blank[i]:.0%} as a rule"
-        return "blank", f"is blank in {batch.blank[i]:.0%} of rows{usually}"
-    if "unseen" in over:
-        return "recoded", f"has values that the source lacks in {batch.shares[i][1]:.0%} of rows"
-    if "stuck" in over or (batch.varied[i] == 0 and "shrunk" in over):
-        value = (
-            repr(("", "an unseen value", *categories)[int(batch.typical[i])])
-            if categories
-            else f"{batch.typical[i]:.6g}"
-        )
-        return "stuck", f"is stuck at {value} in {1 - batch.varied[i]:.0%} of rows"
-    if categories:
-        moved = np.abs(batch.shares[i] - usual.shares[i]).sum() / 2
-        return "mixed", f"has its values in other shares: {moved:.0%} of rows would have to change to match"
-    ratio, shift = batch.spread[i] / usual.spread[i], (batch.mean[i] - usual.mean[i]) / usual.spread[i]
-    if over & {"shrunk", "grown"}:
-        if abs(batch.mean[i] / (ratio + 1e-300) - usual.mean[i]) < usual.spread[i] * 1.5:
-            return "rescaled", f"is {_figure(ratio)} times its usual size"
-        return "spread", f"has {_figure(ratio)} times its usual spread"
-    side = "above" if shift > 0 else "below"
-    return (
-        "shifted",
-        f"is {_figure(abs(shift))} deviations {side} its usual mean: {batch.mean[i]:.4g}, against {usual.mean[i]:.4g}",
-    )
+    def beyond_the_source(self) -> Fault | None:
+        """No fault of the feed, but rows about which the model can only guess."""
+        low, high = self.envelope.low, self.envelope.high
+        if not (len(low) and len(self.filled)):
+            return None
+        share = float(np.mean((self.filled < low[0]) | (self.filled > high[-1])))
+        excess = _excess(share, 2 * LEVELS[0], len(self.filled))
+        return Fault("shifted", excess, f"is outside its usual range in {share:.0%} of rows") if excess else None
 
 
 def _figure(value: float) -> str:

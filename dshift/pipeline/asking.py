@@ -8,9 +8,8 @@ import pyarrow as pa
 
 from dshift.arrays import Array
 from dshift.errors import InputError
-from dshift.inputs import open_table
+from dshift.inputs import reopened
 from dshift.io import records
-from dshift.io.formats.csv_layout import CsvOptions
 from dshift.io.formats.joined import StackedTable
 from dshift.io.location import Location
 from dshift.io.storage import model_file, outputs, overwriting
@@ -26,8 +25,8 @@ NO_RANDOM_SAMPLE = (
 
 
 def rows_to_ask(result: dict[str, Any], folder: Location, count: int) -> Array:
-    if "target" not in result["inputs"]:
-        raise InputError("This run was given no unlabelled rows to ask about. Run select again with --target.")
+    if "target" not in result["inputs"] or "update" in result:
+        raise InputError("This run's model was given no unlabelled rows to ask about. Run select again with --target.")
     pool = records.load(folder / model_file.POOL)
     check_count("rows", count)
     if count > len(pool.positions) < result["rows"]["target"]:
@@ -51,7 +50,7 @@ def write_asked(given: dict[str, Any], label: str, positions: Array, out: Locati
         raise InputError(
             "This run's target was in memory. Call ask(rows) without `out`, and index the target by its answer."
         )
-    tables = [open_table(part["url"], "target", CsvOptions(**part["reading"] or {})) for part in parts]
+    tables = reopened(given, "Run select again.")
     table = (
         tables[0]
         if len(tables) == 1
@@ -60,8 +59,6 @@ def write_asked(given: dict[str, Any], label: str, positions: Array, out: Locati
             set.union(*(set(part.types) for part in tables)) - set.intersection(*(set(part.types) for part in tables)),
         )
     )
-    if table.fingerprint() != given["fingerprint"]:
-        raise InputError(f"{table.name} has changed since the run. Run select again.")
     if isinstance(table, StackedTable):  # its parts' rows must be counted
         with tempfile.TemporaryDirectory() as scratch:
             staged = [part.stage(Location.of(scratch) / str(i)) for i, part in enumerate(table.parts)]

@@ -1,5 +1,6 @@
 """Random rows of a batch in a random order, compact, and the same however the work is spread."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from dshift.adapting.fitting import SAMPLE_ROWS
 from dshift.arrays import Array, uniform
+from dshift.io import records
+from dshift.io.columns.checked import row_hashes
 from dshift.io.columns.schema import Encoded, Schema
 from dshift.io.columns.side_columns import domain_column, domains_of
 from dshift.io.location import Location
@@ -14,8 +17,26 @@ from dshift.io.rows import Block, part_spans
 from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Batch, Table
 from dshift.pipeline.execution.executor import Executor
+from dshift.stored import stored
 
 MOST_ROWS, MOST_ROWS_OF_DOMAINS, MOST_CELLS = 2 * SAMPLE_ROWS, 100_000, 2**22
+
+
+@stored("batch-sample")
+@dataclass(frozen=True)
+class BatchSample:
+    block: Block
+    domain_names: dict[int, str]
+    hashes: Array  # of other rows, which were picked by their content so that all the copies of a row are
+
+    @classmethod
+    def joined(cls, pieces: Sequence["BatchSample"]) -> "BatchSample":
+        names = {key: name for piece in pieces for key, name in piece.domain_names.items()}
+        return cls(Block.in_order(piece.block for piece in pieces), names, np.concatenate([p.hashes for p in pieces]))
+
+    @classmethod
+    def load(cls, files: Sequence[Location]) -> "BatchSample":
+        return cls.joined(list(records.load_each(files)))
 
 
 @dataclass(frozen=True)
@@ -34,22 +55,42 @@ class BatchSampler:
         known = model.classifier.domains.keys.tolist()
         return cls(schema, table, [column] if column else [], size / table.rows, frozenset(known))
 
-    def pick(self, encoded: Encoded) -> Block:
+    def pick(self, encoded: Encoded) -> BatchSample:
         positions = encoded.batch.start + np.arange(len(encoded.batch))
         draws = uniform(positions, 0, 9)
-        keys = domains_of(self.table, encoded.batch, self.domains[0], self.known)[0] if self.domains else None
+        keys, names = domains_of(self.table, encoded.batch, self.domains[0], self.known) if self.domains else (None, {})
         block = Block(draws, positions, encoded.numbers, encoded.texts, np.zeros(len(draws), np.int32), None, keys)
-        return block.take(np.flatnonzero(draws < self.share))
+        block, hashes = (
+            block.take(np.flatnonzero(draws < self.share)),
+            row_hashes(self.schema, encoded.numbers, encoded.texts),
+        )
+        present = () if block.domains is None else np.unique(block.domains).tolist()
+        return BatchSample(
+            block, {key: names[key] for key in present}, hashes[hashes < self.share * 2.0**64][:MOST_ROWS]
+        )
 
-    def read(self, span: tuple[int, int]) -> Block:
+    def read(self, span: tuple[int, int]) -> BatchSample:
         def choose(batch: Batch) -> Array:
             return np.flatnonzero(uniform(batch.start + np.arange(len(batch)), 0, 9) < self.share)
 
-        return Block.joined(list(map(self.pick, self.schema.read(self.table, span, self.domains, choose))))
+        encoded = self.schema.read(self.table, span, self.domains, choose)
+        return BatchSample.joined(list(map(self.pick, encoded)))
+
+    def save(self, span: tuple[int, int], file: Location) -> None:
+        records.save(file, self.read(span))
 
 
-def sample_batch(executor: Executor, model: FittedModel, table: Table, keep: Location | None = None) -> Block:
+def sample_batch(executor: Executor, model: FittedModel, table: Table) -> BatchSample:
     """In a pass of its own over a seekable table."""
     sampler = BatchSampler.of(model, table)
     tasks = {str(span[0]): partial(sampler.read, span) for span in part_spans(table.rows, sampler.schema.batch_width)}
-    return Block.in_order(executor.map("Sampling the batch", tasks, keep))
+    return BatchSample.joined(executor.map("Sampling the batch", tasks))
+
+
+def save_sample(executor: Executor, model: FittedModel, table: Table, folder: Location) -> list[Location]:
+    """The same for a later task, with no row passing through this process. `BatchSample.load` takes the files."""
+    sampler = BatchSampler.of(model, table)
+    files = {span: folder / f"{span[0]}.npz" for span in part_spans(table.rows, sampler.schema.batch_width)}
+    tasks = {str(span[0]): partial(sampler.save, span, file) for span, file in files.items()}
+    executor.map("Sampling the batch", tasks, folder / "done")
+    return list(files.values())

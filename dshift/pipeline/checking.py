@@ -1,141 +1,174 @@
-"""`check` and `realign`, which are done on a sample of the batch."""
+"""`check`: a batch's status and its estimated error, from a sample of it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dshift.adapting.batches import outlook_of, realigned
-from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD, Basis, inflation_of
+from dshift.adapting.batches import outlook_of
+from dshift.arrays import Array
+from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD
 from dshift.deciding.figures import expected_figures, shares_of
 from dshift.deciding.rules import Decision
-from dshift.errors import InputError
+from dshift.errors import InputError, as_names, suggestion
 from dshift.io.columns.checked import WATCHED, checked_cells
 from dshift.io.columns.schema import Feature
-from dshift.io.rows import Block
+from dshift.io.storage.history import History
 from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Table
-from dshift.monitoring.faults import Finding, findings_of
-from dshift.monitoring.reference import Summary
+from dshift.io.values import loosely
+from dshift.monitoring import feed
+from dshift.monitoring.findings import STATUSES, Finding, findings_of
+from dshift.pipeline.batch_sample import BatchSample
 from dshift.pipeline.predictor import Predictor
+from dshift.pipeline.usual import LEAST_ROWS, domain_shares, large_domains
 from dshift.selection.target_error import TargetError
 
-LEAST_ROWS = 30
 MOST_COLUMNS_LISTED = 25
+Check = dict[str, Any]
 
 
-def without_sample(model: FittedModel, result: dict[str, Any], table: Table) -> dict[str, Any] | None:
-    """The answer for a batch that needs no reading: one with no rows, or without a column that the model reads."""
-    missing = model.schema.missing_from(table) if table.rows else []
-    if missing:
-        columns = [
-            {"name": name, "status": "broken", "fault": "missing", "what": f"`{name}` is missing", "severity": None}
-            for name in missing
-        ]
-        error = result["target_error"] | {"high": 1.0, "note": "This batch cannot be labelled."}
-        return _answer("broken", table.rows, error, columns, [], [])
-    return None if table.rows else _too_few(result, 0)
+def exempted(names: Sequence[str], model: FittedModel, table: Table) -> tuple[str, ...]:
+    """The names that were given to --exempt, as findings spell them."""
+    known = [*(feature.column for feature in model.schema.features), *filter(None, [model.domain]), feed.ROWS]
+    spellings = {loosely(name): name for name in known}
+    for name in as_names(names):
+        if loosely(name) not in spellings and not table.find(name):
+            raise InputError(f"--exempt {name!r} is no column of the model or the batch. {suggestion(name, known)}")
+    return tuple(sorted({spellings.get(loosely(name), name) for name in as_names(names)}))
 
 
-def _too_few(result: dict[str, Any], rows: int) -> dict[str, Any]:
-    note = (
-        f"The batch has {rows} rows, and a check needs {LEAST_ROWS}. Nothing was checked, and the error is the "
-        "model's own."
-    )
-    return _answer("ok", rows, result["target_error"], [], [], [note]) | {"checked": False}
+def of_unusable(model: FittedModel, result: dict[str, Any], table: Table) -> Check | None:
+    """The answer for a batch that cannot be labelled: one with no rows, or without a column that the model reads."""
+    findings = [Finding(feed.ROWS, "broken", "empty", "The batch has no rows")]
+    if table.rows:
+        missing = model.schema.missing_from(table)
+        findings = [Finding(name, "broken", "missing", f"`{name}` is missing") for name in missing]
+    error = result["target_error"] | {"high": 1.0, "note": "This batch cannot be labelled."}
+    return with_findings(_blank(table.rows, error), findings) if findings else None
 
 
-def _answer(
-    status: str,
-    rows: int,
-    error: dict[str, Any],
-    columns: list[dict[str, Any]],
-    classes: list[dict[str, Any]],
-    notes: list[str],
-) -> dict[str, Any]:
-    summary = {"status": status, "checked": True, "rows": rows, "target_error": error}
-    return summary | {
-        "columns": columns[:MOST_COLUMNS_LISTED],
-        "classes": classes,
-        "notes": notes,
-        "shares": [],
-        "expected": [],
-    }
+def _blank(rows: int, error: dict[str, Any]) -> Check:
+    lists: Check = {key: [] for key in ("columns", "classes", "notes", "shares", "expected")}
+    return {"status": "ok", "checked": True, "rows": rows, "target_error": error, **lists, "domains": {}}
+
+
+def with_findings(check: Check, findings: Sequence[Finding]) -> Check:
+    """A finding that does no harm becomes a note. One that the check has already takes its place."""
+    harmless = [f"{finding.what}, but the model hardly uses it." for finding in findings if finding.status == "ok"]
+    new = [asdict(finding) | {"domains": list(finding.domains)} for finding in findings if finding.status != "ok"]
+    distinct = {(column["name"], column["fault"]): column for column in [*check["columns"], *new]}
+    columns = sorted(distinct.values(), key=lambda column: -STATUSES.index(column["status"]))
+    status = max([check["status"], *(column["status"] for column in columns)], key=STATUSES.index)
+    return check | {"status": status, "columns": columns[:MOST_COLUMNS_LISTED], "notes": check["notes"] + harmless[:3]}
+
+
+def with_history(
+    check: Check, history: History | None, batch: str, model: FittedModel, exempt: Collection[str]
+) -> Check:
+    if not (history and check["rows"] and (earlier := history.earlier())):
+        return check
+    if any(record.get("domains") for record in earlier):  # it knows better than the model which domains to expect
+        columns = [column for column in check["columns"] if column["fault"] != "absent"]
+        only_cause = len(check["columns"]) > len(columns) == 0 and not check["notes"]
+        check = check | {"columns": columns, "status": "ok" if only_cause else check["status"]}
+    findings = feed.against_history(check, batch, model.domain, earlier)
+    return with_findings(check, [finding for finding in findings if finding.name not in exempt])
 
 
 def check(
     predictor: Predictor,
     result: dict[str, Any],
     table: Table,
-    sample: Block,
-    realigned_model: FittedModel | None = None,
+    sample: BatchSample,
+    exempt: Collection[str] = (),
+    realigned: FittedModel | None = None,
     decision: Decision | None = None,
-) -> dict[str, Any]:
+) -> Check:
     """The columns are judged as they came, against the stored model. The error is that of the model that labels."""
+    model, block, answer = predictor.model, sample.block, _blank(table.rows, result["target_error"])
     if table.rows < LEAST_ROWS:
-        return _too_few(result, table.rows)
-    model, notes = predictor.model, predictor.model.schema.notices(table)
-    findings = _findings(model, sample, model.schema.done_without(table))
-    status = "ok" if not findings else findings[0].status
-    used = realigned_model or model
-    keys = predictor.keys_for(table, sample.domains, len(sample)) if used is model else sample.domains
-    rows_for = partial(used.schema.take, sample.numbers, sample.texts)
-    expected, strangers, proba = outlook_of(used.classifier, rows_for, keys, table.rows, unchanged=not findings)
-    codes = (decision or (used.basis.decision() if used.basis else Decision()))(proba)
-    shares = np.bincount(codes, minlength=len(used.classes)) / len(codes)
-    error = asdict(expected)
-    if model.reference.basis == "moments":
-        notes.append(
-            "This model is from release 0.1, or of listed candidates from before 0.4. It keeps only each column's mean "
-            "and deviation, so its limits are general ones. Select again for more."
+        note = (
+            f"The batch has {table.rows} rows, and a check needs {LEAST_ROWS}. Nothing was checked, and the error is "
+            "the model's own."
         )
-    if strangers and used.classifier.can_adapt:
-        notes.append(
-            f"{strangers:.0%} of the rows are of a domain that the model was not adapted to, and are labelled "
-            "unadapted. --realign would adapt to them."
-        )
-    if strangers > 0.25 and _is_adapted(used):  # its target needed adapting, and these rows get none
-        status = "drifted" if status == "ok" else status
-        error |= {"high": max(error["high"], strangers * (1 - 1 / len(used.classes)))}
-    if status == "ok" and error["low"] > result["target_error"]["high"]:
-        status = "drifted"
-        notes.append(
-            "No one column has moved far, but the estimated error is above the range that the model came with."
-        )
-    if status == "broken":
-        # A model is often surest of broken rows. Its usual error, and the rows that changed class, are a better guess.
-        sizes = np.array([line["source_rows"] for line in result["classes"]])
-        guess = min(1.0, result["target_error"]["estimate"] + float(np.abs(shares - sizes / sizes.sum()).sum()) / 2)
-        note = "The batch is broken, so this is only a guess."
-        error = asdict(
-            TargetError(max(error["estimate"], guess), result["target_error"]["low"], 1.0, "assumption", note)
-        )
-    classes = [
-        {"label": label, "share": float(share)} for label, share in zip(model.classes.values, shares, strict=True)
+        return answer | {"checked": False, "notes": [note]}
+    answer |= {"notes": _notes(model, table), "domains": domain_shares(block, sample.domain_names)}
+    findings = [
+        *column_findings(model, sample, model.schema.done_without(table)),
+        *feed.repeats(sample.hashes, table.rows, model.reference),
+        *feed.absent_domains(model.domain or "", answer["domains"], model.reference.domains, len(block), "drifted"),
     ]
+    findings = [finding for finding in findings if finding.name not in exempt]
+    answer = with_findings(answer, findings)
+    is_corrupt = any(finding.status == "broken" and finding.severity for finding in findings)
+
+    used = realigned or model
+    keys = predictor.keys_for(table, block.domains, len(block)) if used is model else block.domains
+    rows_for = partial(used.schema.take, block.numbers, block.texts)
+    error, strangers, proba = outlook_of(used.classifier, rows_for, keys, table.rows, unchanged=not answer["columns"])
+    codes = (decision or used.decision())(proba)
+    shares = np.bincount(codes, minlength=len(used.classes)) / len(codes)
+    error, doubts = _doubted(used, error, strangers, result)
+    if doubts and answer["status"] == "ok":
+        answer["status"] = "drifted"
     spread = used.basis.share_spread if used.basis else UNCHECKED_SHARE_SPREAD
-    return _answer(status, table.rows, error, [asdict(finding) for finding in findings], classes, notes) | {
-        "shares": shares_of(used.classes.values, proba, 1.0 if status == "broken" else spread),
+    return answer | {
+        "target_error": asdict(_guess(error, shares, result) if is_corrupt else error),
+        "notes": answer["notes"] + doubts,
+        "classes": [
+            {"label": label, "share": share} for label, share in zip(model.classes.values, shares.tolist(), strict=True)
+        ],
+        "shares": shares_of(used.classes.values, proba, 1.0 if is_corrupt else spread),
         "expected": expected_figures(used.classes.values, proba, codes),
     }
 
 
-def _is_adapted(model: FittedModel) -> bool:
-    return any(adapter.adapts for adapter in model.classifier.adapters)
+def _notes(model: FittedModel, table: Table) -> list[str]:
+    general = (
+        "This model is from release 0.1, or of listed candidates from before 0.4. It keeps only each column's mean "
+        "and deviation, so its limits are general ones. Select again for more."
+    )
+    return model.schema.notices(table) + [general] * (model.reference.basis == "moments")
 
 
-def _summary(model: FittedModel, sample: Block) -> Summary:
-    rows_for, reference = partial(model.schema.take, sample.numbers, sample.texts), model.reference
-    return Summary.of(checked_cells(model.schema, reference.names, rows_for, len(sample)), reference.code_counts)
+def _doubted(
+    model: FittedModel, error: TargetError, strangers: float, result: dict[str, Any]
+) -> tuple[TargetError, list[str]]:
+    """The batch's error, and any reasons to think its predictions worse than the model's usual ones."""
+    if strangers > 0.25 and any(adapter.adapts for adapter in model.classifier.adapters):
+        why = (
+            f"{strangers:.0%} of the rows are of a domain that the model was not adapted to, and are labelled "
+            "unadapted. --realign would adapt to them."
+        )
+        return replace(error, high=max(error.high, strangers * (1 - 1 / len(model.classes)))), [why]
+    if error.low > result["target_error"]["estimate"]:
+        return error, [
+            f"The estimated error is clearly above the model's own, of {result['target_error']['estimate']:.1%}."
+        ]
+    return error, []
 
 
-def _findings(model: FittedModel, sample: Block, absent: Collection[str] = ()) -> list[Finding]:
+def _guess(error: TargetError, predicted_shares: Array, result: dict[str, Any]) -> TargetError:
+    """A model is often surest of broken rows. Its usual error, and the rows that changed class, are a better guess."""
+    sizes, usual = np.array([line["source_rows"] for line in result["classes"]]), result["target_error"]
+    guess = min(1.0, usual["estimate"] + float(np.abs(predicted_shares - sizes / sizes.sum()).sum()) / 2)
+    note = "The batch is broken, so this is only a guess."
+    return TargetError(max(error.estimate, guess), usual["low"], 1.0, "assumption", note)
+
+
+def column_findings(model: FittedModel, sample: BatchSample, absent: Collection[str] = ()) -> list[Finding]:
     """A column that the model does without, since it is `absent`, is no fault."""
-    features = {name: model.schema.by_name[name] for name in model.reference.names}
-    categories = [feature.categories for feature in features.values()]
-    findings = findings_of(_summary(model, sample), model.reference, _is_adapted(model), categories)
+    block, reference = sample.block, model.reference
+    features = {name: model.schema.by_name[name] for name in reference.names}
+    cells = checked_cells(
+        model.schema, reference.names, partial(model.schema.take, block.numbers, block.texts), len(block)
+    )
+    keys = block.domains if len(sample.domain_names) > 1 else None
+    domains = {} if keys is None else {sample.domain_names[keys[rows[0]]]: rows for rows in large_domains(block)}
+    findings = findings_of(cells, domains, reference, [feature.categories for feature in features.values()])
     return [_reworded(finding, features[finding.name]) for finding in findings if finding.name not in absent]
 
 
@@ -146,27 +179,3 @@ def _reworded(finding: Finding, feature: Feature) -> Finding:
         subject = f"`{feature.column}`" + ("" if finding.fault == "blank" else f"'s {WATCHED[feature.kind]}")
         what = subject + what.removeprefix(f"`{feature.name}`")
     return replace(finding, name=feature.column, what=what)
-
-
-def refuse_to_realign(model: FittedModel) -> None:
-    if not model.classifier.can_adapt:
-        raise InputError(
-            "This model is a plain k-NN vote, which is never adapted: it is from a named rule, a fixed --k or an "
-            "earlier release. Leave out --realign, or select again."
-        )
-
-
-def realign(model: FittedModel, sample: Block, rows: int) -> FittedModel:
-    """A batch that is too small to judge leaves the model as it is. A broken one never becomes the usual."""
-    if rows < LEAST_ROWS:
-        return model
-    rows_for = partial(model.schema.take, sample.numbers, sample.texts)
-    classifier = realigned(model.classifier, rows_for, sample.domains, rows)
-    outlook = outlook_of(classifier, rows_for, sample.domains, rows, unchanged=False)
-    basis = Basis(outlook.proba.astype(np.float32), inflation_of(outlook.error, outlook.proba))
-    if model.basis:
-        basis = replace(basis, rule=model.basis.rule, share_spread=model.basis.share_spread)
-    changed = replace(model, classifier=classifier, basis=basis)
-    if any(finding.status == "broken" for finding in _findings(model, sample)):
-        return changed
-    return replace(changed, reference=replace(model.reference, target=_summary(model, sample)))

@@ -46,7 +46,7 @@ def reasons_of(
 def _usual_and_suspicion(model: FittedModel, numbers: Array) -> tuple[Array, Array]:
     """The usual row; and for each row and feature, how unusual it is times how much the model leans on it."""
     schema, reference = model.schema, model.reference
-    summary, usual = reference.target or reference.source, schema.mean.copy()
+    summary, usual = reference.usuals[-1].summary, schema.mean.copy()
     suspicion = np.full((len(numbers), len(schema.features)), np.inf)  # a text or an embedding is always tried
     order = {name: i for i, name in enumerate(reference.names)}
     for place, feature in enumerate(schema.features):

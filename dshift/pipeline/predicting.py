@@ -1,29 +1,32 @@
 """`predict`: check a table, label it a part to a task, then join the parts into one output."""
 
 import hashlib
+import itertools
 import logging
+import math
 import uuid
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dshift.arrays import spans
-from dshift.errors import InputError
+from dshift.errors import InputError, UnusableBatchError
 from dshift.io import records
 from dshift.io.columns.read_counts import ReadCounts
 from dshift.io.location import Location
-from dshift.io.rows import Block
-from dshift.io.storage import model_file, outputs, overwriting
+from dshift.io.storage import model_file, outputs, overwriting, part_folder
 from dshift.io.storage.history import History
 from dshift.io.storage.model_file import FittedModel
 from dshift.io.storage.run_folder import RunFolder, inputs_of
 from dshift.io.table import Table
 from dshift.kinds.cells import h5ad_output
-from dshift.pipeline import checking
-from dshift.pipeline.batch_sample import BatchSampler, sample_batch
+from dshift.pipeline import checking, realigning
+from dshift.pipeline.batch_sample import BatchSample, BatchSampler, save_sample
 from dshift.pipeline.decision_rules import rule_mark
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
@@ -37,6 +40,7 @@ from dshift.pipeline.settings import fingerprint_of, versions
 
 RECEIPT_FORMAT = 1
 PART_ROWS, PART_CELLS = 2**16, 2**22  # of the output
+MOST_PARTS = 256  # unless there are workers for more, or they would be too large
 PART_SECONDS = 10  # of encoding
 
 
@@ -58,8 +62,8 @@ class _Labelling:
 
         return held("bulk", (self.token, self.model), load)
 
-    def part(self, span: tuple[int, int], out: Location) -> tuple[Block, int, ReadCounts]:
-        """Write one part. Returns its share of the batch's sample, its unsupported rows, and its odd cells."""
+    def part(self, span: tuple[int, int], out: Location, sample: Location | None) -> tuple[int, ReadCounts]:
+        """Write one part, and its share of the batch's sample. Returns its unsupported rows, and its odd cells."""
         predictor, tables, counts = self.predictor(), list[pa.Table](), ReadCounts()
         columns = held("columns", (self.token, self.model), lambda: self.columns.decided(predictor.model))
         schema, sampler, picked = predictor.model.schema, BatchSampler.of(predictor.model, self.table), []
@@ -72,20 +76,27 @@ class _Labelling:
                     h5ad_output.SPACE, pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1])
                 )
             tables.append(labelled)
-            picked.append(sampler.pick(encoded))
+            picked += [sampler.pick(encoded)] if sample else []
             counts += encoded.counts
         whole = pa.concat_tables(tables)
-        outputs.write_part(out, whole)
-        return Block.joined(picked), len(whole) - pc.sum(whole["supported"]).as_py(), counts
+        if out.name.endswith(".parquet"):
+            outputs.write_tables(out, whole.schema, [whole], len(whole))
+        else:
+            outputs.write_part(out, whole)
+        if sample:
+            records.save(sample, BatchSample.joined(picked))
+        return len(whole) - pc.sum(whole["supported"]).as_py(), counts
 
-    def check(self, result: dict[str, Any], sample: Block, realigned: Location | None) -> dict[str, Any]:
+    def check(
+        self, result: dict[str, Any], exempt: Sequence[str], samples: list[Location], realigned: Location | None
+    ) -> dict[str, Any]:
         """With `realigned`, the model is first fitted to the batch, and saved there."""
-        predictor, model = self.predictor(), None
+        predictor, model, sample = self.predictor(), None, BatchSample.load(samples)
         if realigned:
-            model = checking.realign(predictor.model, sample, self.table.rows)
+            model = realigning.realign(predictor.model, sample, self.table.rows)
             model_file.save_model(realigned, model)
         columns = self.columns.decided(model or predictor.model)
-        checked = checking.check(predictor, result, self.table, sample, model, columns.decision)
+        checked = checking.check(predictor, result, self.table, sample, exempt, model, columns.decision)
         return (
             checked
             | {"notes": [*checked["notes"], *columns.decision.notices]}
@@ -106,6 +117,9 @@ class Order:
     history: History | None = None
     changed_model: FittedModel | None = None  # one that was realigned in memory, in place of the run's
     cache: Location | None = None
+    exempt: Sequence[str] = ()
+    as_folder: bool = False  # whether `out` is to be a folder of Parquet files
+    monitored: bool = False  # whether a gate waits for the batch's status
 
 
 def receipt_of(out: Location) -> Location:
@@ -122,6 +136,7 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
     table, out, folder = asked.table, asked.out, asked.run.model(asked.result["fingerprint"])
     model = asked.changed_model or model_file.load_model(folder)
     _refuse_output(asked, overwrite)
+    asked = replace(asked, exempt=checking.exempted(asked.exempt, model, table))
     columns = _refuse_early(asked, model)
     given = {"fingerprint": table.fingerprint(), "reading": table.reading and vars(table.reading)}
     given["url"] = str(table.location) if table.location else None
@@ -131,17 +146,23 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
         "realign": asked.realign,
     }
     later |= {"decide": columns.decide, "accept": columns.accept, "explain": columns.explain}
+    later["exempt"] = asked.exempt or None
     later["costs"] = rule_mark(columns.decide) or None
     later["model"] = hashlib.sha256(records.to_bytes(model)).hexdigest() if asked.changed_model else None
     used = [{name: value} for name, value in later.items() if value not in (None, False)]  # 0.1's jobs stay finished
-    fingerprint = fingerprint_of("predict", folder.name, given["fingerprint"], table.reading, columns.keep, *used)
+    fingerprint, *of_earlier_models = (
+        fingerprint_of("predict", name, given["fingerprint"], table.reading, columns.keep, *used)
+        for name in (folder.name, *asked.result.get("earlier", ()))
+    )
+    # A job that updates its model after predicting is still finished.
+    done = [fingerprint, *(of_earlier_models if not overwrite and "update" in asked.result else ())]
     beside = RunFolder(out.sibling(f".{out.name}.dshift"))
 
     def finished() -> dict[str, Any] | None:
         if overwrite is None or not (receipt_of(out).exists() and out.exists()):
             return None
         receipt = receipt_of(out).read_json()
-        same = receipt.get("fingerprint") == fingerprint and receipt.get("output") == out.fingerprint()
+        same = receipt.get("fingerprint") in done and receipt.get("output") == out.fingerprint()
         return receipt if same else None
 
     def work(executor: Executor, scratch: Location) -> dict[str, Any]:
@@ -155,7 +176,7 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
             rows,
             columns,
             executor.backend.memory,
-            h5ad_output.is_h5ad(out),
+            h5ad_output.is_h5ad(out) and not asked.as_folder,
             asked.cache or scratch / "encoded",
         )
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
@@ -171,8 +192,10 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
         raise InputError(f"{out} holds predictions for other inputs. Choose another path, or set overwrite.")
     receipt = do_once(work, finished, beside, fingerprint, [table], options, work_of(model, table), out)
     if asked.history and "origin" in receipt:
-        noted = receipt["origin"] | {"output": out.fingerprint()}
-        asked.history.add_batch(noted["batch"], table.name, receipt["check"], noted)
+        noted = receipt["origin"] | {"output": out.fingerprint(), "url": str(out)}
+        check = checking.with_history(receipt["check"], asked.history, noted["batch"], model, asked.exempt)
+        receipt |= {"check": check, "status": check["status"]}  # a finished job may be rerun for a later date
+        asked.history.add_batch(noted["batch"], noted.get("model"), table.name, check, noted)
     return receipt
 
 
@@ -187,10 +210,12 @@ def work_of(model: FittedModel, table: Table) -> int:
 
 def _refuse_output(asked: Order, overwrite: bool | None) -> None:
     out, inputs = asked.out, [*asked.table.locations, *map(Location.of, inputs_of(asked.result))]
-    if h5ad_output.is_h5ad(out):
+    if asked.as_folder:
+        outputs.check_folder(out, inputs, bool(overwrite))
+    elif h5ad_output.is_h5ad(out):
         h5ad_output.check_output(out, asked.table, inputs, bool(overwrite))
     else:
-        outputs.check_output(out, (".parquet", ".csv", ".zarr", h5ad_output.ENDING), inputs, bool(overwrite))
+        outputs.check_output(out, (".parquet", ".csv", ".zarr", h5ad_output.ENDING, "/"), inputs, bool(overwrite))
     if overwrite is not None:
         overwriting.refuse_to_replace(receipt_of(out), lambda file: b'"unsupported_share"' in file.read())
     if asked.history:
@@ -199,12 +224,36 @@ def _refuse_output(asked: Order, overwrite: bool | None) -> None:
 
 def _refuse_early(asked: Order, model: FittedModel) -> Columns:
     table = asked.table
-    survey.refuse_empty(table)
-    model.schema.spellings(table)
+    try:
+        survey.refuse_empty(table)
+        model.schema.spellings(table)
+    except InputError as error:
+        if not ((asked.history or asked.monitored) and (check := checking.of_unusable(model, asked.result, table))):
+            raise
+        if asked.history:
+            asked.history.add_batch(batch_name(table.fingerprint()), asked.result["fingerprint"], table.name, check)
+        raise UnusableBatchError(f"The batch is broken, and was not labelled. {error}") from error
     if asked.realign:
-        checking.refuse_to_realign(model)
+        realigning.refuse_to_realign(model)
     columns = asked.columns.checked(model, table)
     return columns if asked.realign and model.basis is None else columns.decided(model)
+
+
+def _parts(table: Table, model: FittedModel, columns: int, slots: int) -> list[tuple[int, int]]:
+    """Enough to keep every worker busy. A row group is read from its start, so parts end where the groups do, unless
+    there would then be too few."""
+    most = min(
+        1 << (PART_CELLS // columns).bit_length(), max(64, int(PART_SECONDS / (model.schema.row_seconds + 1e-9)))
+    )
+    size = min(most, max(4096, min(table.rows // 16, PART_ROWS), table.rows // max(MOST_PARTS, 8 * slots)))
+    if table.cuts is None:
+        return list(spans(table.rows, size))
+    cuts = np.unique(table.cuts[np.searchsorted(table.cuts, [*range(0, table.rows, size), table.rows])]).tolist()
+    largest = min(most, max(2 * size, table.rows // (slots * (4 if table.location and table.location.local else 1))))
+    parts = list[tuple[int, int]]()
+    for start, stop in itertools.pairwise(cuts):
+        parts += spans(stop, math.ceil((stop - start) / math.ceil((stop - start) / largest)), start)
+    return parts
 
 
 def _check_and_label(
@@ -216,19 +265,21 @@ def _check_and_label(
     work: Location,
 ) -> dict[str, Any]:
     table, schema = labelling.table, labelling.columns.schema(model, labelling.table)
-    checker = partial(labelling.check, {key: asked.result[key] for key in ("target_error", "classes")})
+    outputs.check_names(asked.out, schema.names)
+    checker = partial(labelling.check, {key: asked.result[key] for key in ("target_error", "classes")}, asked.exempt)
     if asked.realign:
-        sample = sample_batch(executor, model.caching(labelling.cache), table, work / "sample")
+        sample = save_sample(executor, model.caching(labelling.cache), table, work / "sample")
         check = executor.one("Realigning", partial(checker, sample, work / "realigned"), work / "checked")
         labelling = replace(labelling, model=work / "realigned")
-    size = min(PART_ROWS, 1 << max(12, (table.rows // 16).bit_length()), 1 << (PART_CELLS // len(schema)).bit_length())
-    size = min(size, max(64, int(PART_SECONDS / (model.schema.row_seconds + 1e-9))))
-    files = {span: work / "parts" / f"{span[0]}.npz" for span in spans(table.rows, size)}
-    tasks = {str(span[0]): partial(labelling.part, span, file) for span, file in files.items()}
-    parts = executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts")
-    samples, unsupported, counts = zip(*parts, strict=True)
+    ending, parts = "parquet" if asked.as_folder else "npz", _parts(table, model, len(schema), executor.backend.slots)
+    files = {span: work / "parts" / "{}-{}.{}".format(*span, ending) for span in parts}
+    samples = {} if asked.realign else {span: work / "sample" / "{}-{}.npz".format(*span) for span in files}
+    tasks = {file.name: partial(labelling.part, span, file, samples.get(span)) for span, file in files.items()}
+    unsupported, counts = zip(*executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts"), strict=True)
     if not asked.realign:
-        check = executor.one("Checking the batch", partial(checker, Block.in_order(samples), None), work / "checked")
+        check = executor.one("Checking the batch", partial(checker, list(samples.values()), None), work / "checked")
+    batch = batch_name(given["fingerprint"])
+    check = checking.with_history(check, asked.history, batch, model, asked.exempt)
     logging.getLogger("dshift").info(
         "The batch is %s, with an estimated error of %.1f%%",
         check["status"],
@@ -237,14 +288,17 @@ def _check_and_label(
     )
     refuse_changed([asked.table])
     origin = {
-        "batch": batch_name(given["fingerprint"]),
+        "batch": batch,
+        "model": asked.result["fingerprint"],
         "label": model.label,
         "input": given,
         "run_inputs": inputs_of(asked.result),
         "target_error": check["target_error"],
     }
     parts_in_order, keep = list(files.values()), labelling.columns.keep
-    if not labelling.with_space:
+    if asked.as_folder:
+        executor.one("Publishing the parts", partial(part_folder.publish, asked.out, parts_in_order, origin))
+    elif not labelling.with_space:
         executor.one(
             "Writing predictions", partial(outputs.join_parts, asked.out, schema, parts_in_order, table.rows, origin)
         )
@@ -262,7 +316,7 @@ def _check_and_label(
         "check": check,
         "origin": origin,
         "warnings": [
-            *asked.table.notices,
+            *dict.fromkeys([*asked.table.notices, *table.notices]),
             *model.schema.notices(table),
             *sum(counts, ReadCounts()).notices(table.name, table.rows),
         ],

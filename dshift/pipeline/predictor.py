@@ -58,12 +58,13 @@ class Predictor:
             return np.full(rows, domain_key(table.name))
         return keys
 
-    def pieces(self, table: Table, encoded: Encoded) -> Iterator[Piece]:
-        """The batch's rows, in pieces that fit in memory however many classes there are."""
+    def pieces(self, table: Table, encoded: Encoded, chosen: Array | None = None) -> Iterator[Piece]:
+        """The batch's rows, or those chosen, in pieces that fit in memory however many classes there are."""
         known = set(self._classifier.domains.keys.tolist())
         named = [domains_of(table, encoded.batch, column, known)[0] for column in self.other_columns(table)]
         keys = self.keys_for(table, named[0] if named else None, len(encoded.batch))
-        for rows in (slice(*span) for span in spans(len(encoded.batch), self._step)):
+        for span in spans(len(encoded.batch if chosen is None else chosen), self._step):
+            rows = slice(*span) if chosen is None else chosen[slice(*span)]
             texts = {name: text[rows] for name, text in encoded.texts.items()}
             yield Piece(encoded.numbers[rows], texts, None if keys is None else keys[rows], encoded.usable[rows])
 

@@ -17,7 +17,7 @@ from dshift.io.location import Location
 from dshift.io.rows import Rows
 from dshift.io.storage import outputs
 from dshift.io.table import BATCH_ROWS, Batch, Table
-from dshift.io.values import identity_of
+from dshift.io.values import canonical
 from dshift.maps.feature_map import Side
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
@@ -50,14 +50,14 @@ class RatioSpace:
 
         cells = np.zeros(len(batch), np.uint64)
         for name in self.spellings(table):
-            values = table.notation.cleaned(batch.others[name]).dictionary_encode(null_encoding="encode")
+            values = table.categories_of(batch.others[name]).dictionary_encode(null_encoding="encode")
             distinct = values.dictionary.to_pylist()
             if table.notation.decimal != ".":
                 distinct = [
                     value if np.isnan(n) else n
                     for value, n in zip(distinct, table.notation.numbers(values.dictionary)[0], strict=True)
                 ]
-            spelled = np.array(["" if value is None else identity_of(value) for value in distinct], object)
+            spelled = np.array(["" if value is None else canonical(value) for value in distinct], object)
             cells = scramble(cells, 0, 0) ^ hash_array(spelled)[values.indices.to_numpy()]
         return cells
 

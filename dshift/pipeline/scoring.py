@@ -1,7 +1,7 @@
 """`score`: late labels joined to earlier predictions by a key."""
 
-import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,15 @@ import pyarrow.compute as pc
 from dshift.arrays import Array
 from dshift.deciding.figures import corrected_shares
 from dshift.errors import InputError, listing
-from dshift.inputs import open_table
-from dshift.io.columns.classes import Classes
-from dshift.io.formats.csv_layout import CsvOptions
+from dshift.inputs import reopened
+from dshift.io.formats.frames import FrameTable
 from dshift.io.location import Location
 from dshift.io.storage import outputs, overwriting
 from dshift.io.storage.history import History
-from dshift.io.table import BATCH_ROWS, Table, picked_rows
-from dshift.io.values import identity_of, is_number
+from dshift.io.table import Table, picked_rows
+from dshift.io.values import canonical
 from dshift.monitoring.scoring import figures_of
+from dshift.pipeline.matching import columns_of, matched
 from dshift.pipeline.output_columns import ACCEPTED, OUTPUTS, PROBABILITY, REASON
 from dshift.pipeline.predicting import receipt_of
 
@@ -32,72 +32,88 @@ def score(
         earlier = filter(None, [*origin.get("run_inputs", ()), origin.get("input", {}).get("url")])
         inputs = [*predictions.locations, *labels.locations, *map(Location.of, earlier)]
         outputs.check_output(out, (".parquet", ".csv"), inputs)
+    scored = scored_by(predictions, labels, key, label, history)
+    if out is not None:
+        joined = scored.joined(scored.batch() or predictions)
+        with overwriting.sealing(out):
+            outputs.write_tables(out, joined.schema, [joined], len(joined))
+    return scored.figures
+
+
+@dataclass(frozen=True)
+class Scored:
+    figures: dict[str, Any]
+    origin: dict[str, Any]
+    rows: Array  # the positions of the predictions that have a label
+    truth: pa.Array
+    label: str  # the model's name for it
+
+    def batch(self) -> Table | None:
+        """The table that was labelled, unless it is gone or has changed."""
+        try:
+            return reopened({"name": "", "url": None} | self.origin.get("input", {}), "")[0]
+        except InputError:
+            return None
+
+    def joined(self, table: Table) -> pa.Table:
+        """The labelled rows of the batch, or of the predictions less the columns that `predict` added."""
+        added = [name for name in table.types if name in (*OUTPUTS, ACCEPTED) or name.startswith((PROBABILITY, REASON))]
+        left_out = {table.find(self.label), *(added if set(OUTPUTS[:2]) <= set(added) else ())}
+        names = [name for name in (*table.types, *table.lists) if name not in left_out]
+        return picked_rows(table, names, self.rows).append_column(self.label, self.truth)
+
+    def for_update(self) -> Table | None:
+        if (batch := self.batch()) is None:
+            return None
+        table = FrameTable(self.joined(batch), batch.name)
+        table.typed, table.notation, table.copied_from = batch.typed, batch.notation, batch.origins
+        table.annotations, table.partial_overlap = batch.annotations | {self.label}, batch.partial_overlap
+        return table
+
+
+def scored_by(predictions: Table, labels: Table, key: str, label: str | None, history: History | None) -> Scored:
+    origin = _origin(predictions, history)
     if history and not origin:
         raise InputError(
             f"Nothing in {history.location} records {predictions.name}. Predict with --history, or score without it."
         )
     if not predictions.find(key) and labels.find(key):
         raise InputError(f"{predictions.name} has no column {key!r} to join by. Predict again with --keep {key}.")
-    answers = [predictions.require(name, "which predict writes") for name in OUTPUTS[:2]]
+    guess, confidence = (predictions.require(name, "which predict writes") for name in OUTPUTS[:2])
     probabilities = [name for name in predictions.types if name.startswith(PROBABILITY)]
     our_key, their_key = predictions.require(key, "given to --key"), labels.require(key, "given to --key")
-    predicted = _read(predictions, [our_key, *answers, *probabilities])
-    label = label or origin.get("label")
-    label = _label_column(labels, their_key, label, predicted[answers[0]])
-    late = _read(labels, [their_key, label])
+    first_guesses = next(columns_of(predictions, [guess]))[guess]
+    label = _label_column(labels, their_key, label or origin.get("label"), first_guesses)
+    match = matched(predictions, our_key, [guess, confidence], probabilities, labels, their_key, label)
 
-    if late[label].null_count == len(late[label]):
-        raise InputError(
-            f"The label {label!r} of {labels.name} is blank in every row. Score it once some are filled in."
-        )
-    matches, counts = _match(predicted[our_key], late[their_key], late[label])
-    rows = np.flatnonzero(matches >= 0)
-    if not len(rows):
-        raise InputError(
-            f"No key of {labels.name} is among the predictions: it has {listing(late[their_key][:3].to_pylist())}, and "
-            f"they have {listing(predicted[our_key][:3].to_pylist())}. Check --key, and that the labels are of this "
-            "batch."
-        )
-    truth = late[label].take(matches[rows])
-    named = [name.removeprefix(PROBABILITY) for name in probabilities]
-    classes, (guesses, true, with_probability) = _classes(
-        [predicted[answers[0]].take(rows), truth, pa.array(named, pa.string())]
+    named = pa.array([name.removeprefix(PROBABILITY) for name in probabilities], pa.string())
+    classes, (guesses, true, with_probability, counted) = _classes(
+        [match.columns[guess], match.truth, named, pa.array(list(match.guesses))]
     )
-    if strange := sorted(set(true.tolist()) - set(guesses.tolist()) - set(with_probability.tolist())):
-        counts["warnings"].append(
+    if strange := sorted(set(true.tolist()) - set(counted.tolist()) - set(with_probability.tolist())):
+        match.counts["warnings"].append(
             f"The labels {listing(classes[code] for code in strange)} were never predicted, and count as mistakes. "
             "Check that they are spelled as in the source."
         )
+    numbers = {name: predictions.notation.numbers(match.columns[name])[0] for name in (confidence, *probabilities)}
+    by_class = {int(code): numbers[name] for code, name in zip(with_probability, probabilities, strict=True)}
+    figures = {
+        "matched": len(true),
+        **match.counts,
+        **figures_of(classes, guesses, true, numbers[confidence], by_class),
+    }
 
-    def numbers(name: str) -> Array:
-        return predictions.notation.numbers(predicted[name].take(rows))[0]
-
-    shares = {int(code): numbers(name) for code, name in zip(with_probability, probabilities, strict=True)}
-    scored = {"matched": len(rows), **counts, **figures_of(classes, guesses, true, numbers(answers[1]), shares)}
-    scored["shares"] = _shares(predictions, predicted, classes, probabilities, rows, true)
-    scored["estimated"] = origin.get("target_error")
-    if out is not None:
-        _write_joined(predictions, origin, rows, truth, origin.get("label") or label, out)
-    if history:
-        history.add_score(origin["batch"], scored)
-    return scored
-
-
-def _shares(
-    table: Table, predicted: dict[str, pa.Array], classes: list[Any], columns: list[str], rows: Array, truth: Array
-) -> list[dict[str, Any]]:
-    """Of the whole batch. Without probabilities, each prediction counts in full."""
-    codes = Classes(tuple(classes))
-    if columns:
-        beliefs = np.zeros((len(predicted[columns[0]]), len(classes)), np.float32)
-        for name, code in zip(columns, codes.code_of([n.removeprefix(PROBABILITY) for n in columns]), strict=True):
-            beliefs[:, code] = table.notation.numbers(predicted[name])[0]
-        return corrected_shares(classes, beliefs.mean(axis=0, dtype=float), beliefs[rows], truth, len(beliefs))
-    guesses = codes.encode(predicted[table.require(OUTPUTS[0], "which predict writes")])
-    counted = np.bincount(guesses[guesses >= 0], minlength=len(classes)) / len(guesses)
-    return corrected_shares(
-        classes, counted, 1.0 * (guesses[rows, None] == np.arange(len(classes))), truth, len(guesses)
+    # Of the whole batch. Without probabilities, each prediction counts in full.
+    codes, totals = (with_probability, match.totals) if by_class else (counted, list(match.guesses.values()))
+    beliefs = np.column_stack(
+        [by_class.get(code, (guesses == code) * float(not by_class)) for code in range(len(classes))]
     )
+    rows = match.counts["predictions"]
+    figures["shares"] = corrected_shares(classes, np.bincount(codes, totals, len(classes)) / rows, beliefs, true, rows)
+    figures["estimated"] = origin.get("target_error")
+    if history:
+        history.add_score(origin["batch"], origin.get("model"), figures)
+    return Scored(figures, origin, match.rows, match.truth, origin.get("label") or label)
 
 
 def _origin(predictions: Table, history: History | None) -> dict[str, Any]:
@@ -114,15 +130,6 @@ def _origin(predictions: Table, history: History | None) -> dict[str, Any]:
     return next((noted for noted in noted_in_history if noted and noted["output"] == written), {})
 
 
-def _read(table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
-    batches = list(
-        table.batches(0, table.rows if table.seekable else 2**62, BATCH_ROWS, [], list(dict.fromkeys(names)))
-    )
-    if not batches:
-        raise InputError(f"{table.name} has no rows. Check the export that made it.")
-    return {name: table.exact_values(pa.concat_arrays([batch.others[name] for batch in batches])) for name in names}
-
-
 def _label_column(labels: Table, key: str, label: str | None, predicted: pa.Array) -> str:
     """Where nothing records the model's label, it is the one column that holds the predicted classes."""
     if label and (labels.find(label) or not label.startswith("(")):
@@ -131,13 +138,13 @@ def _label_column(labels: Table, key: str, label: str | None, predicted: pa.Arra
     if len(others) > 1:
         first, classes = (
             next(labels.batches(0, labels.rows, 1000, [], others)),
-            set(map(identity_of, pc.unique(predicted).to_pylist())),
+            set(map(canonical, pc.unique(predicted).to_pylist())),
         )
         others = [
             name
             for name in others
             if (values := pc.unique(labels.exact_values(first.others[name]).drop_null()))
-            and set(map(identity_of, values.to_pylist())) <= classes
+            and set(map(canonical, values.to_pylist())) <= classes
         ]
     if len(others) != 1:
         raise InputError(
@@ -146,40 +153,13 @@ def _label_column(labels: Table, key: str, label: str | None, predicted: pa.Arra
     return others[0]
 
 
-def _as_keys(column: pa.Array, as_numbers: bool) -> pa.Array:
-    """As text in which 7, 7.0 and "7" agree. So does "007", but only if the other file holds numbers."""
-    if pa.types.is_floating(column.type) and pc.all(pc.equal(pc.floor(column), column)).as_py():
-        column = column.cast(pa.int64(), safe=False)
-    text = pc.utf8_trim_whitespace(column.cast(pa.string()))
-    text = pc.replace_substring_regex(text, r"^(-?\d+)\.0*$|^(\d{4}-\d\d-\d\d)[ T]00:00:00(\.0+)?$", r"\1\2")
-    return pc.replace_substring_regex(text, r"^0+(\d)", r"\1") if as_numbers else text
-
-
-def _match(ours: pa.Array, theirs: pa.Array, labels: pa.Array) -> tuple[Array, dict[str, Any]]:
-    """For each prediction, the row of its label or -1; and counts. Of a key's several labels, the last one holds."""
-    as_numbers = is_number(ours.type) or is_number(theirs.type)
-    ours, theirs = _as_keys(ours, as_numbers), _as_keys(theirs, as_numbers)
-    usable = np.flatnonzero(pc.and_(theirs.is_valid(), labels.is_valid()).to_numpy(zero_copy_only=False))[::-1]
-    keys = theirs.take(usable)
-    places = pc.index_in(ours, value_set=keys, skip_nulls=True).fill_null(-1).to_numpy()
-    last = pc.index_in(keys, value_set=keys).to_numpy()
-    differs = pc.not_equal(labels.take(usable), labels.take(usable[last])).to_numpy(zero_copy_only=False)
-    distinct, conflicts, matched = len(np.unique(last)), len(np.unique(last[differs])), places[places >= 0]
-    warnings = [f"{conflicts:,} keys have labels that differ. The last of each was used."] if conflicts else []
-    if shared := len(matched) - len(np.unique(matched)):
-        warnings.append(f"{shared:,} predictions repeat another's key, and were scored against the same label.")
-    counts = {"predictions": len(ours), "labels": distinct, "repeated_labels": len(usable) - distinct}
-    counts |= {"unmatched_labels": distinct - len(np.unique(matched)), "blank_labels": len(theirs) - len(usable)}
-    return np.append(usable, -1)[places], counts | {"warnings": warnings}
-
-
 def _classes(columns: Sequence[pa.Array]) -> tuple[list[Any], list[Array]]:
     """The classes of all these columns, matched by exact spelling or else loosely, and each column as codes."""
     values, exact, loose, coded = list[Any](), dict[str, int](), dict[str, int](), []
     for column in columns:
         cells, codes, earlier = column.dictionary_encode(), [], dict(loose)
         for value in cells.dictionary.to_pylist():
-            spelling = identity_of(unicodedata.normalize("NFKC", str(value)))
+            spelling = canonical(value)
             code = exact.get(str(value), earlier.get(spelling))
             if code is None:
                 code = exact[str(value)] = loose[spelling] = len(values)
@@ -188,22 +168,3 @@ def _classes(columns: Sequence[pa.Array]) -> tuple[list[Any], list[Array]]:
         coded.append(np.array(codes, int)[cells.indices.to_numpy()])
     order = sorted(range(len(values)), key=lambda code: str(values[code]))
     return [values[code] for code in order], [np.argsort(order)[codes] for codes in coded]
-
-
-def _write_joined(
-    predictions: Table, origin: dict[str, Any], rows: Array, truth: pa.Array, label: str, out: Location
-) -> None:
-    """The batch's own rows with their labels. If the batch is gone, the columns that the predictions kept."""
-    table, batch = predictions, origin.get("input")
-    if batch and batch["url"] and Location.of(batch["url"]).exists():
-        original = open_table(batch["url"], "batch", CsvOptions(**batch["reading"] or {}))
-        table = original if original.fingerprint() == batch["fingerprint"] else predictions
-    ours = (
-        (lambda name: name in (*OUTPUTS, ACCEPTED) or name.startswith((PROBABILITY, REASON)))
-        if table is predictions
-        else (lambda _: False)
-    )
-    names = [name for name in (*table.types, *table.lists) if name != table.find(label) and not ours(name)]
-    joined = picked_rows(table, names, rows).append_column(label, truth)
-    with overwriting.sealing(out):
-        outputs.write_tables(out, joined.schema, [joined], len(joined))

@@ -5,13 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from dshift.errors import StorageError
-from dshift.io.formats.joined import StackedTable
+from dshift.inputs import record_of
 from dshift.io.formats.parquet import ParquetTable
 from dshift.io.location import Location
-from dshift.io.storage import model_file, overwriting, run_folder
+from dshift.io.storage import model_file, run_folder
 from dshift.io.storage.run_folder import RunFolder
-from dshift.io.table import Table
 from dshift.pipeline.decision_rules import rule_mark
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
@@ -41,7 +39,7 @@ def select(
     report: Callable[[dict[str, Any]], bytes] | None,
 ) -> dict[str, Any]:
     plan, load = plan_ahead(request, options)
-    inputs = {role: _record_of(table) for role, table in request.tables.items()}
+    inputs = {role: record_of(table) for role, table in request.tables.items()}
     marks = {role: (given["fingerprint"], given["reading"]) for role, given in inputs.items()}
     files = user_code_marks(request.settings) + rule_mark(request.settings.decide)
     fingerprint = fingerprint_of("select", marks, request.settings.marks(), files)
@@ -50,7 +48,7 @@ def select(
 
     def finished() -> dict[str, Any] | None:
         outcome = run.result_of(fingerprint)
-        return None if outcome and overwrite and model_file.damaged(run.model(fingerprint)) else outcome
+        return None if outcome and overwrite and model_file.damaged(run.model(outcome["fingerprint"])) else outcome
 
     def work(executor: Executor, folder: Location) -> dict[str, Any]:
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
@@ -69,8 +67,7 @@ def select(
         )
         refuse_changed(list(request.tables.values()))
         run.refuse_other_work(fingerprint, overwrite, locations)  # another job may have finished here meanwhile
-        run.commit(outcome)
-        return outcome
+        return run.commit(outcome)
 
     tables = request.tables.values()
     # Its time goes to compiled loops, which threads share as well as workers do, unless it races many candidates.
@@ -78,13 +75,8 @@ def select(
         len(plan.candidates) - 50, 0
     )
     outcome = do_once(work, finished, run, fingerprint, list(tables), options, cells)
-    if report and not run.has_report_of(fingerprint):
-        page = report(outcome)
-        run.report_file.remove_drafts()
-        try:
-            overwriting.write_page(run.report_file, page)
-        except StorageError:  # a copy of this job may have cleared this draft away too
-            overwriting.write_page(run.report_file, page)
+    if report and not run.has_report_of(outcome["fingerprint"]):
+        run.write_report(report(outcome))
     return outcome
 
 
@@ -108,14 +100,4 @@ def _search(executor: Executor, request: Request, load: int, work: Location, mod
         "rows": rows,
         "weighting": weighting,
         **intake.described,
-    }
-
-
-def _record_of(table: Table) -> dict[str, Any]:
-    return {
-        "name": table.name,
-        "fingerprint": table.fingerprint(),
-        "reading": table.reading and vars(table.reading),
-        "url": str(table.location) if table.location else None,
-        **({"parts": [_record_of(part) for part in table.parts]} if isinstance(table, StackedTable) else {}),
     }

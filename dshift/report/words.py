@@ -76,7 +76,7 @@ def adapted(target: dict[str, Any]) -> str:
 
 
 def batch_headline(night: dict[str, Any]) -> str:
-    if not night["checked"]:
+    if not night["checked"] and night["status"] == "ok":
         return "The latest batch was too small to check."
     return {
         "ok": "The latest predictions can be used.",
@@ -88,13 +88,13 @@ def batch_headline(night: dict[str, Any]) -> str:
 def batch_next_step(night: dict[str, Any]) -> str:
     if night["status"] == "broken":
         return (
-            "Mend the feed, and label the batch again. If the change is meant, run `dshift select` with it as the "
-            "target."
+            "Mend the feed, and label the batch again. If the change is meant, pass the column to `--exempt`, or "
+            "run `dshift select` with the batch as the target."
         )
     if night["status"] == "drifted":
         return (
-            "Predict with `--realign`, or run `dshift select` again. Label some rows, and `dshift score` will say "
-            "how good they are."
+            "Predict with `--realign`. Label some rows: `dshift score` will say how good the predictions are, and "
+            "`dshift update` will learn from them."
         )
     return "Nothing is needed." + ("" if night["score"] else " When labels arrive, pass them to `dshift score`.")
 

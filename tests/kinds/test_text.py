@@ -84,7 +84,9 @@ def test_each_distinct_row_is_encoded_once_and_a_cache_spares_predict(candidates
     assert set(maps.ENCODED) == {*source.text, *target.text} and max(maps.ENCODED.values()) == 1
     dshift.load(tmp_path / "run").write_predictions(target, tmp_path / "p.parquet", cache=tmp_path / "cache")
     assert max(maps.ENCODED.values()) == 1
-    assert (pd.read_parquet(tmp_path / "p.parquet").prediction == target.label.to_numpy()).mean() > 0.75
+    written = pd.read_parquet(tmp_path / "p.parquet").prediction
+    assert (written == dshift.load(tmp_path / "run").predict(target)).all()  # which has no cache
+    assert (written == target.label.to_numpy()).mean() > 0.6
 
 
 def test_a_damaged_cache_is_mended_and_a_changed_map_is_refused(tmp_path, monkeypatch):

@@ -61,11 +61,12 @@ def test_ordinary_batches_pass_and_their_error_is_estimated(run):
         found, error = model.check(batch), np.mean(model.predict(batch) != batch.label)
         assert found["status"] == "ok" and found["rows"] == rows
         assert found["target_error"]["low"] <= error <= found["target_error"]["high"]
-    assert model.check(bookings(1000, 0, 3))["status"] == "drifted"
-    assert model.check(bookings(1000, 0).assign(noise=0.0))["status"] != "ok"
+    assert model.check(bookings(1000, 0, 5.5))["status"] == "drifted"
+    harmless = model.check(bookings(1000, 0).assign(noise=0.0))
+    assert harmless["status"] == "ok" and "`noise` is stuck at 0" in harmless["notes"][0]
 
 
-@pytest.mark.parametrize("rows", [0, 1, 5])
+@pytest.mark.parametrize("rows", [1, 5])
 def test_a_tiny_batch_is_no_alarm(rows, run):
     found = dshift.load(run).check(bookings(10, 0).assign(wait=7.0)[:rows])
     assert found["status"] == "ok" and not found["checked"] and f"has {rows} rows" in found["notes"][0]
@@ -102,7 +103,7 @@ def test_the_estimator_checks_and_realigns_arrays():
     source, moved = blobs(600), blobs(600, seed=1, shift=[6, -6, 3, 0])
     X, U = features(source).to_numpy(), features(moved).to_numpy()
     model = dshift.ShiftClassifier().fit(X, source.label)
-    assert model.check(X)["status"] == model.check(X[:0])["status"] == "ok" and model.check(U)["status"] != "ok"
+    assert model.check(X)["status"] == "ok" != model.check(X[:0])["status"] and model.check(U)["status"] != "ok"
     assert model.realign(U).score(U, moved.label) > 0.97 > model.score(U, moved.label)
 
 

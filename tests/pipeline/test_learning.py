@@ -11,8 +11,9 @@ from sklearn.metrics import roc_auc_score
 
 import dshift
 from dshift.job_file import Select
-from dshift.options import OPTIONS
+from dshift.options import FLAGS, OPTIONS
 from dshift.pipeline.search import budget
+from dshift.report import words
 from tests import helpers
 from tests.helpers import blobs, decisions, features, paused_in, planted, result_of, sites
 
@@ -26,7 +27,7 @@ def test_each_option_reaches_every_front():
     estimator = dshift.ShiftClassifier().get_params()
     estimator |= {"seed": estimator.pop("random_state"), "weight": None}  # weights go to `fit`
     for name, option in OPTIONS.items():
-        assert f"--{name}" in shown
+        assert f"--{FLAGS[name]}" in shown
         assert function[name].default == estimator[name] == Select.model_fields[name].default == option.default
 
 
@@ -95,11 +96,11 @@ def test_weights_reach_fitting_voting_and_scoring(candidates, tmp_path):
     np.testing.assert_array_equal(estimator.predict_proba(new), model.predict_proba(new))
 
 
-def test_a_model_that_only_ties_with_the_commonest_class_says_so():
+def test_a_model_that_never_finds_the_rare_class_speaks_of_its_ranking():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(6000, 2))
     result = dshift.ShiftClassifier().fit(X, np.where(rng.random(6000) < 0.1 * (X[:, 0] > 0), "rare", "usual")).result_
-    assert "never predicts 'rare'" in result["verdict_reason"] and "commonest class" in result["verdict_reason"]
+    assert "ranked with an AUC" in result["verdict_reason"] and "--decide f1:rare" in words.headline(result)
     assert result["quality"]["auc"] > 0.7 and result["classes"][0]["source_recall"] == 0
 
 
@@ -165,29 +166,34 @@ def test_each_candidates_index_is_built_on_a_worker_from_its_zarr_embedding(engi
     from dshift.io.storage import embeddings
     from dshift.pipeline.search import source_points
 
-    read, built, real_read, real_prepare = {}, [], embeddings.read, source_points.prepare
+    read, built, real_read, real_prepare = set(), [], embeddings.read, source_points.prepare
 
     def reading(location, *rows):
-        coordinates = real_read(location, *rows)
-        read[coordinates.tobytes()] = location.url
-        return coordinates
+        read.add((get_worker().name is not None, location.parent.name))
+        return real_read(location, *rows)
 
-    def preparing(name, points, *rest):
-        built.append((name, get_worker().name, read.get(points.coordinates.tobytes(), "")))
-        return real_prepare(name, points, *rest)
+    def preparing(name, *rest):
+        built.append((name, get_worker().name))
+        return real_prepare(name, *rest)
 
     monkeypatch.setattr(embeddings, "read", reading)
     monkeypatch.setattr(source_points, "prepare", preparing)
-    source, given = planted(3000, columns=4).drop(columns="f2"), {"candidates": "subsets:2"}
+    monkeypatch.setattr(budget, "MOST_PART_ROWS", 2000)  # so that the source is larger than its sample
+    table = planted(3000)
+    source = table[["label"]].assign(
+        good=list(table[["f0", "f1"]].to_numpy()), bad=list(table[["f3", "f4"]].to_numpy())
+    )
+    given = {"candidates": ["embedding:good", "embedding:bad"], "exhaustive": True}
     # The workers are real, but share this process, so that the two spies see them.
     options = {"processes": False, "host": "127.0.0.1", "protocol": "tcp://", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster):
         found = dshift.select(
             source, "label", engine=engine, scheduler=cluster.scheduler_address, out=tmp_path / "a", **given
         )
-    assert len({url for *_, url in built if url.endswith(".zarr")}) == 3 and {name for name, *_ in built} == {engine}
+    assert {(True, "0-of-3000"), (True, "1-of-3000")} <= read and {name for name, _ in built} == {engine}
+    monkeypatch.undo()
     exact = dshift.select(source, "label", engine="exact", out=tmp_path / "b", **given)
-    assert found.result["selected"]["name"] == exact.result["selected"]["name"] == "columns:f0,f1"
+    assert found.result["selected"]["name"] == exact.result["selected"]["name"] == "embedding:good"
 
 
 def test_the_engine_governs_the_default_search_too():

@@ -14,6 +14,7 @@ from dshift.io.storage.history import History
 from dshift.report.page import render, render_history
 from tests.helpers import blobs, figure1, need, sites
 
+pytestmark = pytest.mark.extended
 HOSTILE = "<img src=x onerror=alert(1)></script>"
 
 
@@ -34,6 +35,7 @@ def visit(browser):
     def go(path):
         visited.append(path.as_uri())
         page.goto(path.as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(folded => folded.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
         return page
 
@@ -91,7 +93,7 @@ def test_a_run_shows_its_held_out_domains_and_what_was_declined(visit, tmp_path)
     page = visit(tmp_path / "report.html")
     assert_opens_with_the_decision(page)
     assert page.locator("#held-out tbody tr").count() == 3 and HOSTILE in page.inner_text("#held-out")
-    assert "scaling for each domain" in page.inner_text("#adapted") and "class shares" in page.inner_text("#adapted")
+    assert "aligned to the source" in page.inner_text("#adapted") and "class shares" in page.inner_text("#adapted")
 
 
 @pytest.mark.parametrize("count", [1, 10, 400])
@@ -100,14 +102,18 @@ def test_a_history(count, visit, tmp_path):
     model = dshift.select(batch, "label", candidates="subsets:4", out=tmp_path / "run")
     checks = model.check(batch.assign(**{HOSTILE: 1.0})), model.check(batch)
     history = History(Location.of(tmp_path / "history"), render_history)
-    history.add_batch("0", HOSTILE, checks[0])
+    history.add_batch("0" * 20, "1" * 20, HOSTILE, checks[0])
     first = history.records()[0]
     score = {"matched": 50, "accuracy": 0.9, "error": {"value": 0.1}}
-    nights = [first | checks[ago % 7 > 0] | {"score": score if ago % 2 else None} for ago in reversed(range(count))]
+    nights = [
+        first | checks[ago % 7 > 0] | {"score": score if ago % 2 else None, "model": str(ago > 4)}
+        for ago in reversed(range(count))
+    ]
     (tmp_path / "page.html").write_bytes(render_history(nights))
     page = visit(tmp_path / "page.html")
     assert_opens_with_the_decision(page)
     assert page.inner_text("#status") == "broken" and f"{HOSTILE} is stuck at 1" in page.inner_text("header")
     assert page.locator("#statuses rect").count() == page.locator("#batches tbody tr").count() == count
     assert page.locator("#errors .true").count() == count // 2 and page.locator("img").count() == 0
+    assert page.locator("#errors .change").count() == (count > 5)
     assert page.locator(".moved rect.broken").count() == -(-count // 7)

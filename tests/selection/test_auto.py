@@ -169,8 +169,9 @@ def test_racing_drops_the_hopeless_early_and_agrees_with_exhaustive():
     source["f1"], source["twin"] = source.f1.to_numpy() + rng.normal(scale=0.3, size=(2, len(source)))
     raced, exhaustive = (fit(source, candidates="subsets:2", exhaustive=flag).result_ for flag in (False, True))
     assert {candidate["rows"] for candidate in exhaustive["candidates"]} == {60_000}
-    assert sum(candidate["rows"] == 10_000 for candidate in raced["candidates"]) > 10
-    assert raced["candidates"][:2] == exhaustive["candidates"][:2]
+    rounds = [len(stage["seconds"]) for stage in raced["stages"] if stage["stage"].startswith("Racing")]
+    assert rounds[0] == 21 and all(later < 10 for later in rounds[1:])
+    assert {line["name"] for line in raced["candidates"][:2]} == {line["name"] for line in exhaustive["candidates"][:2]}
 
 
 def test_racing_keeps_a_map_that_needs_the_whole_source():

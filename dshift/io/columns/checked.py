@@ -7,6 +7,7 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.io.columns.derivation import FromColumns
 from dshift.io.columns.schema import Feature, Schema
+from dshift.selection.split import content_hashes
 
 WATCHED = {"text": "length", "embedding": "distance from the source's mean"}  # the number that stands for each
 
@@ -30,3 +31,10 @@ def _as_number(feature: Feature, values: Array) -> Array:
     if feature.kind == "text":
         return np.array([len(text) or np.nan for text in values[:, 0]])
     return np.linalg.norm(values - feature.mean, axis=1) if feature.kind == "embedding" else values[:, 0]
+
+
+def row_hashes(schema: Schema, numbers: Array, texts: dict[str, Array]) -> Array:
+    """Equal for rows whose plain columns and texts are. None at all, if the schema reads no such column."""
+    plain = [feature.name for feature in schema.features if feature.width and not feature.derived]
+    parts = [*([schema.take(numbers, {}, plain)] if plain else []), *(text[:, None] for text in texts.values())]
+    return np.bitwise_xor.reduce([content_hashes(part) for part in parts]) if parts else np.zeros(0, np.uint64)

@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import Array
-from dshift.io.values import composed, identity_of, is_number, is_text
+from dshift.io.types import is_number, is_text
+from dshift.io.values import canonical, composed, identity_of
 from dshift.stored import stored
 
 UNLABELED = -1
@@ -46,8 +47,8 @@ class Classes:
     def code_of(self, labels: Sequence[Any]) -> list[int]:
         """By exact spelling where there is one, since "1.1" and "1.10" may be two classes."""
         exact = {composed(str(value)): code for code, value in enumerate(self.values)}
-        loose = {identity_of(value): code for code, value in enumerate(self.values)}
-        return [exact.get(composed(str(value)), loose.get(identity_of(value), UNLABELED)) for value in labels]
+        loose = {canonical(value): code for code, value in enumerate(self.values)}
+        return [exact.get(composed(str(value)), loose.get(canonical(value), UNLABELED)) for value in labels]
 
     def extended(self, labels: Sequence[Any]) -> "Classes":
         """With the values that are no class yet, if they are of the classes' own type."""

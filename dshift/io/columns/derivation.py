@@ -28,6 +28,10 @@ class Derivation(ABC):
         """That the budget pays for each row."""
         return 0.0
 
+    @property
+    def follows_the_calendar(self) -> bool:
+        return False
+
     def columns(self, table: Table) -> list[str]:
         """That each batch must hold for it."""
         return []

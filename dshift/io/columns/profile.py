@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.io.table import SPARSE_BATCH_ROWS, Batch, Table, batch_rows
-from dshift.io.values import NUMBER_LIKE, is_text
+from dshift.io.types import Meaning, is_text, meaning_of
+from dshift.io.values import NUMBER_LIKE
 from dshift.stored import stored
 
 LARGEST = 1e50  # so that no square or product of cells overflows
@@ -105,7 +106,7 @@ class Profile:
 
 
 def readable(table: Table, name: str) -> bool:
-    return table.holds_numbers(name) or is_text(table.types[name])
+    return meaning_of(table.types[name]) in (Meaning.NUMBER, Meaning.TEXT)
 
 
 def profile_span(
@@ -136,7 +137,7 @@ def profile_span(
             matrix[:, [places[name] for name in numbers]] = batch.numbers
         for name in texts:
             matrix[:, places[name]], words = table.notation.numbers(batch.others[name])
-            column = table.notation.cleaned(batch.others[name])
+            column = table.categories_of(batch.others[name])
             values[name] = _values(
                 column.filter(kept), column.filter(words & kept), batch.start + int((words & kept).argmax())
             )

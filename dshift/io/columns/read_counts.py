@@ -32,6 +32,12 @@ class ReadCounts:
             f"and are not `supported`. The first: {'; '.join(self.examples)}."
         )
 
+    def mostly_new_notice(self, table: str, rows: int) -> str | None:
+        """A few rows may well have a new value."""
+        if not (names := [name for name, count in self.unseen.items() if count > max(rows / 2, MOST_NAMED)]):
+            return None
+        return f"Most values of {listing(names)} in {table} are new to the model. Spell them as the source does."
+
     def notices(self, table: str, rows: int) -> list[str]:
         notices = list(filter(None, [self.unusable_notice(table)]))
         if self.blank:

@@ -37,7 +37,7 @@ def assign_roles(
         values, count = profile.values.get(name), int(moments.count[i])
         declared = types_declared and values is not None and _is_text(values, name in insisted)
         if values is not None and (values.words or declared or name in categorical):
-            if reason := _unusable(table, name, values, name in categorical, declared):
+            if reason := _unusable(table, name, values, profile.rows, name in categorical, declared):
                 aside[name] = reason
                 continue
             features.append(_category(name, values))
@@ -86,7 +86,7 @@ def _mixes_codes(values: Values) -> bool:
     return bool(kinds > 2 and values.words - values.amounts >= values.filled / 50)
 
 
-def _unusable(table: str, name: str, values: Values, asked: bool, declared: bool) -> str | None:
+def _unusable(table: str, name: str, values: Values, rows: int, asked: bool, declared: bool) -> str | None:
     if asked:
         if values.counts is None:
             raise InputError(
@@ -99,13 +99,14 @@ def _unusable(table: str, name: str, values: Values, asked: bool, declared: bool
     if numeric and declared and not _repeats(values):
         return "text, as its table declares, with too many values (store it as numbers if it is a quantity)"
     if numeric and not declared and not _mixes_codes(values):
-        if ID_NAME.search(name):
-            return "an id"
+        codes = values.words - values.amounts >= values.filled / 20 and any(map(str.isdigit, values.example))
+        if ID_NAME.search(name) or codes:
+            return "an id or a code"
         more = " If it holds categories, pass --categorical."
         raise unreadable_number(table, name, values.example, values.example_row, more)
     if values.counts is None or not _repeats(values):
         return "an id or free text"
-    if len(values.counts) == 1:
+    if len(values.counts) == 1 and values.filled == rows:  # else it is a box that is ticked, or left blank
         return "constant"
     wordy = np.mean([len(str(value).split()) for value in values.counts]) >= 5
     return "free text" if wordy or (len(values.counts) > MOST_CATEGORIES and ID_NAME.search(name)) else None

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+import pyarrow.compute as pc
 
 from dshift.arrays import Array
 from dshift.errors import InputError
@@ -15,7 +16,8 @@ from dshift.io.columns.profile import LARGEST, refuse_huge
 from dshift.io.columns.read_counts import MOST_NAMED, ReadCounts
 from dshift.io.location import Location
 from dshift.io.table import SHADOWED, Batch, Table, batch_rows
-from dshift.io.values import identity_of, loosely, lowered, texts_of
+from dshift.io.types import is_text, meaning_of
+from dshift.io.values import canonical, identity_of, loosely, lowered, texts_of
 from dshift.maps.encoders import BLANK, UNSEEN, Fill, Layout
 from dshift.stored import stored
 
@@ -46,7 +48,7 @@ class Feature:
     @cached_property
     def place_of(self) -> dict[str, int]:
         """By each category as it is stored, and in its one Unicode form."""
-        return {form(category): i for form in (loosely, str) for i, category in enumerate(self.categories)}
+        return {form(category): i for form in (canonical, loosely, str) for i, category in enumerate(self.categories)}
 
     @cached_property
     def looked_up(self) -> dict[str, int]:
@@ -59,7 +61,7 @@ class Feature:
             known = {}
         for value in values:
             if str(value) not in known:
-                spellings = lowered(str(value)), loosely(str(value)), identity_of(value)
+                spellings = lowered(str(value)), loosely(str(value)), identity_of(value), canonical(value)
                 known[str(value)] = next(
                     (self.place_of[spelling] for spelling in spellings if spelling in self.place_of), -1
                 )
@@ -147,6 +149,13 @@ class Schema:
     @property
     def indicators(self) -> Array:
         return np.array([feature.kind == "category" for feature in self.features for _ in feature.mean], bool)
+
+    @property
+    def measured(self) -> Array:
+        """Whether each column is a quantity."""
+        return np.array(
+            [feature.kind in ("number", "embedding") for feature in self.features for _ in feature.mean], bool
+        )
 
     @property
     def width(self) -> int:
@@ -303,14 +312,19 @@ class Schema:
             into.numbers[:, places[0]], words = table.notation.numbers(column)
             if words.any():
                 row = int(words.argmax())
+                if not is_text(column.type):
+                    raise InputError(
+                        f"{table.name}: {name!r} is {meaning_of(column.type)} here, and was a number in the source. "
+                        "Convert it to the source's unit."
+                    )
                 raise unreadable_number(table.name, name, str(column[row].as_py()), into.batch.start + row)
         else:
-            cells = column.dictionary_encode()
-            values = table.notation.cleaned(cells.dictionary).to_pylist()
-            by_value = [
-                BLANK if value is None else place + 2
-                for value, place in zip(values, feature.places_of(values), strict=True)
-            ]
+            cells = (column if is_text(column.type) else table.exact_values(column)).dictionary_encode()
+            # Text such as "NA" is a blank, unless the source had it as a category.
+            spelled = pc.utf8_trim_whitespace(cells.dictionary) if is_text(column.type) else cells.dictionary
+            is_blank = table.notation.cleaned(spelled).is_null().to_pylist()
+            places_and_blanks = zip(feature.places_of(spelled.to_pylist()), is_blank, strict=True)
+            by_value = [BLANK if blank and place < 0 else place + 2 for place, blank in places_and_blanks]
             codes = np.array([*by_value, BLANK])[cells.indices.fill_null(-1).to_numpy()]
             if feature.kind == "code":
                 into.numbers[:, places[0]] = codes

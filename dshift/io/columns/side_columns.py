@@ -12,7 +12,8 @@ from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.io.formats.joined import ORIGIN
 from dshift.io.table import Batch, Table
-from dshift.io.values import identity_of, loosely, lowered
+from dshift.io.types import Meaning, meaning_of
+from dshift.io.values import as_floats, as_times, canonical, identity_of, loosely, lowered, seconds_of
 
 BLANK_DOMAIN = "(blank)"
 
@@ -23,13 +24,13 @@ def domain_column(table: Table, given: str | None) -> str | None:
 
 
 def domain_key(name: str, known: Collection[int] = ()) -> int:
-    """The same for 7, 7.0 and "7", and for a date however it is stored, in any table and on any worker."""
-    name = re.sub(r"^(\d{4}-\d\d-\d\d)[ T]00:00:00(\.0+)?(Z|\+00:00)?$", r"\1", name)
-    key, as_typed = (
-        int.from_bytes(hashlib.blake2b(identity_of(name, form).encode(), digest_size=7).digest())
-        for form in (loosely, lowered)
+    """The same for equal values, in any table and on any worker. Earlier releases told more spellings apart."""
+    dated = re.sub(r"^(\d{4}-\d\d-\d\d)[ T]00:00:00(\.0+)?(Z|\+00:00)?$", r"\1", name)
+    key, *earlier = (
+        int.from_bytes(hashlib.blake2b(spelling.encode(), digest_size=7).digest())
+        for spelling in (canonical(name), identity_of(dated, lowered), identity_of(dated, loosely))
     )
-    return as_typed if as_typed in known else key  # release 0.2 kept a name's Unicode form
+    return next((spelled for spelled in earlier if spelled in known), key)
 
 
 def domains_of(table: Table, batch: Batch, column: str, known: Collection[int] = ()) -> tuple[Array, dict[int, str]]:
@@ -43,20 +44,18 @@ def domains_of(table: Table, batch: Batch, column: str, known: Collection[int] =
 def times_of(table: Table, batch: Batch, column: str) -> tuple[Array, bool]:
     """Each row's time as a number, NaN where blank; and whether those are a date's seconds."""
     cells = table.notation.cleaned(batch.others[column])
-    if not pa.types.is_temporal(cells.type):
-        numbers, words = table.notation.numbers(cells)
-        if not words.any():
-            return numbers.astype(np.float64), False
-    import pandas as pd
-
-    dates = pd.to_datetime(cells.to_pandas(), format="ISO8601", utc=True, errors="coerce")
-    if (unread := dates.isna().to_numpy() & pc.is_valid(cells).to_numpy(zero_copy_only=False)).any():
-        row = int(unread.argmax())
+    if meaning_of(batch.others[column].type) == Meaning.DURATION:
+        return seconds_of(batch.others[column]), False
+    numbers, words = table.notation.numbers(cells)
+    if not words.any():
+        return numbers.astype(np.float64), False
+    times = as_times(cells)
+    if (row := pc.index(pc.and_(times.is_null(), cells.is_valid()), True).as_py()) >= 0:
         raise InputError(
             f"{table.name}: --time {column!r} has {cells[row].as_py()!r} in row {batch.start + row + 1:,}. "
             "Write times as numbers or as dates like 2024-01-31, or pass the column to --domain."
         )
-    return (dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy(), True
+    return as_floats(times.cast(pa.int64())) / 1e6, True
 
 
 def weights_of(table: Table, batch: Batch, column: str, rows: Array) -> Array:

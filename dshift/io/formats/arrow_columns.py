@@ -1,7 +1,6 @@
-"""From Arrow's many types to the few that a table's batches hold."""
+"""From Arrow tables to a table's types and batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,32 +9,25 @@ import pyarrow.compute as pc
 from dshift.arrays import Array, spans
 from dshift.errors import InputError
 from dshift.io.table import AS_STORED, Batch, Table, distinct_names
-from dshift.io.values import as_floats, is_number
+from dshift.io.types import Meaning, as_text, holds_text, is_text, meaning_of, plain, plain_type
+from dshift.io.values import as_floats
+
+BYTES_SEEN = 64  # the first cells, which say whether bytes are text
 
 
-def plain_type(kind: pa.DataType) -> pa.DataType:
-    """The same values, in a layout that all of Arrow's functions take."""
-    if pa.types.is_dictionary(kind):
-        return plain_type(kind.value_type)
-    if isinstance(kind, pa.FixedShapeTensorType):
-        return kind.storage_type
-    return {"string_view": pa.large_string(), "binary_view": pa.large_binary()}.get(str(kind), kind)
-
-
-def is_list_of_numbers(kind: pa.DataType) -> bool:
-    tests = pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list
-    return any(test(kind) for test in tests) and is_number(kind.value_type)
-
-
-def describe_columns(table: Table, schema: pa.Schema, first_rows: pa.Table | None) -> None:
-    """Set the table's types and embeddings. A list of numbers is an embedding if it has one length in `seen`."""
+def describe_columns(table: Table, schema: pa.Schema, first_rows: Callable[[str], pa.Array]) -> None:
+    """Set the table's types and embeddings. Lists are an embedding if they have one length in a column's first rows."""
     table.types, table.embeddings, table.lists = {}, {}, {}
     for name, kind in zip(distinct_names(schema.names, table.name), map(plain_type, schema.types), strict=True):
-        lengths = []
-        if is_list_of_numbers(kind) and pa.types.is_fixed_size_list(kind):
-            lengths = [kind.list_size]
-        elif is_list_of_numbers(kind) and first_rows is not None:
-            lengths = pc.unique(pc.list_value_length(first_rows[name]).drop_null()).to_pylist()
+        lengths: list[int] = []
+        if meaning_of(kind) == Meaning.VECTOR:
+            fixed = pa.types.is_fixed_size_list(kind)
+            lengths = (
+                [kind.list_size] if fixed else pc.unique(pc.list_value_length(first_rows(name)).drop_null()).to_pylist()
+            )
+        elif meaning_of(kind) == Meaning.BYTES:
+            cells = first_rows(name).drop_null()[:BYTES_SEEN]
+            kind = pa.large_string() if len(cells) and holds_text(cells) else kind
         if len(lengths) == 1 and lengths[0]:
             table.embeddings[name], table.lists[name] = lengths[0], kind
         else:
@@ -50,8 +42,8 @@ def rebatch(
     def as_batch(rows: pa.Table, first: int) -> Batch:
         matrix = np.empty((len(rows), len(numbers)), order="F")
         for i, name in enumerate(numbers):
-            matrix[:, i] = as_floats(_plain(rows[name]))
-        columns = {name: _plain(rows[name.removesuffix(AS_STORED)]) for name in others}
+            matrix[:, i] = as_floats(plain(rows[name]))
+        columns = {name: _described(table, name, plain(rows[name.removesuffix(AS_STORED)])) for name in others}
         vectors = {name: _vectors(table, name, columns[name], first) for name in others if name in table.embeddings}
         return Batch(first, matrix, columns | vectors)
 
@@ -67,11 +59,15 @@ def rebatch(
         yield as_batch(pa.concat_tables(held), start)
 
 
-def _plain(column: pa.ChunkedArray) -> Any:
-    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary.cast(plain_type(array.type)).take(array.indices)
-    return array if array.type == plain_type(array.type) else array.cast(plain_type(array.type))
+def _described(table: Table, name: str, column: pa.Array) -> pa.Array:
+    if meaning_of(column.type) != Meaning.BYTES or not is_text(table.types[name]):
+        return column
+    try:
+        return as_text(column)
+    except pa.ArrowInvalid as error:
+        raise InputError(
+            f"{table.name}: {name!r} starts as UTF-8 text, and then holds other bytes. Decode it."
+        ) from error
 
 
 def _vectors(table: Table, name: str, lists: pa.Array, first: int) -> Array:
@@ -83,14 +79,9 @@ def _vectors(table: Table, name: str, lists: pa.Array, first: int) -> Array:
             f"{table.name}: {name!r} has {lengths[odd[0]]} numbers in row {first + odd[0] + 1:,}, and {width} in its "
             "first rows. Pad its lists to one length, or --ignore the column."
         )
-    cells = as_floats(lists.flatten()).reshape(-1, width)
+    cells = as_floats(plain(lists.flatten())).reshape(-1, width)
     if not lists.null_count:
         return cells
     vectors = np.full((len(lists), width), np.nan, cells.dtype)
     vectors[lists.is_valid().to_numpy(zero_copy_only=False)] = cells
     return vectors
-
-
-def as_text(column: Any) -> pa.Array:
-    """Any type's values, as Python prints them."""
-    return pa.array([None if value is None else str(value) for value in column.to_pylist()], pa.string())

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+import pyarrow as pa
+
 from dshift.errors import InputError, as_names, suggestion
 from dshift.io.table import default_names, distinct_names
-from dshift.io.values import MISSING, Notation
+from dshift.io.values import MISSING, Notation, unguarded
 
 SEPARATORS = ("\t", ";", "|", ",")  # in a tie the comma loses: it also marks decimals
 
@@ -91,6 +93,7 @@ def layout_of(lines: list[str], options: CsvOptions, file: str) -> Layout:
     notation = Notation(options.decimal or _decimal_mark(body, options.thousands), options.thousands, missing)
     if options.header is False or (options.header is None and not _is_header(cells, body, missing)):
         return Layout(separator, skipped + start, default_names(width), notation, aligned)
+    cells = unguarded(pa.array(cells, pa.string())).to_pylist()
     names = [" ".join(cell.split()) or f"Unnamed: {i}" for i, cell in enumerate(cells)]
     mend = " If its first line is data, pass --no-header."
     return Layout(separator, skipped + end, distinct_names(names, file, mend), notation, aligned, row_names)

@@ -6,12 +6,14 @@ import functools
 import io
 import itertools
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import IO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -24,7 +26,8 @@ from dshift.io.formats.arrow_columns import rebatch
 from dshift.io.formats.csv_layout import CsvOptions, layout_of, squeezed_lines
 from dshift.io.formats.parquet import ParquetTable
 from dshift.io.location import Location
-from dshift.io.table import ASKED, Batch, Table
+from dshift.io.table import ASKED, BATCH_ROWS, Batch, Table
+from dshift.io.values import unguarded
 
 HEAD_LINES = 200
 BLOCK_BYTES = 2**22
@@ -89,7 +92,7 @@ class CsvTable(Table):
         with self._opened() as content:
             for piece in self._aligned(content) if self._layout.aligned else self._separated(content):
                 filled = functools.reduce(pc.or_, (pc.not_equal(pc.utf8_trim_whitespace(c), "") for c in piece.columns))
-                yield pa.table([_unguarded(column) for column in piece.filter(filled).columns], self._layout.names)
+                yield pa.table([unguarded(column) for column in piece.filter(filled).columns], self._layout.names)
 
     def _separated(self, content: IO[bytes]) -> Iterator[pa.RecordBatch]:
         layout, blank = self._layout, " \t" + self._layout.separator
@@ -140,11 +143,24 @@ class CsvTable(Table):
                     writer.write_table(piece)
         staged = ParquetTable(copy, self.name)
         staged.notation, staged.typed, staged.annotations = self.notation, True, self.annotations
+        staged.notices = _totals_notices(staged)
         return staged
 
 
-def _unguarded(column: pa.Array) -> pa.Array:
-    """Without the apostrophe that keeps a spreadsheet from running a cell, as in the files that dshift writes."""
-    if not pc.any(pc.starts_with(column, "'")).as_py():
-        return column
-    return pc.replace_substring_regex(column, "^'([-+=@])", r"\1")
+def _totals_notices(table: Table) -> tuple[str, ...]:
+    """A last row that is the sum of the rest, going by the first few columns that it has numbers in."""
+    if table.rows < 5:
+        return ()
+    last = next(table.batches(table.rows - 1, table.rows, 1, [], list(table.types))).others
+    values = {name: float(table.notation.numbers(cell)[0][0]) for name, cell in last.items()}
+    names = [name for name, value in values.items() if value and not np.isnan(value)][:8]
+    sums = np.zeros(len(names))
+    for batch in table.batches(0, table.rows - 1, BATCH_ROWS, [], names) if names else ():
+        sums += [np.nansum(table.notation.numbers(batch.others[name])[0]) for name in names]
+    summed = np.isclose(sums, [values[name] for name in names], rtol=1e-3)
+    is_named = any(
+        re.fullmatch(r"(grand )?totals?:?", cell[0].as_py().strip().lower()) for cell in list(last.values())[:2]
+    )
+    if summed.sum() > len(names) / 2 or (is_named and (summed.any() or not names)):
+        return (f"The last row of {table.name} looks like a row of totals, and was read like any other. Remove it.",)
+    return ()

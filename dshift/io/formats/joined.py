@@ -12,7 +12,8 @@ from dshift.errors import InputError, listing
 from dshift.io.columns.schema import unreadable_number
 from dshift.io.location import Location
 from dshift.io.table import Batch, Table
-from dshift.io.values import as_floats, is_number, is_text
+from dshift.io.types import is_number, is_text
+from dshift.io.values import as_floats
 
 ORIGIN = "(table)"  # the column that says which table a row came from
 
@@ -77,6 +78,7 @@ class StackedTable(Table):
         """The same table, read from copies of its parts."""
         stacked = copy.copy(self)
         stacked.parts, stacked.rows, stacked.seekable = list(parts), sum(part.rows for part in parts), True
+        stacked.notices = tuple(notice for part in parts for notice in part.notices)
         return stacked
 
     def batches(

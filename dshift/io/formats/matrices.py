@@ -12,9 +12,10 @@ import pyarrow as pa
 
 from dshift.arrays import Array, spans
 from dshift.errors import InputError
-from dshift.io.formats.frames import arrow_column
+from dshift.io.formats.frames import arrow_column, offers
 from dshift.io.location import Location
 from dshift.io.table import SPARSE_BATCH_ROWS, Batch, Table, batch_rows, default_names, distinct_names
+from dshift.io.types import plain_type
 from dshift.io.values import as_floats
 
 
@@ -55,7 +56,7 @@ class MatrixTable(Table):
             self.rows = int(shape[0])
             names = distinct_names(default_names(shape[1]) if arrays.names is None else arrays.names, name)
             self._places = {column: i for i, column in enumerate(names)}
-            self.types = dict.fromkeys(names, pa.from_numpy_dtype(dtype.newbyteorder("=")))
+            self.types = dict.fromkeys(names, plain_type(pa.from_numpy_dtype(dtype.newbyteorder("="))))
             for column, values in (arrays.columns | arrays.embeddings).items():
                 if values.shape[0] != self.rows:
                     raise InputError(f"In {name}, {column!r} has {values.shape[0]:,} rows but X has {self.rows:,}.")
@@ -129,6 +130,28 @@ class MatrixTable(Table):
         return _column(_block(arrays.matrix, rows, [self._places[name]])[:, 0]).cast(self.types[name])
 
 
+class Computed:
+    """A Dask array whose blocks are sparse, read a slice of rows at a time."""
+
+    format = "csr"
+
+    def __init__(self, matrix: Any) -> None:
+        self.shape, self.dtype, self._matrix = matrix.shape, matrix.dtype, matrix
+
+    def __getitem__(self, rows: slice) -> Any:
+        return self._matrix[rows].compute(scheduler="synchronous").tocsr()
+
+
+def by_rows(matrix: Any) -> Any:
+    """In a form whose rows can be sliced."""
+    if offers(matrix, "compute_chunk_sizes"):
+        matrix = matrix.compute_chunk_sizes() if np.isnan(matrix.shape).any() else matrix
+        return Computed(matrix) if hasattr(matrix[:1, :1].compute(), "tocsr") else matrix
+    if getattr(matrix, "format", "csr") != "csr":
+        return (matrix.to_memory() if hasattr(matrix, "to_memory") else matrix).tocsr()
+    return np.ma.filled(matrix.astype(float), np.nan) if isinstance(matrix, np.ma.MaskedArray) else matrix
+
+
 def _dense(block: Any) -> Array:
     return np.asarray(block.toarray() if hasattr(block, "toarray") else block)
 
@@ -148,9 +171,7 @@ def _column(values: Any) -> pa.Array:
     if isinstance(values, pa.Array):
         return values
     values = values if hasattr(values, "isna") else np.asarray(values)
-    if values.dtype.kind in "ST":
-        values = values.astype(str if values.dtype.kind == "S" else object)
-    return arrow_column(values)
+    return arrow_column(np.char.decode(values, "utf-8", "replace") if values.dtype.kind == "S" else values)
 
 
 @dataclass(frozen=True)

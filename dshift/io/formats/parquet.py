@@ -1,18 +1,24 @@
 """Parquet files and folders, read in place."""
 
+import functools
 import re
+import uuid
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dshift.arrays import Array, groups_of
 from dshift.errors import DamagedError, InputError, listing
-from dshift.io.formats.arrow_columns import describe_columns, is_list_of_numbers, plain_type, rebatch
-from dshift.io.formats.parquet_folders import partition_columns, parts_of
+from dshift.io.formats.arrow_columns import BYTES_SEEN, describe_columns, rebatch
+from dshift.io.formats.parquet_folders import partition_columns, parts_of, refuse_table_formats
 from dshift.io.location import Location
 from dshift.io.table import AS_STORED, Batch, Table, distinct_names
+from dshift.io.types import Meaning, meaning_of, plain, plain_type
 
-READ_BUFFER = 2**18  # without one, a row group's columns are read whole
+READ_BUFFER, REMOTE_READ_BUFFER = 2**18, 2**21  # without one, a row group's columns are read whole
 MEASURED_LISTS = 4096  # the first rows, which say whether a column of lists is an embedding
 
 
@@ -24,10 +30,17 @@ def stored_indexes(schema: pa.Schema) -> frozenset[str]:
     )
 
 
-def _metadata(file: Location) -> pq.FileMetaData:
+@functools.lru_cache(maxsize=16)
+def _footer(file: Location, opening: str) -> pq.FileMetaData:
+    """Read once in each process, for each time that its table is opened."""
     try:
-        with file.failing_to("read"), file.open() as content:
-            return pq.read_metadata(content)
+        with file.failing_to("read"), file.open(read_ahead=False) as content:
+            footer = pq.read_metadata(content)
+        if re.search(rb'"(period|interval)', (footer.metadata or {}).get(b"pandas", b"")):
+            import pandas as pd
+
+            pa.array(pd.PeriodIndex([], freq="D"))  # pandas tells Arrow of its own types when it first converts one
+        return footer
     except DamagedError as error:
         raise InputError(f"{file} is not a readable Parquet file ({error.__cause__}). Export it again.") from error
 
@@ -35,15 +48,18 @@ def _metadata(file: Location) -> pq.FileMetaData:
 class ParquetTable(Table):
     def __init__(self, location: Location, name: str | None = None) -> None:
         self.location, self.name = location, name or str(location)
+        refuse_table_formats(location)
         files, self.notices = parts_of(location) if location.is_folder() else ([location], ())
-        self._groups: list[tuple[Location, int, int, int]] = []  # file, row group, first row, end
-        self.rows, schemas = 0, {}
-        for file in files:
-            metadata = _metadata(file)
-            schemas[file] = metadata.schema.to_arrow_schema()
-            for group in range(metadata.num_row_groups):
-                self._groups.append((file, group, self.rows, self.rows + metadata.row_group(group).num_rows))
-                self.rows = self._groups[-1][-1]
+        self._files, self._opening, schemas, sizes = files, uuid.uuid4().hex, {}, []
+        with ThreadPoolExecutor(1 if location.local else 16) as pool:
+            for file, footer in zip(files, pool.map(_footer, files, [self._opening] * len(files)), strict=True):
+                schemas[file] = footer.schema.to_arrow_schema()
+                sizes.append([footer.row_group(group).num_rows for group in range(footer.num_row_groups)])
+        # For each row group: its file, its number there, and its first row.
+        self._owners = np.repeat(np.arange(len(files)), list(map(len, sizes)))
+        self._numbers = np.array([number for of_file in sizes for number in range(len(of_file))], int)
+        self._starts = np.cumsum([0, *(size for of_file in sizes for size in of_file)])
+        self.rows, self.cuts = int(self._starts[-1]), self._starts
         indexes = frozenset[str]().union(*map(stored_indexes, schemas.values()))
         stored = self._common(schemas, indexes)
         self._keys = {
@@ -56,23 +72,26 @@ class ParquetTable(Table):
             self.notices += (
                 f"{listing(named)} is the index of {self.name}, and so no feature. Reset it to make it one.",
             )
-        lists = [field.name for field in stored if is_list_of_numbers(field.type)]
-        first_rows = list(self._pieces(0, MEASURED_LISTS, MEASURED_LISTS, lists)) if lists else []
-        describe_columns(self, self._schema, pa.concat_tables(first_rows) if first_rows else None)
+        describe_columns(self, self._schema, self._first_rows)
+
+    def _first_rows(self, name: str) -> pa.Array:
+        kind = self._schema.field(name).type
+        count = BYTES_SEEN if meaning_of(kind) == Meaning.BYTES else MEASURED_LISTS
+        return plain(pa.chunked_array([piece[name].chunk(0) for piece in self._pieces(0, count, count, [name])], kind))
 
     def _common(self, schemas: dict[Location, pa.Schema], indexes: frozenset[str]) -> pa.Schema:
         """The columns of every part. Only an index may be missing from some."""
         first = next(iter(schemas.values()))
         shared = set(first.names).intersection(*(schema.names for schema in schemas.values()))
-        plain = []
+        fields = []
         for file, schema in schemas.items():
             if odd := (set(distinct_names(schema.names, str(file))) ^ set(first.names)) - indexes:
                 raise InputError(
                     f"{file} and the first file of its folder differ in the columns {listing(sorted(odd))}."
                 )
-            plain.append(pa.schema((field.name, plain_type(field.type)) for field in schema if field.name in shared))
+            fields.append(pa.schema((field.name, plain_type(field.type)) for field in schema if field.name in shared))
         try:
-            return pa.unify_schemas(plain, promote_options="permissive") if len(plain) > 1 else plain[0]
+            return pa.unify_schemas(fields, promote_options="permissive") if len(fields) > 1 else fields[0]
         except pa.ArrowException as error:
             raise InputError(
                 f"The files of {self.name} differ in a column's type ({error}). Export them alike."
@@ -86,20 +105,29 @@ class ParquetTable(Table):
 
     def _pieces(self, start: int, stop: int, size: int, columns: list[str]) -> Iterator[pa.Table]:
         stored = [name for name in columns if name not in self._keys]
-        for file, group, row, end in self._groups:
-            if end <= start or row >= stop:
-                continue
-            with file.failing_to("read"), file.open() as content:
+        for file, groups in self._runs(start, stop):
+            with file.failing_to("read"), file.open(read_ahead=False) as content:
                 reader = pq.ParquetFile(
-                    content, buffer_size=READ_BUFFER, pre_buffer=False, page_checksum_verification=True
+                    content,
+                    metadata=_footer(file, self._opening),
+                    buffer_size=READ_BUFFER if file.local else REMOTE_READ_BUFFER,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
                 )
-                for piece in reader.iter_batches(size, [group], stored, use_threads=False):
+                row = int(self._starts[groups[0]])
+                for piece in reader.iter_batches(size, self._numbers[groups].tolist(), stored, use_threads=False):
                     low, high = max(start - row, 0), min(stop - row, len(piece))
                     if low < high:
                         yield self._completed(pa.table(piece.slice(low, high - low)), file, columns)
                     row += len(piece)
                     if row >= stop:
                         return
+
+    def _runs(self, start: int, stop: int) -> Iterator[tuple[Location, Array]]:
+        """Each file that holds some of these rows, with the places of its row groups that do."""
+        groups = np.flatnonzero((self._starts[1:] > start) & (self._starts[:-1] < stop) & (np.diff(self._starts) > 0))
+        for rows in groups_of(self._owners[groups]):
+            yield self._files[self._owners[groups[rows[0]]]], groups[rows]
 
     def _completed(self, piece: pa.Table, file: Location, columns: list[str]) -> pa.Table:
         """With the columns that the file's path holds, and in the types of the whole folder."""
@@ -111,6 +139,6 @@ class ParquetTable(Table):
         kinds = [self._schema.field(name).type for name in columns]
         alike = [
             column if column.type == kind else column.cast(kind, safe=False)
-            for column, kind in zip(arrays, kinds, strict=True)
+            for column, kind in zip(map(plain, arrays), kinds, strict=True)
         ]
         return pa.table(alike, columns)

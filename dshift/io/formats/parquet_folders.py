@@ -6,33 +6,49 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from dshift.errors import InputError, listing
+from dshift.errors import InputError, StorageError, listing
 from dshift.io.location import Location
 
 ENDINGS = (".parquet", ".pq", ".parq")
 # These keep the files of deleted rows beside the live ones.
-TABLE_FORMATS = {
-    "Delta Lake": r"/_delta_log/",
-    "Hudi": r"/\.hoodie/",
-    "Iceberg": r"/metadata/[^/]*\.metadata\.json$",
-}
+TABLE_FORMATS = {"Delta Lake": "_delta_log/", "Hudi": r"\.hoodie/", "Iceberg": r"metadata/[^/]*\.metadata\.json$"}
 BLANK_KEY = "__HIVE_DEFAULT_PARTITION__"
 
 
 def starts_as_parquet(file: Location) -> bool:
-    with file.failing_to("read"), file.open() as content:
+    with file.failing_to("read"), file.open(read_ahead=False) as content:
         return content.read(5) == b"PAR1\x15"  # the fifth byte starts a page's header, and no line of text
+
+
+def _holds_deleted_rows(folder: Location, kind: str) -> InputError:
+    return InputError(
+        f"{folder} is a {kind} table, whose files also hold deleted rows. Export its live rows as Parquet."
+    )
+
+
+def refuse_table_formats(location: Location) -> None:
+    """For a `key=value` folder, whose table keeps its log further up."""
+    root = location
+    while "=" in root.name and root.parent != root:
+        root = root.parent
+    if root == location:
+        return
+    logs = {"Delta Lake": root / "_delta_log", "Hudi": root / ".hoodie"}
+    for kind, log in (logs | ({"Iceberg": root.sibling("metadata")} if root.name == "data" else {})).items():
+        with contextlib.suppress(StorageError):  # the credentials may reach no further than the partition
+            if log.is_folder() and (
+                kind != "Iceberg" or any(f.name.endswith(".metadata.json") for f in log.children())
+            ):
+                raise _holds_deleted_rows(root, kind)
 
 
 def parts_of(folder: Location) -> tuple[list[Location], tuple[str, ...]]:
     """The files in the order of `pandas.read_parquet`, and notices. Dask's part.N files are in the order of N."""
     listed = folder.files()
     paths = {file: file.url[len(folder.url) :] for file in listed}
-    for kind, pattern in TABLE_FORMATS.items():
-        if any(re.search(pattern, path) for path in paths.values()):
-            raise InputError(
-                f"{folder} is a {kind} table, whose files also hold deleted rows. Export its live rows as Parquet."
-            )
+    for kind, mark in TABLE_FORMATS.items():
+        if any(re.search(f"/{mark}", path) for path in paths.values()):
+            raise _holds_deleted_rows(folder, kind)
     visible = [file for file, path in paths.items() if not re.search(r"/[._]", path)]
     others = [file for file in visible if not file.name.lower().endswith(ENDINGS) and listed[file]["size"]]
     others = [file for file in others if not starts_as_parquet(file)]

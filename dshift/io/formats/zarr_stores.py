@@ -1,5 +1,8 @@
 """Opening zarr stores, and arrays in which damage cannot pass unseen."""
 
+import math
+import re
+from collections import Counter
 from typing import Any
 
 from zarr.storage import FsspecStore, LocalStore, WrapperStore
@@ -7,6 +10,8 @@ from zarr.storage import FsspecStore, LocalStore, WrapperStore
 from dshift.errors import DamagedError
 from dshift.io.location import Location
 from dshift.io.records import checksum
+
+CHUNK = re.compile(r"(?P<array>.*?)/(c[./])?\d+([./]\d+)*")
 
 
 def store_at(location: Location, read_only: bool = True) -> Any:
@@ -34,10 +39,18 @@ class StrictStore(WrapperStore[Any]):
         return chunk
 
 
+def _files_of(array: Any) -> int:
+    """zarr's own count takes time in the square of the chunks, and takes a shard at the edge for a full one."""
+    return math.prod(-(-size // step) for size, step in zip(array.shape, array.shards or array.chunks, strict=True))
+
+
 def absent_chunk_notices(location: Location, arrays: dict[str, Any]) -> tuple[str, ...]:
     """Most writers skip a chunk that holds only the fill value, so a lost chunk cannot be told from such a one."""
-    with location.failing_to("read"):
-        absent = {name: array.nchunks - array.nchunks_initialized for name, array in arrays.items() if array.size}
+    stored = Counter[str]()
+    for file in location.files() if arrays else ():
+        if chunk := CHUNK.fullmatch(file.url[len(location.url) :]):
+            stored[chunk["array"].strip("/")] += 1
+    absent = {name: _files_of(array) - stored[array.path] for name, array in arrays.items() if array.size}
     return tuple(
         f"{count:,} chunks of {name!r} are absent from {location}, and were read as "
         f"{arrays[name].fill_value or 'zeros'}. "

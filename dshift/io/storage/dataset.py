@@ -12,13 +12,13 @@ import zarr
 from zarr.codecs import Crc32cCodec
 
 from dshift.errors import InputError
-from dshift.io.formats.arrow_columns import as_text
 from dshift.io.formats.matrices import Arrays, MatrixTable
 from dshift.io.formats.plain_zarr import plain_zarr_table
 from dshift.io.formats.zarr_stores import StrictStore, store_at
 from dshift.io.location import Location
 from dshift.io.table import Table, batch_rows
-from dshift.io.values import is_number, is_text
+from dshift.io.types import Meaning, is_number, meaning_of, printed
+from dshift.io.values import as_values
 
 FORMAT = 1
 _SINGLE_PRECISION = ("float", "halffloat", "bool", "int8", "uint8", "int16", "uint16")
@@ -120,9 +120,8 @@ def write_span(
 
 
 def _stored(column: pa.Array, kind: str) -> pa.Array:
-    given = column.type
-    printable = is_number(given) or is_text(given) or pa.types.is_timestamp(given) or pa.types.is_date(given)
-    return column.cast(kind) if printable or pa.types.is_time(given) or pa.types.is_duration(given) else as_text(column)
+    printable = meaning_of(column.type) in (Meaning.NUMBER, Meaning.TEXT, Meaning.TIME)
+    return column.cast(kind) if printable else printed(as_values(column).to_pylist())
 
 
 @dataclass(frozen=True)

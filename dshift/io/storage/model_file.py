@@ -1,11 +1,13 @@
 """The saved model: `model.npz`, and beside it any source rows and engines that it votes with."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dshift.adapting.classifier import Classifier
+from dshift.adapting.lessons import Lesson
 from dshift.deciding.basis import Basis
+from dshift.deciding.rules import Decision
 from dshift.errors import DamagedError, InputError
 from dshift.io import records
 from dshift.io.columns.classes import Classes
@@ -41,11 +43,16 @@ class FittedModel:
     reference: Reference  # for checking later batches
     neighbors: NeighborIndex | None = None
     basis: Basis | None = None  # for decisions. A model from before 0.4 has none
+    lessons: dict[int, Lesson] = field(default_factory=dict)  # by the key of the target's domain
 
     @property
     def files(self) -> list[str]:
         indexes = [*source_votes(self.classifier), self.neighbors]
         return [name for index in indexes if index for name in index.files]
+
+    def decision(self) -> Decision:
+        """By the run's own rule."""
+        return self.basis.decision() if self.basis else Decision()
 
     def caching(self, folder: Location | None) -> "FittedModel":
         """One whose encoders keep their output in this folder."""

@@ -1,12 +1,10 @@
 """Writing a stream of Arrow tables as Parquet, CSV or zarr. The output appears whole, or not at all."""
 
+import contextlib
 import json
 import re
-import shutil
 import tempfile
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,14 +14,13 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from dshift.arrays import spans
 from dshift.errors import DamagedError, InputError
 from dshift.io import records
-from dshift.io.formats.arrow_columns import as_text
 from dshift.io.location import Location
-from dshift.io.storage import overwriting
+from dshift.io.storage import overwriting, part_folder
 from dshift.io.table import ASKED
-from dshift.io.values import guard_formulas, is_number, is_text
+from dshift.io.types import Meaning, is_number, is_text, meaning_of, printed
+from dshift.io.values import guard_formulas
 
 FORMAT = 1
 MARK, ORIGIN, ARRAYS = "dshift_output", "dshift_origin", "dshift_arrays"
@@ -39,6 +36,21 @@ def check_output(out: Location, suffixes: tuple[str, ...], inputs: Iterable[Loca
     if out.is_folder() and not _is_our_store(out):
         raise InputError(f"{out} is a folder that holds something other than predictions. Choose another --out.")
     overwriting.refuse_to_replace(out, partial(has_our_form, or_a_sheet=overwrite), overwrite)
+
+
+def check_folder(out: Location, inputs: Iterable[Location], overwrite: bool) -> None:
+    overwriting.refuse_inputs(out, inputs)
+    if out.exists() and not (out.is_folder() and part_folder.is_ours(out)):
+        raise InputError(
+            f"{out} is a file, or a folder that holds something other than predictions. Choose another --out."
+        )
+    overwriting.refuse_to_replace(out, part_folder.is_ours, overwrite)
+
+
+def check_names(out: Location, names: Sequence[str]) -> None:
+    odd = [name for name in names if "/" in name or name.startswith((".", "__"))]
+    if odd and out.name.lower().endswith(".zarr"):
+        raise InputError(f"zarr cannot name an array {odd[0]!r}. Write Parquet or CSV instead.")
 
 
 def has_our_form(out: Location, or_a_sheet: bool = False) -> bool:
@@ -103,9 +115,7 @@ def write_part(file: Location, table: pa.Table) -> None:
 
 
 def read_parts(files: Sequence[Location]) -> Iterator[pa.Table]:
-    with ThreadPoolExecutor(4) as pool:  # reading ahead hides the storage's latency
-        for low, high in spans(len(files), 4):
-            yield from (pa.ipc.open_stream(content).read_all() for content in pool.map(records.load, files[low:high]))
+    return (pa.ipc.open_stream(content).read_all() for content in records.load_each(files))
 
 
 def join_parts(out: Location, schema: pa.Schema, files: Sequence[Location], rows: int, origin: dict[str, Any]) -> None:
@@ -116,10 +126,12 @@ def join_parts(out: Location, schema: pa.Schema, files: Sequence[Location], rows
 def origin_of(predictions: Location) -> dict[str, Any] | None:
     if predictions.is_folder():
         root = predictions / "zarr.json"
-        return root.read_json().get("attributes", {}).get(ORIGIN) if root.exists() else None
+        return (
+            root.read_json().get("attributes", {}).get(ORIGIN) if root.exists() else part_folder.origin_of(predictions)
+        )
     if not predictions.name.lower().endswith(".parquet"):
         return None
-    with predictions.failing_to("read"), predictions.open() as content:
+    with predictions.failing_to("read"), predictions.open(read_ahead=False) as content:
         return json.loads((pq.read_schema(content).metadata or {}).get(ORIGIN.encode(), "null"))
 
 
@@ -129,7 +141,7 @@ def read_back(file: Location) -> pa.Table:
 
 
 def _as_text(column: Any) -> pa.Array:
-    return column if is_text(column.type) else as_text(column)
+    return column if is_text(column.type) else printed(column.to_pylist())
 
 
 def _for_spreadsheets(table: pa.Table) -> pa.Table:
@@ -137,7 +149,7 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name == "prediction" and pa.types.is_floating(column.type):  # Arrow would write 1.0 as 1
             column = _as_text(column)
-        plain = is_number(column.type) or pa.types.is_temporal(column.type)
+        plain = meaning_of(column.type) in (Meaning.NUMBER, Meaning.TIME) or pa.types.is_time(column.type)
         columns.append(column if plain else guard_formulas(_as_text(column).cast(pa.string())))
     return pa.table(columns, guard_formulas(pa.array(table.column_names)).to_pylist())
 
@@ -146,13 +158,9 @@ def _write_zarr(out: Location, schema: pa.Schema, tables: Iterable[pa.Table], ro
     import zarr
     import zarr.codecs
 
-    if odd := [name for name in schema.names if "/" in name or name.startswith((".", "__"))]:
-        raise InputError(f"zarr cannot name an array {odd[0]!r}. Write Parquet or CSV instead.")
-    folder = Path(out.url).parent if out.local else Path(tempfile.gettempdir())
-    draft = folder / f".{out.name}.{uuid.uuid4().hex}.tmp"
-    try:
-        with out.failing_to("write"):
-            group, start = zarr.create_group(draft, attributes=marks | {ARRAYS: schema.names}), 0
+    with tempfile.TemporaryDirectory() as scratch, out.failing_to("write"):
+        with out.writing_folder("zarr.json", "") if out.local else contextlib.nullcontext(Location(scratch)) as draft:
+            group, start = zarr.create_group(draft.url, attributes=marks | {ARRAYS: schema.names}), 0
             arrays = {
                 field.name: group.create_array(
                     field.name,
@@ -169,9 +177,8 @@ def _write_zarr(out: Location, schema: pa.Schema, tables: Iterable[pa.Table], ro
                 for name, array in arrays.items():
                     array[start : start + len(table)] = _for_zarr(table[name], name, array.dtype)
                 start += len(table)
-            _publish(draft, out)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        if not out.local:
+            _upload(Path(scratch), out)
 
 
 def _for_zarr(column: pa.ChunkedArray, name: str, dtype: np.dtype[Any]) -> Any:
@@ -182,15 +189,8 @@ def _for_zarr(column: pa.ChunkedArray, name: str, dtype: np.dtype[Any]) -> Any:
     return column.to_numpy()
 
 
-def _publish(draft: Path, out: Location) -> None:
-    """A folder cannot be swapped in one step. Between the steps there is no store to open, never half of one."""
-    if out.local:
-        old = draft.with_suffix(".old")
-        if Path(out.url).exists():
-            Path(out.url).rename(old)
-        draft.rename(out.url)
-        shutil.rmtree(old, ignore_errors=True)
-        return
+def _upload(draft: Path, out: Location) -> None:
+    """The root goes first and comes last, so that there is a whole store to open or none."""
     (out / "zarr.json").remove()
     out.remove()
     files = [path for path in draft.rglob("*") if path.is_file()]

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dshift.errors import DamagedError, InputError
+from dshift.errors import DamagedError, InputError, StorageError
 from dshift.io.location import Location
 from dshift.io.storage import overwriting
 
 FORMAT = 1
 FINGERPRINT = re.compile(r"[0-9a-f]{20}")
+EARLIER_MODELS = 5
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,9 @@ class RunFolder:
             return None
 
     def result_of(self, fingerprint: str) -> dict[str, Any] | None:
-        """The result, if this very work is done."""
+        """The result, if this very work is done. Updates may have replaced its model since."""
         result = self.intact_result()
-        return result if result is not None and result["fingerprint"] == fingerprint else None
+        return result if result is not None and fingerprint in (result["fingerprint"], base_of(result)) else None
 
     def refuse_other_work(self, fingerprint: str, overwrite: bool, inputs: Sequence[Location]) -> None:
         """Refuse a folder in which this run would replace an input, or anything that it may not."""
@@ -64,10 +65,10 @@ class RunFolder:
             raise InputError(f"{self.location} is a file. Give --out a folder.")
         for written in (self.result_file, self.work(fingerprint)):
             overwriting.refuse_inputs(written, inputs)
-        if not (self.result_of(fingerprint) and self.has_report_of(fingerprint)):
+        if not ((done := self.result_of(fingerprint)) and self.has_report_of(done["fingerprint"])):
             overwriting.refuse_to_replace_page(self.report_file, "run", "--out", overwrite)
         result = self.intact_result() if overwrite else self.result()
-        if result is not None and result["fingerprint"] != fingerprint and not overwrite:
+        if result is not None and not done and not overwrite:
             raise InputError(
                 f"{self.location} holds a finished run of other inputs or settings. "
                 "Choose another --out, or replace it with --overwrite."
@@ -89,11 +90,43 @@ class RunFolder:
             )
         return result
 
-    def commit(self, result: dict[str, Any]) -> None:
-        replaced = self.intact_result()
+    def commit(self, result: dict[str, Any]) -> dict[str, Any]:
+        """Put a model in force, in one step, and return its result. The one that it replaces is kept."""
+        replaced, earlier = self.intact_result(), []
+        if replaced is not None and replaced["kind"] == "select":
+            self._keep(replaced)
+            earlier = [
+                name
+                for name in (replaced["fingerprint"], *replaced.get("earlier", ()))
+                if name != result["fingerprint"]
+            ]
+        result = result | {"earlier": earlier[:EARLIER_MODELS]}
         self.result_file.write_json(result)
-        if replaced is not None and replaced["fingerprint"] != result["fingerprint"]:
-            self.model(replaced["fingerprint"]).remove()
+        for folder in (self.location / "models").children():  # one without a result may be another job's, unfinished
+            if folder.name not in (result["fingerprint"], *result["earlier"]) and (folder / "result.json").exists():
+                folder.remove()
+        return result
+
+    def _keep(self, result: dict[str, Any]) -> None:
+        (self.model(result["fingerprint"]) / "result.json").write_json(result)
+
+    def roll_back(self) -> dict[str, Any]:
+        """The model that was in force stays until the next commit, since a job may be reading it."""
+        current = self.selection()
+        if not current.get("earlier"):
+            raise InputError(f"{self.location} holds no earlier model to go back to.")
+        restored, *earlier = current["earlier"]
+        result = (self.model(restored) / "result.json").read_json() | {"earlier": earlier}
+        self._keep(current)
+        self.result_file.write_json(result)
+        return result
+
+    def write_report(self, page: bytes) -> None:
+        self.report_file.remove_drafts()
+        try:
+            overwriting.write_page(self.report_file, page)
+        except StorageError:  # a copy of this job may have cleared this draft away too
+            overwriting.write_page(self.report_file, page)
 
     def commit_with(self, result: dict[str, Any], draft: Location, place: Location) -> None:
         """Commit with a file at a fixed place. Another result goes first, so that it never describes the new file."""
@@ -103,7 +136,8 @@ class RunFolder:
             replaced = self.intact_result()
             if replaced is not None and replaced["fingerprint"] != result["fingerprint"]:
                 self.result_file.remove()
-                self.model(replaced["fingerprint"]).remove()
+                for name in (replaced["fingerprint"], *replaced.get("earlier", ())):
+                    self.model(name).remove()
                 self.report_file.remove()
         self.result_file.write_json(result)
 
@@ -128,6 +162,11 @@ class RunFolder:
                 file.remove_drafts()
         for folder in (self.location / "work", self.location / "models", self.location):
             folder.remove_if_empty()
+
+
+def base_of(result: dict[str, Any]) -> str:
+    """The fingerprint of the `select` from which updates have led to this result."""
+    return result["update"]["base"] if "update" in result else result["fingerprint"]
 
 
 def inputs_of(result: dict[str, Any]) -> list[str]:

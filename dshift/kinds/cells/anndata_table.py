@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dshift.errors import InputError, StorageError, listing
-from dshift.io.formats.matrices import Arrays, ArrowColumn, InMemory, MatrixTable
+from dshift.io.formats.matrices import Arrays, ArrowColumn, InMemory, MatrixTable, by_rows
 from dshift.io.location import Location
 from dshift.io.table import SHADOWED, Table
 
@@ -49,12 +50,12 @@ def anndata_table(source: Location | Any, name: str, layer: str | None, beside: 
         matrix, used = source.layers[layer], layer
     elif layer == RAW and source.raw is not None:
         matrix, genes, used = source.raw.X, source.raw.var_names, layer
-    if getattr(matrix, "format", "csr") != "csr":
-        matrix = (matrix.to_memory() if hasattr(matrix, "to_memory") else matrix).tocsr()
     columns = {str(column): values.array for column, values in source.obs.items()}
     columns |= {column: ArrowColumn(values) for column, values in (beside or {}).items()}
-    embeddings = {key: getattr(value, "values", value) for key, value in source.obsm.items()}
-    arrays = _arrays(matrix, genes, source.obs_names.to_numpy(), columns, embeddings)
+    embeddings = {key: by_rows(getattr(value, "values", value)) for key, value in source.obsm.items()}
+    arrays = _arrays(
+        matrix if matrix is None else by_rows(matrix), genes, source.obs_names.to_numpy(), columns, embeddings
+    )
     arrays.layer, arrays.layers = used, _layers(source.layers, source.raw)
     table = CellTable(InMemory(arrays), name, None, layer)
     table.in_memory = source
@@ -71,7 +72,10 @@ def _arrays(matrix: Any, genes: Any, cells: Any, columns: dict[str, Any], embedd
 
     if matrix is None:
         matrix, genes = np.empty((cells.shape[0], 0), np.float32), []
-    genes, notices = pd.Index([str(gene) for gene in genes], dtype=object), []
+    genes, notices = (
+        pd.Index([gene.decode() if isinstance(gene, bytes) else str(gene) for gene in genes], dtype=object),
+        [],
+    )
     if not genes.is_unique:
         notices.append(
             f"The genes {listing(genes[genes.duplicated()].unique(), 5)} are repeated. The first of each is used."
@@ -116,18 +120,13 @@ class _Column:
         from anndata.io import read_elem
 
         stored = self._values
-        values = (stored.asstr() if stored.dtype.kind == "O" and hasattr(stored, "asstr") else stored)[rows]
-        if self.categories is not None:
-            names = (
-                self.categories.asstr()
-                if self.categories.dtype.kind == "O" and hasattr(self.categories, "asstr")
-                else self.categories
-            )
-            return pd.Categorical.from_codes(values, names[:])
+        values = (stored.asstr("utf-8") if stored.dtype.kind in "OS" and hasattr(stored, "asstr") else stored)[rows]
+        if self.categories is not None or (not hasattr(self.element, "shape") and "codes" in self.element):
+            with warnings.catch_warnings(action="ignore"):  # of anndata 0.7's elements
+                names = read_elem(self.element["categories"] if self.categories is None else self.categories)
+            return pd.Categorical.from_codes(values, names)
         if hasattr(self.element, "shape"):
             return values
-        if "codes" in self.element:
-            return pd.Categorical.from_codes(values, read_elem(self.element["categories"]))
         return pd.Series(values.tolist()).convert_dtypes().mask(self.element["mask"][rows])
 
 
@@ -167,13 +166,21 @@ def _absent_chunks(location: Location, layer: str | None) -> tuple[str, ...]:
     from dshift.io.formats.zarr_stores import absent_chunk_notices
 
     with location.failing_to("read"), anndata_root(location) as root:
-        if (path := _matrix_path(root, layer)[0]) not in root:
-            return ()
-        stored = root[path]
-        is_sparse = hasattr(stored, "keys")
-        return absent_chunk_notices(
-            location, {f"{path}/{name}": array for name, array in stored.arrays()} if is_sparse else {path: stored}
-        )
+        paths = [path for path in (_matrix_path(root, layer)[0], "obs", "obsm") if path in root]
+        nodes = [root[path] for path in paths]
+        nodes += [member for node in nodes if hasattr(node, "members") for _, member in node.members(max_depth=None)]
+        # A mask of no blanks is all zeros, and so is never written. Nor are the codes of a column of one category.
+        arrays = {
+            node.path: node
+            for node in nodes
+            if hasattr(node, "shape") and node.ndim and not _may_be_all_zeros(root, node)
+        }
+        return absent_chunk_notices(location, arrays)
+
+
+def _may_be_all_zeros(root: Any, array: Any) -> bool:
+    group, _, name = array.path.rpartition("/")
+    return name == "mask" or (name == "codes" and root[f"{group}/categories"].shape == (1,))
 
 
 @contextlib.contextmanager
@@ -199,7 +206,7 @@ def _opened(location: Location, layer: str | None) -> Iterator[Arrays]:
         old = obs.get("__categories", {})
         arrays = _arrays(
             lazily(root[path]) if path in root and root[path].attrs.get("encoding-type") != "null" else None,
-            _Column(var[var.attrs["_index"]])[:],
+            read_elem(var[var.attrs["_index"]]),
             _Column(obs[obs.attrs["_index"]]),
             {name: _Column(obs[name], old.get(name)) for name in obs.attrs["column-order"]},
             {key: lazily(root["obsm"][key]) for key in sorted(root["obsm"])} if "obsm" in root else {},

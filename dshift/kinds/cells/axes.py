@@ -12,7 +12,7 @@ from dshift.io.columns import gene_names
 from dshift.io.columns.derivation import Derivation, Deriver
 from dshift.io.table import Table
 from dshift.kinds.cells import expression
-from dshift.kinds.cells.counts import COUNTS, LOGGED, class_means, gene_moments, prepared
+from dshift.kinds.cells.counts import COUNTS, LOGGED, SCALED, are_logged, class_means, gene_moments, prepared
 from dshift.stored import stored
 
 GENES = "(genes)"  # the name of the feature that they become
@@ -64,8 +64,20 @@ class GeneAxes(Derivation):
         axes = np.hstack([axes, _class_axes(rows, labels, axes)])
         return cls(tuple(genes), kind, np.ascontiguousarray(weights[:, None] * axes, np.float32))
 
-    def __call__(self, rows: Any, kind: str, present: Array) -> Array:
-        """Vectors of length one, for a CSR matrix of the genes at the places `present`."""
+    def __call__(self, rows: Any, kind: str, present: Array, by_cell: bool) -> Array:
+        """Vectors of length one, for a CSR matrix of the genes at the places `present`.
+
+        A table may join samples of counts and of logs, so `by_cell`, each cell's own values say which it holds.
+        """
+        if kind == SCALED or not by_cell:
+            return self._projected(rows, kind, present)
+        vectors, logged = np.empty((rows.shape[0], self.axes.shape[1])), are_logged(rows, kind)
+        for cells, own_kind in ((np.flatnonzero(logged), LOGGED), (np.flatnonzero(~logged), COUNTS)):
+            if len(cells):
+                vectors[cells] = self._projected(rows if len(cells) == len(logged) else rows[cells], own_kind, present)
+        return vectors
+
+    def _projected(self, rows: Any, kind: str, present: Array) -> Array:
         if (self.kind, kind) == (COUNTS, LOGGED):  # the query may have been normalised to any library size
             rows, kind = rows.astype(np.float32).expm1(), COUNTS
         return _unit((prepared(rows, kind) @ self.axes[present]).astype(np.float64))
@@ -93,6 +105,7 @@ class GeneAxes(Derivation):
         columns, kind = gene_names.matched(self.genes, table), expression.values_of(table)
         present, step = np.flatnonzero([column is not None for column in columns]), min(size, expression.GENE_ROWS)
         batches = expression.gene_batches(table, span, step, list(filter(None, columns)))
-        pieces = (self(rows, kind, present) for rows in batches)
+        by_cell = kind == LOGGED or expression.has_whole_counts(table)  # corrected counts have fractions too
+        pieces = (self(rows, kind, present, by_cell) for rows in batches)
         while some := list(itertools.islice(pieces, size // step)):
             yield np.concatenate(some)

@@ -21,6 +21,18 @@ def kind_of(cells: Array) -> str:
     return COUNTS if np.all(cells == np.rint(cells)) or cells.max() > LARGEST_LOG else LOGGED
 
 
+def are_logged(rows: Any, usual: str) -> Array:
+    """For each row of a CSR matrix. One with too few values to tell is of the table's `usual` kind."""
+    owners, values = np.repeat(np.arange(rows.shape[0]), np.diff(rows.indptr)), np.nan_to_num(rows.data, posinf=0)
+    filled, fractions, large = (
+        np.bincount(owners, flags, rows.shape[0])
+        for flags in (values != 0, values != np.rint(values), values > LARGEST_LOG)
+    )
+    if usual == LOGGED:
+        return (filled < 5) | ((fractions > 0) & (large == 0))
+    return (filled >= 5) & (fractions > filled / 2) & (large == 0)
+
+
 def prepared(rows: Any, kind: str) -> Any:
     """A CSR matrix with counts normalised and logged, and other kinds as they are. A blank cell is a zero."""
     rows = rows.astype(np.float32)

@@ -51,6 +51,11 @@ def first_cells(table: Table) -> Any:
     return next(gene_batches(table, (0, min(table.rows, SEEN_ROWS)), SEEN_ROWS, columns)).data
 
 
+def has_whole_counts(table: Table) -> bool:
+    cells = first_cells(table)
+    return bool(np.all((cells == np.rint(cells)) & (cells > 0) | ~np.isfinite(cells)))
+
+
 def refuse_unlike_values(kind: str, owner: str, table: Table) -> None:
     """Counts can be logged to meet logs, but scaling cannot be undone."""
     if (kind == SCALED) != (values_of(table) == SCALED):

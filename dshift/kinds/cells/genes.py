@@ -57,10 +57,8 @@ def suits_axes(source: Table, others: Sequence[Table], shared: SharedGenes) -> b
     """Whether these are measures of expression, which `GeneAxes` is for."""
     if len(shared.columns) < LEAST_COUNTED_GENES:
         return False
-    if len(shared.columns) < LEAST_GENES:
-        cells = expression.first_cells(source)
-        if not np.all((cells == np.rint(cells)) & (cells > 0) | ~np.isfinite(cells)):
-            return False
+    if len(shared.columns) < LEAST_GENES and not expression.has_whole_counts(source):
+        return False
     kind = expression.values_of(source)
     for table in others:
         expression.refuse_unlike_values(kind, source.name, table)

@@ -1,6 +1,7 @@
 """Writing a copy of a query as .h5ad, with its labels in `obs` and the shared space in `obsm`."""
 
 import shutil
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,14 @@ def check_output(out: Location, query: Table, inputs: Iterable[Location], overwr
         raise InputError(f"--out {out} would be a copy of the input, which is no AnnData. Write .parquet or .csv.")
     overwriting.refuse_inputs(out, inputs)
     overwriting.refuse_to_replace(out, _is_ours, overwrite)
+    if query.in_memory is not None:  # whatever it holds that anndata cannot write should not be found out last
+        import anndata
+
+        with tempfile.TemporaryDirectory() as folder, anndata.settings.override(allow_write_nullable_strings=True):
+            try:
+                query.in_memory[:1].to_memory(copy=True).write_h5ad(Path(folder, out.name))
+            except Exception as error:
+                raise InputError(f"anndata cannot write {query.name} ({error}). Mend it, or write .parquet.") from error
 
 
 def _is_ours(file: Location) -> bool:
@@ -43,11 +52,13 @@ def _is_ours(file: Location) -> bool:
 
 def write(out: Location, query: Location | Any, parts: Sequence[Location], kept: Sequence[str]) -> None:
     """`query` is a file, a zarr store or an AnnData. The `kept` columns of the parts are in its `obs` already."""
+    import anndata
     import h5py
     from anndata.io import read_elem, write_elem
 
     predictions = pa.concat_tables(outputs.read_parts(parts))
-    with overwriting.sealing(out), out.writing() as path:
+    # The query may hold nullable strings, which anndata reads, and writes only if it is told to.
+    with overwriting.sealing(out), out.writing() as path, anndata.settings.override(allow_write_nullable_strings=True):
         _copy(query, path)
         with h5py.File(path, "r+") as root:
             # anndata 0.7 kept its categories in a place of their own, which only its reader of whole frames knows.

@@ -6,13 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dshift.arrays import Array, log_softmax
 from dshift.errors import listing
 from dshift.io.columns.schema import Feature, Schema
 from dshift.io.rows import Block
+from dshift.io.types import Meaning, is_text, meaning_of
+from dshift.io.values import seconds_of
 from dshift.kinds.claim import Claim
-from dshift.kinds.dates.parts import DatePart, form_of
+from dshift.kinds.dates.parts import DatePart, Seconds, form_of
 from dshift.learners import boosting
 from dshift.learners.examples import Examples
 from dshift.maps.encoders import fit_encoder
@@ -87,3 +90,27 @@ def _holding_forwards(
 
     usual = losses(rows[later])
     return list(filter(holds, parts))
+
+
+class DurationsClaim(Claim):
+    def __init__(self, cells: Mapping[str, pa.Array]) -> None:
+        """`cells` are the first of each column that could hold durations."""
+        seconds = {name: seconds_of(column) for name, column in cells.items() if _holds_durations(column.drop_null())}
+        self.columns, self._features = list(seconds), []
+        for name, values in seconds.items():
+            part, known = Seconds((name,), True), np.append(values[~np.isnan(values)], 0)
+            self._features.append(
+                Feature(part.title, "number", (float(known.mean()),), float(known.std()) or 1.0, derived=part)
+            )
+
+    def drafts(self) -> list[Feature]:
+        return self._features
+
+    def pooled(self) -> list[str]:
+        return [feature.name for feature in self._features]
+
+
+def _holds_durations(cells: pa.Array) -> bool:
+    if is_text(cells.type):
+        return bool(pc.all(pc.match_substring_regex(cells, r"^(-?\d+ days? \+?)?\d\d:\d\d:\d\d(\.\d+)?$")).as_py())
+    return meaning_of(cells.type) == Meaning.DURATION

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from dshift.io.columns.profile import MOST_VALUES
 from dshift.io.columns.schema import Feature, Schema
-from dshift.io.values import is_text
+from dshift.io.types import is_text
 from dshift.kinds.claim import Claim, is_usually_filled
 from dshift.kinds.text.ngrams import UNSPACED, Ngrams
 from dshift.maps.candidate import Candidate

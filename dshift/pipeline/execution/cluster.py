@@ -138,7 +138,7 @@ class DaskBackend:
                 except queue.Empty:
                     continue
                 self._watch.task_ended()
-                answer = future.result().answer
+                answer = self._fetched(future).answer
                 yield running.pop(future), answer
         except KilledWorker as error:
             raise ClusterError(
@@ -149,6 +149,18 @@ class DaskBackend:
         finally:
             if running and self.client.status == "running":
                 self.client.cancel(list(running))
+
+    def _fetched(self, future: Any) -> Sized:
+        """Its worker may have died with the answer, which another must then compute again."""
+        seconds = LOOK_SECONDS
+        while True:
+            try:
+                return future.result(timeout=seconds)
+            except TimeoutError:
+                if future.status == "error":  # the task's own
+                    raise
+                seconds = 2 * seconds if future.done() else LOOK_SECONDS  # one that is there is only large
+                self._watch.look()
 
 
 def _python_of(versions: dict[str, Any]) -> str:

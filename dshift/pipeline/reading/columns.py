@@ -10,6 +10,7 @@ from dshift.io.columns.roles import aside_notice, assign_roles
 from dshift.io.columns.schema import Feature, Schema
 from dshift.io.columns.side_columns import domain_column
 from dshift.io.table import ASKED, Table
+from dshift.io.types import Meaning, meaning_of
 from dshift.kinds import registry
 from dshift.kinds.claim import Claim
 from dshift.maps.automatic import automatic_recipes
@@ -109,12 +110,24 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         embeddings=list(dict.fromkeys([*listed.embeddings, *automatic])),
         texts=list(dict.fromkeys(listed.fitted_texts)),
         notices=notices
-        + aside_notice({name: "neither numbers nor text" for name in pool if not readable(source, name)}),
+        + aside_notice({name: _why_unreadable(source, name) for name in pool if not readable(source, name)}),
         domain=domain_column(source, settings.domain),
         time=sides.get("time"),
         weight=sides.get("weight"),
         claims=claims,
     )
+
+
+def _why_unreadable(table: Table, name: str) -> str:
+    meaning = meaning_of(table.types[name])
+    if meaning == Meaning.NOTHING:
+        return "empty"
+    mends = {
+        Meaning.VECTOR: "pad its lists to one length",
+        Meaning.BYTES: "decode it, or name it with --image",
+        Meaning.OTHER: "give each of its fields a column",
+    }
+    return f"{meaning} (to use it, {mends.get(meaning, 'store it as numbers, or give it to `auto` in every table')})"
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,20 @@
-"""One pass over each table, which takes a random sample of it. The source's sample is dealt into parts."""
+"""One pass over each table, which takes a random sample of it. The source's sample is dealt into parts.
 
+Each span of a table writes one file: its rows of the first part, and the rest in a few random slices. A later part
+takes one slice from each of a few spans that lie evenly through the table. So nothing is shuffled, and the files and
+the reads grow in step with the rows.
+"""
+
+import itertools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from dshift.arrays import Array, groups_of
+from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.io import records
 from dshift.io.columns.read_counts import ReadCounts
@@ -18,6 +25,8 @@ from dshift.pipeline.execution.executor import Executor
 from dshift.stored import stored
 
 RARE_CLASS_ROWS = (10, 100)  # the least and the most that the first part has of each class, if the source has them
+SLICES = 16  # of a span, unless there are far more parts than spans
+Piece = tuple[str, int, int]  # a file's name, and a range of its bytes
 
 
 @stored("sample")
@@ -26,6 +35,7 @@ class Samples:
     blocks: dict[str, Block]  # by role. "source" is the first part of the source
     domain_names: dict[int, str]
     times_are_dates: bool
+    slices: Sequence[Piece] = ()  # of the source's later parts, in the table's order
 
 
 @dataclass(frozen=True)
@@ -62,27 +72,29 @@ class Sampler:
         """Writes `file`. Returns each table's counts of blank cells, and notices."""
         parts = [(role, part) for role, rows in sorted(tables.items()) for part in rows.parts]
         tasks = {f"{role}-{part.start}": partial(self._deal, role, tables[role], part) for role, part in parts}
-        counts = executor.map("Sampling", tasks, self.work / "counts")
-        executor.one("Merging the sample", partial(self._merge, parts), self.work / "merged")
-        blanks, notices = {}, []
+        counts, pieces = zip(*executor.map("Sampling", tasks, self.work / "counts"), strict=True)
+        dealt = [(role, of_span) for (role, _), of_span in zip(parts, pieces, strict=True)]
+        executor.one("Merging the sample", partial(self._merge, dealt), self.work / "merged")
+        blanks, notices = {}, list[str]()
         for role, rows in sorted(tables.items()):
             total = sum((count for count, (r, _) in zip(counts, parts, strict=True) if r == role), ReadCounts())
             blanks[role] = total.blank
             notices += total.notices(rows.table.name, rows.table.rows)
         return blanks, notices
 
-    def later_part(self, number: int, source: Rows, first: Block) -> Block:
+    def later_part(self, number: int, samples: Samples) -> Block:
         """A part of the source after the first. It shares the first one's rows of the rare classes."""
-        rare = self.reach > self.part_rows
-        pieces = (records.load(self._piece_file("source", number, part)).blocks["source"] for part in source.parts)
-        common = (piece.take(~rare[piece.labels]) for piece in pieces)
-        return _widened(Block.joined([*common, first.take(rare[first.labels])]))
+        rare, first = self.reach > self.part_rows, samples.blocks["source"]
+        blocks = (piece.blocks["source"] for piece in self._load(samples.slices[number - 1 :: self.parts - 1]))
+        return _widened(
+            Block.joined([*(block.take(~rare[block.labels]) for block in blocks), first.take(rare[first.labels])])
+        )
 
-    def _piece_file(self, role: str, number: int, part: Part) -> Location:
-        """The rows of one span of a table that belong to one part of its sample."""
-        return self.work / "pieces" / f"{role}-{number}-{part.start}.npz"
+    def _load(self, pieces: Sequence[Piece]) -> list[Samples]:
+        with ThreadPoolExecutor(8) as pool:
+            return list(pool.map(lambda piece: records.load_range(self.work / "pieces" / piece[0], *piece[1:]), pieces))
 
-    def _deal(self, role: str, rows: Rows, part: Part) -> ReadCounts:
+    def _deal(self, role: str, rows: Rows, part: Part) -> tuple[ReadCounts, list[Piece]]:
         reach, is_source = self.reach, role == "source"
         blocks, names, are_dates, counts = [], dict[int, str](), False, ReadCounts()
         for scanned in rows.scan_fully(self.schema, 0, self.limits[role], [part]):
@@ -95,21 +107,24 @@ class Sampler:
             blocks.append(_narrowed(block))
         block = Block.joined(blocks)
         blocks.clear()
-        numbers = np.zeros(len(block), int)
-        if is_source:
-            numbers = np.where(block.ranks < reach[block.labels], 0, block.ranks // self.part_rows)
-        by_number = {int(numbers[group[0]]): group for group in groups_of(numbers)}
-        for number in range(self.parts if is_source else 1):
-            piece = block.take(by_number.get(number, np.arange(0)))
-            present = () if piece.domains is None or number else np.unique(piece.domains).tolist()
-            content = Samples({role: piece}, {key: names[key] for key in present}, are_dates)
-            records.save(self._piece_file(role, number, part), content)
-        return counts
+        slices = min(self.parts - 1, max(SLICES, SLICES // 2 * -(-self.parts // len(rows.parts)))) if is_source else 0
+        numbers = (
+            np.where(block.ranks < reach[block.labels], 0, 1 + block.ranks % slices) if slices else np.zeros(len(block))
+        )
 
-    def _merge(self, parts: Sequence[tuple[str, Part]]) -> None:
+        def piece(number: int) -> Samples:
+            taken = block.take(np.flatnonzero(numbers == number))
+            present = () if taken.domains is None or number else np.unique(taken.domains).tolist()
+            return Samples({role: taken}, {key: names[key] for key in present}, are_dates)
+
+        name = f"{role}-{part.start}"
+        offsets = records.save_many(self.work / "pieces" / name, map(piece, range(slices + 1)))
+        return counts, [(name, start, stop) for start, stop in itertools.pairwise(offsets)]
+
+    def _merge(self, dealt: Sequence[tuple[str, list[Piece]]]) -> None:
         blocks, names, are_dates = {}, dict[int, str](), False
-        for role in dict(parts):
-            pieces: list[Samples] = [records.load(self._piece_file(role, 0, part)) for r, part in parts if r == role]
+        for role in dict(dealt):
+            pieces = self._load([of_span[0] for owner, of_span in dealt if owner == role])
             names |= {key: name for piece in pieces for key, name in piece.domain_names.items()}
             are_dates |= any(piece.times_are_dates for piece in pieces)
             blocks[role] = _widened(Block.in_order(piece.blocks[role] for piece in pieces))
@@ -121,7 +136,9 @@ class Sampler:
         assert source.weights is not None
         weights = source.weights * (self.part_rows / self.reach)[source.labels]  # a rare class was sampled further
         blocks["source"] = replace(source, weights=weights.astype(np.float32))
-        records.save(self.file, Samples(blocks, names, are_dates))
+        records.save(
+            self.file, Samples(blocks, names, are_dates, [piece for _, of_span in dealt for piece in of_span[1:]])
+        )
 
 
 def _narrowed(block: Block) -> Block:

@@ -29,7 +29,7 @@ def _seekable(executor: Executor, table: Table, folder: Location) -> Table:
         )
     if table.location or not executor.backend.remote:
         return table
-    if isinstance(table, FrameTable) and table.holds_blobs:  # a dataset would keep them as text
+    if isinstance(table, FrameTable) and table.holds_blobs:
         return table.as_parquet(folder / "rows.parquet")
     if isinstance(table, MatrixTable) and table.sparse:
         return sparse_copy(table, folder)
@@ -40,6 +40,6 @@ def _seekable(executor: Executor, table: Table, folder: Location) -> Table:
         here = Executor(Threads(ClusterOptions()))
         dataset.commit(folder, copy_table(here, table, folder, None, {}, "data", folder / "work"))
     copy = dataset.open_zarr(folder, table.name)
-    for unstored in ("categories", "notices", "layer", "gene_values"):
+    for unstored in ("categories", "mixed", "notices", "layer", "gene_values"):
         setattr(copy, unstored, getattr(table, unstored))
     return copy

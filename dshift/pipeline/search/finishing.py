@@ -9,14 +9,17 @@ import numpy as np
 from dshift.adapting.classifier import Classifier, Prediction
 from dshift.adapting.committee import Committee
 from dshift.adapting.fitting import adapt
+from dshift.adapting.lessons import Lesson
 from dshift.adapting.validation import Validation
 from dshift.arrays import Array
 from dshift.io import records
 from dshift.io.columns.classes import Classes
+from dshift.io.columns.schema import Schema
 from dshift.io.rows import Block
 from dshift.io.storage import model_file
 from dshift.io.storage.model_file import POOL, FittedModel
 from dshift.maps.candidate import Candidate
+from dshift.maps.encoders import mean_and_variance
 from dshift.neighbors.audit import Audit
 from dshift.pipeline.execution.held import held
 from dshift.pipeline.search import neighbor_index
@@ -28,6 +31,7 @@ from dshift.pipeline.search.locating import Located, TargetPart
 from dshift.pipeline.search.pooling import Pool
 from dshift.pipeline.search.reference import reference_of
 from dshift.pipeline.search.workspace import MapKey, Workspace
+from dshift.pipeline.usual import numbers_under
 from dshift.selection import description
 from dshift.selection.asking import pool_of
 from dshift.selection.target_error import TargetError
@@ -111,9 +115,17 @@ def adapt_domains(space: Workspace, parts: Sequence[TargetPart], first: int) -> 
 
 
 def save(
-    space: Workspace, firsts: Sequence[int], classes: Classes, rivals: Sequence[Candidate], aims: Aims
+    space: Workspace,
+    firsts: Sequence[int],
+    taught: Sequence[TargetPart],
+    classes: Classes,
+    rivals: Sequence[Candidate],
+    aims: Aims,
 ) -> dict[str, Any]:
-    """Save the model and the rows to ask about. Returns what the report shows of the data."""
+    """Save the model and the rows to ask about. `taught` are the target's domains that have labels.
+
+    Returns what the report shows of the data.
+    """
     adapters = tuple(adapter for first in firsts for adapter in records.load(space.work / "adapters" / f"{first}.npz"))
     model = replace(_classifier(space), adapters=adapters)
     read = set(model.geometry.inputs).union(*(member.inputs for member in model.committee.maps))
@@ -124,7 +136,8 @@ def save(
     basis = basis_of(space, model, prediction, aims)
     reference, importances = reference_of(space, schema, model)
     label, index = space.source.label or "", neighbor_index.write(space, model)
-    fitted = FittedModel(schema, classes, label, space.settings.domain, model, reference, index, basis)
+    lessons = {part.key: _lesson(space, schema, part) for part in taught if model.can_adapt}
+    fitted = FittedModel(schema, classes, label, space.settings.domain, model, reference, index, basis, lessons)
     model_file.save_model(space.model, fitted)
     if fitted.files:  # what an earlier attempt wrote may have been damaged since
         model_file.verify(space.model)
@@ -134,6 +147,12 @@ def save(
     views = _views(space, model, target.take(slice(description.SHOWN_ROWS)), prediction)
     views |= {"decision": decision_of(basis, classes), "importances": importances}
     return views | {"neighbors": neighbor_index.examples(space, index, classes) if index else []}
+
+
+def _lesson(space: Workspace, schema: Schema, part: TargetPart) -> Lesson:
+    labeled, domain = space.sample("labeled").take(part.labeled), space.target().take(part.rows)
+    moments = mean_and_variance(numbers_under(schema, space.schema, domain))
+    return Lesson(numbers_under(schema, space.schema, labeled), labeled.texts, labeled.labels, *moments)
 
 
 def _save_rows_to_ask(

@@ -65,27 +65,29 @@ def _fit(space: Workspace, candidate: Candidate, key: MapKey) -> None:
 
 def refine(space: Workspace, number: int, members: Mapping[MapKey, Candidate]) -> None:
     """Store each member's head as it is after learning from one more part of the source."""
-    block = space.sampler.later_part(number, space.source, space.sample("source"))
+    block = space.sampler.later_part(number, space.samples())
     assert block.weights is not None
     domains, options, heads = (
         space.folds().domains_of(block),
         replace(space.options, seed=space.options.seed + number),
         {},
     )
-    for key, candidate in members.items():
+    for key, candidate in members.items() if len(block) > 1 else ():
         rows = space.rows_for(block)(candidate.layout.names)
         source = SourceRows(
             rows, block.labels, block.weights, domains, np.zeros(len(block), bool), space.classes, rows[:0]
         )
         heads[str(key)] = candidate.refine(space.fitted(key), source, options, key.aligned)
-    records.save(space.work / "refined" / f"{number}.npz", heads)
+    records.save(space.work / "refined" / f"{number}.npz", (len(block), heads))
 
 
 def final_maps(space: Workspace, members: Mapping[MapKey, Candidate]) -> dict[MapKey, FittedMap]:
-    """Each head that learns in parts becomes the mean of its copies, which is a model of the same size."""
+    """Each head that learns in parts becomes the mean of its copies by their rows: a model of the same size."""
     maps = {key: space.fitted(key) for key in members}
     heads: dict[MapKey, Scorer] = {key: maps[key].head for key in members if members[key].head.learns_in_parts}
-    for number in range(1, space.budget.parts if heads else 1):
-        refined = records.load(space.work / "refined" / f"{number}.npz")
-        heads = {key: members[key].head.blend(head, refined[str(key)], 1 / (number + 1)) for key, head in heads.items()}
+    files = [space.work / "refined" / f"{number}.npz" for number in range(1, space.budget.parts if heads else 1)]
+    total = space.budget.part_rows
+    for rows, refined in filter(lambda copy: copy[1], records.load_each(files)):
+        total += rows
+        heads = {key: members[key].head.blend(head, refined[str(key)], rows / total) for key, head in heads.items()}
     return maps | {key: replace(maps[key], head=head) for key, head in heads.items()}

@@ -39,7 +39,7 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
     source, seed, label = request.source, request.settings.seed, wanted.label or ""
     profile, parts = survey.profiled(executor, source, wanted, load, work / "profile")
     counts = survey.label_counts(source, label, profile)
-    classes, notices = Classes.of(counts, source.typed), survey.label_notices(source, counts)
+    classes, notices = Classes.of(counts, source.typed), survey.label_notices(source, label, counts)
     if len(classes) < 2:
         raise InputError(
             f"The label {label!r} of {source.name} has only one class, {next(iter(counts))!r}. Two or more are needed."
@@ -54,7 +54,7 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
         label_profile, label_parts = survey.profiled(executor, labeled, of_labels, load, work / "labeled-profile")
         label_counts = survey.label_counts(labeled, of_labels.label or "", label_profile)
         classes, new = survey.with_target_classes(classes, labeled, label_counts)
-        notices += new + survey.label_notices(labeled, label_counts)
+        notices += new + survey.label_notices(labeled, of_labels.label or "", label_counts)
         if labeled.find(ASKED):
             notices.append(
                 "The target's labels were chosen by `ask`. They are no random sample, so target_error is biased, "

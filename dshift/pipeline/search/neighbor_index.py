@@ -22,7 +22,7 @@ def write(space: Workspace, model: Classifier) -> NeighborIndex | None:
         return None
     first, files = space.sample("source"), []
     for number in range(space.budget.parts):
-        block = space.sampler.later_part(number, space.source, first) if number else first
+        block = space.sampler.later_part(number, space.samples()) if number else first
         rows = space.rows_for(block)([name])
         kept = neighbors.usable(rows) & ~(np.isin(block.positions, first.positions) & (number > 0))
         if kept.any():

@@ -7,13 +7,15 @@ import numpy as np
 
 from dshift.adapting.classifier import Classifier
 from dshift.arrays import Array, groups_of
-from dshift.io.columns.checked import checked_cells, checked_columns
-from dshift.io.columns.schema import Schema
+from dshift.io.columns.checked import checked_cells, checked_columns, row_hashes
+from dshift.io.columns.schema import Feature, Schema
 from dshift.io.rows import Block
-from dshift.monitoring.reference import Reference, Summary, strays_of, worth_shuffling
+from dshift.monitoring.feed import repeated_share
+from dshift.monitoring.reference import Reference, Usual, follows_the_calendar, worth_shuffling
 from dshift.pipeline.search.workspace import Workspace
+from dshift.pipeline.usual import LEAST_ROWS, domain_shares, numbers_under, usual_of
 
-SHUFFLED_ROWS = 300
+SHUFFLED_ROWS, CALENDAR_ROWS, MOST_DOMAINS = 300, 100_000, 50
 
 
 def reference_of(space: Workspace, schema: Schema, model: Classifier) -> tuple[Reference, list[dict[str, Any]]]:
@@ -28,21 +30,61 @@ def reference_of(space: Workspace, schema: Schema, model: Classifier) -> tuple[R
     def cells(block: Block) -> Array:
         return checked_cells(schema, names, space.rows_for(block), len(block))
 
+    domains = _largest(folds.domains)
+    batches = [cells(source.take(rows[: size // 4])) for rows in domains]
+    of_source = cells(source.take(slice(size)))
     if folds.split.kind == "rows":
         made_up = space.pseudo_targets(int(folds.held.folds.min()))
-        groups = [cells(made_up.block.take(t.rows)) for t in made_up.each if t.kind in ("shares", "part")]
-    else:
-        large = [rows for rows in groups_of(folds.domains) if len(rows) >= 30][:100]
-        groups = [cells(source.take(rows[: size // 4])) for rows in large]
-    of_source = cells(source.take(slice(size)))
-    usual = Summary.of(of_source, code_counts)
-    of_target = Summary.of(cells(target.take(slice(size))), code_counts) if len(target) >= 30 else None
+        batches += [cells(made_up.block.take(t.rows)) for t in made_up.each if t.kind in ("shares", "part")]
     tried = [names[i] for i in worth_shuffling(of_source, source.labels[:size])]
     moves = _moves(space, model, [*tried, *(f.name for f in schema.features if f.name not in names)])
-    reliance = np.array([moves.get(name, 0.0) for name in names]) / (max(moves.values(), default=0) or 1)
-    basis = "stand-ins" if folds.split.kind == "rows" else "domains"
-    reference = Reference(names, code_counts, usual, of_target, strays_of(groups, usual, code_counts), reliance, basis)
+    largest = max(moves.values(), default=0) or 1
+    untried = float(np.median([moves[name] for name in tried] or [0]))
+    reference = Reference(
+        names=names,
+        code_counts=code_counts,
+        source=Usual.of(of_source, batches, code_counts),
+        target=usual_of(schema, target.take(slice(size)), space.rows_for) if len(target) >= LEAST_ROWS else None,
+        reliance=np.array([moves.get(name, untried) for name in names]) / largest,
+        basis="stand-ins" if folds.split.kind == "rows" else "domains",
+        calendar=_calendar(space, schema, tried),
+        repeats=_repeats(space, schema, domains),
+        domains=_expected_domains(space),
+    )
     return reference, _importances(schema, moves)
+
+
+def _largest(domains: Array) -> list[Array]:
+    groups = sorted(groups_of(domains), key=len, reverse=True)
+    return [rows for rows in groups[:MOST_DOMAINS] if len(rows) >= LEAST_ROWS] or [np.arange(len(domains))]
+
+
+def _calendar(space: Workspace, schema: Schema, names: list[str]) -> tuple[str, ...]:
+    """Without a column of times, the source's own order stands for time."""
+    source = space.sample("source").take(slice(CALENDAR_ROWS))
+    order = np.argsort(source.positions if source.times is None else source.times, kind="stable")
+
+    def follows(feature: Feature) -> bool:
+        if feature.derived:
+            return feature.derived.follows_the_calendar
+        is_plain = feature.kind in ("number", "code") and feature.name in names
+        return is_plain and follows_the_calendar(space.rows_for(source)([feature.name])[order, 0], feature.categories)
+
+    return tuple(feature.name for feature in schema.features if follows(feature))
+
+
+def _repeats(space: Workspace, schema: Schema, domains: list[Array]) -> tuple[float, int] | None:
+    source = space.sample("source")
+    hashes = row_hashes(schema, numbers_under(schema, space.schema, source), source.texts)
+    if not len(hashes):
+        return None
+    return max(repeated_share(hashes[rows]) for rows in domains), int(np.median(list(map(len, domains))))
+
+
+def _expected_domains(space: Workspace) -> dict[str, float]:
+    """The target's; or without one, the source's if they go on through time."""
+    block = space.target() if len(space.target()) or not space.settings.time else space.sample("source")
+    return domain_shares(block, space.samples().domain_names) if space.settings.domain else {}
 
 
 def _moves(space: Workspace, model: Classifier, names: list[str]) -> dict[str, float]:

@@ -157,8 +157,7 @@ def _scored_groups(source: Block, folds: Split, fold: int, domains: Array, names
 def _save_pseudo_targets(space: Workspace, fold: int, whole: dict[str, Block], groups: list[Array], room: int) -> None:
     source, titles = space.sample("source"), list(whole)
     blocks, kinds = list(whole.values()), [(pseudo_targets.WHOLE, title) for title in titles]
-    measured = [space.schema.places[f.name] for f in space.schema.features if f.kind in ("number", "embedding")]
-    numeric, rng = np.concatenate([np.arange(0), *measured]), np.random.default_rng([space.settings.seed, fold])
+    numeric, rng = np.flatnonzero(space.schema.measured), np.random.default_rng([space.settings.seed, fold])
     size = min(MADE_UP_ROWS if len(space.target()) else MADE_UP_ROWS // 2, room // 5)
     for made in pseudo_targets.made_up(groups, source.numbers, numeric, source.labels, size, rng):
         blocks.append(replace(source.take(made.rows), numbers=made.numbers))

@@ -78,7 +78,8 @@ def search(executor: Executor, request: Request, intake: Intake, work: Location,
     findings = result.Findings(candidates, split, ranked, committee, validation, parts, outcomes, indexed, k, audit)
     rivals = [candidates[place] for place in findings.rivals[:10] if place not in committee.members]
     aims = Aims(intake.rule, result.target_error(findings, space), committee.share_spread)
-    saving = partial(finishing.save, space, list(map(int, tasks)), intake.classes, rivals, aims)
+    taught = [part for part in parts if len(part.labeled)]
+    saving = partial(finishing.save, space, list(map(int, tasks)), taught, intake.classes, rivals, aims)
     views |= executor.one("Describing and saving the model", saving)
     described = result.describe(findings, space, intake, views)
     return described | {"warnings": described["warnings"] + notices, "imputed": blanks}
