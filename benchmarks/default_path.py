@@ -28,12 +28,12 @@ def tables(data, name):
     return table[table.domain != TARGETS[name]], table[table.domain == TARGETS[name]].drop(columns="domain")
 
 
-def one_row(folder, row):
+def in_memory(folder, rows, repeats):
     """The median milliseconds of dshift and of LightGBM, each from a frame of the user's own types."""
     ours, (theirs, columns, kinds) = dshift.load(folder / "run"), pickle.loads((folder / "peer.pkl").read_bytes())
-    typed = row[columns].astype(kinds)
-    calls = (lambda: ours.predict(row), lambda: theirs.predict(typed))
-    return [1000 * np.median(timeit.repeat(call, number=1, repeat=200)) for call in calls]
+    typed = rows[columns].astype(kinds)
+    calls = (lambda: ours.predict_proba(rows), lambda: theirs.predict_proba(typed))
+    return " against ".join(f"{1000 * np.median(timeit.repeat(call, number=1, repeat=repeats)):.2f}" for call in calls)
 
 
 def compare(data, name, peer, folder, with_domains, words):
@@ -59,7 +59,8 @@ def compare(data, name, peer, folder, with_domains, words):
         f"{name}: accuracy {ours:.2f} against {theirs:.2f}; select {select:.1f} s against {fit:.1f}; predict "
         f"{predict:.1f} s against {label:.1f} ({predict / label:.2f}x); both "
         f"{(select + predict) / (fit + label):.2f}x; "
-        f"run {size / 1e6:.1f} MB; one row {' against '.join(f'{ms:.2f}' for ms in one_row(folder, rows[:1]))} ms",
+        f"run {size / 1e6:.1f} MB; one row {in_memory(folder, rows[:1], 200)} ms; "
+        f"5,000 rows {in_memory(folder, rows[:5000], 9)} ms",
         flush=True,
     )
 

@@ -1,4 +1,4 @@
-"""The default path on made-up tables that strain memory, on workers of 1 GiB; and the replay of its tasks."""
+"""The default path on made-up tables that strain memory, on workers of 1 GiB."""
 
 import argparse
 import itertools
@@ -10,10 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 from common import command, report, seconds_of
-from replay import replay, speed_ups
 
 SMALL_WORKERS = ("--workers", 2, "--memory-limit", "1GiB")
 
@@ -60,37 +57,6 @@ def sparse(folder, _):
     report("sparse 100,000 x 50,000", [sys.executable, "-c", SPARSE, folder / "run"])
 
 
-def write_rows(path, rows, rng):
-    names = [*(f"f{i}" for i in range(32)), "label"]
-    with pq.ParquetWriter(
-        path, pa.schema([*((name, pa.float32()) for name in names[:-1]), ("label", pa.bool_())]), use_dictionary=False
-    ) as writer:
-        for _ in range(rows // 125_000):
-            X = rng.standard_normal((32, 125_000), np.float32)
-            label = X[0] * X[1] + np.sin(2 * X[2]) + X[3:8].sum(axis=0) / 3 + rng.normal(scale=0.5, size=X.shape[1]) > 0
-            writer.write_table(pa.table([*X, label], names))
-
-
-def rows(folder, rng):
-    for count, worker_counts in ((2_000_000, (1, 2)), (20_000_000, (2,))):
-        write_rows(table := folder / "rows.parquet", count, rng)
-        for workers in worker_counts:
-            run, out = folder / f"run-{count}-{workers}", folder / f"p-{count}-{workers}.parquet"
-            small = ("--workers", workers, "--memory-limit", "1GiB")
-            report(
-                f"{count:,} x 32 on {workers}, select",
-                command("select", "--source", table, "--label", "label", "--out", run, *small),
-                workers,
-            )
-            (folder / "job.toml").write_text(f'[predict]\nrun = "{run}"\ninput = "{table}"\nout = "{out}"')
-            report(f"{count:,} x 32 on {workers}, predict", command("run", folder / "job.toml", *small), workers)
-            for name, file in (("select", run / "result.json"), ("predict", Path(f"{out}.json"))):
-                stages = json.loads(file.read_text())["stages"]
-                real = sum(stage["driver_seconds"] + stage["wall_seconds"] for stage in stages)
-                replayed = ", ".join(f"{replay(stages, own):.1f} s on {own}" for own in (1, 2))
-                print(f"  {name}: really {real:.1f} s; replayed {replayed}; {speed_ups(stages)}", flush=True)
-
-
 def embeddings(folder, rng, count=500_000):
     labels = rng.integers(4, size=count)
     arrays = {"X": np.zeros((count, 1), np.float32), "label": labels}
@@ -119,7 +85,7 @@ def embeddings(folder, rng, count=500_000):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (classes, categories, sparse, rows, embeddings)}
+    parts = {part.__name__: part for part in (classes, categories, sparse, embeddings)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=list(parts))
     for name in parser.parse_args().only or parts:

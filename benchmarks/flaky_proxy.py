@@ -23,6 +23,7 @@ class FlakyProxy(ThreadingHTTPServer):
         self.outage = range(0)  # requests that all get a 503
         self.alarm = None, None  # a request's number, and what to call at it
         self.requests, self.faults, self.done = 0, Counter(), []
+        self.downloaded = Counter()  # bytes, by key
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def next_fault(self):
@@ -69,7 +70,9 @@ class _Handler(BaseHTTPRequestHandler):
         answer = server.getresponse()
         content = answer.read()
         server.close()
-        self.server.done.append((self.command, unquote(self.path.partition("?")[0]).lstrip("/"), answer.status))
+        key = unquote(self.path.partition("?")[0]).lstrip("/")
+        self.server.done.append((self.command, key, answer.status))
+        self.server.downloaded[key] += len(content)
         headers = {name: value for name, value in answer.getheaders() if name != "Transfer-Encoding"}
         return answer.status, {"Content-Length": str(len(content))} | headers, content
 

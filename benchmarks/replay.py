@@ -1,37 +1,47 @@
-"""A simulation: a run's recorded tasks, replayed on other numbers of workers.
+"""A simulation: a run's recorded tasks, replayed on other numbers of workers. Record it on one-threaded workers.
 
 Each task depends on every task of the stage before it. The scheduler hands out one task at a time, in order, to the
-first free worker. The driver's own time between stages is serial.
+first free worker. Start-up, the driver's time between stages, and the answers that it receives are serial.
 """
 
 import argparse
 import heapq
 import json
+import math
+import random
 from pathlib import Path
+from typing import NamedTuple
 
 SCHEDULER_SECONDS = 0.004  # for each task
-LATENCY_SECONDS = 0.02  # of each request to an object store
+START_SECONDS = 4.0  # of Python and of the cluster, and of closing it
 
 
-def replay(stages, workers, latency=0.0):
-    clock = 0.0
+class Site(NamedTuple):
+    latency: float = 0.0  # seconds, of each request to storage
+    link: float = math.inf  # bytes a second, of each worker and of the driver
+    store: float = math.inf  # bytes a second, which the workers share
+    stragglers: float = 0.0  # the share of tasks that take twice as long
+
+
+THIS_MACHINE, CLOUD = Site(), Site(latency=0.02, link=125e6, store=5e9, stragglers=0.02)
+
+
+def replay(stages, workers, site=THIS_MACHINE, seed=0):
+    clock, rng = START_SECONDS, random.Random(seed)
     for stage in stages:
         clock += stage["driver_seconds"]
-        free = [clock] * workers
-        for seconds, requests in zip(stage["seconds"], stage["requests"], strict=True):
+        free, bandwidth = [clock] * workers, min(site.link, site.store / min(workers, len(stage["seconds"])))
+        for seconds, requests, moved in zip(stage["seconds"], stage["requests"], stage["bytes"], strict=True):
             clock += SCHEDULER_SECONDS
-            heapq.heappush(free, max(heapq.heappop(free), clock) + seconds + requests * latency)
-        clock = max(free)
+            needed = (seconds + requests * site.latency + moved / bandwidth) * (1 + (rng.random() < site.stragglers))
+            heapq.heappush(free, max(heapq.heappop(free), clock) + needed)
+        clock = max(free) + stage["answer_bytes"] / site.link
     return clock
 
 
 def speed_ups(stages):
-    found = []
-    for name, latency in (("local disk", 0.0), ("object store", LATENCY_SECONDS)):
-        one = replay(stages, 1, latency)
-        gains = ", ".join(f"{workers} workers {one / replay(stages, workers, latency):.1f}x" for workers in (8, 64))
-        found.append(f"{name}: 1 worker {one:.0f} s, {gains}")
-    return "; ".join(found)
+    one, *more = (sum(replay(stages, workers, CLOUD, seed) for seed in range(20)) / 20 for workers in (1, 8, 64))
+    return f"{one:.0f} s on 1 worker, {one / more[0]:.1f}x on 8, {one / more[1]:.1f}x on 64"
 
 
 if __name__ == "__main__":

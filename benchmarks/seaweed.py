@@ -1,17 +1,24 @@
 """A SeaweedFS server on loopback, as S3."""
 
 import contextlib
+import itertools
 import json
+import os
 import socket
 import subprocess
 import time
 
+PORTS = itertools.count(21_000 + os.getpid() % 80 * 100)
 KEYS = {"accessKey": "dummy", "secretKey": "dummydummy"}
 
 
 def listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def _free_port():
+    return next(port for port in PORTS if not listening(port))
 
 
 def environment(port):
@@ -26,7 +33,7 @@ def environment(port):
 
 
 @contextlib.contextmanager
-def seaweedfs(folder, free_port):
+def seaweedfs(folder, free_port=_free_port):
     """Yields the port of its S3 service. The key `unlisted` may read and write, but not list."""
     identities = [
         {"name": "test", "credentials": [KEYS], "actions": ["Admin", "Read", "Write", "List"]},

@@ -7,7 +7,6 @@ never have done a finished task again, and must have touched no neighbouring key
 import argparse
 import contextlib
 import io
-import itertools
 import json
 import os
 import random
@@ -23,7 +22,7 @@ import numpy as np
 import pandas as pd
 from common import command
 from flaky_proxy import FlakyProxy
-from seaweed import environment, listening, seaweedfs
+from seaweed import environment, seaweedfs
 
 JOB = """
 [select]
@@ -125,8 +124,7 @@ def trial(seed, s3, port, folder, expected, requests):
 
 
 def main(folder, seeds, at_once):
-    ports = itertools.count(21_000 + os.getpid() % 80 * 100)
-    with seaweedfs(folder, lambda: next(port for port in ports if not listening(port))) as port:
+    with seaweedfs(folder) as port:
         os.environ.update(environment(port))
         s3 = fsspec.filesystem("s3", use_listings_cache=False)
         s3.mkdir("bucket")

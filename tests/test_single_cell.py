@@ -52,7 +52,7 @@ def test_the_genes_axes_are_the_plain_recipe():
     expected = unit @ np.linalg.svd(unit, full_matrices=False)[2][:100].T
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
     found = axes.GeneAxes.fit(REFERENCE.X, CODES, list(REFERENCE.var_names), "counts", 0)(
-        REFERENCE.X, "counts", np.arange(300)
+        REFERENCE.X, "counts", np.arange(300), by_cell=True
     )
     np.testing.assert_allclose(np.abs(found[:, :4]), np.abs(expected[:, :4]), atol=0.02)
 

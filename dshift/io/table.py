@@ -23,7 +23,7 @@ from dshift.io.values import Notation, loosely
 
 ASKED = "dshift_row"  # the column that `ask` adds
 SHADOWED = " (gene)"  # ends the column of a gene that an annotation is named like
-AS_STORED = "\0"  # ends the name by which a column of lists is read as it is, and not as vectors
+AS_STORED = "\0"  # ends the name by which a column is read as it is stored, to be copied
 BATCH_CELLS = 2**21
 BATCH_ROWS = 2**16
 SPARSE_BATCH_ROWS = 4096
@@ -56,6 +56,7 @@ class Table(ABC):
     types: dict[str, pa.DataType]
     embeddings: dict[str, int]  # widths
     lists: Mapping[str, pa.DataType] = MappingProxyType({})  # the embeddings that are a column of lists
+    extensions: Mapping[str, pa.DataType] = MappingProxyType({})  # the columns, such as of UUIDs, that are read as text
     categories: frozenset[str] = frozenset()  # columns of numbers that are declared to be categories
     mixed: frozenset[str] = frozenset()  # columns that held text beside other values, and were made text
     notices: tuple[str, ...] = ()  # what its reader must tell the user
@@ -141,7 +142,11 @@ class Table(ABC):
 
     def as_stored(self, name: str) -> str:
         """The name under which a batch has this column's own values, to be copied."""
-        return name + AS_STORED if name in self.lists else name
+        return name + AS_STORED if name in self.lists or name in self.extensions else name
+
+    def stored_type(self, name: str) -> pa.DataType:
+        """Of those values."""
+        return self.lists.get(name) or self.extensions.get(name) or self.types[name]
 
     def holds_numbers(self, name: str) -> bool:
         return name in self.types and is_number(self.types[name])

@@ -48,7 +48,7 @@ def _is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
-def _is_named(kind: pa.DataType) -> bool:
+def is_named(kind: pa.DataType) -> bool:
     """Whether its values are known by how they print, as "2024-02" and "(0, 3]" are."""
     return getattr(kind, "extension_name", "") in ("pandas.period", "pandas.interval", "arrow.uuid")
 
@@ -61,7 +61,9 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
     if isinstance(kind, pa.BaseExtensionType):
         if kind.extension_name == "arrow.bool8":
             return pa.bool_()
-        return pa.string() if _is_named(kind) else plain_type(kind.storage_type)
+        return pa.string() if is_named(kind) else plain_type(kind.storage_type)
+    if types.is_union(kind):
+        return pa.string()
     if types.is_list_view(kind) or types.is_large_list_view(kind):
         return pa.large_list(kind.value_type)
     if types.is_decimal(kind) and kind.bit_width < 128:
@@ -80,7 +82,9 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         return column
     if pa.types.is_dictionary(column.type):
         return plain(column.dictionary).take(column.indices)
-    if _is_named(column.type):
+    if pa.types.is_union(column.type):  # as with a frame's column of mixed types
+        return printed(column.to_pylist())
+    if is_named(column.type):
         named = column.type.extension_name.startswith("pandas")
         return printed(column.type.to_pandas_dtype().__from_arrow__(column) if named else column.to_pylist())
     if isinstance(column.type, pa.BaseExtensionType):

@@ -26,8 +26,9 @@ def repeats(hashes: Array, rows: int, reference: Reference) -> list[Finding]:
     """`hashes` are of a sample of the batch that holds every copy of each row in it."""
     if reference.repeats is None or len(hashes) < 30:
         return []
-    usual, usual_rows = reference.repeats
-    expected = (usual + 3 / usual_rows) * max(1.0, rows / usual_rows)  # rows are alike by chance more often among more
+    usual, domain_rows, seen_rows = reference.repeats
+    # Rows are alike by chance more often among more, even if too seldom for the source to have shown it.
+    expected = usual * max(1.0, rows / domain_rows) + 3 * rows / seen_rows**2
     if (share := repeated_share(hashes)) <= expected + REPEATED * (1 - expected) or expected > 0.8:
         return []
     return [Finding(ROWS, "broken", "repeated", f"{share:.0%} of the rows repeat another, against {usual:.0%} at most")]

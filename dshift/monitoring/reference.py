@@ -45,7 +45,8 @@ class Reference:
     reliance: Array  # of the model on each column, from 0 to 1
     basis: str  # "domains", "stand-ins", or "moments" where only each column's mean and deviation were kept
     calendar: tuple[str, ...] = ()  # the columns that follow it
-    repeats: tuple[float, int] | None = None  # the largest share of repeated rows in a domain, and the domains' size
+    # The largest share of repeated rows in a domain, the domains' usual size, and the rows that were looked at.
+    repeats: tuple[float, int, int] | None = None
     domains: dict[str, float] = field(default_factory=dict)  # the share of each that a batch is expected to hold
 
     @property

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from dshift.errors import ChangedError, DamagedError, InputError
+from dshift.errors import DamagedError, InputError
 from dshift.io.location import Location
 from dshift.io.storage import dataset, overwriting
 from dshift.io.storage.run_folder import FINGERPRINT, RunFolder
@@ -55,8 +55,9 @@ def ingest(
             manifest = copy_table(executor, rows, out, label, arrays, generation, folder)
             refuse_changed(inputs)
             dataset.commit(out, manifest)
-        except (InputError, ChangedError):
-            if present == dataset.read_manifest(out):  # else another copy of this job has committed these chunks
+        except Exception as error:
+            is_final = isinstance(error, InputError) or any(given.changed() for given in inputs)  # else it resumes
+            if is_final and present == dataset.read_manifest(out):  # another copy of this job may have committed them
                 (out / generation).remove()
             raise
         return generation

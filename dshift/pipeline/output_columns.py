@@ -86,7 +86,7 @@ class Columns:
         probabilities = ((name, pa.float64()) for name in self._probability_names(model))
         return pa.schema(
             [
-                *((name, table.lists.get(name) or table.types[name]) for name in self.keep),
+                *((name, table.stored_type(name)) for name in self.keep),
                 *outputs,
                 *probabilities,
                 *self._extras,

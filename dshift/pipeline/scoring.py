@@ -1,5 +1,6 @@
 """`score`: late labels joined to earlier predictions by a key."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -32,11 +33,17 @@ def score(
         earlier = filter(None, [*origin.get("run_inputs", ()), origin.get("input", {}).get("url")])
         inputs = [*predictions.locations, *labels.locations, *map(Location.of, earlier)]
         outputs.check_output(out, (".parquet", ".csv"), inputs)
-    scored = scored_by(predictions, labels, key, label, history)
-    if out is not None:
-        joined = scored.joined(scored.batch() or predictions)
-        with overwriting.sealing(out):
-            outputs.write_tables(out, joined.schema, [joined], len(joined))
+    with tempfile.TemporaryDirectory() as scratch:
+        # A Dask frame shows only its first rows until it is written out.
+        predictions, labels = (
+            table if table.location else table.stage(Location.of(scratch) / str(i))
+            for i, table in enumerate((predictions, labels))
+        )
+        scored = scored_by(predictions, labels, key, label, history)
+        if out is not None:
+            joined = scored.joined(scored.batch() or predictions)
+            with overwriting.sealing(out):
+                outputs.write_tables(out, joined.schema, [joined], len(joined))
     return scored.figures
 
 

@@ -61,7 +61,8 @@ def test_ordinary_batches_pass_and_their_error_is_estimated(run):
         found, error = model.check(batch), np.mean(model.predict(batch) != batch.label)
         assert found["status"] == "ok" and found["rows"] == rows
         assert found["target_error"]["low"] <= error <= found["target_error"]["high"]
-    assert model.check(bookings(1000, 0, 5.5))["status"] == "drifted"
+    batch = bookings(4000, 0)
+    assert model.check(batch[model.predict_proba(batch).max(axis=1) < 0.75])["status"] == "drifted"  # it is harder
     harmless = model.check(bookings(1000, 0).assign(noise=0.0))
     assert harmless["status"] == "ok" and "`noise` is stuck at 0" in harmless["notes"][0]
 

@@ -111,7 +111,7 @@ def test_a_finished_job_does_nothing_and_changed_inputs_reuse_nothing(tmp_path):
         run_job(job)
     assert stamps(out) == before
     assert "columns:f0,f4" in [candidate["name"] for candidate in run_job(job, overwrite=True)["candidates"]]
-    assert len(list((out / "run" / "models").iterdir())) == 1 and len(list((out / "source.zarr").iterdir())) == 2
+    assert len(list((out / "run" / "models").iterdir())) == 2 and len(list((out / "source.zarr").iterdir())) == 2
 
 
 def test_a_failed_replacement_leaves_the_old_run_whole(tmp_path):

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from dshift.arrays import Array, spans
 from dshift.errors import InputError
 from dshift.io.table import AS_STORED, Batch, Table, distinct_names
-from dshift.io.types import Meaning, as_text, holds_text, is_text, meaning_of, plain, plain_type
+from dshift.io.types import Meaning, as_text, holds_text, is_named, is_text, meaning_of, plain, plain_type
 from dshift.io.values import as_floats
 
 BYTES_SEEN = 64  # the first cells, which say whether bytes are text
@@ -18,6 +18,7 @@ BYTES_SEEN = 64  # the first cells, which say whether bytes are text
 def describe_columns(table: Table, schema: pa.Schema, first_rows: Callable[[str], pa.Array]) -> None:
     """Set the table's types and embeddings. Lists are an embedding if they have one length in a column's first rows."""
     table.types, table.embeddings, table.lists = {}, {}, {}
+    table.extensions = {field.name: field.type for field in schema if is_named(field.type)}
     for name, kind in zip(distinct_names(schema.names, table.name), map(plain_type, schema.types), strict=True):
         lengths: list[int] = []
         if meaning_of(kind) == Meaning.VECTOR:
@@ -43,7 +44,7 @@ def rebatch(
         matrix = np.empty((len(rows), len(numbers)), order="F")
         for i, name in enumerate(numbers):
             matrix[:, i] = as_floats(plain(rows[name]))
-        columns = {name: _described(table, name, plain(rows[name.removesuffix(AS_STORED)])) for name in others}
+        columns = {name: _column(table, name, rows[name.removesuffix(AS_STORED)]) for name in others}
         vectors = {name: _vectors(table, name, columns[name], first) for name in others if name in table.embeddings}
         return Batch(first, matrix, columns | vectors)
 
@@ -59,7 +60,10 @@ def rebatch(
         yield as_batch(pa.concat_tables(held), start)
 
 
-def _described(table: Table, name: str, column: pa.Array) -> pa.Array:
+def _column(table: Table, name: str, chunks: pa.ChunkedArray) -> pa.Array:
+    if name.endswith(AS_STORED) and is_named(chunks.type):
+        return chunks.combine_chunks()
+    column = plain(chunks)
     if meaning_of(column.type) != Meaning.BYTES or not is_text(table.types[name]):
         return column
     try:

@@ -16,7 +16,7 @@ from dshift.io.formats.arrow_columns import BYTES_SEEN, describe_columns, rebatc
 from dshift.io.formats.parquet_folders import partition_columns, parts_of, refuse_table_formats
 from dshift.io.location import Location
 from dshift.io.table import AS_STORED, Batch, Table, distinct_names
-from dshift.io.types import Meaning, meaning_of, plain, plain_type
+from dshift.io.types import Meaning, is_named, meaning_of, plain, plain_type
 
 READ_BUFFER, REMOTE_READ_BUFFER = 2**18, 2**21  # without one, a row group's columns are read whole
 MEASURED_LISTS = 4096  # the first rows, which say whether a column of lists is an embedding
@@ -89,7 +89,10 @@ class ParquetTable(Table):
                 raise InputError(
                     f"{file} and the first file of its folder differ in the columns {listing(sorted(odd))}."
                 )
-            fields.append(pa.schema((field.name, plain_type(field.type)) for field in schema if field.name in shared))
+            kinds = {field.name: field.type for field in schema if field.name in shared}
+            fields.append(
+                pa.schema({name: kind if is_named(kind) else plain_type(kind) for name, kind in kinds.items()})
+            )
         try:
             return pa.unify_schemas(fields, promote_options="permissive") if len(fields) > 1 else fields[0]
         except pa.ArrowException as error:
@@ -138,7 +141,7 @@ class ParquetTable(Table):
         ]
         kinds = [self._schema.field(name).type for name in columns]
         alike = [
-            column if column.type == kind else column.cast(kind, safe=False)
-            for column, kind in zip(map(plain, arrays), kinds, strict=True)
+            column if column.type == kind else plain(column).cast(kind, safe=False)
+            for column, kind in zip(arrays, kinds, strict=True)
         ]
         return pa.table(alike, columns)

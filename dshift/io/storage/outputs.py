@@ -19,7 +19,7 @@ from dshift.io import records
 from dshift.io.location import Location
 from dshift.io.storage import overwriting, part_folder
 from dshift.io.table import ASKED
-from dshift.io.types import Meaning, is_number, is_text, meaning_of, printed
+from dshift.io.types import Meaning, is_number, is_text, meaning_of, plain, printed
 from dshift.io.values import guard_formulas
 
 FORMAT = 1
@@ -141,6 +141,7 @@ def read_back(file: Location) -> pa.Table:
 
 
 def _as_text(column: Any) -> pa.Array:
+    column = plain(column)
     return column if is_text(column.type) else printed(column.to_pylist())
 
 
@@ -149,8 +150,8 @@ def _for_spreadsheets(table: pa.Table) -> pa.Table:
     for name, column in zip(table.column_names, table.columns, strict=True):
         if name == "prediction" and pa.types.is_floating(column.type):  # Arrow would write 1.0 as 1
             column = _as_text(column)
-        plain = meaning_of(column.type) in (Meaning.NUMBER, Meaning.TIME) or pa.types.is_time(column.type)
-        columns.append(column if plain else guard_formulas(_as_text(column).cast(pa.string())))
+        is_safe = meaning_of(column.type) in (Meaning.NUMBER, Meaning.TIME) or pa.types.is_time(column.type)
+        columns.append(column if is_safe else guard_formulas(_as_text(column).cast(pa.string())))
     return pa.table(columns, guard_formulas(pa.array(table.column_names)).to_pylist())
 
 

@@ -2,13 +2,15 @@
 
 import contextlib
 import logging
+import pickle
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import psutil
 from threadpoolctl import threadpool_limits
 
 from dshift.io.location import Location, requests
@@ -62,10 +64,26 @@ class Threads:
         """These threads see what the caller sees."""
 
 
-def _timed(call: Callable[[], T]) -> tuple[T, float, int]:
-    """With its seconds, and its count of requests to storage."""
-    start, requests.count = time.perf_counter(), 0
-    return retried(call), round(time.perf_counter() - start, 3), requests.count
+class Cost(NamedTuple):
+    """Of one task. A run records these, so that it can be replayed on a cluster of another size."""
+
+    seconds: float
+    requests: int  # to storage
+    bytes: int  # that its process read and wrote meanwhile, where the system counts them
+
+
+def _bytes_moved() -> int:
+    try:
+        counters = psutil.Process().io_counters()
+        return counters.read_chars + counters.write_chars
+    except (AttributeError, OSError, psutil.Error):  # only Linux has them, and some sandboxes hide them
+        return 0
+
+
+def _timed(call: Callable[[], T]) -> tuple[T, Cost]:
+    start, moved, requests.count = time.perf_counter(), _bytes_moved(), 0
+    answer = retried(call)
+    return answer, Cost(round(time.perf_counter() - start, 3), requests.count, _bytes_moved() - moved)
 
 
 class Executor:
@@ -82,10 +100,10 @@ class Executor:
         answers: list[Any] = [None] * len(calls)
         if not calls:
             return answers
-        start, seconds, requested = time.perf_counter(), [0.0] * len(calls), [0] * len(calls)
+        start, costs = time.perf_counter(), [Cost(0, 0, 0)] * len(calls)
         self._report(stage, 0, len(calls))
         for done, (place, timed) in enumerate(self.backend.run([partial(_timed, call) for call in calls]), 1):
-            answers[place], seconds[place], requested[place] = timed
+            answers[place], costs[place] = timed
             self._report(stage, done, len(calls))
         end = time.perf_counter()
         self.timings[stage] = round(self.timings.get(stage, 0) + end - start, 3)
@@ -93,8 +111,9 @@ class Executor:
             "stage": stage,
             "driver_seconds": round(start - self._idle_since, 3),
             "wall_seconds": round(end - start, 3),
+            "answer_bytes": len(pickle.dumps(answers)) if self.backend.remote else 0,
         }
-        self.stages.append(record | {"seconds": seconds, "requests": requested})
+        self.stages.append(record | dict(zip(Cost._fields, map(list, zip(*costs, strict=True)), strict=True)))
         self._idle_since = end
         return answers
 

@@ -73,12 +73,12 @@ def _calendar(space: Workspace, schema: Schema, names: list[str]) -> tuple[str, 
     return tuple(feature.name for feature in schema.features if follows(feature))
 
 
-def _repeats(space: Workspace, schema: Schema, domains: list[Array]) -> tuple[float, int] | None:
+def _repeats(space: Workspace, schema: Schema, domains: list[Array]) -> tuple[float, int, int] | None:
     source = space.sample("source")
     hashes = row_hashes(schema, numbers_under(schema, space.schema, source), source.texts)
     if not len(hashes):
         return None
-    return max(repeated_share(hashes[rows]) for rows in domains), int(np.median(list(map(len, domains))))
+    return max(repeated_share(hashes[rows]) for rows in domains), int(np.median(list(map(len, domains)))), len(hashes)
 
 
 def _expected_domains(space: Workspace) -> dict[str, float]:

@@ -88,7 +88,7 @@ def store(executor: Executor, table: Table, identity: str, label: str, folder: L
 
 
 def _copy(table: Table, file: Location) -> None:
-    schema = pa.schema({**table.types, **table.lists})
+    schema = pa.schema((name, table.stored_type(name)) for name in (*table.types, *table.lists))
     names = list(map(table.as_stored, schema.names))
     batches = table.batches(0, table.rows, min(batch_rows(table.width(schema.names)), 8192), [], names)
     pieces = (pa.table([batch.others[name] for name in names], schema=schema) for batch in batches)

@@ -48,7 +48,7 @@ class Trial:
         for encoded in model.schema.read(table, (0, table.rows), [label, *filter(None, [time])]):
             parts = [encoded.numbers, *(text[:, None] for text in encoded.texts.values())]
             cells = table.exact_values(encoded.batch.others[label]).dictionary_encode()
-            values, codes = cells.dictionary.to_pylist(), cells.indices.fill_null(-1).to_numpy()
+            values, codes = cells.dictionary.drop_null().to_pylist(), cells.indices.fill_null(-1).to_numpy()
             counts.update(
                 dict(zip(values, np.bincount(codes[codes >= 0], minlength=len(values)).tolist(), strict=True))
             )

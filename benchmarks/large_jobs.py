@@ -1,0 +1,78 @@
+"""The default job, with a target and domains, on many made-up rows and on workers of 1 GiB.
+
+For each size it prints the time, the CPU time for each row, the memory, the most files that were held, and the replay
+of the tasks on more workers.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from common import command, report
+from replay import replay, speed_ups
+
+GROUP_ROWS = 125_000
+
+
+def write_rows(path, rows, columns, sites):
+    """Each site's sensors read a little too high or too low."""
+    names, rng = [*(f"f{i}" for i in range(columns)), "site", "label"], np.random.default_rng(sites[0])
+    schema = pa.schema(zip(names, [*[pa.float32()] * columns, pa.int8(), pa.bool_()], strict=True))
+    offsets = rng.normal(scale=0.2, size=(columns, len(sites))).astype(np.float32)
+    with pq.ParquetWriter(path, schema, use_dictionary=False, compression="none") as writer:
+        for _ in range(rows // GROUP_ROWS):
+            X, site = rng.standard_normal((columns, GROUP_ROWS), np.float32), rng.integers(len(sites), size=GROUP_ROWS)
+            label = X[0] * X[1] + np.sin(2 * X[2]) + X[3:8].sum(axis=0) / 3 + rng.normal(scale=0.5, size=GROUP_ROWS) > 0
+            writer.write_table(pa.table([*(X + offsets[:, site]), np.array(sites, "i1")[site], label], schema=schema))
+
+
+def measured(name, argv, workers, rows, folder, record):
+    counts, ended, before = [0], threading.Event(), sum(os.times()[2:4])
+
+    def count_files():
+        while not ended.wait(1):
+            counts.append(sum(len(files) for _, _, files in os.walk(folder)))
+
+    threading.Thread(target=count_files, daemon=True).start()
+    report(name, [*argv, "--workers", str(workers), "--memory-limit", "1GiB"], workers)
+    ended.set()
+    stages, cpu = json.loads(record.read_text())["stages"], sum(os.times()[2:4]) - before
+    tasks = sum(len(stage["seconds"]) for stage in stages)
+    print(f"  {1e6 * cpu / rows:.2f} CPU microseconds a row; {tasks} tasks; at most {max(counts)} files")
+    print(f"  replayed here: {replay(stages, 1):.0f} s on 1 worker, {replay(stages, 2):.0f} s on 2")
+    print(f"  replayed in a cloud: {speed_ups(stages)}", flush=True)
+
+
+def job(folder, rows, columns, workers):
+    source, target, run, out = (folder / name for name in ("source.parquet", "target.parquet", "run", "out"))
+    write_rows(source, rows, columns, range(6))
+    write_rows(target, rows, columns, range(6, 8))
+    given = ("--source", source, "--target", target, "--label", "label", "--domain", "site", "--out", run)
+    measured(f"select, {rows:,} x {columns}", command("select", *given), workers, rows, run, run / "result.json")
+    source.unlink()
+    (folder / "job.toml").write_text(f'[predict]\nrun = "{run}"\ninput = "{target}"\nout = "{out}/parts/"')
+    measured("predict", command("run", folder / "job.toml"), workers, rows, out, out / "parts.json")
+    said = pq.read_table(out / "parts" / "part-000000.parquet")["prediction"].to_numpy()[:GROUP_ROWS]
+    truth = pq.ParquetFile(target).read_row_group(0, ["label"])["label"].to_numpy()[: len(said)]
+    learned = json.loads((run / "result.json").read_text())["budget"]["rows"]
+    print(f"  {np.mean(said == truth):.1%} right, having learned from {learned:,} rows")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("millions", type=float, help="of rows, in the source and in the target")
+    parser.add_argument("columns", type=int)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--keep", type=Path, help="leave the files in this new folder")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        job(Path(scratch), round(1e6 * args.millions), args.columns, args.workers)
+        if args.keep:
+            shutil.move(scratch, args.keep)
