@@ -7,12 +7,13 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from dshift.job_file import Job
-from tests.helpers import ROOT, dshift, tissue
+from tests.helpers import ROOT, absent, dshift, tissue
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
@@ -21,7 +22,7 @@ BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
 def pages_with_examples():
     for page in PAGES[1:]:
         if BLOCK.search(page.read_text()):
-            slow = page.name in ("nightly.md", "single-cell.md")
+            slow = page.name in ("nightly.md", "single-cell.md", "text-and-pictures.md")
             yield pytest.param(page, id=page.name, marks=[pytest.mark.extended] if slow else [])
 
 
@@ -34,6 +35,8 @@ def test_examples(page, tmp_path, monkeypatch):
         monkeypatch.setenv("MPLBACKEND", "agg")
         tissue(500, 0, batches="ab").write_h5ad("reference.h5ad")
         tissue(300, 1, types=range(5), batches="c").write_h5ad("query.h5ad")
+    if page.name == "text-and-pictures.md" and not all(map(find_spec, ("sentence_transformers", "timm"))):
+        absent("the `text` or the `image` extra")
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":

@@ -9,6 +9,7 @@ import numpy as np
 from dshift.adapting.classifier import NO_DOMAIN, UNKNOWN, Classifier, TargetDomains, some_rows
 from dshift.adapting.fitting import SAMPLE_ROWS, Labeled, adapt
 from dshift.arrays import Array, groups_of
+from dshift.deciding.basis import excess_error
 from dshift.maps.alignment import LEAST_ROWS
 from dshift.maps.candidate import RowsFor
 from dshift.selection.target_error import TargetError, mean_error
@@ -71,8 +72,7 @@ def outlook_of(model: Classifier, rows_for: RowsFor, keys: Array | None, total_r
             excess = 1 - prediction.confidence.mean() - doubt
         else:
             fresh = adapt(model, sample, total_rows)
-            of_prediction = fresh.proba[np.arange(len(prediction.codes)), prediction.codes]
-            error, excess = fresh.error, (fresh.proba.max(axis=1) - of_prediction).mean()
+            error, excess = fresh.error, excess_error(fresh.proba, prediction.codes)
         errors.append(error.moved(float(excess)))
         sizes.append(len(rows))
     strangers = float(np.mean(places == UNKNOWN)) if model.adapters else 0.0

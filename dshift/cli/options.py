@@ -49,7 +49,12 @@ GROUPS = {
         _csv("missing", list[str], "One more spelling of a missing cell.", metavar="TEXT"),
     ],
     "cluster": [
-        _cluster("workers", int, "Worker processes to start, or to wait for. Default: one per core."),
+        _cluster(
+            "workers",
+            int,
+            "Worker processes to start, or to wait for. Default: one per core. select can use about one for each "
+            "250,000 rows, or eight if that is more; predict, one for each 65,000.",
+        ),
         _cluster("memory_limit", str, "Memory of each worker, such as 4GiB.", metavar="SIZE"),
         _cluster("scheduler", str, "Join this Dask cluster. Default: DASK_SCHEDULER_ADDRESS.", metavar="ADDRESS"),
     ],

@@ -13,7 +13,7 @@ from dshift.stored import stored
 
 RESERVED_FROM, MOST_RESERVED = 200, 2000  # of so many target labels, half are kept out of fitting
 UNCHECKED_SHARE_SPREAD, LEAST_SHARE_SPREAD = 0.2, 0.04  # in units of a class's own deviation, √(s(1 − s))
-CAUTION = 0.25  # how far from the error's estimate towards the top of its range a promise reckons
+CAUTION = 0.8  # of the way from the error's estimate to the top of its range: a one-sided bound at about LEVEL
 
 
 def reserved_of(labels: int) -> int:
@@ -59,6 +59,11 @@ class Basis:
 
 def confidence_of(proba: Array, codes: Array) -> Array:
     return proba[np.arange(len(codes)), codes]
+
+
+def excess_error(proba: Array, codes: Array) -> float:
+    """How much more often these predictions should be wrong than the likeliest classes are."""
+    return float(np.mean(proba.max(axis=1) - confidence_of(proba, codes)))
 
 
 def share_spread_of(proba: Array, labels: Array, weights: Array, domains: Array) -> float:

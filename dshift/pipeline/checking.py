@@ -9,7 +9,7 @@ import numpy as np
 
 from dshift.adapting.batches import outlook_of
 from dshift.arrays import Array
-from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD
+from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD, excess_error
 from dshift.deciding.figures import expected_figures, shares_of
 from dshift.deciding.rules import Decision
 from dshift.errors import InputError, as_names, suggestion
@@ -111,7 +111,9 @@ def check(
     error, strangers, proba = outlook_of(used.classifier, rows_for, keys, table.rows, unchanged=not answer["columns"])
     codes = (decision or used.decision())(proba)
     shares = np.bincount(codes, minlength=len(used.classes)) / len(codes)
-    error, doubts = _doubted(used, error, strangers, result)
+    of_runs_rule = excess_error(proba, used.decision()(proba))  # the result's own estimate is under that rule
+    error, doubts = _doubted(used, error.moved(of_runs_rule), strangers, result)
+    error = error.moved(excess_error(proba, codes) - of_runs_rule)
     if doubts and answer["status"] == "ok":
         answer["status"] = "drifted"
     spread = used.basis.share_spread if used.basis else UNCHECKED_SHARE_SPREAD

@@ -47,8 +47,14 @@ def exact_interval(error: float, rows: float) -> tuple[float, float]:
     return float(low), float(betaincinv(wrong + 1, rows - wrong, 1 - tail) if wrong < rows else 1.0)
 
 
-def from_labels(mistakes: Array, optimism: float = 0.0) -> TargetError:
-    """`mistakes` are cross-validated. `optimism` is what choosing φ̂ on the same labels took off them."""
-    error = min(1.0, float(mistakes.mean()) + optimism)
+def from_newest_rows(mistakes: Array) -> TargetError:
+    error = float(mistakes.mean())
+    note = f"A {LEVEL:.0%} interval from the {len(mistakes):,} newest labelled rows, on which this model took over."
+    return TargetError(error, *exact_interval(error, len(mistakes)), "labels", note)
+
+
+def from_labels(mistakes: Array) -> TargetError:
+    """`mistakes` are cross-validated."""
+    error = float(mistakes.mean())
     note = f"A {LEVEL:.0%} interval from cross-validation on {len(mistakes):,} target labels."
     return TargetError(error, *exact_interval(error, EFFECTIVE_SHARE * len(mistakes)), "labels", note)

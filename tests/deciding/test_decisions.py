@@ -44,6 +44,13 @@ def test_the_runs_rule_is_stored_and_no_answer_depends_on_its_batch(model):
     assert list(model.predict_frame(TARGET[:5])) == ["prediction", "confidence", "supported"]
 
 
+def test_the_estimated_error_is_that_of_the_rule(model):
+    error = np.mean(model.predict(TARGET) != TARGET.label)
+    assert error > 0.15  # the likeliest class is wrong half as often
+    for estimated in (model.result, model.check(TARGET)):
+        assert estimated["target_error"]["estimate"] == pytest.approx(error, abs=0.04)
+
+
 def test_each_rule_serves_its_aim_and_moves_no_probability(model):
     rules = ("accuracy", "balanced", "f1:fraud", "precision:fraud=0.8")
     frames = {rule: model.predict_frame(TARGET, decide=rule, probabilities=True) for rule in rules}

@@ -54,6 +54,8 @@ def test_a_moved_label_is_followed_noise_is_not_and_rollback_restores(first, run
     updated = dshift.update(run, late.drop(columns=["site", "id"]).assign(extra=1))
     assert accuracy(before, later) < 0.6 and accuracy(updated, later) > 0.9
 
+    error = updated.result["target_error"]
+    assert updated.result["verdict"] == "decided-by-labels" and error["low"] < 0.025 < error["high"] < 0.06
     result = (run / "result.json").read_bytes()
     for noise in (shuffled(rows_of(3000, 2, "b")), shuffled(late)):
         dshift.update(run, noise)

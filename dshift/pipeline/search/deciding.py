@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dshift.adapting.classifier import Classifier, Prediction
-from dshift.deciding.basis import Basis, inflation_of
+from dshift.deciding.basis import Basis, excess_error, inflation_of
 from dshift.deciding.figures import expected_figures, shares_of
 from dshift.deciding.rules import Rule
 from dshift.io import records
@@ -40,6 +40,7 @@ def decision_of(basis: Basis, classes: Classes) -> dict[str, Any]:
         "rule": basis.rule.kind,
         "class": None if decision.cut is None else classes.values[decision.code],
         "cut": decision.cut,
+        "excess_error": excess_error(proba, decision(proba)),
         "notices": list(decision.notices),
         "expected": expected_figures(classes.values, proba, decision(proba)),
         "shares": shares_of(classes.values, proba, basis.share_spread),

@@ -80,14 +80,14 @@ def strict(value: Any) -> Any:
 
 def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) -> Json:
     error, members, quality = target_error(findings, space), _members(findings), findings.committee.quality
-    name, reason = verdict.judge(_grounds(findings, space, error))
+    decision, (name, reason) = views.pop("decision"), verdict.judge(_grounds(findings, space, error))
     warnings = _warnings(findings, space, intake, views.pop("leaks"), views.pop("unsupported_share", 0))
     return {
         "selected": {key: members[0][key] for key in ("name", "columns", "k")},
         "verdict": name,
         "verdict_reason": " ".join([reason, *_caveats(quality, name, intake)]),
         "disagreement": float(findings.disagreements.max()) if findings.outcomes else None,
-        "target_error": asdict(error),
+        "target_error": asdict(error.moved(decision.pop("excess_error"))),
         "quality": {
             key: getattr(quality, key) for key in ("rows", "accuracy", "baseline", "auc", "ties_with_guessing")
         },
@@ -97,7 +97,7 @@ def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) 
         "rare_class": None if (rare := _rare_class(intake)) is None else intake.classes.values[rare],
         "validation": _validation(findings),
         "budget": asdict(space.budget),
-        "decision": (decision := views.pop("decision")),
+        "decision": decision,
         "importances": views.pop("importances"),
         "warnings": warnings + decision["notices"],
         "dimensions": views.pop("dimensions"),
@@ -288,7 +288,13 @@ def _warnings(
             warnings.append(
                 f"{audit.engine} was audited on source rows alone. Give --target to audit it on shifted ones."
             )
+    learners = [findings.candidates[place].head.learns_in_parts for place in findings.committee.members]
+    if any(learners) and space.budget.rows < space.source.count:
+        warnings.append(
+            f"The budget bought {space.budget.rows:,} of the source's {space.source.count:,} rows. A larger --budget "
+            "would learn from more."
+        )
     if "labeled" in space.tables and space.tables["labeled"].count > (used := space.sampler.sizes["labeled"]):
-        warnings.append(f"A random {used:,} of the target's labels were used. With so many, add them to the source.")
+        warnings.append(f"A random {used:,} of the target's labels were used. Give so many to `dshift update`.")
     warnings += [warning for claim in intake.claims for warning in claim.warnings(unsupported_share)]
     return [*dict.fromkeys(warnings), *findings.split.notices]

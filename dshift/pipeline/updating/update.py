@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,7 @@ from dshift.pipeline.updating.challenge import Challenge, judged, looks_like_noi
 from dshift.pipeline.updating.label_sets import LabelSet
 from dshift.pipeline.updating.splitting import newest_rows, usable_rows
 from dshift.pipeline.updating.trial import Trial
+from dshift.selection.target_error import from_newest_rows
 
 LEAST_NEW_ROWS, JUDGED_ROWS = 100, 5000
 GIVEN_TO_SELECT = "These were given to select."
@@ -235,9 +236,10 @@ def _contest(
     request = challenge.request(rates, held_out, "target" in order.result["inputs"], newest)
     draft = RunFolder(work / "challenger")
     result = selecting.select(request, draft, options, True, None)
-    answers = (challenge.answers(folder, held_out) for folder in (None, draft.model(result["fingerprint"])))
-    figures = judged(model.basis.rule if model.basis else Rule(), *answers)
-
+    champion, challenger = (
+        challenge.answers(folder, held_out) for folder in (None, draft.model(result["fingerprint"]))
+    )
+    figures = judged(model.basis.rule if model.basis else Rule(), champion, challenger)
     if is_strange and not figures["skilled"]:
         return (
             "The labels look like noise: no model can predict them. They were not kept, and the model stays.",
@@ -245,17 +247,28 @@ def _contest(
         )
     if figures["wins"]:
         update = {"base": base_of(order.result), "labels": [each.identity for each in sets], "rates": rates.tolist()}
-        _take_over(
-            order, draft, result, sources, update | figures | {"source_sizes": list(challenge.source_sizes.items())}
-        )
+        result |= {
+            "verdict": "decided-by-labels",
+            "verdict_reason": "The model beat the one before it on the newest labelled rows.",
+            "target_error": asdict(from_newest_rows(challenger.codes != challenger.labels)),
+            "update": update | figures | {"source_sizes": list(challenge.source_sizes.items())},
+        }
+        _take_over(order, draft, result, sources)
+    return _in_words(figures), False
+
+
+def _in_words(figures: dict[str, Any]) -> str:
     outcome = "The challenger takes over" if figures["wins"] else "The model stays, and the labels are kept"
+    unsure = not figures["wins"] and figures["challenger"] > figures["champion"]
     return (
         f"{outcome}. On the {figures['rows']:,} newest rows, which neither had seen, the {figures['measure']} is "
         f"{figures['challenger']:.3f} for the challenger and {figures['champion']:.3f} for the model that was in force."
-    ), False
+        + " But the challenger's probabilities are worse, or no better than chance."
+        * unsure
+    )
 
 
-def _take_over(order: Order, draft: RunFolder, result: Result, sources: list[Table], update: dict[str, Any]) -> None:
+def _take_over(order: Order, draft: RunFolder, result: Result, sources: list[Table]) -> None:
     run, folder = order.run, draft.model(result["fingerprint"])
     for file in folder.files():
         (run.model(result["fingerprint"]) / file.url[len(folder.url) + 1 :]).write(file.read())
@@ -268,6 +281,4 @@ def _take_over(order: Order, draft: RunFolder, result: Result, sources: list[Tab
     refuse_changed(sources)
     if run.selection()["fingerprint"] != order.result["fingerprint"]:
         raise ChangedError(f"The model of {run.location} was replaced during this update. Run it again.")
-    run.commit(
-        result | {"inputs": inputs, "settings": order.result["settings"], "warnings": warnings, "update": update}
-    )
+    run.commit(result | {"inputs": inputs, "settings": order.result["settings"], "warnings": warnings})
