@@ -19,8 +19,9 @@ from dshift.maps.candidate import RowsFor
 from dshift.pipeline.search.embedding import ALIGNED, ALONE, held_out_ratios
 from dshift.pipeline.search.evaluating import voters_of
 from dshift.pipeline.search.locating import Located
+from dshift.pipeline.search.weighing import Scored, drifted_rows, weights_of
 from dshift.pipeline.search.workspace import Workspace
-from dshift.selection.pooling import LARGE_ROWS, Applicant, fit_weights, members_of, pooled
+from dshift.selection.pooling import LARGE_ROWS, Applicant, members_of, pooled
 from dshift.selection.quality import Quality, quality_of, standard_error
 from dshift.stored import stored
 
@@ -56,12 +57,14 @@ def pool(space: Workspace, ranked: Sequence[int], applicants: Sequence[Applicant
     gains = np.average(ratios[:, np.arange(len(held)), :, held.labels], axis=0, weights=held.weights).max(axis=0)
     judged = ALIGNED if variants > 1 and gains[ALIGNED] > max(2 * gains[ALONE], 0.1) else ALONE
     chosen = members_of(ratios[:, :, judged], held, applicants, space.settings.committee_size, table_rows)
-    weights = np.array([_weights(space, ratios[chosen, :, variant], slice(None)) for variant in range(variants)])
+    drifted = drifted_rows(space, [ranked[i] for i in chosen])
+    weights = np.array([weights_of(space, Scored(held, ratios[chosen, :, i]), drifted) for i in range(variants)])
     if table_rows >= LARGE_ROWS:  # a map with next to no weight is not worth its time
         kept = (weights / (weights.sum(axis=1, keepdims=True) + 1e-12)).max(axis=0) >= LEAST_WEIGHT
         kept[0] = True
         chosen, weights = np.array(chosen)[kept].tolist(), weights[:, kept]
-    pools = [_pool_of(space, ratios[chosen, :, variant], weights[variant]) for variant in range(variants)]
+        drifted = drifted and Scored(drifted.rows, drifted.ratios[kept])
+    pools = [_pool_of(space, Scored(held, ratios[chosen, :, i]), drifted, weights[i]) for i in range(variants)]
     records.save(space.work / "pools.npz", pools)
 
     # Each fold is scored by weights and voters that it had no part in.
@@ -84,17 +87,15 @@ def pool(space: Workspace, ranked: Sequence[int], applicants: Sequence[Applicant
     return Pooling([ranked[i] for i in chosen], best.weights, quality, bool(informative), spread)
 
 
-def _weights(space: Workspace, ratios: Array, rows: Array | slice) -> Array:
-    held = space.folds().held.take(rows)
-    if space.plain or not len(held):
-        return np.full(len(ratios), 1 / len(ratios))
-    return fit_weights(ratios[:, rows], held)[0]
+def _pool_of(space: Workspace, held: Scored, drifted: Scored | None, weights: Array) -> Pool:
+    split = space.folds().split
 
+    def without(fold: int, scored: Scored) -> Scored:
+        return scored.take(split.may_inform(scored.rows.folds, fold))
 
-def _pool_of(space: Workspace, ratios: Array, weights: Array) -> Pool:
-    split, held = space.folds().split, space.folds().held
-    by_fold = [_weights(space, ratios, split.may_inform(held.folds, fold)) for fold in range(split.count)]
-    return Pool(weights, np.array(by_fold), np.exp(pooled(ratios, weights, held.log_prior)).astype(np.float32))
+    by_fold = [weights_of(space, without(i, held), drifted and without(i, drifted)) for i in range(split.count)]
+    places = np.exp(pooled(held.ratios, weights, held.rows.log_prior)).astype(np.float32)
+    return Pool(weights, np.array(by_fold), places)
 
 
 def _voters(space: Workspace, pool: Pool, fold: int) -> Voters | None:
