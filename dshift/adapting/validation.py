@@ -14,7 +14,7 @@ from dshift.selection.pooling import LARGE_ROWS
 from dshift.stored import stored
 
 RESOLUTION = np.array([0.17, 0.25, 0.13, 0.1, 0.35, 0.3])  # signatures this far apart in one part are noticeably unlike
-REAL_DOMAINS_WEIGHT = 300.0  # together, where each made-up pseudo-target has a weight of one
+WHOLE_WEIGHT = 300.0  # of the whole pseudo-targets together, where each made-up pseudo-target has a weight of one
 HARM = 1.5  # a loss counts for this much more than a gain
 STEP_PRICE = 0.002  # what each step must gain, so that leaving the target alone wins ties
 SKEWED = 0.35
@@ -52,8 +52,9 @@ class Validation:
         if signature is None:
             weights = weights * self.whole
         else:
-            if self.has_domains:
-                weights = weights * np.where(self.whole, REAL_DOMAINS_WEIGHT / self.whole.sum(), 1)
+            # A target whose mean has moved no further than those of random rows is most likely random rows itself.
+            if self.has_domains or signature[1] <= self.column("signature")[self.whole, 1].max(initial=0):
+                weights = weights * np.where(self.whole, WHOLE_WEIGHT / self.whole.sum(), 1)
             weights = weights * (1 + self.distances(signature) ** 2 / 4) ** -5  # Student's t: some always count
         return weights / weights.sum()
 

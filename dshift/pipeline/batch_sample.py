@@ -60,14 +60,11 @@ class BatchSampler:
         draws = uniform(positions, 0, 9)
         keys, names = domains_of(self.table, encoded.batch, self.domains[0], self.known) if self.domains else (None, {})
         block = Block(draws, positions, encoded.numbers, encoded.texts, np.zeros(len(draws), np.int32), None, keys)
-        block, hashes = (
-            block.take(np.flatnonzero(draws < self.share)),
-            row_hashes(self.schema, encoded.numbers, encoded.texts),
-        )
+        block = block.take(np.flatnonzero(draws < self.share))
+        hashes = row_hashes(self.schema, encoded.numbers, encoded.texts)
+        hashes = hashes[hashes < MOST_ROWS / self.table.rows * 2.0**64][: 2 * MOST_ROWS]  # one row may be every row
         present = () if block.domains is None else np.unique(block.domains).tolist()
-        return BatchSample(
-            block, {key: names[key] for key in present}, hashes[hashes < self.share * 2.0**64][:MOST_ROWS]
-        )
+        return BatchSample(block, {key: names[key] for key in present}, hashes)
 
     def read(self, span: tuple[int, int]) -> BatchSample:
         def choose(batch: Batch) -> Array:

@@ -50,7 +50,7 @@ def test_a_larger_budget_buys_more_rows_and_a_better_model():
     source, new = rugged(30_000, 0), rugged(5000, 1)
     small, large = (fitted(source, budget=minutes) for minutes in (0.001, None))
     assert small.result_["budget"]["rows"] < large.result_["budget"]["rows"] == 30_000
-    assert ["A larger --budget" in str(each.result_["warnings"]) for each in (small, large)] == [True, False]
+    assert ["A larger `budget`" in str(each.result_["warnings"]) for each in (small, large)] == [True, False]
     assert small.score(features(new), new.label) + 0.03 < large.score(features(new), new.label)
 
 
