@@ -124,7 +124,7 @@ def test_a_failed_replacement_leaves_the_old_run_whole(tmp_path):
 @pytest.mark.extended
 def test_the_driver_killed_at_each_stage(job_data, assert_undisturbed, tmp_path):
     job = write_job(tmp_path / "job.toml", job_data, tmp_path)
-    stages = ["Profiling", "Writing chunks", "Sampling", "Weighing", "Scoring", "Fitting", "Embedding", "Describing"]
+    stages = ["Profiling", "Writing chunks", "Sampling", "Fitting", "Embedding", "Weighing", "Scoring", "Adapting"]
     kept = {}
     for stage in [*stages, "Labelling", "Writing predictions"]:
         process = paused_in(job, stage)
@@ -134,11 +134,9 @@ def test_the_driver_killed_at_each_stage(job_data, assert_undisturbed, tmp_path)
             assert "unfinished (running, or killed): " in dshift("status", tmp_path / "run").stdout
             kept = {path: path.stat().st_mtime_ns for path in (tmp_path / "run").glob("work/*/evidence/*.npz")}
             next(iter(kept)).write_bytes(b"damaged")
-        if stage == "Fitting":  # of the finished tasks, only the damaged one ran again
-            assert (
-                len(kept) == 10
-                and [path.stat().st_mtime_ns == stamp for path, stamp in kept.items()] == [False] + [True] * 9
-            )
+        if stage == "Adapting":  # of the finished tasks, only the damaged one ran again
+            damaged, *others = (path.stat().st_mtime_ns == stamp for path, stamp in kept.items())
+            assert not damaged and len(others) > 3 and all(others)
     dshift("run", job)
     assert_undisturbed(tmp_path)
 

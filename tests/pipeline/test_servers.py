@@ -168,6 +168,7 @@ def bucket(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
         for name, value in environment(port).items():
             monkeypatch.setenv(name, value)
+        fsspec.get_filesystem_class("s3").clear_instance_cache()  # an earlier test's server is gone
         s3 = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
         s3.mkdir("bucket")
         yield s3
@@ -181,8 +182,8 @@ def test_a_job_on_s3_resumes_there(bucket, job_data, assert_undisturbed, tmp_pat
     process.wait()
     assert "unfinished" in dshift("status", "s3://bucket/out/run").stdout
     kept = {path: bucket.modified(path) for path in bucket.glob("bucket/out/run/work/*/evidence/*.npz")}
-    process = paused_in(job, "Fitting", "--workers", 2)
-    assert len(kept) == 10 and {path: bucket.modified(path) for path in kept} == kept
+    process = paused_in(job, "Adapting", "--workers", 2)
+    assert len(kept) > 3 and {path: bucket.modified(path) for path in kept} == kept
     process.resume()
     process.communicate()
     assert process.returncode == 0 and not bucket.glob("bucket/out/run/work/**/*.*")

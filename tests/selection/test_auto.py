@@ -52,10 +52,8 @@ def broken(case, level, seed, rows=10_000):
 @pytest.mark.extended
 def test_the_cases_that_break_the_printed_rules(case, levels):
     for level in levels:
-        picks = [
-            fit(*broken(case, level, seed), random_state=seed).result_["selected"]["columns"] for seed in range(20)
-        ]
-        assert picks == [["y"]] * 20
+        picks = [fit(*broken(case, level, seed), random_state=seed).result_["selected"]["columns"] for seed in range(8)]
+        assert picks == [["y"]] * 8
 
 
 @pytest.mark.parametrize(

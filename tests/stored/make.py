@@ -32,6 +32,7 @@ keep = ["id"]
 history = "history"
 out = "predictions.csv"
 """
+NOTED = ["colour", "label"]
 
 
 def table(rows, seed, shift):
@@ -60,6 +61,21 @@ def write_runs(source, target):
     }
     for name, settings in runs.items():
         save_answers(dshift.select(source, "label", out=name, **{"target": target} | settings), target, name)
+
+
+def write_texts_and_updates(source, target):
+    def with_notes(rows):
+        notes = [f"the {colour} parcel {i} went to {label * 3}" for i, (colour, label) in enumerate(rows[NOTED].values)]
+        return rows.assign(note=notes, sent=pd.date_range("2030-01-01", periods=len(rows), freq="7h"))
+
+    dshift.ingest(target := with_notes(target), "target.zarr", label="label")
+    model = dshift.select(with_notes(source), "label", target=target, committee=2, decide="f1:x", out="texts")
+    save_answers(model, target, "texts")
+
+    dshift.select(source, "label", committee=1, out="updated")
+    moved = table(600, 2, 0)
+    moved["label"] = moved.label.map({"x": "y", "y": "z", "z": "x"})
+    save_answers(dshift.update("updated", moved, source=source), target, "updated")
 
 
 def write_cells():
@@ -97,6 +113,7 @@ if __name__ == "__main__":
     root, tables = Path(sys.argv[1]).resolve(), (table(120, 0, 0), table(60, 1, 0.5))
     tables[1].loc[0, "a"] = None
     writers = {"runs": write_runs, "cells": lambda *_: write_cells(), "pickles": write_pickles, "job": write_job}
+    writers["raw"] = write_texts_and_updates
     for folder, write in writers.items():
         (root / folder).mkdir(parents=True)
         os.chdir(root / folder)

@@ -44,8 +44,16 @@ def test_later_pickles(file):
         np.testing.assert_allclose(copy.predict_proba(pd.DataFrame(rows)), expected, atol=1e-5)
 
 
-def test_a_job_of_0_3_stays_finished_and_its_history_and_outputs_can_be_added_to(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(HERE / "0.3" / "job", tmp_path / "copy"))
+@pytest.mark.parametrize("folder", sorted(HERE.glob("0.*/raw")), ids=lambda path: path.parent.name)
+def test_an_updated_run_can_be_rolled_back(folder, tmp_path):
+    run, rows = shutil.copytree(folder / "updated", tmp_path / "run"), folder / "target.zarr"
+    newer = dshift.load(run).predict(rows)
+    assert np.mean(dshift.rollback(run).predict(rows) == newer) < 0.3
+
+
+@pytest.mark.parametrize("job", sorted(HERE.glob("0.*/job")), ids=lambda path: path.parent.name)
+def test_a_job_stays_finished_and_its_history_and_outputs_can_be_added_to(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(job, tmp_path / "copy"))
     before = {name: Path(name).read_bytes() for name in ("run/result.json", "predictions.csv")}
     run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 2)))
     assert before == {name: Path(name).read_bytes() for name in before}
@@ -54,8 +62,9 @@ def test_a_job_of_0_3_stays_finished_and_its_history_and_outputs_can_be_added_to
     assert len(rows) == 120 and Path("history/report.html").read_text().count("<tr><td>") == 2
 
 
-def test_a_labelled_h5ad_of_0_3_is_known_as_ours(tmp_path):
-    folder = shutil.copytree(HERE / "0.3" / "cells", tmp_path / "copy")
+@pytest.mark.parametrize("cells", sorted(HERE.glob("0.*/cells")), ids=lambda path: path.parent.name)
+def test_a_labelled_h5ad_is_known_as_ours(cells, tmp_path):
+    folder = shutil.copytree(cells, tmp_path / "copy")
     before = anndata.read_h5ad(folder / "labelled.h5ad").obs
     dshift.load(folder / "cells").write_predictions(folder / "query.h5ad", folder / "labelled.h5ad")
     pd.testing.assert_frame_equal(anndata.read_h5ad(folder / "labelled.h5ad").obs, before, atol=1e-4)

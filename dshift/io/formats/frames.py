@@ -53,7 +53,8 @@ def from_records(rows: Any) -> Any:
     """A dict of one row's values, or a list of those, as a frame. Anything else is returned as it is."""
     import pandas as pd
 
-    if isinstance(rows, dict) and any(value is None or pd.api.types.is_scalar(value) for value in rows.values()):
+    is_dict = isinstance(rows, dict) and not offers(rows, "tocsr")  # one of SciPy's sparse formats is a dict
+    if is_dict and any(value is None or pd.api.types.is_scalar(value) for value in rows.values()):
         rows = [rows]
     return pd.DataFrame(rows) if isinstance(rows, list) and rows and isinstance(rows[0], dict) else rows
 
