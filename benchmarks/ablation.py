@@ -7,7 +7,7 @@ cut down to two classes. Every other task keeps only a random half of its column
 import argparse
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -33,21 +33,26 @@ def forbidding(forbidden):
     return patch.object(Validation, "merits", merits)
 
 
+@contextmanager
+def left_alone():
+    with forbidding(any), patch.object(fitting, "_wants_refit", lambda *_: False):
+        yield
+
+
 def switches():
     return {
         "everything": nullcontext(),
+        "no adapting": left_alone(),
         "no aligning": forbidding(lambda steps: steps.scaling),
         "no class shares": forbidding(lambda steps: steps.prior),
         "no smoothing": forbidding(lambda steps: steps.structure == "smoothed"),
         "no self-training": forbidding(lambda steps: steps.structure == "self-trained"),
         "no refitting": patch.object(fitting, "_wants_refit", lambda *_: False),
         "always aligning": forbidding(lambda steps: steps != ("aligned", None, None)),
-        "no averaging": patch.multiple(validation, CLOSE_ON_DOMAINS=1e-6, CLOSE_ON_MADE_UP=1e-6),
+        "no averaging": patch.object(validation, "CLOSE", 1e-6),
         "a loss counts as a gain": patch.object(validation, "HARM", 1),
         "no price on a step": patch.object(validation, "STEP_PRICE", 0),
-        "no price on class shares": patch.object(validation, "SHARES_PRICE", 0),
         "no test for lacking classes": patch.object(Validation, "may_lack_classes", lambda *_: False),
-        "no test for a collapse": patch.object(fitting, "_has_collapsed", lambda *_: False),
         "no test for a stranded target": patch.object(fitting, "_is_stranded", lambda *_: False),
     }
 

@@ -12,7 +12,7 @@ from dshift.adapting.corrections import Uncorrected, fit_corrections
 from dshift.adapting.domain_rows import DomainRows
 from dshift.adapting.geometry import widest_axes
 from dshift.adapting.refitting import REFITTED
-from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, Adaptation, Strategy
+from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, Adaptation
 from dshift.adapting.trials import TEMPERATURES, signature_of
 from dshift.adapting.validation import close_to_best
 from dshift.arrays import Array
@@ -46,7 +46,7 @@ def adapt(model: Classifier, rows_for: RowsFor, total_rows: int, labeled: Labele
     merits = _merits(model, sample, signature, total_rows)
     if _is_stranded(model, sample):
         merits[[strategy.scaling != "aligned" for strategy in STRATEGIES]] = -np.inf
-    elif _wants_refit(model, sample, signature, merits, total_rows):
+    elif _wants_refit(model, sample, signature, total_rows):
         assert model.refitter
         sample.adapter = replace(sample.adapter, refit=model.refitter.fit(rows_for), refit_share=model.refitter.share)
     mistakes = np.zeros(0, bool)
@@ -85,14 +85,11 @@ def _merits(model: Classifier, sample: DomainRows, signature: Array, total_rows:
     merits = model.validation.merits(signature, total_rows, _is_small(sample))
     if len(sample.encoded) < LEAST_ROWS:
         merits[np.arange(len(STRATEGIES)) != LEAVE_ALONE] = -np.inf
-    if _has_collapsed(sample, model.prior):
-        merits[STRATEGIES.index(Strategy(None, None, "self-trained"))] = -np.inf
     return merits
 
 
 def _has_collapsed(sample: DomainRows, prior: Array) -> bool:
-    """Whether a common class is all but absent unless the rows are aligned. Self-training would then grow it from a
-    few wrong rows, and could swap it with another."""
+    """Whether a common class is all but absent unless the rows are aligned."""
     alone, aligned = sample.alone.argmax(axis=1), sample.aligned.argmax(axis=1)
     absent = np.bincount(alone, minlength=len(prior)) < len(alone) * prior / 5
     return bool(absent[aligned].mean() > 0.3)
@@ -116,10 +113,8 @@ def _is_stranded(model: Classifier, sample: DomainRows) -> bool:
     return model.space.coverage(sample.encoded) < model.space.coverage(aligned) - STRANDED
 
 
-def _wants_refit(model: Classifier, sample: DomainRows, signature: Array, merits: Array, total_rows: int) -> bool:
+def _wants_refit(model: Classifier, sample: DomainRows, signature: Array, total_rows: int) -> bool:
     if not (model.refitter and model.space.suits(REFITTED)) or len(sample.encoded) < LEAST_ROWS:
-        return False
-    if model.validation.has_domains and merits.argmax() == LEAVE_ALONE:  # real domains say that adapting does not pay
         return False
     worth_its_time = model.refitter.share > 0.05 + 0.35 * min(1.0, total_rows / LARGE_ROWS)
     return bool(

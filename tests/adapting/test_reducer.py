@@ -47,9 +47,10 @@ def test_the_pseudo_targets_that_resemble_the_target_decide():
     assert chosen(trials, HERE, False) == ALIGNED and chosen(trials, THERE, False) == LEAVE_ALONE
 
 
-def test_real_domains_outweigh_made_up_shifts():
-    trials = [trial(-0.02), *[trial(0.1, kind="drift")] * 10]
-    assert chosen(trials) == LEAVE_ALONE and chosen(trials, has_domains=False) == ALIGNED
+def test_real_domains_outweigh_made_up_shifts_and_random_rows_do_for_a_target_that_has_not_moved():
+    trials, moved = [trial(-0.02), *[trial(0.1, kind="drift")] * 10], RESOLUTION / 2
+    assert chosen(trials, moved) == LEAVE_ALONE and chosen(trials, moved, has_domains=False) == ALIGNED
+    assert chosen(trials, HERE, has_domains=False) == LEAVE_ALONE
 
 
 def test_the_estimate_is_corrected_by_the_misses_and_its_range_holds_nine_in_ten():

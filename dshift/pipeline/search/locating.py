@@ -103,6 +103,9 @@ def _radius(space: Workspace, encoder: Encoder, layout: Layout) -> float:
 
 
 def _refitter(space: Workspace, lead: Candidate) -> Refitter | None:
+    """No trial validates a refit, so a source that has real domains to validate on gets none."""
+    if space.folds().split.kind != "rows":
+        return None
     width = len(lead.layout.indicators)
     suits = 0 < width <= refitting.MOST_COLUMNS and space.classes <= catalogue.MOST_TREE_CLASSES
     if not suits or lead.head.votes_with_whole_source or lead.layout.by_class or lead.is_supervised:
