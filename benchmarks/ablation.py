@@ -49,7 +49,7 @@ def switches():
         "no self-training": forbidding(lambda steps: steps.structure == "self-trained"),
         "no refitting": patch.object(fitting, "_wants_refit", lambda *_: False),
         "always aligning": forbidding(lambda steps: steps != ("aligned", None, None)),
-        "no averaging": patch.object(validation, "CLOSE", 1e-6),
+        "no averaging": patch.multiple(validation, CLOSE_ON_DOMAINS=1e-6, CLOSE_ON_MADE_UP=1e-6),
         "a loss counts as a gain": patch.object(validation, "HARM", 1),
         "no price on a step": patch.object(validation, "STEP_PRICE", 0),
         "no test for lacking classes": patch.object(Validation, "may_lack_classes", lambda *_: False),

@@ -19,7 +19,7 @@ HARM = 1.5  # a loss counts for this much more than a gain
 STEP_PRICE = 0.002  # what each step must gain, so that leaving the target alone wins ties
 SKEWED = 0.35
 TIME_PRICE = 0.005  # more, on a large target, for a step that doubles the time for each row
-CLOSE = 0.02  # of two strategies' merits
+CLOSE_ON_DOMAINS, CLOSE_ON_MADE_UP = 0.01, 0.02  # of two strategies' merits
 
 
 def close_to_best(scores: Array, close: float) -> tuple[Array, Array]:
@@ -93,12 +93,12 @@ class Validation:
     def choice(self, merits: Array, target_rows: int) -> tuple[Array, Array]:
         """The strategies to take, best first, and their weights.
 
-        Made-up shifts cannot rank them surely, so those that come close to the best are averaged with it; but not on a
-        large target, where each costs time. Leaving the target alone wins outright.
+        Leaving the target alone wins outright. Otherwise the strategies that come close to the best are averaged with
+        it, since the trials cannot rank them surely; but not on a large target, where each costs time.
         """
-        if self.has_domains or merits.argmax() == LEAVE_ALONE or target_rows >= LARGE_ROWS:
+        if merits.argmax() == LEAVE_ALONE or target_rows >= LARGE_ROWS:
             return np.array([merits.argmax()]), np.ones(1)
-        return close_to_best(merits, CLOSE)
+        return close_to_best(merits, CLOSE_ON_DOMAINS if self.has_domains else CLOSE_ON_MADE_UP)
 
     def best_temperature(self, relevance: Array, number: int) -> int:
         """The place in TEMPERATURES that calibrates this strategy best. The first, which changes nothing, wins ties."""
