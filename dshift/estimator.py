@@ -174,7 +174,11 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
     def predict_frame(self, X: Any, **options: Any) -> Any:
         """As the model's: a frame with `prediction`, `confidence`, `supported`, and whatever the options add."""
         check_is_fitted(self)
-        return self._model.predict_frame(self._rows(X), **options)
+        frame = self._model.predict_frame(self._rows(X), **options)
+        if has_mixed_types(self.classes_):  # the model knows them as text
+            as_given = {str(label): label for label in self.classes_}
+            frame["prediction"] = np.array([as_given.get(label, label) for label in frame["prediction"]], object)
+        return frame
 
     @fronts.advising(_FRONT)
     def predict_proba(self, X: Any) -> Array:

@@ -59,7 +59,11 @@ def labels_of(y: Any) -> Array:
 
     if y is None:
         raise InputError("This estimator requires y to be passed, but the target y is None.")
-    y = column_or_1d(y.compute() if offers(y, "map_partitions") else y, warn=True)
+    y = y.compute() if offers(y, "map_partitions") else y
+    if offers(y, "to_list") and not isinstance(y.dtype, np.dtype):  # NumPy would make floats of nullable integers
+        y = pd.Series(y.to_list(), dtype=object)
+        y = y if y.hasnans else y.infer_objects()
+    y = column_or_1d(y, warn=True)
     missing = pd.isna(y)
     check_classification_targets(np.array(y[~missing].tolist()) if y.dtype == object else y[~missing])
     if y.dtype == object:

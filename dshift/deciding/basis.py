@@ -34,6 +34,8 @@ class Basis:
     rule: Rule = field(default_factory=Rule)  # the run's own
     labeled_proba: Array | None = None  # these two are of target labels that played no part in fitting
     labels: Array | None = None
+    supported: Array | None = None  # of each row of `proba`, and of each labelled one. No other row is accepted
+    labeled_supported: Array | None = None
 
     def decision(self, rule: Rule | None = None) -> Decision:
         if self.labeled_proba is None or self.labels is None:
@@ -42,19 +44,22 @@ class Basis:
 
     def promise(self, decision: Decision, accuracy: float) -> Promise:
         confidence = confidence_of(self.proba, decision(self.proba))
+        supported = np.ones(len(confidence), bool) if self.supported is None else self.supported
+        confidence = confidence * supported
         if self.labeled_proba is None or self.labels is None:
             cut, basis = promise.estimated_cut(confidence, accuracy, self.inflation), "estimate"
             needed = max(RESERVED_FROM, 2 * promise.labels_needed(accuracy, float(np.mean(confidence >= cut))))
             note = f"This is an estimate. About {needed:,} random target labels would make it a guarantee."
         else:
             guesses, basis = decision(self.labeled_proba), "guarantee"
-            sureness = confidence_of(self.labeled_proba, guesses)
-            cut = promise.certified_cut(confidence, sureness, guesses == self.labels, accuracy)
+            rows = slice(None) if self.labeled_supported is None else self.labeled_supported
+            sureness = confidence_of(self.labeled_proba, guesses)[rows]
+            cut = promise.certified_cut(confidence, sureness, (guesses == self.labels)[rows], accuracy)
             note = (
                 f"This is a guarantee at {LEVEL:.0%} confidence, from {len(self.labels):,} labels that played no part "
                 "in fitting, for rows that are drawn as those were."
             )
-        return Promise(accuracy, cut, float(np.mean(confidence >= cut)), basis, note)
+        return Promise(accuracy, cut, float(np.mean(supported & (confidence >= cut))), basis, note)
 
 
 def confidence_of(proba: Array, codes: Array) -> Array:

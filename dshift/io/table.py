@@ -22,6 +22,7 @@ from dshift.io.types import is_number, is_text
 from dshift.io.values import Notation, loosely
 
 ASKED = "dshift_row"  # the column that `ask` adds
+ARRAYS = "dshift_arrays"  # the attribute that lists the columns of predictions in zarr, in their order
 SHADOWED = " (gene)"  # ends the column of a gene that an annotation is named like
 AS_STORED = "\0"  # ends the name by which a column is read as it is stored, to be copied
 BATCH_CELLS = 2**21

@@ -22,6 +22,7 @@ NUMBER_LIKE = (
     r"^[-+−(]?\p{Sc}?\s?[-+−]?[\d.,][\d.,'’\s\p{Zs}]*([eE][-+]?\d+)?(\p{Zs}?[%\p{Sc}]|\p{Zs}[\pL°/]{1,5})?[-)]?$"
 )
 ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d")
+ZONED_TIME = r"^\d{4}-\d\d-\d\d[ T].*[-+]\d\d:?\d\d$"
 FLAG_DIGITS = {"true": "1", "false": "0"}
 KEY_SPELLINGS = (
     (r"^(\d{4}-\d\d-\d\d)[ T](.*?)(Z|\+00:?00)?$", r"\1 \2"),
@@ -143,6 +144,8 @@ def as_keys(column: pa.Array, other: pa.DataType) -> pa.Array:
     text = pc.utf8_trim_whitespace(
         (column.cast(pa.int8()) if pa.types.is_boolean(column.type) else column).cast(pa.string())
     )
+    if pc.any(zoned := pc.match_substring_regex(text, ZONED_TIME)).as_py():
+        text = pc.coalesce(as_times(pc.if_else(zoned, text, None)).cast(pa.string()), text)
     for pattern, kept in (*KEY_SPELLINGS, *(NUMBER_SPELLINGS if Meaning.NUMBER in meanings else ())):
         text = pc.replace_substring_regex(text, pattern, kept)
     return text

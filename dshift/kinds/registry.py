@@ -45,7 +45,7 @@ def claims_on(source: Table, others: Sequence[Table], columns: list[str], option
     }
     for table in others:
         for name in (*named, *user_maps.values()):
-            table.require(name, "the source has it: add it, or select with --ignore")
+            table.require(name, "the model reads it: add it, or select again with --ignore")
 
     taken = {source.find(name) for name in options.categorical} | set(named)
     offered = [*columns, *filter(None, [options.time and source.find(options.time)])] if learned else []

@@ -38,7 +38,7 @@ def rows_to_ask(result: dict[str, Any], folder: Location, count: int) -> Array:
 
 
 def refuse_output(out: Location, result: dict[str, Any], overwrite: bool) -> None:
-    outputs.check_output(out, (".csv", ".parquet"), map(Location.of, inputs_of(result)), overwrite=True)
+    outputs.check_output(out, (".csv", ".parquet"), map(Location.of, inputs_of(result)), True, "rows to label")
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists, and may hold labels already. Choose another --out, or pass --overwrite.")
 
@@ -75,5 +75,5 @@ def _write_rows(table: Table, label: str, positions: Array, out: Location) -> No
     names += table.lists if out.name.lower().endswith(".parquet") else ()  # a CSV file could not be read back with them
     asked = picked_rows(table, names, ordered).take(np.searchsorted(ordered, positions))
     asked = asked.add_column(0, ASKED, pa.array(positions)).append_column(label, pa.nulls(len(positions), pa.string()))
-    with overwriting.sealing(out):
+    with overwriting.sealing(out, "rows to label"):
         outputs.write_tables(out, asked.schema, [asked], len(asked))

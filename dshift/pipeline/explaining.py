@@ -71,5 +71,6 @@ def _in_words(feature: Feature, value: float | str) -> str:
         return f"{feature.name} = {value[:40]}{'…' * (len(value) > 40)}" if value else f"{feature.name} is blank"
     if np.isnan(value) or (feature.kind == "code" and value == BLANK):
         return f"{feature.name} is blank"
-    shown = ("", "a new value", *feature.categories)[int(value)] if feature.kind == "code" else f"{value:.6g}"
-    return f"{feature.name} = {shown}"
+    if feature.kind == "code":
+        return f"{feature.name} = {('', 'a new value', *feature.categories)[int(value)]}"
+    return f"{feature.name} = {value:.6g}" if abs(value) < 1e4 else f"{feature.name} = {round(float(value), 2):.15g}"

@@ -108,7 +108,7 @@ class Columns:
             outputs = [labels, prediction.confidence.round(6), prediction.supported, *probabilities]
             if self.promise:  # the cut was set in single precision
                 sure = prediction.confidence.astype(np.float32) >= self.promise.cut
-                outputs.append(sure & (prediction.supported if self.unassigned is not None else piece.usable))
+                outputs.append(sure & prediction.supported)
             if self.explain:
                 outputs += predictor.reasons(piece, prediction, self.explain)
             yield pa.table([*kept, *outputs], schema.names).cast(schema)

@@ -32,7 +32,7 @@ def score(
     if out is not None:
         earlier = filter(None, [*origin.get("run_inputs", ()), origin.get("input", {}).get("url")])
         inputs = [*predictions.locations, *labels.locations, *map(Location.of, earlier)]
-        outputs.check_output(out, (".parquet", ".csv"), inputs)
+        outputs.check_output(out, (".parquet", ".csv"), inputs, kind="labelled rows")
     with tempfile.TemporaryDirectory() as scratch:
         # A Dask frame shows only its first rows until it is written out.
         predictions, labels = (
@@ -41,8 +41,13 @@ def score(
         )
         scored = scored_by(predictions, labels, key, label, history)
         if out is not None:
-            joined = scored.joined(scored.batch() or predictions)
-            with overwriting.sealing(out):
+            if (batch := scored.batch()) is None:
+                scored.figures["warnings"].append(
+                    f"The batch was not found, so {out} has only the columns that were kept, and update may lack some. "
+                    "Predict from a file, into Parquet or with --history; or --keep every feature."
+                )
+            joined = scored.joined(batch or predictions, () if batch else _added(predictions))
+            with overwriting.sealing(out, "labelled rows"):
                 outputs.write_tables(out, joined.schema, [joined], len(joined))
     return scored.figures
 
@@ -62,10 +67,9 @@ class Scored:
         except InputError:
             return None
 
-    def joined(self, table: Table) -> pa.Table:
-        """The labelled rows of the batch, or of the predictions less the columns that `predict` added."""
-        added = [name for name in table.types if name in (*OUTPUTS, ACCEPTED) or name.startswith((PROBABILITY, REASON))]
-        left_out = {table.find(self.label), *(added if set(OUTPUTS[:2]) <= set(added) else ())}
+    def joined(self, table: Table, without: Sequence[str] = ()) -> pa.Table:
+        """The table's rows that have a label, with that label."""
+        left_out = {table.find(self.label), *without}
         names = [name for name in (*table.types, *table.lists) if name not in left_out]
         return picked_rows(table, names, self.rows).append_column(self.label, self.truth)
 
@@ -87,7 +91,7 @@ def scored_by(predictions: Table, labels: Table, key: str, label: str | None, hi
     if not predictions.find(key) and labels.find(key):
         raise InputError(f"{predictions.name} has no column {key!r} to join by. Predict again with --keep {key}.")
     guess, confidence = (predictions.require(name, "which predict writes") for name in OUTPUTS[:2])
-    probabilities = [name for name in predictions.types if name.startswith(PROBABILITY)]
+    probabilities = [name for name in _added(predictions) if name.startswith(PROBABILITY)]
     our_key, their_key = predictions.require(key, "given to --key"), labels.require(key, "given to --key")
     first_guesses = next(columns_of(predictions, [guess]))[guess]
     label = _label_column(labels, their_key, label or origin.get("label"), first_guesses)
@@ -121,6 +125,13 @@ def scored_by(predictions: Table, labels: Table, key: str, label: str | None, hi
     if history:
         history.add_score(origin["batch"], origin.get("model"), figures)
     return Scored(figures, origin, match.rows, match.truth, origin.get("label") or label)
+
+
+def _added(predictions: Table) -> list[str]:
+    """The columns that `predict` wrote. They follow the kept ones, which may be named much like them."""
+    names = list(predictions.types)
+    later = names[names.index(predictions.require(OUTPUTS[0], "which predict writes")) :]
+    return [*OUTPUTS, *(name for name in later if name == ACCEPTED or name.startswith((PROBABILITY, REASON)))]
 
 
 def _origin(predictions: Table, history: History | None) -> dict[str, Any]:

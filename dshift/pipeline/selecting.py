@@ -41,7 +41,7 @@ def select(
     plan, load = plan_ahead(request, options)
     inputs = {role: record_of(table) for role, table in request.tables.items()}
     marks = {role: (given["fingerprint"], given["reading"]) for role, given in inputs.items()}
-    files = user_code_marks(request.settings) + rule_mark(request.settings.decide)
+    files = user_code_marks(request.settings) + ([] if request.rule else rule_mark(request.settings.decide))
     fingerprint = fingerprint_of("select", marks, request.settings.marks(), files)
     locations = [location for table in request.tables.values() for location in table.locations]
     run.refuse_other_work(fingerprint, overwrite, locations)

@@ -161,3 +161,30 @@ def test_the_figures_and_the_best_cut_equal_brute_force(seed):
 
     called = decision_for(Rule("f1", code=1), proba, proba[:0], np.arange(0))(proba) == 1
     assert f1(called) == pytest.approx(max(f1(chances >= cut) for cut in chances))
+
+
+def test_a_row_that_is_not_supported_is_never_accepted(model):
+    frame = model.predict_frame(TARGET[:200].assign(amount=-1234567), accept=0.9, explain=1)
+    assert frame.confidence.min() > 0.95 and not frame.supported.any() and not frame.accepted.any()
+    assert frame.reason_1.mode()[0] == "amount = -1234567"
+
+
+def test_score_tells_its_own_columns_and_files_from_others(model, tmp_path):
+    times = pd.date_range("2030-01-01", periods=300, freq="h", tz="Asia/Tokyo")
+    rows = TARGET[:300].assign(id=times, probability_of_rain=0.5)
+    said, late, out = (tmp_path / f"{name}.csv" for name in ("said", "late", "out"))
+    rows[["id", "label"]].to_csv(late, index=False)
+    model.write_predictions(rows, said, keep=["id", "probability_of_rain"])
+    scored = dshift.score(said, late, key="id", out=out)
+    assert scored["matched"] == 300 and len(scored["shares"]) == 2 and "was not found" in scored["warnings"][-1]
+    assert list(pd.read_csv(out)) == ["id", "probability_of_rain", "label"]
+    with pytest.raises(InputError, match="holds labelled rows"):
+        model.write_predictions(rows, out)
+
+
+@pytest.mark.parametrize("kind", ["Int64", "boolean", "int64[pyarrow]"])
+def test_nullable_labels_come_back_as_they_were_given(kind):
+    rows, y = TARGET[:200].drop(columns="label"), FRAUD[:200].astype(int).astype(kind)
+    for labels in (y, y.mask(y.index == 0)):
+        classes = dshift.ShiftClassifier("subsets:3").fit(rows, labels).classes_
+        assert repr(classes.tolist()) == ("[False, True]" if kind == "boolean" else "[0, 1]")

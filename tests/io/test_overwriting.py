@@ -101,7 +101,7 @@ def test_a_filled_sheet_is_replaced_only_by_ask_with_overwrite(model, writers, t
     model.ask(5, sheet := tmp_path / "sheet.csv")
     pd.read_csv(sheet).assign(label=1).to_csv(sheet, index=False)
     for command in ("predict", "score"):
-        with pytest.raises(ValueError, match="changed since"):
+        with pytest.raises(ValueError, match="holds rows to label"):
             writers[command](sheet)
     writers["ask"](sheet)
     assert pd.read_csv(sheet).label.isna().all()

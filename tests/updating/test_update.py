@@ -172,3 +172,37 @@ def test_the_paired_interval_holds_as_often_as_it_says_and_the_merits_equal_scik
     assert missed <= 16
     assert paired(Rule("balanced"), outcomes)["run"] == pytest.approx(metrics.balanced_accuracy_score(truth, first))
     assert paired(Rule("f1", code=2), outcomes)["other"] == pytest.approx(metrics.f1_score(truth == 2, second == 2))
+
+
+@pytest.mark.parametrize(
+    ("classes", "spelled"),
+    [([False, True], ["False", "True"]), ([0, 1], ["0.0", "1.0"]), (["no", "yes"], ["NO ", "Yes"])],
+)
+def test_the_classes_stay_as_they_were_however_late_labels_are_spelled(classes, spelled, tmp_path):
+    def labelled(table, values):
+        return table[["a", "b"]].assign(label=np.array(values)[(table.label == "yes").astype(int)])
+
+    labelled(rows_of(200, 0), classes).to_parquet(tmp_path / "source.parquet")
+    labelled(rows_of(500, 1, "b"), spelled).to_csv(tmp_path / "late.csv", index=False)
+    dshift.select(tmp_path / "source.parquet", "label", committee=1, out=tmp_path / "run")
+    updated = dshift.update(tmp_path / "run", tmp_path / "late.csv")
+    assert "update" in updated.result and repr(updated.classes.tolist()) == repr(classes)
+
+
+def test_an_update_needs_neither_the_file_of_costs_nor_a_column_that_the_model_does_without(tmp_path):
+    (tmp_path / "costs.csv").write_text("true,no,yes\nno,0,1\nyes,20,0\n")
+    rows_of(200, 0).assign(code=[f"K{i}x" for i in range(200)]).to_csv(source := tmp_path / "source.csv", index=False)
+    dshift.select(source, "label", ignore=["id"], decide=f"costs:{tmp_path}/costs.csv", out=(run := tmp_path / "run"))
+    (tmp_path / "costs.csv").unlink()
+    late = rows_of(500, 1, "b")
+    with pytest.raises(ValueError, match="no costs for the labels 'yse'"):
+        dshift.update(run, late.assign(label=late.label.mask(late.index < 5, "yse")))
+    frame = dshift.update(run, late).predict_frame(late, probabilities=True)
+    assert "update" in dshift.load(run).result
+    assert ((frame.prediction == "yes") == (20 * frame.probability_yes > frame.probability_no)).all()
+
+
+def test_a_new_class_is_warned_of(run):
+    late = rows_of(1000, 1, "b")
+    updated = dshift.update(run, late.assign(label=late.label.mask(late.index % 50 == 0, "yse")))
+    assert "'yse' are new" in updated.result["warnings"][-1]

@@ -67,7 +67,7 @@ class FromColumns(Derivation):
 
     def require(self, table: Table) -> None:
         for name in () if self.optional else self.inputs:
-            table.require(name, "the source has it: add it, or select with --ignore")
+            table.require(name, "the model reads it: add it, or select again with --ignore")
 
     def notices(self, table: Table) -> list[str]:
         return [doing_without(table, name) for name in self.inputs if not table.find(name)]

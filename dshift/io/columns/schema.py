@@ -216,7 +216,7 @@ class Schema:
             return matched[name] or table.find(feature.name)
         if feature.optional:
             return table.find(feature.name)
-        return table.require(feature.name, "the source has it: add it, or select with --ignore")
+        return table.require(feature.name, "the model reads it: add it, or select again with --ignore")
 
     def missing_from(self, table: Table) -> list[str]:
         """The features that the table cannot give."""

@@ -5,7 +5,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import zarr
@@ -15,7 +15,7 @@ from dshift.errors import InputError
 from dshift.io.formats.matrices import Arrays, MatrixTable, grouped
 from dshift.io.formats.zarr_stores import absent_chunk_notices, store_at
 from dshift.io.location import Location
-from dshift.io.table import Table
+from dshift.io.table import ARRAYS, Table
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,10 @@ def _members(location: Location) -> tuple[dict[str, Any], bool]:
             raise InputError(
                 f"{location} is no complete zarr store. If an ingest was cut short, run it again."
             ) from error
-        return ({"X": node}, False) if isinstance(node, zarr.Array) else (dict(node.arrays()), True)
+        if isinstance(node, zarr.Array):
+            return {"X": node}, False
+        arrays, order = dict(node.arrays()), cast(list[str], node.attrs.get(ARRAYS, []))
+        return {name: arrays[name] for name in order if name in arrays} | arrays, True
 
 
 @contextlib.contextmanager

@@ -18,24 +18,30 @@ from dshift.errors import DamagedError, InputError
 from dshift.io import records
 from dshift.io.location import Location
 from dshift.io.storage import overwriting, part_folder
-from dshift.io.table import ASKED
+from dshift.io.table import ARRAYS, ASKED
 from dshift.io.types import Meaning, is_number, is_text, meaning_of, plain, printed
 from dshift.io.values import guard_formulas
 
 FORMAT = 1
-MARK, ORIGIN, ARRAYS = "dshift_output", "dshift_origin", "dshift_arrays"
+MARK, ORIGIN = "dshift_output", "dshift_origin"
 ZARR_CHUNK = 2**18
 PREDICTIONS_HEADER = re.compile(rb'"prediction","confidence","supported"(,"probability_([^"]|"")*")*\n')
 
 
-def check_output(out: Location, suffixes: tuple[str, ...], inputs: Iterable[Location], overwrite: bool = False) -> None:
+def check_output(
+    out: Location,
+    suffixes: tuple[str, ...],
+    inputs: Iterable[Location],
+    overwrite: bool = False,
+    kind: overwriting.TableKind = "predictions",
+) -> None:
     """Refuse a place that a table may not be written to."""
     if not out.name.lower().endswith(suffixes):
         raise InputError(f"--out {out} must end in {' or '.join(suffixes)}.")
     overwriting.refuse_inputs(out, inputs)
     if out.is_folder() and not _is_our_store(out):
         raise InputError(f"{out} is a folder that holds something other than predictions. Choose another --out.")
-    overwriting.refuse_to_replace(out, partial(has_our_form, or_a_sheet=overwrite), overwrite)
+    overwriting.refuse_to_replace(out, partial(has_our_form, or_a_sheet=overwrite), overwrite, kind)
 
 
 def check_folder(out: Location, inputs: Iterable[Location], overwrite: bool) -> None:

@@ -1,7 +1,7 @@
 """The one rule for what dshift may write over.
 
-It replaces only what it wrote and nobody has changed since; with `overwrite`, what it wrote even if that has changed.
-It never writes anything that is, lies in, holds or leads to an input.
+It replaces only what it wrote, of the same kind, and nobody has changed since; with `overwrite`, even if that has
+changed. It never writes anything that is, lies in, holds or leads to an input.
 
 A **seal** records what was written: a hidden file beside a table, and a last line in a page.
 """
@@ -19,6 +19,7 @@ from dshift.io.location import Location
 
 SEAL_FORMAT = 1
 PageKind = Literal["run", "history"]
+TableKind = Literal["predictions", "labelled rows", "rows to label"]
 PAGE_SEAL = re.compile(rb"<!-- dshift seal 1 (\w+) -->\n")
 
 
@@ -58,23 +59,27 @@ def _seal_of(out: Location) -> Location:
     return out.sibling(f".{out.name}.seal")
 
 
-def refuse_to_replace(out: Location, has_our_form: Callable[[Location], bool], overwrite: bool = False) -> None:
+def refuse_to_replace(
+    out: Location, has_our_form: Callable[[Location], bool], overwrite: bool = False, kind: TableKind = "predictions"
+) -> None:
     """`has_our_form` speaks for a file with no seal: release 0.3 wrote it, or a job was killed before sealing."""
     if not out.exists() or not any(info["size"] for info in out.files().values()):
         return
     if not _seal_of(out).exists():
         if not has_our_form(out):
             raise _refusal(out, False, "--out")
-    elif not overwrite and _seal_of(out).read_json().get("output") != out.fingerprint():
+    elif (seal := _seal_of(out).read_json())["kind"] != kind:
+        raise InputError(f"{out} holds {seal['kind']}, which this would replace. Move it, or choose another --out.")
+    elif not overwrite and seal["output"] != out.fingerprint():
         raise _refusal(out, True, "--out")
 
 
 @contextlib.contextmanager
-def sealing(out: Location) -> Iterator[None]:
+def sealing(out: Location, kind: TableKind = "predictions") -> Iterator[None]:
     """Around the writing of a table. The old seal goes first, so that it never describes the new table."""
     _seal_of(out).remove()
     yield
-    _seal_of(out).write_json({"format": SEAL_FORMAT, "output": out.fingerprint()})
+    _seal_of(out).write_json({"format": SEAL_FORMAT, "kind": kind, "output": out.fingerprint()})
 
 
 def write_page(file: Location, page: bytes) -> None:

@@ -16,8 +16,6 @@ from dshift.io.values import composed, loosely
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.reading.columns import Wanted
 
-LEFT_OUT = "have no label and were left out."
-
 
 def refuse_empty(table: Table, mend: str = "Check the export that made it.") -> None:
     if not table.rows:
@@ -83,7 +81,7 @@ def label_notices(table: Table, label: str, counts: dict[Any, int]) -> list[str]
             f"The labels of {table.name} mix text with other values, and come back as text: {listing(counts)}."
         )
     if left_out := table.rows - sum(counts.values()):
-        notices.append(f"{left_out:,} rows of {table.name} {LEFT_OUT}")
+        notices.append(f"{left_out:,} rows of {table.name} have no label and were left out.")
     labels = {composed(str(value)) for value in counts}
     spellings = Counter(map(loosely, labels))
     if alike := sorted(label for label in labels if spellings[loosely(label)] > 1):

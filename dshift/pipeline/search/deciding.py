@@ -28,10 +28,13 @@ def basis_of(space: Workspace, model: Classifier, prediction: Prediction | None,
     labels, reserved = len(space.sample("labeled")), space.reserved()
     spread = min(aims.share_spread, labels**-0.5) if labels else aims.share_spread
     basis = Basis(proba, inflation_of(aims.error, proba), spread, aims.rule)
+    basis = replace(basis, supported=prediction.supported) if prediction else basis
     if not len(reserved):
         return basis
-    unseen = model.predict(space.rows_for(reserved), reserved.domains).proba.astype(np.float32)
-    return replace(basis, labeled_proba=unseen, labels=reserved.labels)
+    unseen = model.predict(space.rows_for(reserved), reserved.domains)
+    return replace(
+        basis, labeled_proba=unseen.proba.astype(np.float32), labels=reserved.labels, labeled_supported=unseen.supported
+    )
 
 
 def decision_of(basis: Basis, classes: Classes) -> dict[str, Any]:

@@ -40,6 +40,8 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
     profile, parts = survey.profiled(executor, source, wanted, load, work / "profile")
     counts = survey.label_counts(source, label, profile)
     classes, notices = Classes.of(counts, source.typed), survey.label_notices(source, label, counts)
+    if request.classes:
+        classes, notices = survey.with_target_classes(request.classes, source, counts)[0], []
     if len(classes) < 2:
         raise InputError(
             f"The label {label!r} of {source.name} has only one class, {next(iter(counts))!r}. Two or more are needed."
@@ -78,7 +80,7 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
         source, parts, profile.rows, seed, label, classes, None, wanted.weight, wanted.domain, wanted.time
     )
     sizes = np.bincount(classes.code_of(list(counts)), list(counts.values()), len(classes)).astype(int).tolist()
-    rule = rule_for(request.settings.decide, classes)
+    rule = request.rule or rule_for(request.settings.decide, classes)
     derived, described = list[Feature](), dict(registry.ABSENT)
     for claim in wanted.claims:
         features, keys = claim.fit(executor, tables, sizes, work)

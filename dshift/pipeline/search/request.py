@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from dshift.deciding.rules import Rule
 from dshift.errors import InputError
+from dshift.io.columns.classes import Classes
 from dshift.io.table import Table
 from dshift.neighbors.inverted_file import require_faiss
 from dshift.pipeline.reading import survey
@@ -15,6 +17,8 @@ from dshift.pipeline.settings import Settings
 class Request:
     tables: dict[str, Table]  # "source", and perhaps "target" and "labeled"
     settings: Settings
+    classes: Classes | None = None  # an update passes these two on, so that its challenger means by them what the
+    rule: Rule | None = None  # champion does, however the late labels are spelled and wherever the costs now are
 
     @property
     def source(self) -> Table:

@@ -47,6 +47,7 @@ class Challenge:
     trial: Trial
     settings: Settings
     classes: Classes  # of the champion and of every set
+    costs: Rule | None  # the champion's rule, if that came from a file
     source_sizes: dict[Any, int]  # of the source's classes
     sources: Sequence[Table]
     sets: Sequence[Table]  # these three are by set, oldest first
@@ -68,7 +69,9 @@ class Challenge:
 
     def _thinned(self, table: Table, rates: Array, dropped: Array) -> Table:
         first, settings = self.sources[0], self.settings
-        defaults = dict.fromkeys((*settings.ignore, *first.annotations, *filter(None, [settings.time])))
+        # The champion's own columns were asked for already. Any other may be blank, unless it is a gene.
+        spare = (*settings.ignore, *first.annotations, *(() if first.partial_overlap else first.types))
+        defaults = dict.fromkeys((*spare, *filter(None, [settings.time])))
         defaults |= {name: value for name, value in ((settings.domain, table.name), (settings.weight, 1.0)) if name}
         defaults = {spelling: value for name, value in defaults.items() if (spelling := first.find(name))}
         return ThinnedTable(
@@ -124,7 +127,7 @@ class Challenge:
             tables["target"] = self._stacked([self._thinned(table, self._all, NONE) for table in self.sets[-newest:]])
         if self.settings.rule == "target-risk":
             tables["labeled"] = self._stacked(sets[-newest:])
-        return Request(tables, self.settings)
+        return Request(tables, self.settings, self.classes, self.costs)
 
     def _stacked(self, parts: Sequence[Table]) -> Table:
         stacked = StackedTable(parts, self.settings.ignore)

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from dshift.deciding.rules import Rule
-from dshift.errors import ChangedError, InputError
+from dshift.errors import ChangedError, InputError, listing
 from dshift.inputs import record_of, reopened
+from dshift.io.columns.classes import Classes
 from dshift.io.formats.joined import StackedTable
 from dshift.io.location import Location
 from dshift.io.storage import model_file, overwriting
@@ -187,6 +188,9 @@ def _challenge(
                 f"The label {model.label!r} of {table.name} is blank in every row. Update once some are filled in."
             )
         classes = survey.with_target_classes(classes, table, Counter(dict(of_set.counts)))[0]
+    costs = model.basis.rule if model.basis and model.basis.rule.kind == "costs" else None
+    if costs and (new := _new_classes(model, classes)):
+        raise InputError(f"The run has no costs for the labels {listing(new)}. Mend them, or select again.")
     sizes = order.result["update"]["source_sizes"] if "update" in order.result else _class_sizes(order.result)
     sources = [staged(executor, table, work / f"source{i}") for i, table in enumerate(sources)]
     return Challenge(
@@ -194,6 +198,7 @@ def _challenge(
         trial,
         replace(settings, cache=cache.url),
         classes,
+        costs,
         dict(sizes),
         sources,
         tables,
@@ -201,6 +206,10 @@ def _challenge(
         usable_rows(marks),
         work,
     )
+
+
+def _new_classes(model: FittedModel, classes: Classes) -> list[Any]:
+    return [value for value in classes.values if value not in model.classes.values]
 
 
 def _class_sizes(result: Result) -> list[tuple[Any, int]]:
@@ -253,6 +262,10 @@ def _contest(
             "target_error": asdict(from_newest_rows(challenger.codes != challenger.labels)),
             "update": update | figures | {"source_sizes": list(challenge.source_sizes.items())},
         }
+        if added := _new_classes(model, challenge.classes):
+            notice = f"The classes {listing(added)} are new to this model. If they are slips, roll back."
+            logging.getLogger("dshift").warning("%s", notice)
+            result["warnings"] = [*result["warnings"], notice]
         _take_over(order, draft, result, sources)
     return _in_words(figures), False
 
@@ -277,8 +290,7 @@ def _take_over(order: Order, draft: RunFolder, result: Result, sources: list[Tab
     inputs = {role: {"name": given["name"], "url": None} for role, given in result["inputs"].items()} | {
         "source": source
     }
-    warnings = [warning for warning in result["warnings"] if not warning.endswith(survey.LEFT_OUT)]
     refuse_changed(sources)
     if run.selection()["fingerprint"] != order.result["fingerprint"]:
         raise ChangedError(f"The model of {run.location} was replaced during this update. Run it again.")
-    run.commit(result | {"inputs": inputs, "settings": order.result["settings"], "warnings": warnings})
+    run.commit(result | {"inputs": inputs, "settings": order.result["settings"]})
