@@ -1,7 +1,5 @@
 """Rows of one domain of the target, on their way through a model's committees and that domain's adapter."""
 
-from functools import cached_property
-
 import numpy as np
 
 from dshift.adapting.adapter import Adapter
@@ -11,6 +9,7 @@ from dshift.adapting.geometry import Geometry
 from dshift.adapting.strategies import TargetRows
 from dshift.adapting.trials import tempered
 from dshift.arrays import Array
+from dshift.caching import cached_property
 from dshift.maps.candidate import RowsFor
 
 

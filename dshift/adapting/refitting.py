@@ -60,9 +60,12 @@ class Refitter:
     def of(cls, layout: Layout, rows: Array, labels: Array, weights: Array, classes: int) -> "Refitter":
         return cls(layout.names, layout.fill, layout.indicators, rows, labels, weights / weights.mean(), classes)
 
-    def with_share(self, linear_skill: float, best_skill: float) -> "Refitter":
-        """Half, where a linear map classifies the source as well as any; and less, the further it falls short."""
-        return replace(self, share=float(np.clip(linear_skill / max(best_skill, 1e-9), 0, 1) ** 4 / 2))
+    def with_share(self, linear_skill: float, best_skill: float, quirks: float) -> "Refitter":
+        """Half, where a linear map classifies the source as well as any; and less, the further it falls short.
+
+        It learns from a few thousand rows, so it also counts for less beside the maps of a source with few `quirks`.
+        """
+        return replace(self, share=quirks * float(np.clip(linear_skill / max(best_skill, 1e-9), 0, 1) ** 4 / 2))
 
     def fit(self, rows_for: RowsFor) -> Refit:
         source, target = self.fill(self.rows), self.fill(rows_for(self.inputs)[:SOURCE_ROWS])

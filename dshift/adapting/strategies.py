@@ -3,13 +3,13 @@
 import itertools
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dshift.adapting.structure import NEIGHBORS, Neighborhoods, neighborhood_mean, prior_factors, self_trained
 from dshift.arrays import Array, log_softmax, normalised
+from dshift.caching import cached_property
 from dshift.maps.feature_map import Linear
 from dshift.stored import stored
 

@@ -51,12 +51,18 @@ def as_good_as(reference: Evidence, evidence: Sequence[Evidence], held: HeldOutR
     return gaps <= SLACK + 2 * noise
 
 
-def fates_of(evidence: Sequence[Evidence], held: HeldOutRows, chosen: int) -> list[str]:
-    """Why each candidate is out, when it is compared with φ̂. The labels overrule the other tests."""
+def fates_of(evidence: Sequence[Evidence], held: HeldOutRows, chosen: int, only_ties: bool = False) -> list[str]:
+    """Why each candidate is out, when it is compared with φ̂. The labels overrule the other tests.
+
+    With `only_ties`, coverage does not put out a candidate that classifies the source clearly better.
+    """
     best = evidence[chosen]
     fates = np.where(as_good_as(best, evidence, held), SURVIVES, "source-loss").astype(object)
     if covers(best):
-        fates[[not covers(candidate) for candidate in evidence]] = "target-uncovered"
+        for place in (place for place, candidate in enumerate(evidence) if not covers(candidate)):
+            lead, noise = loss_gap(best, evidence[place], held)
+            if not (only_ties and lead > 2 * noise):
+                fates[place] = "target-uncovered"
     if len(best.label_mistakes):
         mistakes = np.array([candidate.label_mistakes for candidate in evidence])
         fates[mistakes.sum(axis=1) <= mistakes[chosen].sum()] = SURVIVES

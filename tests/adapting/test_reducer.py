@@ -1,10 +1,15 @@
 """The pure functions that decide, on statistics that are written out here."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from sklearn import metrics
 
 from dshift.adapting import estimate
+from dshift.adapting.domain_rows import DomainRows
 from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, Strategy
 from dshift.adapting.structure import prior_factors
 from dshift.adapting.trials import TEMPERATURES, Trial
@@ -146,3 +151,11 @@ def test_a_sample_keeps_a_rare_class_at_its_true_weight():
     labels = np.r_[np.zeros(9990, int), np.ones(10, int)]
     rows, weights = first_rows(np.arange(10_000), 500, labels, np.ones(10_000))
     assert labels[rows].sum() == 10 and np.average(labels[rows], weights=weights) == pytest.approx(0.001, rel=0.01)
+
+
+def test_threads_label_their_own_rows_at_once():
+    both_inside = threading.Barrier(2, timeout=20)
+    committee = SimpleNamespace(proba=lambda _: both_inside.wait())
+    with ThreadPoolExecutor(2) as pool:
+        answers = pool.map(lambda _: DomainRows(None, None, committee, committee, None).alone, range(2))
+        assert sorted(answers) == [0, 1]

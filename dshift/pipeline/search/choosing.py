@@ -38,7 +38,7 @@ def by_evidence(settings: Settings, evidence: list[Evidence], held: HeldOutRows,
     scores = ranking.scores_of(evidence, held, settings.uncovered_price)
     others = {place: candidate for place, candidate in enumerate(evidence) if place not in finalists}
     order = [*sorted(finalists, key=lambda place: -scores[place]), *race_order(settings, others, held)]
-    return Ranking(evidence, evidence, scores, order, ranking.fates_of(evidence, held, order[0]))
+    return Ranking(evidence, evidence, scores, order, ranking.fates_of(evidence, held, order[0], settings.automatic))
 
 
 def by_named_rule(

@@ -30,6 +30,7 @@ from dshift.pipeline.search.indexing import Indexed, voting_map
 from dshift.pipeline.search.locating import Located, TargetPart
 from dshift.pipeline.search.pooling import Pool
 from dshift.pipeline.search.reference import reference_of
+from dshift.pipeline.search.weighing import quirks_of
 from dshift.pipeline.search.workspace import MapKey, Workspace
 from dshift.pipeline.usual import numbers_under
 from dshift.selection import description
@@ -60,7 +61,7 @@ def assemble(
         voters = None if space.plain else voters_of(space, pool.places, None, space.settings.engine)
         of_variant = tuple(maps[key] for key in members if key.aligned == aligned)
         committees.append(Committee(of_variant, pool.weights, space.log_prior(), voters))
-    refitter = located.refitter and located.refitter.with_share(*skills)
+    refitter = located.refitter and located.refitter.with_share(*skills, quirks_of(space))
     classifier = Classifier(
         committee=committees[0],
         aligned_committee=committees[1] if len(committees) > 1 else None,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from dshift.adapting.geometry import Geometry, widest_axes
 from dshift.adapting.strategies import TargetRows
 from dshift.adapting.trials import Trial, signature_of, try_strategies
 from dshift.arrays import Array, log_softmax, normalised
+from dshift.caching import cached_property
 from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD, share_spread_of
 from dshift.io import records
 from dshift.io.storage import embeddings

@@ -30,6 +30,11 @@ class Scored:
         return Scored(self.rows.take(rows), self.ratios[:, rows])
 
 
+def quirks_of(space: Workspace) -> float:
+    """One for a small source, and towards zero for a large one."""
+    return min(1.0, SMALL_SOURCE / space.budget.rows)
+
+
 def drifted_rows(space: Workspace, members: Sequence[int]) -> Scored | None:
     held, parts = space.folds().held, []
     if space.folds().split.kind != "rows" or len(members) * len(held) * space.classes > MOST_DRIFTED_CELLS:
@@ -53,7 +58,7 @@ def weights_of(space: Workspace, held: Scored, drifted: Scored | None) -> Array:
         return np.full(members, 1 / members)
     if members == 1 or drifted is None or not len(drifted.rows):
         return fit_weights(held.ratios, held.rows)[0]
-    quirks = min(1.0, SMALL_SOURCE / space.budget.rows)
+    quirks = quirks_of(space)
     worth = DRIFTED_WORTH * quirks**2 * held.rows.weights.sum() / drifted.rows.weights.sum()
     both = replace(
         held.rows.take(np.zeros(len(held.rows) + len(drifted.rows), int)),
