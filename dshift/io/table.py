@@ -19,7 +19,7 @@ from dshift.arrays import Array
 from dshift.errors import InputError, listing, suggestion
 from dshift.io.location import Location
 from dshift.io.types import is_number, is_text
-from dshift.io.values import Notation, loosely
+from dshift.io.values import Notation, blanked, loosely
 
 ASKED = "dshift_row"  # the column that `ask` adds
 ARRAYS = "dshift_arrays"  # the attribute that lists the columns of predictions in zarr, in their order
@@ -135,7 +135,7 @@ class Table(ABC):
         if self.typed or not is_text(column.type):
             return self.notation.cleaned(column)
         column = column.cast(pa.string())
-        return pc.if_else(pc.equal(column, ""), None, column)
+        return blanked(column, pc.equal(column, ""))
 
     def categories_of(self, column: pa.Array) -> pa.Array:
         """As `exact_values`, with text trimmed."""

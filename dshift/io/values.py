@@ -34,6 +34,11 @@ MOST_TEXT_BYTES = 2**22
 FORMULA = r"^[=@\t\r]|^[-+]."  # what a spreadsheet would run, numbers apart
 
 
+def blanked(column: pa.Array, where: pa.Array) -> pa.Array:
+    """Not by a scalar null, beside which PyArrow 18 garbles a slice of text."""
+    return pc.if_else(where, pa.nulls(len(column), column.type), column)
+
+
 def as_floats(column: pa.Array) -> Array:
     """A column of numbers, with NaN where it has none."""
     wide = column if pa.types.is_float32(column.type) else column.cast(pa.float64(), safe=False)
@@ -88,7 +93,7 @@ def as_values(column: pa.Array) -> pa.Array:
             if pa.types.is_float64(column.type)
             else column.cast(pa.float32()).cast(pa.string()).cast(pa.float64())
         )
-        return pc.if_else(pc.is_nan(column), None, column)
+        return blanked(column, pc.is_nan(column))
     if meaning_of(column.type) == Meaning.DURATION:
         return printed(column.to_pandas())
     return printed(column.to_pylist()) if meaning_of(column.type) in (Meaning.VECTOR, Meaning.OTHER) else column
@@ -145,7 +150,7 @@ def as_keys(column: pa.Array, other: pa.DataType) -> pa.Array:
         (column.cast(pa.int8()) if pa.types.is_boolean(column.type) else column).cast(pa.string())
     )
     if pc.any(zoned := pc.match_substring_regex(text, ZONED_TIME)).as_py():
-        text = pc.coalesce(as_times(pc.if_else(zoned, text, None)).cast(pa.string()), text)
+        text = pc.coalesce(as_times(blanked(text, pc.invert(zoned))).cast(pa.string()), text)
     for pattern, kept in (*KEY_SPELLINGS, *(NUMBER_SPELLINGS if Meaning.NUMBER in meanings else ())):
         text = pc.replace_substring_regex(text, pattern, kept)
     return text
@@ -177,7 +182,7 @@ class Notation:
         if not is_text(column.type):
             return as_values(column)
         column = pc.utf8_trim_whitespace(column.cast(pa.string()))
-        return pc.if_else(pc.is_in(column, pa.array(self.missing)), None, column)
+        return blanked(column, pc.is_in(column, pa.array(self.missing)))
 
     def numbers(self, column: pa.Array) -> tuple[Array, Array]:
         """The column as floats, NaN where there is no number, and which cells held something else."""
@@ -201,7 +206,7 @@ class Notation:
             for word, digit in FLAG_DIGITS.items():
                 text = pc.if_else(pc.equal(pc.utf8_lower(text), word), digit, text)
             readable = pc.match_substring_regex(text, NUMBER).fill_null(True)
-            return as_floats(pc.if_else(readable, text, None)), ~readable.to_numpy(zero_copy_only=False)
+            return as_floats(blanked(text, pc.invert(readable))), ~readable.to_numpy(zero_copy_only=False)
 
 
 def texts_of(column: pa.Array, table: str) -> list[str]:

@@ -39,6 +39,8 @@ def test_probabilities_and_coordinates(expected):
 @pytest.mark.filterwarnings("ignore:Trying to unpickle")
 @pytest.mark.parametrize("file", sorted(HERE.glob("0.*/pickles/*.pickle")), ids=lambda path: path.stem)
 def test_later_pickles(file):
+    if file.stem == "reweighted":
+        pytest.importorskip("sklearn", minversion="1.8")  # it holds that library's own estimator
     estimator, rows, expected = pickle.loads(file.read_bytes())
     for copy in (estimator, pickle.loads(pickle.dumps(estimator))):
         np.testing.assert_allclose(copy.predict_proba(pd.DataFrame(rows)), expected, atol=1e-5)
