@@ -37,7 +37,8 @@ def take_rows(matrix: Array, rows: Array | slice) -> Array:
 
 def log_softmax(scores: Array) -> Array:
     """Class scores of shape (rows, classes) as log probabilities."""
-    if scores.shape[1] <= 32 and scores.dtype == np.float32:  # NumPy reduces short rows slowly
+    # NumPy reduces short rows slowly. Under eight columns, it sums either layout in the same order.
+    if scores.shape[1] <= (32 if scores.dtype == np.float32 else 7):
         scores = np.asfortranarray(scores)
     scores = scores - scores.max(axis=1, keepdims=True)
     return scores - np.log(np.exp(np.maximum(scores, -80)).sum(axis=1, keepdims=True))

@@ -5,16 +5,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from dshift.arrays import Array
-from dshift.kernels import at, kernel
+from dshift.arrays import Array, spans
+from dshift.kernels import Scalar, at, inlined, kernel
 from dshift.learners.examples import Examples
 from dshift.learners.growing import PENALTY, grow
 from dshift.learners.quads import whole_quads
-from dshift.learners.trees import BLOCK_ROWS, Trees, add_trees, binned, class_scores, find_leaves
+from dshift.learners.trees import Trees, add_leaves, bin_counts_of, binned, class_scores, walk
 
 RATE, MANY_CLASS_RATE = 0.1, 0.15
 LARGEST_STEP = 4.0  # Newton's step is far too long for a rare class
 WINDOW_ROWS, MANY_CLASS_WINDOW_ROWS = 150_000, 50_000
+TREES_AT_ONCE = 32  # whose leaves are found together, for every row of a part
 PATIENCE = 20  # rounds without a gain on the watched rows
 
 
@@ -37,7 +38,7 @@ def fit_trees(examples: Examples, rounds: int, seed: int) -> Trees:
     learned, watched = examples.take(~examples.watched), examples.take(examples.watched)
     edges = _edges(learned.inputs.numbers[:20_000], 255 if examples.classes == 2 and len(learned) > 20_000 else 63)
     bins, watched_bins = binned(learned.inputs, edges), binned(watched.inputs, edges)
-    bin_counts = np.concatenate([np.isfinite(edges).sum(axis=1) + 2, examples.code_counts]).astype(np.int64)
+    bin_counts = np.concatenate([bin_counts_of(edges), examples.code_counts]).astype(np.int64)
 
     log_prior = learned.log_prior()
     base = (np.diff(log_prior) if examples.classes == 2 else log_prior).astype(np.float32)
@@ -49,21 +50,23 @@ def fit_trees(examples: Examples, rounds: int, seed: int) -> Trees:
     best_loss, kept = math.inf, rounds
     size = window_for(len(learned), examples.classes)
     by_column = np.hstack([bins.T, bins[:size].T]).copy(order="C")  # a window may wrap around the end
+    (labels, weights), slopes = _targets(learned), np.zeros((size, whole_quads(len(base) + 2)), np.float32)
     for tree, first in enumerate(rng.integers(len(learned), size=rounds)):
         window = _window(first, size, len(learned))
-        slopes, curvatures = _slopes(outputs[window], learned.labels[window], learned.weights[window])
+        so_far = _shares(outputs[window]), labels[window], weights[window]
+        _fill_slopes(*so_far, slopes)
         tried = (
             rng.integers(len(bin_counts), size=(nodes, 1))
             + rng.permutation(len(bin_counts))[None, : columns_for(len(bin_counts))]
         )
         tried %= len(bin_counts)
         grow(by_column, first, slopes, bin_counts, len(edges), tried, columns[tree], goes_right[tree])
-        leaf_of_row = _leaves_of(bins, columns[tree], goes_right[tree])
-        leaves[tree] = _leaf_values(leaf_of_row[window], nodes + 1, slopes, curvatures)
-        _add_leaves(leaf_of_row, leaves[tree], outputs)
+        last = slice(tree, tree + 1)
+        reached = walk(bins, columns[last], goes_right[last])
+        leaves[tree] = _leaf_values(reached[0, window], nodes + 1, *so_far)
+        add_leaves(reached, leaves[last], outputs)
         if len(watched):
-            last = columns[tree : tree + 1], goes_right[tree : tree + 1], leaves[tree : tree + 1]
-            add_trees(watched_bins, *last, watched_outputs)
+            add_leaves(walk(watched_bins, columns[last], goes_right[last]), leaves[last], watched_outputs)
             if (loss := watched.loss(class_scores(watched_outputs))) < best_loss:
                 best_loss, kept = loss, tree + 1
             elif tree >= kept + PATIENCE:
@@ -74,12 +77,11 @@ def fit_trees(examples: Examples, rounds: int, seed: int) -> Trees:
 def refit_leaves(trees: Trees, examples: Examples) -> Trees:
     """The same splits, with leaves boosted afresh on other rows."""
     bins, leaves = binned(examples.inputs, trees.edges), np.empty_like(trees.leaves)
-    outputs = np.tile(trees.base, (len(examples), 1))
-    for tree, (columns, goes_right) in enumerate(zip(trees.columns, trees.goes_right, strict=True)):
-        slopes, curvatures = _slopes(outputs, examples.labels, examples.weights)
-        leaf_of_row = _leaves_of(bins, columns, goes_right)
-        leaves[tree] = _leaf_values(leaf_of_row, len(columns) + 1, slopes, curvatures)
-        _add_leaves(leaf_of_row, leaves[tree], outputs)
+    outputs, (labels, weights) = np.tile(trees.base, (len(examples), 1)), _targets(examples)
+    for first, stop in spans(len(leaves), TREES_AT_ONCE):
+        for tree, leaf_of_row in enumerate(trees.leaves_of(bins, first, stop), first):
+            leaves[tree] = _leaf_values(leaf_of_row, leaves.shape[1], _shares(outputs), labels, weights)
+            add_leaves(leaf_of_row[None], leaves[tree, None], outputs)
     return replace(trees, leaves=leaves)
 
 
@@ -110,57 +112,74 @@ def _window(first: int, size: int, rows: int) -> Array | slice:
     return slice(first, first + size) if first + size <= rows else np.r_[first:rows, : first + size - rows]
 
 
-def _slopes(outputs: Array, labels: Array, weights: Array) -> tuple[Array, Array]:
-    """Of the log loss: what `grow` takes, and each output's own curvature."""
+def _targets(examples: Examples) -> tuple[Array, Array]:
+    """The output that each row's label stands for, and its weight. The first of two classes has no output."""
+    return examples.labels.astype(np.int32) - (examples.classes == 2), examples.weights.astype(np.float32)
+
+
+def _shares(outputs: Array) -> Array:
+    """The probability of each output's class."""
     if outputs.shape[1] == 1:
-        shares = 1 / (1 + np.exp(-np.clip(outputs, -30, 30)))
-    else:
-        shares = np.exp(np.maximum(outputs - outputs.max(axis=1, keepdims=True), -30))
-        shares /= shares.sum(axis=1, keepdims=True)
-    slopes = np.zeros((len(outputs), whole_quads(outputs.shape[1] + 2)), np.float32)
-    _fill_slopes(shares, labels.astype(np.int32) - (outputs.shape[1] == 1), weights.astype(np.float32), slopes)
-    return slopes, shares
+        shares = np.clip(outputs, -30, 30)
+        np.exp(np.negative(shares, out=shares), out=shares)
+        return np.reciprocal(np.add(shares, 1, out=shares), out=shares)
+    shares = _below_largest(outputs)
+    np.exp(shares, out=shares)
+    return np.divide(shares, shares.sum(axis=1, keepdims=True), out=shares)
+
+
+@kernel
+def _below_largest(outputs: Array) -> Array:
+    """Each row less its largest, and at least -30. NumPy is slow to find the largest of a short row."""
+    gaps = np.empty(outputs.shape, np.float32)
+    for row in range(at(len(outputs))):
+        largest = outputs[row, 0]
+        for output in range(at(outputs.shape[1])):
+            largest = max(largest, outputs[row, output])
+        for output in range(at(outputs.shape[1])):
+            gaps[row, output] = max(outputs[row, output] - largest, np.float32(-30))
+    return gaps
+
+
+@inlined
+def _slope_and_curvature(share: Scalar, is_label: bool, weight: Scalar) -> tuple[Scalar, Scalar]:
+    """Of the log loss, in one output."""
+    return weight * (np.float32(is_label) - share), weight * share * (np.float32(1) - share)
 
 
 @kernel
 def _fill_slopes(shares: Array, labels: Array, weights: Array, slopes: Array) -> None:
-    """`shares` becomes the curvatures."""
-    for row in range(len(shares)):
+    """As `grow` takes them."""
+    width = slopes.shape[1]
+    for row in range(at(len(shares))):
         total = np.float32(0)
         for output in range(shares.shape[1]):
-            share = shares[row, output]
-            slopes[row, output] = weights[row] * (np.float32(labels[row] == output) - share)
-            shares[row, output] = weights[row] * share * (np.float32(1) - share)
-            total += shares[row, output]
-        slopes[row, -2], slopes[row, -1] = total, 1
+            slope, curvature = _slope_and_curvature(shares[row, at(output)], labels[row] == output, weights[row])
+            slopes[row, at(output)] = slope
+            total += curvature
+        slopes[row, at(width - 2)], slopes[row, at(width - 1)] = total, 1
 
 
-@kernel
-def _leaves_of(bins: Array, columns: Array, goes_right: Array) -> Array:
-    leaf_of_row = np.empty(len(bins), np.uint32)
-    for start in range(0, len(bins), BLOCK_ROWS):
-        find_leaves(bins[start : start + BLOCK_ROWS], columns, goes_right, leaf_of_row[start : start + BLOCK_ROWS])
-    return leaf_of_row
-
-
-@kernel
-def _add_leaves(leaf_of_row: Array, values: Array, outputs: Array) -> None:
-    for row in range(len(leaf_of_row)):
-        for output in range(values.shape[1]):
-            outputs[at(row), at(output)] += values[leaf_of_row[at(row)], at(output)]
-
-
-def _leaf_values(leaf_of_row: Array, leaves: int, slopes: Array, curvatures: Array) -> Array:
-    slope, curvature = (_sums_by_leaf(leaf_of_row, part, leaves) for part in (slopes, curvatures))
-    step = slope[:, : curvature.shape[1]] / (curvature + PENALTY)
+def _leaf_values(leaf_of_row: Array, leaves: int, shares: Array, labels: Array, weights: Array) -> Array:
+    slope, curvature = _sums_by_leaf(leaf_of_row, leaves, shares, labels, weights)
+    step = slope / (curvature + PENALTY)
     return (RATE if step.shape[1] == 1 else MANY_CLASS_RATE) * np.clip(step, -LARGEST_STEP, LARGEST_STEP)
 
 
 @kernel
-def _sums_by_leaf(leaf_of_row: Array, values: Array, leaves: int) -> Array:
-    sums = np.zeros((leaves, values.shape[1]), np.float32)
-    for row in range(len(values)):
-        leaf = leaf_of_row[row]
-        for column in range(values.shape[1]):
-            sums[leaf, at(column)] += values[at(row), at(column)]
-    return sums
+def _sums_by_leaf(leaf_of_row: Array, leaves: int, shares: Array, labels: Array, weights: Array) -> tuple[Array, Array]:
+    slopes = np.zeros((leaves, shares.shape[1]), np.float32)
+    curvatures = np.zeros_like(slopes)
+    if shares.shape[1] == 1:  # a loop so short would cost more than its body
+        for row in range(at(len(shares))):
+            slope, curvature = _slope_and_curvature(shares[row, 0], labels[row] == 0, weights[row])
+            slopes[leaf_of_row[row], 0] += slope
+            curvatures[leaf_of_row[row], 0] += curvature
+        return slopes, curvatures
+    for row in range(at(len(shares))):
+        leaf, label, weight = leaf_of_row[row], labels[row], weights[row]
+        for output in range(shares.shape[1]):
+            slope, curvature = _slope_and_curvature(shares[row, at(output)], label == output, weight)
+            slopes[leaf, at(output)] += slope
+            curvatures[leaf, at(output)] += curvature
+    return slopes, curvatures

@@ -1,4 +1,4 @@
-"""Boosted trees as arrays, and the walk that scores rows with them.
+"""Boosted trees as arrays, and the walk that finds a row's leaves.
 
 Every tree is complete: node i has the children 2i + 1 and 2i + 2. A row is first cut into bins, and a node holds a
 bit for each bin of its column, which is set if the row goes right. So numbers, blanks and categories take one path,
@@ -9,13 +9,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.arrays import Array, spans
+from dshift.caching import cached_property
 from dshift.kernels import at, kernel
 from dshift.learners.examples import Inputs
+from dshift.learners.sifting import Flips
 from dshift.stored import stored
 
 BLANK_BIN = 0
 BLOCK_ROWS = 256
+SCORED_ROWS = 2048  # at once, so that their leaves in every tree stay in cache
 
 
 @stored("trees")
@@ -29,9 +32,27 @@ class Trees:
 
     def __call__(self, inputs: Inputs) -> Array:
         """Class scores of shape (rows, classes)."""
-        outputs = np.tile(self.base, (len(inputs), 1))
-        add_trees(binned(inputs, self.edges), self.columns, self.goes_right, self.leaves, outputs)
+        bins, outputs = binned(inputs, self.edges), np.tile(self.base, (len(inputs), 1))
+        for low, high in spans(len(bins), SCORED_ROWS):
+            add_leaves(self.leaves_of(bins[low:high], 0, len(self.leaves)), self.leaves, outputs[low:high])
         return class_scores(outputs)
+
+    def leaves_of(self, bins: Array, first: int, stop: int) -> Array:
+        """Each row's leaf in these trees, of shape (trees, rows). An operation on a set costs about as much as a step
+        of the walk, so that is quicker for a few rows, and for splits among very many categories."""
+        if self._flips.operations(len(bins)) < len(bins) * len(self.leaves) * self._flips.depth:
+            return self._flips.leaves(bins, first, stop)
+        return walk(bins, self.columns[first:stop], self.goes_right[first:stop])
+
+    @cached_property
+    def _flips(self) -> Flips:
+        bin_counts = np.full(max(len(self.edges), self.columns.max(initial=0) + 1), 64 * self.goes_right.shape[2])
+        bin_counts[: len(self.edges)] = bin_counts_of(self.edges)
+        return Flips.of(self.columns, self.goes_right, bin_counts)
+
+
+def bin_counts_of(edges: Array) -> Array:
+    return np.isfinite(edges).sum(axis=1) + 2
 
 
 def class_scores(outputs: Array) -> Array:
@@ -49,25 +70,37 @@ def binned(inputs: Inputs, edges: Array) -> Array:
 
 @kernel
 def _bin_numbers(numbers: Array, edges: Array, bins: Array) -> None:
-    """A binary search. A block's rows take each step together, so that their loads overlap."""
+    """A binary search, a bit of the answer at a time. A block's rows take each step together and with no branch, so
+    that their loads overlap."""
     values, below = np.empty(BLOCK_ROWS, np.float32), np.empty(BLOCK_ROWS, np.uint32)
+    bits = int(np.log2(edges.shape[1] + 1) + 0.5)
     for start in range(0, len(numbers), BLOCK_ROWS):
         count = min(BLOCK_ROWS, len(numbers) - start)
         for column in range(numbers.shape[1]):
             for i in range(count):
                 values[i], below[i] = numbers[at(start + i), at(column)], 0
-            step = (edges.shape[1] + 1) >> 1
-            while step:
+            for bit in range(bits - 1, -1, -1):
+                middles = edges[column, (1 << bit) - 1 :]
                 for i in range(count):
-                    below[i] += step * (edges[at(column), at(below[i] + step - 1)] < values[i])
-                step >>= 1
+                    below[at(i)] |= np.uint32(middles[below[at(i)]] < values[at(i)]) << np.uint32(bit)
             for i in range(count):
                 bins[at(start + i), at(column)] = BLANK_BIN if np.isnan(values[i]) else below[i] + 1
 
 
 @kernel
-def find_leaves(bins: Array, columns: Array, goes_right: Array, nodes: Array) -> None:
-    """Put each row's leaf of one tree in `nodes`. Rows descend a level at a time, so that their loads overlap."""
+def walk(bins: Array, columns: Array, goes_right: Array) -> Array:
+    """Each row's leaf in each tree, of shape (trees, rows)."""
+    leaves = np.empty((len(columns), len(bins)), np.uint16)
+    for start in range(0, len(bins), BLOCK_ROWS):
+        for tree in range(len(columns)):
+            block = slice(start, start + BLOCK_ROWS)
+            _walk_block(bins[block], columns[tree], goes_right[tree], leaves[tree, block])
+    return leaves
+
+
+@kernel
+def _walk_block(bins: Array, columns: Array, goes_right: Array, nodes: Array) -> None:
+    """Rows descend a level at a time, so that their loads overlap."""
     nodes[:] = 0
     level_end = 0
     while level_end < len(columns):
@@ -82,18 +115,16 @@ def find_leaves(bins: Array, columns: Array, goes_right: Array, nodes: Array) ->
 
 
 @kernel
-def add_trees(bins: Array, columns: Array, goes_right: Array, leaves: Array, outputs: Array) -> None:
-    leaf_of_row = np.empty(BLOCK_ROWS, np.uint32)
-    for start in range(0, len(bins), BLOCK_ROWS):
-        block, sums = bins[start : start + BLOCK_ROWS], outputs[start : start + BLOCK_ROWS]
-        for tree in range(len(columns)):
-            find_leaves(block, columns[tree], goes_right[tree], leaf_of_row)
-            values = leaves[tree]
-            if sums.shape[1] == 1:
-                for row in range(len(block)):
-                    sums[at(row), 0] += values[leaf_of_row[at(row)], 0]
-                continue
-            for row in range(len(block)):
-                leaf = leaf_of_row[at(row)]
-                for output in range(sums.shape[1]):
-                    sums[at(row), at(output)] += values[leaf, at(output)]
+def add_leaves(reached: Array, leaves: Array, outputs: Array) -> None:
+    """Add to each row's outputs the scores of the leaves that it reached, a tree at a time."""
+    for tree in range(len(reached)):
+        leaf_of_row, values = reached[tree], leaves[tree]
+        if outputs.shape[1] == 1:
+            sums, scores = outputs.reshape(-1), values.reshape(-1)
+            for row in range(len(sums)):
+                sums[at(row)] += scores[leaf_of_row[at(row)]]
+            continue
+        for row in range(len(outputs)):
+            leaf = leaf_of_row[at(row)]
+            for output in range(outputs.shape[1]):
+                outputs[at(row), at(output)] += values[leaf, at(output)]

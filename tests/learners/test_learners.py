@@ -11,7 +11,8 @@ from sklearn.metrics import log_loss
 from dshift.arrays import log_softmax
 from dshift.learners import boosting, descent
 from dshift.learners.examples import Examples, Inputs
-from dshift.learners.trees import binned
+from dshift.learners.sifting import Flips
+from dshift.learners.trees import binned, walk
 from dshift.learners.voting import Voters
 from tests.helpers import brute_force
 
@@ -38,11 +39,11 @@ def test_they_learn_blanks_and_categories_as_well_as_scikit_learns_trees(classes
     assert new.loss(descent.fit_net(known, 1500, 0)(new.inputs)) < 1.15 * mark
 
 
-@pytest.mark.parametrize("classes", [2, 3])
-def test_the_compiled_walk_equals_a_plain_one(classes):
+@pytest.mark.parametrize(("classes", "count"), [(2, 3), (3, 50), (2, 2100), (3, 600)])
+def test_compiled_trees_equal_a_plain_walk(classes, count):
     known = examples(1500, classes)
-    trees, rows = boosting.fit_trees(known, 10, 0), examples(50, classes, seed=1).inputs
-    expected = np.tile(trees.base, (50, 1))
+    trees, rows = boosting.fit_trees(known, 10, 0), examples(count, classes, seed=1).inputs
+    expected = np.tile(trees.base, (count, 1))
     for row, bins in enumerate(binned(rows, trees.edges).tolist()):
         for columns, goes_right, leaves in zip(trees.columns, trees.goes_right.tolist(), trees.leaves, strict=True):
             node = 0
@@ -52,6 +53,30 @@ def test_the_compiled_walk_equals_a_plain_one(classes):
             expected[row] += leaves[node - len(columns)]
     found = trees(rows)
     np.testing.assert_allclose(np.diff(found) if classes == 2 else found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_sifting_finds_the_leaves_that_the_walk_does_in_any_trees(seed):
+    rng = np.random.default_rng(seed)
+    depth, words, rows = rng.integers(1, 10), rng.integers(1, 5), rng.choice([0, 1, 511, 512, 513, 1500])
+    bin_counts = rng.integers(1, 64 * words + 1, size=6)
+    columns = rng.integers(5, size=(4, 2**depth - 1), dtype=np.int32)
+    goes_right = rng.integers(2**64, size=(*columns.shape, words), dtype=np.uint64)
+    goes_right[rng.random(columns.shape) < 0.3] = 0  # nodes that are not split
+    bins = rng.integers(bin_counts, size=(rows, 6)).astype(np.uint16)
+    found = Flips.of(columns, goes_right, bin_counts).leaves(bins, 1, 4)
+    np.testing.assert_array_equal(found, walk(bins, columns[1:], goes_right[1:]))
+
+
+@pytest.mark.parametrize("count", [63, 255])
+def test_a_numbers_bin_is_its_place_among_the_edges(count):
+    rng = np.random.default_rng(count)
+    edges = np.sort(rng.normal(size=(2, count)).astype(np.float32))
+    edges[1, 10:] = np.inf
+    numbers = np.vstack([rng.normal(size=(300, 2)), edges.T, [[np.nan, -np.inf]]]).astype(np.float32)
+    places = np.column_stack([np.searchsorted(*pair) for pair in zip(edges, numbers.T, strict=True)])
+    found = binned(Inputs(numbers, np.zeros((len(numbers), 0), np.int32)), edges)
+    np.testing.assert_array_equal(found, np.where(np.isnan(numbers), 0, places + 1))
 
 
 def test_the_compiled_net_equals_matrix_products():
