@@ -1,13 +1,15 @@
 """The default job, with a target and domains, on many made-up rows and on workers of 1 GiB.
 
-For each size it prints the time, the CPU time for each row, the memory, the most files that were held, and the replay
-of the tasks on more workers.
+For each size it prints the time, the CPU time for each row, the memory, the most files that were held, the replay
+of the tasks on more workers, and the plan for a far larger job.
 """
 
 import argparse
 import json
 import os
+import re
 import shutil
+import subprocess
 import tempfile
 import threading
 from pathlib import Path
@@ -50,12 +52,26 @@ def measured(name, argv, workers, rows, folder, record):
     print(f"  replayed in a cloud: {speed_ups(stages)}", flush=True)
 
 
+def planned_tasks(source, target, copies):
+    """By `select --dry-run`, on folders that hold so many links to each table."""
+    with tempfile.TemporaryDirectory(dir=source.parent) as scratch:
+        for table in (source, target):
+            (folder := Path(scratch, table.stem)).mkdir()
+            for number in range(copies):
+                os.link(table, folder / f"{number}.parquet")
+        given = ("--source", "source", "--target", "target", "--label", "label", "--domain", "site", "--out", "run")
+        plan = subprocess.check_output(command("select", *given, "--dry-run"), cwd=scratch, text=True)
+    return re.search(r"Tasks.* ([\d,]+)", plan)[1]
+
+
 def job(folder, rows, columns, workers):
     source, target, run, out = (folder / name for name in ("source.parquet", "target.parquet", "run", "out"))
     write_rows(source, rows, columns, range(6))
     write_rows(target, rows, columns, range(6, 8))
     given = ("--source", source, "--target", target, "--label", "label", "--domain", "site", "--out", run)
     measured(f"select, {rows:,} x {columns}", command("select", *given), workers, rows, run, run / "result.json")
+    planned = [planned_tasks(source, target, copies) for copies in (1, 50)]
+    print(f"  planned: {planned[0]} tasks, and {planned[1]} for 50 times the rows")
     source.unlink()
     (folder / "job.toml").write_text(f'[predict]\nrun = "{run}"\ninput = "{target}"\nout = "{out}/parts/"')
     measured("predict", command("run", folder / "job.toml"), workers, rows, out, out / "parts.json")
