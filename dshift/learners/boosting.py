@@ -1,6 +1,7 @@
 """Fitting boosted trees: each round grows one tree on a window of the rows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,7 +34,9 @@ def columns_for(width: int) -> int:
     return min(width, math.ceil(1.2 * math.sqrt(width)))
 
 
-def fit_trees(examples: Examples, rounds: int, seed: int) -> Trees:
+def fit_trees(examples: Examples, rounds: int, seed: int, strands: int = 1) -> Trees:
+    """As one of several `strands`, it takes its share of the rounds, in steps that are as much longer."""
+    rounds //= strands
     rng = np.random.default_rng(seed)
     learned, watched = examples.take(~examples.watched), examples.take(examples.watched)
     edges = _edges(learned.inputs.numbers[:20_000], 255 if examples.classes == 2 and len(learned) > 20_000 else 63)
@@ -63,7 +66,7 @@ def fit_trees(examples: Examples, rounds: int, seed: int) -> Trees:
         grow(by_column, first, slopes, bin_counts, len(edges), tried, columns[tree], goes_right[tree])
         last = slice(tree, tree + 1)
         reached = walk(bins, columns[last], goes_right[last])
-        leaves[tree] = _leaf_values(reached[0, window], nodes + 1, *so_far)
+        leaves[tree] = strands * _leaf_values(reached[0, window], nodes + 1, *so_far)
         add_leaves(reached, leaves[last], outputs)
         if len(watched):
             add_leaves(walk(watched_bins, columns[last], goes_right[last]), leaves[last], watched_outputs)
@@ -72,6 +75,16 @@ def fit_trees(examples: Examples, rounds: int, seed: int) -> Trees:
             elif tree >= kept + PATIENCE:
                 break
     return Trees(edges, columns[:kept], goes_right[:kept], leaves[:kept], base)
+
+
+def join_strands(strands: Sequence[Trees]) -> Trees:
+    """The mean of trees that were boosted apart on the same rows. They take turns, so the coarsest come first."""
+    turns = np.argsort(np.concatenate([np.arange(len(strand.leaves)) for strand in strands]), kind="stable")
+    columns, goes_right, leaves = (
+        np.concatenate([getattr(strand, name) for strand in strands])[turns]
+        for name in ("columns", "goes_right", "leaves")
+    )
+    return replace(strands[0], columns=columns, goes_right=goes_right, leaves=leaves / len(strands))
 
 
 def refit_leaves(trees: Trees, examples: Examples) -> Trees:

@@ -5,7 +5,7 @@ Costs are in nominal CPU seconds. They are formulas, so that no clock decides a 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -40,6 +40,7 @@ class FitOptions:
     seed: int
     k: int | None = None
     engine: str = "auto"
+    strands: int = 1  # of which this fit is one
 
 
 class Head(ABC):
@@ -62,6 +63,14 @@ class Head(ABC):
         """Past these, it gains too little from more."""
         return math.inf
 
+    def strands(self, rows: int, effort: float) -> int:
+        """How many shorter fits, each with its own seed, can be joined in place of one."""
+        return 1
+
+    def join(self, strands: Sequence[Any]) -> Scorer:
+        [only] = strands
+        return only
+
     def refine(self, fitted: Any, examples: Examples, options: FitOptions) -> Scorer:
         """A copy that has learned from another part of the source."""
         raise NotImplementedError
@@ -78,7 +87,14 @@ class TreesHead(Head):
         return round((200 if rows > 30_000 else 100) * min(math.sqrt(effort), 5))
 
     def fit(self, examples: Examples, options: FitOptions) -> Scorer:
-        return boosting.fit_trees(examples, self._rounds(len(examples), options.effort), options.seed)
+        return boosting.fit_trees(examples, self._rounds(len(examples), options.effort), options.seed, options.strands)
+
+    def strands(self, rows: int, effort: float) -> int:
+        """Fewer rounds to a strand, or more strands, would take steps too long to be as accurate."""
+        return int(np.clip(self._rounds(rows, effort) // 100, 1, 3))
+
+    def join(self, strands: Sequence[Any]) -> Scorer:
+        return boosting.join_strands(strands)
 
     def refine(self, fitted: Any, examples: Examples, options: FitOptions) -> Scorer:
         return boosting.refit_leaves(fitted, examples)

@@ -115,6 +115,16 @@ def test_learning_from_further_parts_gives_a_better_model_of_the_same_size():
     assert blended.leaves.shape == start.leaves.shape and calibrated_loss(blended) < calibrated_loss(start)
 
 
+@pytest.mark.parametrize("classes", [2, 4])
+def test_strands_join_into_their_mean_which_is_as_good_as_one_long_fit(classes):
+    known, new = examples(8000, classes), examples(4000, classes, seed=1)
+    strands = [boosting.fit_trees(known, 300, seed, strands=3) for seed in range(3)]
+    joined = boosting.join_strands(strands)
+    assert len(joined.leaves) <= 300
+    np.testing.assert_allclose(joined(new.inputs), np.mean([each(new.inputs) for each in strands], axis=0), atol=1e-4)
+    assert new.loss(joined(new.inputs)) < 1.05 * new.loss(boosting.fit_trees(known, 300, 0)(new.inputs))
+
+
 @pytest.mark.parametrize("k", [1, 20, 300])
 def test_the_vote_along_a_line_equals_brute_force(k):
     rng = np.random.default_rng(k)

@@ -11,6 +11,8 @@ from sklearn.metrics import roc_auc_score
 
 import dshift
 from dshift.job_file import Select
+from dshift.learners import boosting
+from dshift.maps import heads
 from dshift.options import FLAGS, OPTIONS
 from dshift.pipeline.search import budget
 from dshift.report import words
@@ -128,6 +130,19 @@ def test_parts_workers_and_chunks_do_not_change_the_result(tmp_path, monkeypatch
     assert here.result["budget"]["parts"] == 3 and decisions(here.result) == decisions(spread.result)
     assert {"trees (standard)", "net (compressed)"} <= {member["name"] for member in here.result["committee"]}
     np.testing.assert_array_equal(here.predict_proba(target), spread.predict_proba(target))
+
+
+def test_the_trees_of_a_source_in_parts_are_fitted_in_strands_and_keep_them_all(tmp_path, monkeypatch):
+    monkeypatch.setattr(budget, "MOST_PART_ROWS", 2000)
+    monkeypatch.setattr(heads.TreesHead, "strands", lambda *_: 3)  # as on a far larger table
+    fits, fit = [], boosting.fit_trees
+    monkeypatch.setattr(boosting, "fit_trees", lambda *given: fits.append((given[-1], fit(*given))) or fits[-1][1])
+    model, new = dshift.select(planted(4000), "label", out=tmp_path), planted(1000)
+    strands = [trees for count, trees in fits if count == 3]
+    [trees] = (member.head for member in model._saved.classifier.committee.maps if member.name.startswith("trees"))
+    assert len({each.columns.tobytes() for each in strands}) == 3
+    assert len(trees.leaves) == sum(len(each.leaves) for each in strands)
+    assert np.mean(model.predict(new) == new.label) > 0.88
 
 
 @pytest.mark.extended

@@ -9,7 +9,7 @@ from dshift.learners.voting import Voters
 from dshift.maps.candidate import Candidate
 from dshift.neighbors.choosing_k import k_among_scores
 from dshift.pipeline.search.embedding import ALIGNED, ALONE, held_out_ratios
-from dshift.pipeline.search.fitting import rows_learned
+from dshift.pipeline.search.fitting import joined_map, rows_learned
 from dshift.pipeline.search.probes import Probes
 from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
 from dshift.selection.evidence import GEOMETRY_ROWS, Answers, Evidence, Points, evidence_of
@@ -34,7 +34,8 @@ def voters_of(space: Workspace, proba: Array, for_fold: int | None, engine: str 
 def evaluate(space: Workspace, place: int, candidate: Candidate, variants: int) -> Evidence:
     held, probes, ratios = space.folds().held, Probes.of(space), held_out_ratios(space, place)
     maps = [
-        space.fitted(MapKey(place, WHOLE_SOURCE, variant == ALIGNED and variants > 1)) for variant in (ALONE, ALIGNED)
+        joined_map(space, candidate, MapKey(place, WHOLE_SOURCE, variant == ALIGNED and variants > 1))
+        for variant in (ALONE, ALIGNED)
     ]
     proba = [np.zeros((0, space.classes))] * 2
     if probes.unlabeled:

@@ -38,6 +38,7 @@ from dshift.selection.asking import pool_of
 from dshift.selection.target_error import TargetError
 from dshift.stored import stored
 
+MOST_SCORED_ROWS = 40_000  # of the target, by which cuts are set and rows are asked about
 OPINIONS = 3  # members, and as many rivals, whose disagreement says which rows are worth labelling
 
 
@@ -132,7 +133,8 @@ def save(
     read = set(model.geometry.inputs).union(*(member.inputs for member in model.committee.maps))
     schema = space.schema.only([feature.name for feature in space.schema.features if feature.name in read])
     unlabeled = space.sample("target")
-    target = (unlabeled if len(unlabeled) else space.sample("labeled")).take(slice(max(500, 2**19 // space.classes)))
+    most = max(500, min(MOST_SCORED_ROWS, 2**19 // space.classes))
+    target = (unlabeled if len(unlabeled) else space.sample("labeled")).take(slice(most))
     prediction = model.predict(space.rows_for(target), target.domains) if len(target) else None
     basis = basis_of(space, model, prediction, aims)
     reference, importances = reference_of(space, schema, model)

@@ -8,7 +8,7 @@ import numpy as np
 
 from dshift.io import records
 from dshift.maps.candidate import Candidate, FittedMap, SourceRows
-from dshift.maps.heads import Scorer
+from dshift.maps.heads import FitOptions, Scorer
 from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
 from dshift.selection.split import first_rows
 
@@ -20,16 +20,25 @@ def fitting_tasks(
 
     def cost(key: MapKey) -> float:
         candidate, effort = finalists[key.candidate], space.budget.effort
-        return candidate.head.fit_cost(
-            candidate.shape(_row_limit(space, candidate, key.fold), space.classes, effort), effort
-        )
+        shape = candidate.shape(_row_limit(space, candidate, key.fold), space.classes, effort)
+        return candidate.head.fit_cost(shape, effort) / _strands(space, candidate, key.fold)
 
     keys = [
-        MapKey(place, fold, bool(i)) for place in finalists for fold in (WHOLE_SOURCE, *folds) for i in range(variants)
+        MapKey(place, fold, bool(variant), strand)
+        for place, candidate in finalists.items()
+        for fold in (WHOLE_SOURCE, *folds)
+        for variant in range(variants)
+        for strand in range(_strands(space, candidate, fold))
     ]
     return {
         str(key): partial(_fit, space, finalists[key.candidate], key) for key in sorted(keys, key=cost, reverse=True)
     }
+
+
+def _strands(space: Workspace, candidate: Candidate, fold: int) -> int:
+    """All the later parts wait for the fit on the first, so several workers share it."""
+    budget = space.budget
+    return candidate.head.strands(budget.part_rows, budget.effort) if fold == WHOLE_SOURCE and budget.parts > 1 else 1
 
 
 def _row_limit(space: Workspace, candidate: Candidate, fold: int) -> int:
@@ -45,22 +54,35 @@ def rows_learned(space: Workspace, candidate: Candidate) -> int:
     return candidate.shape(space.budget.part_rows, space.classes, space.budget.effort).rows
 
 
-def fit_on(space: Workspace, candidate: Candidate, rows: np.ndarray, most: int, aligned: bool) -> FittedMap:
+def fit_on(
+    space: Workspace,
+    candidate: Candidate,
+    rows: np.ndarray,
+    most: int,
+    aligned: bool,
+    options: FitOptions | None = None,
+) -> FittedMap:
     """On the first of these rows of the sample."""
     source = space.sample("source")
     assert source.weights is not None
     rows, weights = first_rows(
         rows, candidate.shape(most, space.classes, space.budget.effort).rows, source.labels, source.weights
     )
-    return candidate.fit(space.source_rows(candidate.layout.names, rows, weights), space.options, aligned)
+    return candidate.fit(space.source_rows(candidate.layout.names, rows, weights), options or space.options, aligned)
 
 
 def _fit(space: Workspace, candidate: Candidate, key: MapKey) -> None:
     split = space.folds().split
     rows = np.arange(len(split.folds)) if key.fold == WHOLE_SOURCE else split.fitted(key.fold)
-    records.save(
-        space.map_file(key), fit_on(space, candidate, rows, _row_limit(space, candidate, key.fold), key.aligned)
-    )
+    options = replace(space.options, seed=space.options.seed + key.strand, strands=_strands(space, candidate, key.fold))
+    fitted = fit_on(space, candidate, rows, _row_limit(space, candidate, key.fold), key.aligned, options)
+    records.save(space.map_file(key), fitted)
+
+
+def joined_map(space: Workspace, candidate: Candidate, key: MapKey) -> FittedMap:
+    """A map with all its strands, which differ only in their heads."""
+    strands = [space.fitted(key._replace(strand=strand)) for strand in range(_strands(space, candidate, key.fold))]
+    return replace(strands[0], head=candidate.head.join([strand.head for strand in strands]))
 
 
 def refine(space: Workspace, number: int, members: Mapping[MapKey, Candidate]) -> None:
@@ -77,13 +99,13 @@ def refine(space: Workspace, number: int, members: Mapping[MapKey, Candidate]) -
         source = SourceRows(
             rows, block.labels, block.weights, domains, np.zeros(len(block), bool), space.classes, rows[:0]
         )
-        heads[str(key)] = candidate.refine(space.fitted(key), source, options, key.aligned)
+        heads[str(key)] = candidate.refine(joined_map(space, candidate, key), source, options, key.aligned)
     records.save(space.work / "refined" / f"{number}.npz", (len(block), heads))
 
 
 def final_maps(space: Workspace, members: Mapping[MapKey, Candidate]) -> dict[MapKey, FittedMap]:
     """Each head that learns in parts becomes the mean of its copies by their rows: a model of the same size."""
-    maps = {key: space.fitted(key) for key in members}
+    maps = {key: joined_map(space, candidate, key) for key, candidate in members.items()}
     heads: dict[MapKey, Scorer] = {key: maps[key].head for key in members if members[key].head.learns_in_parts}
     files = [space.work / "refined" / f"{number}.npz" for number in range(1, space.budget.parts if heads else 1)]
     total = space.budget.part_rows

@@ -53,9 +53,11 @@ class MapKey(NamedTuple):
     candidate: int
     fold: int
     aligned: bool  # whether each of the source's domains was aligned before it was fitted
+    strand: int = 0  # of a fit that several tasks share
 
     def __str__(self) -> str:
-        return f"{self.candidate}-{'all' if self.fold == WHOLE_SOURCE else self.fold}{'-aligned' * self.aligned}"
+        fold = "all" if self.fold == WHOLE_SOURCE else self.fold
+        return f"{self.candidate}-{fold}{'-aligned' * self.aligned}" + (f"-{self.strand}" if self.strand else "")
 
 
 @dataclass(frozen=True)
