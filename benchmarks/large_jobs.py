@@ -1,7 +1,7 @@
 """The default job, with a target and domains, on many made-up rows and on workers of 1 GiB.
 
 For each size it prints the time, the CPU time for each row, the memory, the most files that were held, the replay
-of the tasks on more workers, and the plan for a far larger job.
+of the tasks on more workers, and the plan for a billion rows.
 """
 
 import argparse
@@ -70,8 +70,8 @@ def job(folder, rows, columns, workers):
     write_rows(target, rows, columns, range(6, 8))
     given = ("--source", source, "--target", target, "--label", "label", "--domain", "site", "--out", run)
     measured(f"select, {rows:,} x {columns}", command("select", *given), workers, rows, run, run / "result.json")
-    planned = [planned_tasks(source, target, copies) for copies in (1, 50)]
-    print(f"  planned: {planned[0]} tasks, and {planned[1]} for 50 times the rows")
+    planned = [planned_tasks(source, target, copies) for copies in (1, 10**9 // rows)]
+    print(f"  planned: {planned[0]} tasks, and {planned[1]} for a billion rows")
     source.unlink()
     (folder / "job.toml").write_text(f'[predict]\nrun = "{run}"\ninput = "{target}"\nout = "{out}/parts/"')
     measured("predict", command("run", folder / "job.toml"), workers, rows, out, out / "parts.json")

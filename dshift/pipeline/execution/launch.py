@@ -17,7 +17,9 @@ from distributed import LocalCluster, Security
 from dshift.errors import ClusterError, InputError
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 
-OWN_CLUSTER = {
+# Dask keeps its last messages to each worker, with their tasks. Events share this limit, and `Watch` reads those.
+OWN_SCHEDULER: dict[str, Any] = {"distributed.admin.low-level-log-length": 32}
+OWN_CLUSTER = OWN_SCHEDULER | {
     # Tasks keep within the plan and Dask holds next to nothing, so a paused worker could free nothing.
     "distributed.worker.memory.pause": False,
     "distributed.worker.memory.spill": False,
@@ -111,8 +113,7 @@ def _check_with_slurm(script: str) -> None:
         raise ClusterError(f"Slurm refused the workers' job: {trial.stderr.strip()}. Check [cluster.slurm].")
 
 
-@contextlib.contextmanager
-def slurm_cluster(options: ClusterOptions, security: Security) -> Iterator[Any]:
+def _slurm_cluster_of(options: ClusterOptions, security: Security) -> Any:
     handler = signal.getsignal(signal.SIGINT)
     try:
         from dask_jobqueue import SLURMCluster
@@ -127,7 +128,7 @@ def slurm_cluster(options: ClusterOptions, security: Security) -> Iterator[Any]:
         extra += ["--host", "127.0.0.1"]
     prologue = ["export NUMBA_NUM_THREADS=1", *given.pop("job_script_prologue", ())]
     try:
-        cluster = SLURMCluster(
+        return SLURMCluster(
             job_name="dshift-worker",
             processes=given["cores"],
             worker_extra_args=extra,
@@ -139,7 +140,11 @@ def slurm_cluster(options: ClusterOptions, security: Security) -> Iterator[Any]:
         )
     except (OSError, ValueError, RuntimeError) as error:
         raise ClusterError(f"Cannot start the Slurm cluster: {error}") from error
-    with cluster:
+
+
+@contextlib.contextmanager
+def slurm_cluster(options: ClusterOptions, security: Security) -> Iterator[Any]:
+    with dask.config.set(OWN_SCHEDULER), _slurm_cluster_of(options, security) as cluster:
         _check_with_slurm(cluster.job_script())
         cluster.scale(options.workers or 1)
         yield cluster
