@@ -85,6 +85,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing(words, message, files, mo
     assert sorted(files.iterdir()) == before
 
 
+@pytest.mark.extended
 def test_an_unreachable_scheduler(files):
     address = f"tcp://127.0.0.1:{free_port()}"
     (files / "late.toml").write_text(
@@ -120,6 +121,7 @@ def test_select_predict_ask_status(files):
     assert "--overwrite" in dshift(*words, "--k", 3, status=2).stderr
 
 
+@pytest.mark.extended
 def test_the_demo_with_bars_on_a_terminal():
     ours, theirs = pty.openpty()
     process = subprocess.Popen(
@@ -138,6 +140,7 @@ def test_the_demo_with_bars_on_a_terminal():
     assert process.returncode == 0 and before < 65 and after > 94 and "━" in drawn.decode()
 
 
+@pytest.mark.extended
 def test_a_small_job_imports_neither_pynndescent_nor_needs_a_main_guard(files):
     (files / "script.py").write_text(
         "import os, sys, dshift\nprint('started')\nthreads = os.environ.get('OMP_NUM_THREADS')\n"

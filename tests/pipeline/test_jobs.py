@@ -165,6 +165,7 @@ def test_a_local_cluster_is_on_loopback_and_survives_a_killed_worker(job_data, a
 @pytest.mark.parametrize(
     ("number", "send"), [(signal.SIGTERM, os.kill), (signal.SIGINT, os.killpg), (signal.SIGKILL, os.kill)]
 )
+@pytest.mark.extended
 def test_a_signal_leaves_no_process_behind(number, send, job_data, tmp_path):
     """A terminal sends its interrupt to the workers too."""
     process = paused_in(write_job(tmp_path / "job.toml", job_data, tmp_path), "Weighing", "--workers", 1)

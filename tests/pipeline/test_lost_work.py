@@ -35,6 +35,7 @@ def unavailable(*_, **__):
     raise OSError(errno.EBUSY, "Service Unavailable")
 
 
+@pytest.mark.extended
 def test_a_passing_failure_to_read_a_checkpoint_keeps_them_all(at_stage, tmp_path, monkeypatch):
     with monkeypatch.context() as patched, pytest.raises(StorageError, match="Service Unavailable"):
         at_stage("Racing", lambda: patched.setattr(LocalFileSystem, "cat_file", unavailable))

@@ -57,6 +57,7 @@ def test_a_scheduler_that_starts_late_is_waited_for(monkeypatch, warnings_logged
     assert "Waiting up to" in warnings_logged()
 
 
+@pytest.mark.extended
 def test_a_paused_worker_is_reported_and_ends_the_job(warnings_logged):
     tight = {"distributed.worker.memory.pause": 0.001, "distributed.worker.memory.spill": False}
     with (
