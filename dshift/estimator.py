@@ -58,6 +58,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         cache: Any = Options.cache,
         budget: float | None = Options.budget,
         decide: str = Options.decide,
+        adapt: str = Options.adapt,
         rule: str = Options.rule,
         k: int | None = Options.k,
         engine: str = Options.engine,
@@ -79,6 +80,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         self.cache = cache
         self.budget = budget
         self.decide = decide
+        self.adapt = adapt
         self.rule = rule
         self.k = k
         self.engine = engine
@@ -208,7 +210,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
 
     @fronts.advising(_FRONT)
     def neighbors(self, X: Any, k: int = 5) -> Array:
-        """The positions in the source of each row's `k` nearest rows, by its text or its picture."""
+        """The positions in the source of each row's `k` nearest rows."""
         check_is_fitted(self)
         return self._model.neighbors(self._rows(X), k)
 

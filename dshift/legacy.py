@@ -1,27 +1,29 @@
 """Earlier releases' models, converted as they load. Nothing else knows their forms, and they give the same answers.
 
 Format 1 (release 0.1) named its classes, and held only committees of plain k-NN votes. Format 2 (releases 0.2 and 0.3)
-added learned models, under other names for some fields.
+added learned models, under other names for some fields. Formats 2 and 3 (release 0.4) kept trials on made-up shifts,
+and landmarks in place of an index of the source.
 """
 
 import importlib
 import sys
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dshift.adapting.baseline import Baseline
 from dshift.adapting.classifier import Classifier, TargetDomains
-from dshift.adapting.committee import Committee
+from dshift.adapting.committee import ProductCommittee
 from dshift.adapting.geometry import Geometry
-from dshift.adapting.pseudo_targets import WHOLE
-from dshift.adapting.spaces import Landmarks, PlainVote
-from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES
-from dshift.adapting.trials import TEMPERATURES, Trial
-from dshift.adapting.validation import RESOLUTION, Validation
+from dshift.adapting.source_index import SourceIndex
+from dshift.adapting.spaces import IndexedSpace, PlainVote
+from dshift.adapting.strategies import LEAVE_ALONE
+from dshift.adapting.trials import Trial
+from dshift.adapting.validation import Validation
 from dshift.arrays import Array
 from dshift.io.columns.checked import checked_columns
 from dshift.io.columns.classes import Classes
@@ -40,6 +42,14 @@ from dshift.neighbors.inverted_file import InvertedFile
 from dshift.stored import CLASS_OF_TAG, UPGRADES, stored
 
 Fields = dict[str, Any]
+TEMPERATURES = (1.0, 1 / 0.7, 1 / 1.4, 0.5)  # that format 2 referred to by their place
+UNKNOWN_DISAGREEMENT = 1.0  # among a committee's members on the source. No target's exceeds it
+
+
+class Landmarks(NamedTuple):
+    points: Array
+    radius: float  # half as far again as the source's own rows lay from them
+    gives_scores: bool = True
 
 
 @dataclass(frozen=True)
@@ -101,18 +111,17 @@ def _fitted_map(old: SavedModel, place: int) -> FittedMap:
 
 
 def converted(old: SavedModel) -> FittedModel:
-    """It was never validated, so its one trial says that its error is its doubt."""
+    """It was never validated, so its error is taken to be its doubt."""
     maps, classes = tuple(_fitted_map(old, place) for place in range(len(old.members))), len(old.classes)
     weights, best = np.array([member.weight for member in old.members]), maps[0]
-    errors = np.where(np.arange(len(STRATEGIES)) == LEAVE_ALONE, 0.0, np.nan)
-    by_temperature = np.tile(errors[:, None], len(TEMPERATURES))
-    trial = Trial(WHOLE, "", 1000, np.zeros(len(RESOLUTION)), errors, by_temperature, by_temperature)
     classifier = Classifier(
-        committee=Committee(maps, weights, np.full(classes, -np.log(classes)), None),
+        committee=ProductCommittee(maps, weights, np.full(classes, -np.log(classes)), None),
         aligned_committee=None,
-        geometry=Geometry(best.inputs, (best.encoder,), best.source, np.zeros((classes, len(best.source.mean)))),
+        geometry=Geometry(best.inputs, (best.encoder,), best.source),
         space=PlainVote(tuple(member.radius for member in old.members)),
-        validation=Validation((trial,), False),
+        validation=Validation((), False),
+        baseline=Baseline(0.0, 0.0, UNKNOWN_DISAGREEMENT, 1.0),
+        strategies=(LEAVE_ALONE,),
         domains=TargetDomains.of([], [], len(best.source.mean)),
     )
     return FittedModel(old.schema.compacted(), old.classes, old.label, None, classifier, _reference_of(old.schema))
@@ -175,12 +184,46 @@ def _adaptation(fields: Fields) -> Any:
 def _geometry(fields: Fields) -> tuple[Geometry, Any]:
     """It held the model's space too."""
     landmarks, of_cells = Landmarks(fields.pop("landmarks"), fields.pop("radius")), fields.pop("classes", None)
-    return Geometry(**fields), of_cells or landmarks
+    return _shift_geometry(fields), of_cells or landmarks
+
+
+def _shift_geometry(fields: Fields) -> Geometry:
+    return Geometry(fields["inputs"], fields["encoders"], fields["source"])
+
+
+def _trial(fields: Fields) -> Trial | None:
+    """One on a made-up shift is dropped. Its figures were for several temperatures, of which the first was one."""
+    if fields["kind"] != "whole":
+        return None
+    figures = fields["errors"], fields["briers"][:, 0], fields["doubts"][:, 0]
+    return Trial(fields["domain"], fields["rows"], float(fields["signature"][0]), *figures)
+
+
+def _validation(fields: Fields) -> Validation:
+    return Validation(tuple(filter(None, fields["trials"])), fields["has_domains"])
+
+
+def _adapting_classifier(fields: Fields) -> Classifier:
+    geometry, space = fields.pop("geometry")
+    adapters = fields.pop("sides")
+    return _classifier(fields | {"geometry": geometry, "space": space, "adapters": adapters})
 
 
 def _classifier(fields: Fields) -> Classifier:
-    geometry, space = fields.pop("geometry")
-    return Classifier(geometry=geometry, space=space, adapters=fields.pop("sides"), **fields)
+    """Its trials stand in for its baseline, and its landmarks for its index."""
+    validation, geometry, space = fields["validation"], fields["geometry"], fields["space"]
+    brier, doubt = (validation.weights @ validation.column(name)[:, LEAVE_ALONE] for name in ("briers", "doubts"))
+    prior = np.exp(fields["committee"].log_prior)
+    skill = 1 - brier / ((1 - prior @ prior) / 2 + 1e-9)
+    fields["baseline"] = Baseline(float(skill), float(doubt), UNKNOWN_DISAGREEMENT, 1.0)
+    fields["strategies"] = tuple(np.flatnonzero(~np.isnan(validation.trials[0].errors)).tolist())
+    if isinstance(space, Landmarks):
+        points = (space.points if space.points.shape[1] else np.zeros((1, 1))).astype(np.float32)
+        where = geometry.inputs, geometry.encoders[0], geometry.source
+        fields["index"] = SourceIndex(*where, None, points, None, space.radius / 1.5, space.radius)
+        fields["space"] = IndexedSpace(space.gives_scores)
+        fields["adapters"] = tuple(replace(own, index_alignment=own.geometry_alignment) for own in fields["adapters"])
+    return Classifier(**fields)
 
 
 def _voting_model(fields: Fields) -> FittedModel:
@@ -194,7 +237,12 @@ def _of_format_1(tag: str) -> Callable[[Fields], Any]:
 UPGRADES |= {
     "voting-model": _voting_model,
     "member": lambda fields: Member(**fields),
-    "adapting-classifier": _classifier,
+    "adapting-classifier": _adapting_classifier,
+    "classifier": _classifier,
+    "landmarks": lambda fields: Landmarks(**fields),
+    "shift-geometry": _shift_geometry,
+    "trial": _trial,
+    "validation": _validation,
     "geometry": _geometry,
     "reference": _reference,
     "side": _adapter,

@@ -156,10 +156,15 @@ class Model:
 
     @fronts.advising(fronts.function)
     def neighbors(self, data: Any, k: int = 5, *, csv: Csv = None) -> Array:
-        """The positions in the source, from zero, of each row's `k` nearest rows by its text or its picture."""
+        """The positions in the source, from zero, of each row's `k` nearest rows, nearest first.
+
+        Nearness is by the row's text or picture if the model reads one, and otherwise in the selected map's embedding.
+        """
         check_count("k", k)
         if (index := self._saved.neighbors) is None:
-            raise InputError("This model reads no text or picture, and so keeps no index of its source's rows.")
+            if not (own := self._saved.classifier.index) or own.positions is None:
+                raise InputError("This model is from a release that kept no index of its source's rows. Select again.")
+            return np.vstack(self._by_batch(self._open(data, csv), [], partial(self._ready().neighbors, k=k)))
 
         def values(table: Table, encoded: Encoded) -> Array:
             return self._saved.schema.take(encoded.numbers, encoded.texts, [index.feature])

@@ -35,6 +35,9 @@ class Options:
     decide: str = _option(
         "accuracy", "accuracy, balanced, f1:CLASS, recall:CLASS=0.8, precision:CLASS=0.9 or costs:FILE.", "RULE"
     )
+    adapt: str = _option(
+        "auto", "auto adapts where the evidence allows; never leaves the target alone; always aligns it."
+    )
     rule: str = _option("auto", "auto, source-margin, contraction or target-risk.")
     k: int | None = _option(None, "Neighbours in a vote. Default: chosen by the rule.")
     engine: str = _option("auto", "auto, exact, pynndescent or faiss.")

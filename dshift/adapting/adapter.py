@@ -21,7 +21,7 @@ from dshift.stored import stored
 class Adapter:
     adaptations: tuple[Adaptation, ...]  # the best first
     weights: Array
-    temperature: float = 1.0
+    temperature: float = 1.0  # before the refit. Only a model from before format 4 sets it
     refit: Refit | None = None
     refit_share: float = 0.0
     alignments: tuple[Scale, ...] = ()  # for each map of the aligned committee
@@ -31,10 +31,12 @@ class Adapter:
     corrections: Corrections | None = None
     measured: tuple[TargetError, float] | None = None  # the error on its labels, and its mean doubt at the time
     novelty: Any = None  # what the model's space keeps of this domain
+    index_alignment: Scale | None = None
+    calibration: float = 1.0  # the last temperature, at which the probabilities expect the estimated error
 
     @classmethod
-    def left_alone(cls, classes: int) -> "Adapter":
-        return cls((Adaptation(LEAVE_ALONE, np.ones(classes), None, None),), np.ones(1))
+    def left_alone(cls, classes: int, calibration: float = 1.0) -> "Adapter":
+        return cls((Adaptation(LEAVE_ALONE, np.ones(classes), None, None),), np.ones(1), calibration=calibration)
 
     @property
     def number(self) -> int:
@@ -47,10 +49,10 @@ class Adapter:
 
     @property
     def adapts(self) -> bool:
-        return bool(self.corrections or self.refit or self.number != LEAVE_ALONE)
+        return bool(self.corrections or self.refit_share or self.number != LEAVE_ALONE)
 
     def in_words(self) -> list[str]:
-        return [*self.adaptations[0].strategy.in_words(), *(REFITTED.in_words() if self.refit else ())]
+        return [*self.adaptations[0].strategy.in_words(), *(REFITTED.in_words() if self.refit_share else ())]
 
     @cached_property
     def neighborhoods(self) -> Neighborhoods:

@@ -1,6 +1,6 @@
 """The classifier: a committee fitted to the source, and an adapter for each domain of the target."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dshift.adapting.adapter import Adapter
+from dshift.adapting.baseline import Baseline, SourceSample
 from dshift.adapting.committee import Committee
 from dshift.adapting.domain_rows import DomainRows
 from dshift.adapting.geometry import Geometry
 from dshift.adapting.refitting import Refitter
+from dshift.adapting.source_index import SourceIndex
 from dshift.adapting.spaces import Space
 from dshift.adapting.strategies import STRATEGIES
 from dshift.adapting.validation import Validation
@@ -68,7 +70,7 @@ class TargetDomains:
         return (numbers**2 @ precisions.T - 2 * numbers @ (self.means * precisions).T + constant).argmin(axis=1)
 
 
-@stored("classifier")
+@stored("shift-classifier")
 @dataclass(frozen=True)
 class Classifier:
     committee: Committee
@@ -76,9 +78,15 @@ class Classifier:
     geometry: Geometry
     space: Space
     validation: Validation
+    baseline: Baseline
     domains: TargetDomains
+    strategies: tuple[int, ...]  # that may be taken
     adapters: tuple[Adapter, ...] = ()
     refitter: Refitter | None = None
+    index: SourceIndex | None = None
+    sample: SourceSample | None = None
+    adapting: str = "auto"  # as --adapt says
+    calibration: float = 1.0  # the temperature for rows that have no adapter
 
     @cached_property
     def prior(self) -> Array:
@@ -93,10 +101,10 @@ class Classifier:
         return any(map(self.space.suits, STRATEGIES[1:]))
 
     def adapter_at(self, place: int) -> Adapter:
-        return Adapter.left_alone(len(self.prior)) if place == UNKNOWN else self.adapters[place]
+        return Adapter.left_alone(len(self.prior), self.calibration) if place == UNKNOWN else self.adapters[place]
 
     def rows(self, rows_for: RowsFor, adapter: Adapter) -> DomainRows:
-        return DomainRows(rows_for, adapter, self.committee, self.committees[-1], self.geometry)
+        return DomainRows(rows_for, adapter, self.committee, self.committees[-1], self.geometry, self.index)
 
     def by_domain(self, rows_for: RowsFor, places: Array) -> Iterator[tuple[Array, DomainRows]]:
         for rows in groups_of(places):
@@ -116,6 +124,16 @@ class Classifier:
     def embed(self, rows_for: RowsFor, side: Side, keys: Array | None = None) -> Array:
         """The rows in the space that source and target share."""
         places = self.domains.places(self.geometry, rows_for, keys)
-        domains = list(self.by_domain(rows_for, places if side == "target" else np.full_like(places, UNKNOWN)))
-        coordinates = np.concatenate([self.space.coordinates(domain, side) for _, domain in domains])
-        return coordinates[np.argsort(np.concatenate([rows for rows, _ in domains]))]
+        places = places if side == "target" else np.full_like(places, UNKNOWN)
+        return self._of_each_row(rows_for, places, lambda domain: self.space.coordinates(domain, side))
+
+    def neighbors(self, rows_for: RowsFor, k: int, keys: Array | None = None) -> Array:
+        """The positions in the source of each row's nearest rows in φ̂'s embedding."""
+        assert self.index
+        places = self.domains.places(self.geometry, rows_for, keys)
+        return self.index.nearest(self._of_each_row(rows_for, places, lambda domain: domain.points), k)
+
+    def _of_each_row(self, rows_for: RowsFor, places: Array, function: Callable[[DomainRows], Array]) -> Array:
+        domains = list(self.by_domain(rows_for, places))
+        answers = np.concatenate([function(domain) for _, domain in domains])
+        return answers[np.argsort(np.concatenate([rows for rows, _ in domains]))]

@@ -6,9 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dshift.adapting.baseline import SourceSample
 from dshift.adapting.structure import neighborhood_mean, self_trained
 from dshift.arrays import Array, log_softmax, normalised
+from dshift.learners import boosting, descent, forest
+from dshift.learners.examples import Examples, Inputs
+from dshift.maps.catalogue import MOST_TREE_CLASSES
 from dshift.maps.feature_map import Linear
+from dshift.maps.heads import Scorer
+from dshift.selection.pooling import mistake_products, weights_near
 from dshift.selection.split import LABEL_FOLDS, label_folds
 from dshift.stored import stored
 
@@ -16,6 +22,9 @@ KERNEL_LABELS = 600  # each costs time for every row that is labelled later
 AMPLITUDES = (0.02, 0.2, 2.0, 20.0)
 PENALTIES = (0.1, 3.0)
 LEAST_SHARE = 0.02
+EVENNESS = 0.5  # in one label's Brier score
+LABELS_SHARE = 0.2  # of the source's weight, that the labelled rows have together when both are learned from
+MOST_RELEARNED_COLUMNS = 128
 
 
 class Uncorrected(NamedTuple):
@@ -25,9 +34,16 @@ class Uncorrected(NamedTuple):
     unadapted: Array
     places: Array  # on the target's own axes, with a total variance of one
     neighbors: Callable[[], Array]
+    inputs: Callable[[], Inputs]  # as the source's sample holds its rows
 
     def take(self, rows: Array | slice) -> "Uncorrected":
-        return Uncorrected(self.proba[rows], self.unadapted[rows], self.places[rows], lambda: self.neighbors()[rows])
+        return Uncorrected(
+            self.proba[rows],
+            self.unadapted[rows],
+            self.places[rows],
+            lambda: self.neighbors()[rows],
+            lambda: self.inputs().take(rows),
+        )
 
     @property
     def roots(self) -> Array:
@@ -145,45 +161,83 @@ class Spread:
         )
 
 
+@stored("relearned-correction")
+@dataclass(frozen=True)
+class Relearned:
+    """A learner that was fitted to a sample of the source and the labelled rows together. One more column tells the
+    two apart, so it can find where the target's labels follow another rule."""
+
+    head: Scorer
+
+    @classmethod
+    def fit_each(cls, labeled: Uncorrected, labels: Array, source: SourceSample) -> list["Relearned"]:
+        rows, classes = _flagged(labeled.inputs(), 1), labeled.proba.shape[1]
+        if rows.numbers.shape[1] > MOST_RELEARNED_COLUMNS or classes > MOST_TREE_CLASSES:
+            return []
+        known = _flagged(Inputs(source.numbers, source.codes), 0)
+        both = Inputs(np.vstack([known.numbers, rows.numbers]), np.vstack([known.codes, rows.codes]))
+        weight = max(1.0, LABELS_SHARE * len(known) / len(labels))
+        weights = np.append(source.weights / source.weights.mean(), np.full(len(labels), weight))
+        weights, watched = (weights / weights.mean()).astype(np.float32), np.zeros(len(both), bool)
+        examples = Examples(both, np.append(source.labels, labels), weights, watched, source.code_counts, classes)
+        examples = examples.take(np.random.default_rng(0).permutation(len(examples)))
+        heads = boosting.fit_trees(examples, 100, 0), forest.fit_forest(examples, 0), descent.fit_linear(examples, 1)
+        return [cls(head) for head in heads]
+
+    def __call__(self, rows: Uncorrected) -> Array:
+        return np.exp(log_softmax(self.head(_flagged(rows.inputs(), 1)).astype(np.float64)))
+
+
+def _flagged(inputs: Inputs, flag: int) -> Inputs:
+    return Inputs(np.column_stack([inputs.numbers, np.full(len(inputs), flag, np.float32)]), inputs.codes)
+
+
+Part = Local | Tilt | Spread | Relearned
+
+
 @stored("corrections")
 @dataclass(frozen=True)
 class Corrections:
-    parts: tuple[Local | Tilt | Spread, ...]
+    parts: tuple[Part, ...]
     weights: Array
 
     def __call__(self, rows: Uncorrected) -> Array:
         return sum((weight * part(rows) for weight, part in zip(self.weights, self.parts, strict=True)), np.zeros(1))
 
 
-def _fit_each(labeled: Uncorrected, labels: Array, sample: Uncorrected) -> list[Local | Tilt | Spread]:
+def _fit_each(labeled: Uncorrected, labels: Array, sample: Uncorrected, source: SourceSample | None) -> list[Part]:
     local = Local.fit(labeled, labels)
     return [
         local,
         *(Tilt.fit(labeled, labels, penalty) for penalty in PENALTIES),
         Spread.fit(local, labeled, labels, sample),
+        *(Relearned.fit_each(labeled, labels, source) if source else ()),
     ]
 
 
 def fit_corrections(
-    uncorrected: Callable[[Array], tuple[Uncorrected, Uncorrected]], labels: Array
+    uncorrected: Callable[[Array], tuple[Uncorrected, Uncorrected]], labels: Array, source: SourceSample | None
 ) -> tuple[Corrections, Array]:
     """`uncorrected` gives the labelled rows and the sample, adapted as some of the labels would have them.
 
     Also returns each labelled row's probabilities when all that is chosen and fitted without its fold.
     """
     (labeled, sample), folds = uncorrected(np.arange(len(labels))), label_folds(labels)
-    parts = _fit_each(labeled, labels, sample)
+    parts = _fit_each(labeled, labels, sample, source)
     held_out = np.array([labeled.unadapted] * len(parts))
     for fold in range(min(LABEL_FOLDS, len(labels)) if len(labels) > 1 else 0):
         known, hidden = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
         labeled, sample = uncorrected(known)
-        fitted = _fit_each(labeled.take(known), labels[known], sample)
+        fitted = _fit_each(labeled.take(known), labels[known], sample, source)
         held_out[:, hidden] = [part(labeled.take(hidden)) for part in fitted]
-    briers = ((held_out - np.eye(held_out.shape[2])[labels]) ** 2).sum(axis=2)
+
+    def weights_on(rows: Array) -> Array:
+        products = rows.sum() * mistake_products(held_out[:, rows], labels[rows], np.ones(rows.sum()))
+        return weights_near(np.ones(len(parts)), products, EVENNESS)
+
     cross_validated = np.empty_like(held_out[0])
     for fold in range(LABEL_FOLDS):
-        weights = _favouring_least(briers[:, folds != fold].sum(axis=1))
-        cross_validated[folds == fold] = np.tensordot(weights, held_out[:, folds == fold], 1)
-    weights = _favouring_least(briers.sum(axis=1))
+        cross_validated[folds == fold] = np.tensordot(weights_on(folds != fold), held_out[:, folds == fold], 1)
+    weights = weights_on(np.ones(len(labels), bool))
     kept = np.flatnonzero(weights >= LEAST_SHARE)
     return Corrections(tuple(parts[i] for i in kept), weights[kept] / weights[kept].sum()), cross_validated

@@ -6,27 +6,43 @@ from dshift.adapting.adapter import Adapter
 from dshift.adapting.committee import Committee
 from dshift.adapting.corrections import Uncorrected
 from dshift.adapting.geometry import Geometry
+from dshift.adapting.source_index import SourceIndex
 from dshift.adapting.strategies import TargetRows
-from dshift.adapting.trials import tempered
 from dshift.arrays import Array
 from dshift.caching import cached_property
+from dshift.learners.examples import Inputs
 from dshift.maps.candidate import RowsFor
+from dshift.selection.calibration import tempered
 
 
 class DomainRows(TargetRows):
     def __init__(
-        self, rows_for: RowsFor, adapter: Adapter, committee: Committee, aligned: Committee, geometry: Geometry
+        self,
+        rows_for: RowsFor,
+        adapter: Adapter,
+        committee: Committee,
+        aligned: Committee,
+        geometry: Geometry,
+        index: SourceIndex | None,
     ) -> None:
-        self.rows_for, self.adapter, self.geometry = rows_for, adapter, geometry
+        self.rows_for, self.adapter, self.geometry, self.index = rows_for, adapter, geometry, index
         self.committee, self.aligned_committee = committee, aligned
 
     @cached_property
+    def answers(self) -> list[Array]:
+        return self.committee.answers(self.rows_for)
+
+    @cached_property
+    def aligned_answers(self) -> list[Array]:
+        return self.aligned_committee.answers(self.rows_for, self.adapter.alignments)
+
+    @cached_property
     def alone(self) -> Array:
-        return self.committee.proba(self.rows_for)
+        return self.committee.pooled(self.answers)
 
     @cached_property
     def aligned(self) -> Array:
-        return self.aligned_committee.proba(self.rows_for, self.adapter.alignments)
+        return self.aligned_committee.pooled(self.aligned_answers)
 
     @cached_property
     def refitted(self) -> Array:
@@ -43,9 +59,25 @@ class DomainRows(TargetRows):
         return self.adapter.neighborhoods.of(self.places)
 
     @cached_property
-    def encoded(self) -> Array:
+    def inputs(self) -> Inputs:
         """In the geometry's columns."""
-        return self.geometry.encoded(self.rows_for)
+        return self.geometry.encoders[0](self.rows_for(self.geometry.inputs))
+
+    @property
+    def encoded(self) -> Array:
+        return self.inputs.numbers
+
+    @cached_property
+    def indexed(self) -> Inputs:
+        """In the index's columns."""
+        assert self.index
+        return self.index.encoder(self.rows_for(self.index.inputs))
+
+    @property
+    def points(self) -> Array:
+        """In φ̂'s embedding, as far as the adapter moves them towards the source."""
+        assert self.index
+        return self.index.embedded(self.indexed, self.adapter.index_alignment)
 
     def moved(self, adapter: Adapter) -> Array:
         """In the geometry's columns, as far as the adapter moves them towards the source."""
@@ -59,7 +91,8 @@ class DomainRows(TargetRows):
         return proba + adapter.refit_share * (self.refitted - proba) if adapter.refit_share else proba
 
     def uncorrected(self, adapter: Adapter) -> Uncorrected:
-        return Uncorrected(self.adapted(adapter), self.alone, self.places, lambda: self.neighbors)
+        return Uncorrected(self.adapted(adapter), self.alone, self.places, lambda: self.neighbors, lambda: self.inputs)
 
     def corrected(self, adapter: Adapter) -> Array:
-        return adapter.corrections(self.uncorrected(adapter)) if adapter.corrections else self.adapted(adapter)
+        proba = adapter.corrections(self.uncorrected(adapter)) if adapter.corrections else self.adapted(adapter)
+        return tempered(proba, adapter.calibration)

@@ -1,4 +1,4 @@
-"""The error to expect on a target that has no labels, checked on the pseudo-targets."""
+"""The error to expect on a target that has no labels, and its range."""
 
 import numpy as np
 
@@ -7,56 +7,64 @@ from dshift.adapting.validation import Validation
 from dshift.arrays import Array
 from dshift.selection.target_error import LEVEL, TargetError
 
+Z = 1.645  # of a 90% range
 LEAST_SPREAD = 0.027  # a few domains can agree by luck
-UNCHECKED_SPREAD = 0.04  # real shifts do what made-up ones do not
+UNSEEN_REACH = 0.055  # the labels can move while the columns do not
+CONTESTED_REACH = 0.2  # for each share of the rows whose class depends on the kind of shift
+SURPRISE = 1.5  # a shift makes a model worse than it thinks by so much more than it makes it better
 
 
-def from_source_alone(validation: Validation, guessing_error: float) -> TargetError:
-    relevance, errors = validation.relevance(None), validation.column("errors")[:, LEAVE_ALONE]
-    error = float(relevance @ errors)
+def from_source_alone(validation: Validation, doubt: float, guessing_error: float) -> TargetError:
+    """`doubt` is the model's own, on held-out rows."""
+    weights, errors = validation.weights, validation.column("errors")[:, LEAVE_ALONE]
+    error = float(weights @ errors)
     if validation.has_domains:
         note = (
-            f"The mean error on {validation.whole.sum()} held-out domains of the source, with a {LEVEL:.0%} range from "
+            f"The mean error on {len(errors)} held-out domains of the source, with a {LEVEL:.0%} range from "
             "their spread. It holds if the target is one more domain like them."
         )
-        return _around(error, _reach(errors, relevance, LEAST_SPREAD), "domains", note)
-    rows = validation.column("rows")[validation.whole].sum()
-    noise = 1.645 * np.sqrt((error * (1 - error) + 1 / rows) / rows)
+        reach = _reach(errors, weights)
+        return _within(error, reach, reach, "domains", note)
+    rows = validation.column("rows").sum()
+    noise = Z * np.sqrt((error * (1 - error) + 1 / rows) / rows)
     note = (
-        "Not checked on any other domain: this is the error on held-out source rows. A shift could leave the model no "
-        "better than guessing, so the range reaches that far."
+        "Not checked on any other domain: this is the error on held-out source rows, or the model's doubt of them if "
+        "that is greater. A shift could leave the model no better than guessing, so the range reaches that far."
     )
-    high = max(float(np.quantile(errors, LEVEL)), error + noise + 2 * UNCHECKED_SPREAD, guessing_error)
-    return TargetError(error, float(max(0.0, error - noise)), float(min(1.0, high)), "assumption", note)
+    estimate = max(error, doubt)
+    high = max(estimate + noise + SURPRISE * UNSEEN_REACH, guessing_error)
+    return _within(estimate, estimate - error + noise, high - estimate, "assumption", note)
 
 
-def from_confidence(
-    validation: Validation, signature: Array, number: int, temperature: int, doubt: float, rows: int
-) -> TargetError:
-    """The model's doubt, corrected by how far that missed on the pseudo-targets that are like this target.
+def from_domains(validation: Validation, number: int, doubt: float, discord: float, rows: int) -> TargetError:
+    """The model's doubt under strategy `number`, corrected by how far that missed on the held-out domains.
 
-    `number` is of the strategy, and `temperature` a place in TEMPERATURES.
+    `discord` is how much more the committee's members disagree on the target than on held-out source rows.
     """
-    misses = validation.column("errors")[:, number] - validation.column("doubts")[:, number, temperature]
-    relevance = validation.relevance(signature)
-    if validation.has_domains:  # every real domain is heard, since so few must give a spread
-        relevance = (relevance + validation.relevance(None)) / 2
-    optimism = validation.optimism if validation.has_domains and number != LEAVE_ALONE else 0.0
-    error = float(np.clip(doubt + _weighted_median(misses, relevance) + optimism, doubt / 4, 1))
-    noise = np.sqrt(error * (1 - error) / rows)
-    if validation.has_domains:
-        reach = _reach(misses, validation.relevance(None), np.hypot(noise, LEAST_SPREAD))
-        note = (
-            f"The model's confidence on the target, corrected by how far that missed on {validation.whole.sum()} "
-            f"held-out domains of the source, with a {LEVEL:.0%} range from the spread of those misses."
-        )
-        return _around(error, reach, "domains", note)
-    reach = _reach(misses, relevance, np.hypot(noise, UNCHECKED_SPREAD))
+    misses, weights = validation.misses(number), validation.weights
+    error = float(np.clip(doubt + _weighted_median(misses, weights), doubt / 4, 1))
+    reach = np.hypot(_reach(misses, weights), _noise(error, rows))
     note = (
-        "Not checked on any other domain: this is the model's confidence on the target, corrected on made-up shifts. "
-        "The true error can lie outside the range. Target labels, or --domain, would check it."
+        f"The model's confidence on the target, corrected by how far that missed on {len(misses)} held-out domains "
+        f"of the source, with a {LEVEL:.0%} range from the spread of those misses."
     )
-    return TargetError(error, max(0.0, error - reach), min(1.0, error + 1.5 * reach), "assumption", note)
+    return _within(error, reach, reach + SURPRISE * discord, "domains", note)
+
+
+def from_target_alone(doubt: float, discord: float, contested: float, rows: int) -> TargetError:
+    """Members that agree on the source and not on the target cannot all be right there, so their `discord` adds to the
+    model's doubt. It widens the range too, as does the share of the rows that are `contested`."""
+    error = min(1.0, doubt + discord)
+    reach = np.hypot(UNSEEN_REACH, _noise(error, rows)) + discord + CONTESTED_REACH * contested
+    note = (
+        "Not checked on any other domain: this is the model's confidence on the target, with a range that is wider "
+        "where more has moved. The true error can lie outside it. Target labels, or --domain, would check it."
+    )
+    return _within(error, reach, SURPRISE * reach, "assumption", note)
+
+
+def _noise(error: float, rows: int) -> float:
+    return float(Z * np.sqrt(error * (1 - error) / rows))
 
 
 def _weighted_median(values: Array, weights: Array) -> float:
@@ -64,11 +72,11 @@ def _weighted_median(values: Array, weights: Array) -> float:
     return float(np.interp(0.5, np.cumsum(weights[order]) - weights[order] / 2, values[order]))
 
 
-def _reach(values: Array, weights: Array, least_spread: float) -> float:
+def _reach(values: Array, weights: Array) -> float:
     """Half the width of a normal range for one more value."""
-    spread = np.sqrt(weights @ (values - weights @ values) ** 2 + least_spread**2)
-    return float(1.645 * spread * np.sqrt(1 + weights @ weights))
+    spread = np.sqrt(weights @ (values - weights @ values) ** 2 + LEAST_SPREAD**2)
+    return float(Z * spread * np.sqrt(1 + weights @ weights))
 
 
-def _around(error: float, reach: float, basis: str, note: str) -> TargetError:
-    return TargetError(error, max(0.0, error - reach), min(1.0, error + reach), basis, note)
+def _within(error: float, below: float, above: float, basis: str, note: str) -> TargetError:
+    return TargetError(error, float(max(0.0, error - below)), float(min(1.0, error + above)), basis, note)

@@ -1,6 +1,5 @@
-"""Fitting an adapter to one domain of the target, by the strategy that the trials and any labels favour."""
+"""Fitting an adapter to one domain of the target: by its kind of shift, the source's domains, and any labels."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,32 +7,40 @@ import numpy as np
 from dshift.adapting import estimate
 from dshift.adapting.adapter import Adapter
 from dshift.adapting.classifier import Classifier
-from dshift.adapting.corrections import Uncorrected, fit_corrections
 from dshift.adapting.domain_rows import DomainRows
 from dshift.adapting.geometry import widest_axes
+from dshift.adapting.labeled import corrected_by
 from dshift.adapting.refitting import REFITTED
-from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, Adaptation
-from dshift.adapting.trials import TEMPERATURES, signature_of
-from dshift.adapting.validation import close_to_best
+from dshift.adapting.shift import (
+    CLASS_SHARES,
+    MEASUREMENTS,
+    NONE,
+    POPULATION,
+    SEPARATED,
+    Shift,
+    Signs,
+    contracts,
+    shift_of,
+)
+from dshift.adapting.signs import discord_of, share_factors, signs_of
+from dshift.adapting.strategies import LEAVE_ALONE, Adaptation, number_of
+from dshift.adapting.trials import skew_of
 from dshift.arrays import Array
 from dshift.maps.alignment import LEAST_ROWS
 from dshift.maps.candidate import RowsFor
-from dshift.maps.recipe import NARROW_COLUMNS
+from dshift.selection.calibration import doubt_of, temperature_for, tempered
 from dshift.selection.pooling import LARGE_ROWS
 from dshift.selection.target_error import TargetError, from_labels
 
 SAMPLE_ROWS = 4000  # of a target's domain
-TRIALS_WORTH = 50  # in labels
-CLOSE_ON_LABELS = 0.005
-SHIFTED = 0.1  # how far a target's mean must have moved, in the source's spread, for linear maps to be refitted
-STRANDED = 0.4  # the share of a target that aligning must bring back among the source
 Labeled = tuple[RowsFor, Array]
 
 
 @dataclass(frozen=True)
 class Adapted:
     adapter: Adapter
-    gains: Array  # that the trials promise for each strategy
+    shift: Shift
+    by_domains: bool  # whether the source's held-out domains chose its strategy
     error: TargetError
     proba: Array  # of the sample
     label_mistakes: Array  # on each labelled row, of an adapter that was chosen and fitted without its fold
@@ -42,29 +49,34 @@ class Adapted:
 def adapt(model: Classifier, rows_for: RowsFor, total_rows: int, labeled: Labeled | None = None) -> Adapted:
     """`rows_for` is a sample of a domain that has `total_rows` in all."""
     sample = _sample_of(model, rows_for)
-    signature = signature_of(sample, sample.encoded, model.geometry, model.prior)
-    merits = _merits(model, sample, signature, total_rows)
-    if _is_stranded(model, sample):
-        merits[[strategy.scaling != "aligned" for strategy in STRATEGIES]] = -np.inf
-    elif _wants_refit(model, sample, signature, total_rows):
-        assert model.refitter
-        sample.adapter = replace(sample.adapter, refit=model.refitter.fit(rows_for), refit_share=model.refitter.share)
+    signs = signs_of(model, sample, lambda signs: sample.adapted(_for_drift(model, sample, signs)))
+    adapter, shift, by_domains = _without_labels(model, sample, signs, total_rows)
     mistakes = np.zeros(0, bool)
     if labeled is None:
-        adapter, error = _by_trials(model, sample, signature, merits, total_rows)
+        error = _estimated_error(model, sample, adapter, signs, shift, by_domains)
+    elif model.can_adapt:
+        if _may_adapt(model, sample) and shift.kind != NONE:
+            _refit(model, sample)
+        rows = model.rows(labeled[0], sample.adapter)
+        others = model.strategies if _may_adapt(model, sample) else []
+        adapter, mistakes = corrected_by(model, sample, adapter, others, by_domains, rows, labeled[1])
+        error = from_labels(mistakes, doubt_of(sample.corrected(adapter)))
     else:
-        adapter, mistakes = _by_labels(model, sample, merits, model.rows(labeled[0], sample.adapter), labeled[1])
+        mistakes = model.space.predict(model.rows(labeled[0], adapter))[0].argmax(axis=1) != labeled[1]
         error = from_labels(mistakes)
+
+    if model.can_adapt and (model.adapting != "never" or labeled is not None):
+        adapter = replace(adapter, calibration=temperature_for(sample.corrected(adapter), error.estimate))
+    else:
+        adapter = replace(adapter, calibration=model.calibration)
     sample.adapter = adapter
     proba = sample.corrected(adapter) if model.can_adapt else model.space.predict(sample)[0]
     if labeled is not None:
-        adapter = replace(adapter, measured=(error, _doubt(proba)))
-    gains = model.validation.gains(model.validation.relevance(signature))
-    return Adapted(_trimmed(model.space.fitted(adapter, sample)), gains, error, proba.astype(np.float32), mistakes)
-
-
-def _doubt(proba: Array) -> float:
-    return 1 - float(proba.max(axis=1).mean())
+        adapter = replace(adapter, measured=(error, doubt_of(proba)))
+    if model.index and adapter.aligns:
+        adapter = replace(adapter, index_alignment=model.index.moments.alignment(sample.indexed.numbers))
+    adapter = _trimmed(model.space.fitted(adapter, sample))
+    return Adapted(adapter, shift, by_domains, error, proba.astype(np.float32), mistakes)
 
 
 def _sample_of(model: Classifier, rows_for: RowsFor) -> DomainRows:
@@ -76,118 +88,76 @@ def _sample_of(model: Classifier, rows_for: RowsFor) -> DomainRows:
     return model.rows(rows_for, replace(blank, alignments=alignments, axes=axes, sample_places=places))
 
 
-def _is_small(sample: DomainRows) -> bool:
-    rows, classes = sample.alone.shape
-    return rows < 50 + 15 * classes
+def _may_adapt(model: Classifier, sample: DomainRows) -> bool:
+    return model.can_adapt and model.adapting != "never" and len(sample.alone) >= LEAST_ROWS
 
 
-def _merits(model: Classifier, sample: DomainRows, signature: Array, total_rows: int) -> Array:
-    merits = model.validation.merits(signature, total_rows, _is_small(sample))
-    if len(sample.encoded) < LEAST_ROWS:
-        merits[np.arange(len(STRATEGIES)) != LEAVE_ALONE] = -np.inf
-    return merits
+def _without_labels(
+    model: Classifier, sample: DomainRows, signs: Signs, total_rows: int
+) -> tuple[Adapter, Shift, bool]:
+    """The adapter and the shift; and whether the source's domains speak for the target. They outrank its own signs."""
+    alone, shift, validation = sample.adapter, shift_of(signs), model.validation
+    by_domains = validation.speaks_for(skew_of(sample.alone, model.prior))
+    proven, weights = validation.proven() if by_domains else (np.array([LEAVE_ALONE]), np.ones(1))
+    if total_rows >= LARGE_ROWS:  # each strategy costs time
+        proven, weights = proven[:1], np.ones(1)
+    adapter = alone
+
+    if shift.kind == CLASS_SHARES:
+        # The factors are for calibrated probabilities, and are applied before the temperature is.
+        factors = share_factors(model, sample) ** model.baseline.temperature
+        adapter = replace(alone, adaptations=(Adaptation(number_of(None, "estimated", None), factors, None, None),))
+        by_domains = False
+    elif shift.kind != NONE and proven[0] != LEAVE_ALONE:
+        adaptations = tuple(Adaptation.fit(int(number), sample, model.prior) for number in proven)
+        adapter = replace(alone, adaptations=adaptations, weights=weights)
+        shift = Shift(MEASUREMENTS if adapter.aligns else shift.kind)
+    elif shift.kind != NONE and by_domains and validation.refutes_aligning:
+        shift = Shift(POPULATION)
+    elif shift.kind == MEASUREMENTS:
+        adapter, by_domains = _for_drift(model, sample, signs), False
+
+    if not _may_adapt(model, sample):
+        return alone, shift, by_domains and not adapter.adapts
+    if model.adapting == "always" and not adapter.aligns:
+        return _for_drift(model, sample, signs), Shift(shift.kind), False
+    return adapter, shift, by_domains
 
 
-def _has_collapsed(sample: DomainRows, prior: Array) -> bool:
-    """Whether a common class is all but absent unless the rows are aligned."""
-    alone, aligned = sample.alone.argmax(axis=1), sample.aligned.argmax(axis=1)
-    absent = np.bincount(alone, minlength=len(prior)) < len(alone) * prior / 5
-    return bool(absent[aligned].mean() > 0.3)
+def _for_drift(model: Classifier, sample: DomainRows, signs: Signs) -> Adapter:
+    """Unless aligning brings the target wholly back, the answers before and after it are pooled. In a wide table,
+    classes that are well apart form clusters, which the target's rows show better than its moments do."""
+    scaling = "aligned" if contracts(signs.coverage, signs.aligned_coverage) or model.adapting == "always" else "mixed"
+    number, clustered = number_of(scaling, None, None), number_of("mixed", None, "self-trained")
+    if scaling == "mixed" and signs.skill > SEPARATED and model.geometry.wide and clustered in model.strategies:
+        number = clustered
+    _refit(model, sample)
+    adaptation = Adaptation.fit(number, sample, model.prior)
+    share = model.refitter.share if model.refitter and sample.adapter.refit else 0.0
+    return replace(sample.adapter, adaptations=(adaptation,), refit_share=share)
 
 
-def _is_stranded(model: Classifier, sample: DomainRows) -> bool:
-    """Whether the rows lie beyond the source, all to one side, and aligning brings them back among it. What the model
-    says of them as they are is then worth nothing. A target that truly has few classes lies within the source.
-
-    Where there are real domains, they decide. In a wide table, nearness says too little.
-    """
-    rows, columns = sample.encoded.shape
-    if (
-        model.validation.has_domains
-        or rows < LEAST_ROWS
-        or columns > NARROW_COLUMNS
-        or not _has_collapsed(sample, model.prior)
-    ):
-        return False
-    aligned = model.geometry.source.alignment(sample.encoded)(sample.encoded)
-    return model.space.coverage(sample.encoded) < model.space.coverage(aligned) - STRANDED
+def _refit(model: Classifier, sample: DomainRows) -> None:
+    """Give the sample's adapter linear maps that are fitted to it, if the model has such, and once only."""
+    if model.refitter and model.space.suits(REFITTED) and not sample.adapter.refit and len(sample.alone) >= LEAST_ROWS:
+        sample.adapter = replace(sample.adapter, refit=model.refitter.fit(sample.rows_for))
 
 
-def _wants_refit(model: Classifier, sample: DomainRows, signature: Array, total_rows: int) -> bool:
-    if not (model.refitter and model.space.suits(REFITTED)) or len(sample.encoded) < LEAST_ROWS:
-        return False
-    worth_its_time = model.refitter.share > 0.05 + 0.35 * min(1.0, total_rows / LARGE_ROWS)
-    return bool(
-        worth_its_time
-        and signature[1] > SHIFTED
-        and not model.validation.may_lack_classes(signature, _is_small(sample))
-    )
-
-
-def _by_trials(
-    model: Classifier, sample: DomainRows, signature: Array, merits: Array, total_rows: int
-) -> tuple[Adapter, TargetError]:
-    validation = model.validation
-    numbers, weights = validation.choice(merits, total_rows)
-    best, adaptations = int(numbers[0]), tuple(Adaptation.fit(int(number), sample, model.prior) for number in numbers)
-    temperature = validation.best_temperature(validation.relevance(signature), best) if model.can_adapt else 0
-    adapter = replace(sample.adapter, adaptations=adaptations, weights=weights, temperature=TEMPERATURES[temperature])
-    doubt = _doubt(sample.adapted(replace(adapter, refit_share=0.0)))  # the trials know nothing of a refit
-    return adapter, estimate.from_confidence(validation, signature, best, temperature, doubt, len(sample.encoded))
-
-
-def _by_labels(
-    model: Classifier, sample: DomainRows, merits: Array, labeled: DomainRows, labels: Array
-) -> tuple[Adapter, Array]:
-    """Also the mistakes under cross-validation."""
-    if not model.can_adapt:
-        return sample.adapter, model.space.predict(labeled)[0].argmax(axis=1) != labels
-    choose = _chooser(sample, merits, labeled, labels, model.prior)
-
-    def uncorrected(known: Array) -> tuple[Uncorrected, Uncorrected]:
-        adapter = choose(known)
-        return labeled.uncorrected(adapter), sample.uncorrected(adapter)
-
-    corrections, cross_validated = fit_corrections(uncorrected, labels)
-    adapter = replace(choose(np.arange(len(labels))), corrections=corrections)
-    return adapter, cross_validated.argmax(axis=1) != labels
-
-
-def _chooser(
-    sample: DomainRows, merits: Array, labeled: DomainRows, labels: Array, prior: Array
-) -> Callable[[Array], Adapter]:
-    """From some of the labelled rows to the adapter that they favour, along with the trials.
-
-    The strategies are judged once their mean mistake is taken out, since a correction will do that much.
-    """
-    numbers, blank = np.flatnonzero(np.isfinite(merits)), sample.adapter
-    adaptations = [Adaptation.fit(int(number), sample, prior) for number in numbers]
-    answers = np.array([adaptation(labeled) for adaptation in adaptations])
-    truth = np.eye(len(prior))[labels]
-
-    def briers(proba: Array, known: Array) -> Array:
-        mistakes = truth[known] - proba[:, known]
-        others = (mistakes.sum(axis=1, keepdims=True) - mistakes) / (len(known) + 10)
-        return ((mistakes - others) ** 2).sum(axis=(1, 2)) / 2
-
-    def choose(known: Array) -> Adapter:
-        scores = (TRIALS_WORTH * merits[numbers] - briers(answers, known)) / (TRIALS_WORTH + len(known))
-        best, weights = close_to_best(scores, CLOSE_ON_LABELS)
-        adapter = replace(blank, adaptations=tuple(adaptations[place] for place in best), weights=weights)
-        if not blank.refit:
-            return adapter
-        # The refit's share is the mean of a few, each as likely as it fits the labels.
-        shares = np.array([0, blank.refit_share, 1])
-        chosen = np.tensordot(weights, answers[best], 1)
-        losses = briers(chosen + shares[:, None, None] * (labeled.refitted - chosen), known)
-        likelihoods = np.exp(2 * (losses.min() - losses))
-        return replace(adapter, refit_share=float(shares @ likelihoods / likelihoods.sum()))
-
-    return choose
+def _estimated_error(
+    model: Classifier, sample: DomainRows, adapter: Adapter, signs: Signs, shift: Shift, by_domains: bool
+) -> TargetError:
+    proba, discord = sample.adapted(adapter), discord_of(model, sample, adapter.aligns)
+    if by_domains:
+        return estimate.from_domains(model.validation, adapter.number, doubt_of(proba), discord, len(proba))
+    if shift.kind in (NONE, CLASS_SHARES):  # each class is as it was, so the source's calibration holds
+        return estimate.from_target_alone(doubt_of(tempered(proba, model.baseline.temperature)), 0, 0, len(proba))
+    doubt = doubt_of(tempered(proba, model.calibration))
+    return estimate.from_target_alone(doubt, discord, signs.contested, len(proba))
 
 
 def _trimmed(adapter: Adapter) -> Adapter:
-    """Without the target's sample, unless something will look a row's neighbours up in it."""
+    """Without a refit that has no share, or the target's sample unless a row's neighbours are looked up in it."""
+    adapter = adapter if adapter.refit_share else replace(adapter, refit=None)
     if adapter.corrections or adapter.novelty or any(part.strategy.structure for part in adapter.adaptations):
         return adapter
     return replace(adapter, axes=None, sample_places=None)

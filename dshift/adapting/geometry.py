@@ -10,33 +10,22 @@ from dshift.maps.candidate import RowsFor
 from dshift.maps.encoders import Encoder
 from dshift.maps.feature_map import Linear
 from dshift.maps.linear import leading_axes
+from dshift.maps.recipe import NARROW_COLUMNS
 from dshift.stored import stored
 
 AXES = 30
 
 
-@stored("shift-geometry")
+@stored("row-geometry")
 @dataclass(frozen=True)
 class Geometry:
     inputs: tuple[str, ...]
     encoders: tuple[Encoder, ...]  # all but `layers` use the first
     source: SourceMoments
-    class_means: Array  # less the source's mean
 
-    @classmethod
-    def of(
-        cls,
-        inputs: tuple[str, ...],
-        encoders: tuple[Encoder, ...],
-        source: SourceMoments,
-        encoded: Array,
-        labels: Array,
-        classes: int,
-    ) -> "Geometry":
-        """`encoded` is a sample of the source under the first encoder."""
-        sums = np.zeros((classes, encoded.shape[1]))
-        np.add.at(sums, labels, np.nan_to_num(encoded) - source.mean)
-        return cls(inputs, encoders, source, sums / np.maximum(np.bincount(labels, minlength=classes), 1)[:, None])
+    @property
+    def wide(self) -> bool:
+        return len(self.source.mean) > NARROW_COLUMNS
 
     def encoded(self, rows_for: RowsFor) -> Array:
         return self.encoders[0].numbers(rows_for(self.inputs))

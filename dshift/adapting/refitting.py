@@ -1,7 +1,7 @@
 """Linear maps that are fitted afresh to the source and one domain of the target together.
 
-Made-up shifts rank the strategies only roughly. These maps err in other ways than any of them: they shun the directions
-in which the two tables differ, and align them at equal class shares. So they share the vote whatever was chosen.
+They err in other ways than an aligned committee does: they shun the directions in which the two tables differ, and
+align them at equal class shares. So they share the vote on a target whose measurements have drifted.
 """
 
 from dataclasses import dataclass, replace

@@ -1,6 +1,6 @@
 """A model's space says which rows lie near enough to the source to be supported, and what `transform` gives."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -8,20 +8,13 @@ import numpy as np
 from dshift.adapting.adapter import Adapter
 from dshift.adapting.domain_rows import DomainRows
 from dshift.adapting.strategies import Strategy
-from dshift.arrays import Array, gaps_to, normalised
+from dshift.arrays import Array, normalised
 from dshift.maps.feature_map import Side
 from dshift.stored import stored
-
-LANDMARKS = 64
-SLACK = 1.5  # times the distance within which nearly all of the source's own rows lie
 
 
 class Space(Protocol):
     def suits(self, strategy: Strategy) -> bool: ...
-
-    def coverage(self, encoded: Array) -> float:
-        """The share of these rows that lie as near to the source as its own rows do."""
-        return 1.0
 
     def fitted(self, adapter: Adapter, sample: DomainRows) -> Adapter:
         """The adapter, with what this space must know of its domain."""
@@ -38,43 +31,22 @@ def _under_best_map(rows: DomainRows, side: Side) -> Array:
     return rows.adapter.alignments[0](points).astype(np.float32) if rows.adapter.aligns else points
 
 
-@stored("landmarks")
+@stored("indexed-space")
 @dataclass(frozen=True)
-class Landmarks(Space):
-    points: Array  # source rows, spread out so that every source row has one near it
-    radius: float  # a row with none within this is unsupported
-    gives_scores: bool = True  # as coordinates; or else those of φ̂'s encoder, if the user listed it
+class IndexedSpace(Space):
+    """A row is supported if the model's index of the source has a row near it."""
 
-    @classmethod
-    def of(cls, encoded: Array, labels: Array, gives_scores: bool) -> "Landmarks":
-        """The classes' means, and then each time the row farthest from all so far."""
-        numbers = np.nan_to_num(encoded).astype(np.float64)
-        chosen = [numbers[labels == label].mean(axis=0) for label in np.unique(labels)[:LANDMARKS]]
-        offered, others = numbers[::2], numbers[1::2] if len(numbers) > 1 else numbers
-        gaps = gaps_to(offered, np.array(chosen))
-        for _ in range(min(LANDMARKS // 2, len(offered))):
-            chosen.append(offered[gaps.argmax()])
-            gaps = np.minimum(gaps, gaps_to(offered, chosen[-1][None]))
-        least = 0.5 * np.sqrt(numbers.var(axis=0).mean()) if numbers.size else 0.0
-        radius = max(SLACK * float(np.quantile(gaps_to(others, np.array(chosen)), 0.99)), float(least))
-        return cls(np.array(chosen), radius, gives_scores)
+    gives_scores: bool  # as coordinates; or else those of φ̂'s encoder, if the user listed it
 
     def suits(self, strategy: Strategy) -> bool:
         return True
 
-    def coverage(self, encoded: Array) -> float:
-        return float(np.mean(gaps_to(np.nan_to_num(encoded).astype(np.float64), self.points) <= self.radius / SLACK))
-
     def fitted(self, adapter: Adapter, sample: DomainRows) -> Adapter:
-        return replace(
-            adapter, geometry_alignment=sample.geometry.source.alignment(sample.encoded) if adapter.aligns else None
-        )
+        return adapter
 
     def predict(self, rows: DomainRows) -> tuple[Array, Array]:
-        numbers = rows.moved(rows.adapter).astype(np.float64)
-        return rows.corrected(rows.adapter), gaps_to(
-            np.where(np.isnan(numbers), 0, numbers), self.points
-        ) <= self.radius
+        assert rows.index
+        return rows.corrected(rows.adapter), rows.index.supports(rows.points)
 
     def coordinates(self, rows: DomainRows, side: Side) -> Array:
         if not self.gives_scores:

@@ -32,11 +32,6 @@ class Strategy(NamedTuple):
     def in_words(self) -> list[str]:
         return [WORDS[step] for step in self if step]
 
-    @property
-    def size(self) -> int:
-        """How far it is from leaving the target alone."""
-        return sum(step is not None for step in self) + (self.scaling == "aligned")
-
 
 # Stored models refer to these by their place, so the order never changes.
 STRATEGIES = [
@@ -48,6 +43,10 @@ STRATEGIES = [
     and (steps[0] != "aligned" or steps[1:] in ((None, None), ("held", None)))
 ]
 LEAVE_ALONE = 0
+
+
+def number_of(scaling: str | None, prior: str | None, structure: str | None) -> int:
+    return STRATEGIES.index(Strategy(scaling, prior, structure))
 
 
 class TargetRows(ABC):

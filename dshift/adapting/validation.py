@@ -1,25 +1,18 @@
-"""From the trials on pseudo-targets to a strategy for one target. Pure functions of small statistics."""
+"""What the source's held-out domains say of each strategy. Pure functions of their trials."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 
-from dshift.adapting.pseudo_targets import FEW_CLASSES, WHOLE
 from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES
 from dshift.adapting.trials import Trial
 from dshift.arrays import Array
-from dshift.selection.pooling import LARGE_ROWS
 from dshift.stored import stored
 
-RESOLUTION = np.array([0.17, 0.25, 0.13, 0.1, 0.35, 0.3])  # signatures this far apart in one part are noticeably unlike
-WHOLE_WEIGHT = 300.0  # of the whole pseudo-targets together, where each made-up pseudo-target has a weight of one
-HARM = 1.5  # a loss counts for this much more than a gain
-STEP_PRICE = 0.002  # what each step must gain, so that leaving the target alone wins ties
-SKEWED = 0.35
-TIME_PRICE = 0.005  # more, on a large target, for a step that doubles the time for each row
-CLOSE_ON_DOMAINS, CLOSE_ON_MADE_UP = 0.01, 0.02  # of two strategies' merits
+STANDARD_ERRORS = 2
+LUCK = 0.02  # a spread of the gains that is always assumed, since a few domains can agree by chance
+SKEW_SLACK = 0.085
+CLOSE = 0.01  # of two strategies' gains
 
 
 def close_to_best(scores: Array, close: float) -> tuple[Array, Array]:
@@ -29,94 +22,58 @@ def close_to_best(scores: Array, close: float) -> tuple[Array, Array]:
     return best[weights > 0.1], weights[weights > 0.1] / weights[weights > 0.1].sum()
 
 
-@stored("validation")
+@stored("domain-validation")
 @dataclass(frozen=True)
 class Validation:
     trials: tuple[Trial, ...]
-    has_domains: bool  # whether the whole pseudo-targets are real domains, and not random rows
+    has_domains: bool  # whether they are of real domains, and not of random rows
 
-    @cached_property
-    def column(self) -> Any:
-        """One field of every trial, by its name."""
-        return cache(lambda name: np.array([getattr(trial, name) for trial in self.trials]))
+    def column(self, name: str) -> Array:
+        """One field of every trial."""
+        return np.array([getattr(trial, name) for trial in self.trials])
 
     @property
-    def whole(self) -> Array:
-        return self.column("kind") == WHOLE
-
-    def relevance(self, signature: Array | None) -> Array:
-        """How much each trial counts for a target. Without a signature, only the whole ones do."""
-        rows = self.column("rows")
-        weights = rows / (rows + 50)
-        if signature is None:
-            weights = weights * self.whole
-        else:
-            # A target whose mean has moved no further than those of random rows is most likely random rows itself.
-            if self.has_domains or signature[1] <= self.column("signature")[self.whole, 1].max(initial=0):
-                weights = weights * np.where(self.whole, WHOLE_WEIGHT / self.whole.sum(), 1)
-            weights = weights * (1 + self.distances(signature) ** 2 / 4) ** -5  # Student's t: some always count
+    def weights(self) -> Array:
+        """Each domain counts alike, unless it has few rows."""
+        weights = self.column("rows") / (self.column("rows") + 50)
         return weights / weights.sum()
 
-    def distances(self, signature: Array) -> Array:
-        return np.linalg.norm((self.column("signature") - signature) / RESOLUTION, axis=1)
+    def speaks_for(self, skew: float) -> bool:
+        """For a target with this skew. One that is more skewed than any domain may lack classes, which they did not."""
+        return self.has_domains and bool(skew <= self.column("skew").max() + SKEW_SLACK)
 
-    def gains(self, relevance: Array) -> Array:
-        """What each strategy is expected to gain on leaving the target alone, in the mean of error and Brier score."""
-        losses = (self.column("errors") + self.column("briers")[:, :, 0]) / 2
-        gains = losses[:, [LEAVE_ALONE]] - losses
-        return relevance @ np.where(gains < 0, HARM * gains, gains)
+    @property
+    def _gains(self) -> Array:
+        losses = (self.column("errors") + self.column("briers")) / 2
+        return losses[:, [LEAVE_ALONE]] - losses
 
-    def may_lack_classes(self, signature: Array, small_sample: bool) -> bool:
-        """True of a target whose predicted shares are further from the source's than any real domain's, and of a
-        skewed one whose sample is too small for its signature to tell."""
-        if self.has_domains:
-            return bool(signature[0] > self.column("signature")[self.whole, 0].max() + RESOLUTION[0] / 2)
-        return bool(small_sample and signature[0] > SKEWED)
+    @property
+    def gains(self) -> Array:
+        """Each strategy's mean gain on leaving a domain alone, in the mean of error and Brier score; NaN if untried."""
+        return self.weights @ self._gains
 
-    def merits(self, signature: Array, target_rows: int, small_sample: bool = False) -> Array:
-        """The gains less their prices; -inf for a strategy that was not tried.
+    def proven(self) -> tuple[Array, Array]:
+        """The strategies whose gain is beyond doubt, best first, with weights; or else leaving the target alone.
 
-        Where the target may lack classes, a strategy must also do no harm on the pseudo-targets that do.
+        Those that come close to the best are averaged with it, since a few domains cannot rank them surely.
         """
-        relevance, few_classes = self.relevance(signature), self.column("kind") == FEW_CLASSES
-        gains = self.gains(relevance)
-        if self.may_lack_classes(signature, small_sample) and few_classes.any():
-            among_few = relevance * few_classes / (relevance @ few_classes)
-            gains = np.minimum(gains, self.gains((relevance + among_few) / 2 if self.has_domains else among_few))
-        slowing = TIME_PRICE * min(1.0, target_rows / LARGE_ROWS)
-        prices = [
-            STEP_PRICE * strategy.size + slowing * (bool(strategy.structure) + (strategy.scaling == "mixed"))
-            for strategy in STRATEGIES
-        ]
-        return np.nan_to_num(gains - prices, nan=-np.inf, neginf=-np.inf)
+        count = 1 / (self.weights @ self.weights)
+        squares = count * self.weights @ (self._gains - self.gains) ** 2 + LUCK**2
+        is_proven = self.gains > STANDARD_ERRORS * np.sqrt(squares / max(count - 1, 0.5) / count)
+        if len(self.trials) < 2 or not is_proven.any():
+            return np.array([LEAVE_ALONE]), np.ones(1)
+        return close_to_best(np.where(is_proven, self.gains, -np.inf), CLOSE)
 
-    def choice(self, merits: Array, target_rows: int) -> tuple[Array, Array]:
-        """The strategies to take, best first, and their weights.
+    @property
+    def refutes_aligning(self) -> bool:
+        return not np.any(self.gains[[bool(strategy.scaling) for strategy in STRATEGIES]] > 0)
 
-        Leaving the target alone wins outright. Otherwise the strategies that come close to the best are averaged with
-        it, since the trials cannot rank them surely; but not on a large target, where each costs time.
-        """
-        if merits.argmax() == LEAVE_ALONE or target_rows >= LARGE_ROWS:
-            return np.array([merits.argmax()]), np.ones(1)
-        return close_to_best(merits, CLOSE_ON_DOMAINS if self.has_domains else CLOSE_ON_MADE_UP)
+    def misses(self, number: int) -> Array:
+        """By how much each domain's error under this strategy was above the model's doubt."""
+        return self.column("errors")[:, number] - self.column("doubts")[:, number]
 
-    def best_temperature(self, relevance: Array, number: int) -> int:
-        """The place in TEMPERATURES that calibrates this strategy best. The first, which changes nothing, wins ties."""
-        briers = relevance @ self.column("briers")[:, number]
-        return int(np.argmin(briers + STEP_PRICE / 2 * (np.arange(len(briers)) > 0)))
-
-    def error_as_target(self, trial: Trial, blind: bool = True) -> float:
-        """Of the strategy that would be chosen for this pseudo-target; if `blind`, without any trial of its domain."""
-        others = Validation(tuple(other for other in self.trials if other.domain != trial.domain), self.has_domains)
-        if blind and not (others.trials and others.whole.any()):
-            return float(trial.errors[LEAVE_ALONE])
-        return float(trial.errors[(others if blind else self).merits(trial.signature, 0).argmax()])
-
-    @cached_property
-    def optimism(self) -> float:
-        """How much lower the held-out domains' errors look because they also chose the strategy."""
-        whole = [trial for trial in self.trials if trial.kind == WHOLE]
-        return max(0.0, float(np.mean([self.error_as_target(t) - self.error_as_target(t, False) for t in whole])))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"trials": self.trials, "has_domains": self.has_domains}
+    def error_as_target(self, trial: Trial) -> float:
+        """Under the strategy that the other domains prove."""
+        others = Validation(tuple(other for other in self.trials if other is not trial), self.has_domains)
+        speaks = others.trials and others.speaks_for(trial.skew)
+        return float(trial.errors[others.proven()[0][0] if speaks else LEAVE_ALONE])

@@ -70,6 +70,8 @@ def selection(result: dict[str, Any], run: str | None) -> None:
         say(f"Held-out source rows: {words.quality(quality)}")
     if rare := words.rare_class(result):
         say(rare)
+    if result.get("shift"):
+        say(f"Shift: {words.shift(result)}")
     for target in (result.get("validation") or {}).get("targets", [])[:SHOWN]:
         say(f"Adapted{' to ' + target['domain'] if target['domain'] else ''}: {words.adapted(target)}")
     _target_error(result)

@@ -91,6 +91,6 @@ def _cleaned(table: Table, cells: pa.Array) -> pa.Array:
 
 
 def space_of(geometry: Geometry, encoded: Array, labels: Array, classes: int) -> Space | None:
-    """One that is finer than landmarks, for classes that are tight enough to be aligned one by one."""
+    """One that is finer than an index, for classes that are tight enough to be aligned one by one."""
     centres = geometry.source.centres
     return ClassSpace.of(centres, encoded, labels, classes) if centres else None

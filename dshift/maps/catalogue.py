@@ -2,7 +2,16 @@
 
 from dshift.maps.candidate import Candidate
 from dshift.maps.encoders import Layout
-from dshift.maps.heads import DiscriminantHead, Head, LogitsHead, NetHead, RowsHead, TreesHead
+from dshift.maps.heads import (
+    DiscriminantHead,
+    ForestHead,
+    Head,
+    LogitsHead,
+    NetHead,
+    RowsHead,
+    SmallVoteHead,
+    TreesHead,
+)
 from dshift.maps.plain import Columns
 from dshift.maps.recipe import NARROW_COLUMNS, Recipe
 
@@ -10,6 +19,7 @@ from dshift.maps.recipe import NARROW_COLUMNS, Recipe
 Entry = tuple[str, Head, str]
 ROWS: Entry = ("rows", RowsHead(directions_only=True), "compressed")
 TREES: Entry = ("trees", TreesHead(), "standard")
+FOREST: Entry = ("forest", ForestHead(), "compressed")
 # Among many classes each has few rows, and a penalty shrinks the smallest most. A discriminant has no penalty.
 DISCRIMINANT: Entry = ("discriminant", DiscriminantHead(), "standard")
 ANY_TABLE: list[Entry] = [
@@ -26,12 +36,14 @@ WIDE_TABLE: list[Entry] = [
 ]
 EMBEDDING: list[Entry] = [("net", NetHead(), "centred"), ("logits", LogitsHead(), "centred")]
 MOST_TREE_CLASSES = 64  # a leaf holds a score for each class
+MOST_FOREST_ROWS = 50_000  # of a source. On more, the boosted trees leave it too little to add
 SMALL_VOTE_AXES = 64
 
 
-def table_candidates(layout: Layout, classes: int) -> list[Candidate]:
-    first = TREES if classes <= MOST_TREE_CLASSES else DISCRIMINANT
-    entries = [first, *ANY_TABLE, *(WIDE_TABLE if layout.wide else NARROW_TABLE)]
+def table_candidates(layout: Layout, classes: int, rows: int) -> list[Candidate]:
+    first = [TREES, FOREST] if rows <= MOST_FOREST_ROWS else [TREES]
+    first = first if classes <= MOST_TREE_CLASSES else [DISCRIMINANT]
+    entries = [*first, *ANY_TABLE, *(WIDE_TABLE if layout.wide else NARROW_TABLE)]
     identity = len(layout.indicators) <= NARROW_COLUMNS
     if not identity and not layout.wide and len(layout.numeric):
         entries.append(ROWS)
@@ -46,7 +58,7 @@ def embedding_candidates(layout: Layout, title: str) -> list[Candidate]:
 
 
 def small_vote(recipe: Recipe, layout: Layout, specialist: bool = False) -> Candidate:
-    return Candidate(recipe.name, layout, recipe, RowsHead(axes=SMALL_VOTE_AXES), specialist)
+    return Candidate(recipe.name, layout, recipe, SmallVoteHead(axes=SMALL_VOTE_AXES), specialist)
 
 
 def scalings_of(layout: Layout) -> list[str]:

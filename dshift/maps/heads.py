@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.learners import boosting, descent
+from dshift.learners import boosting, descent, forest
 from dshift.learners.examples import Examples, Inputs
 from dshift.learners.net import blank_net
 from dshift.learners.voting import NearestRows, Voters, placed
@@ -48,6 +48,7 @@ class Head(ABC):
     is_penalised: ClassVar[bool] = True  # whether it would lose a class of a few rows that is not weighted up
     is_aligned: ClassVar[bool] = True  # whether a domain's inputs may be moved to the source's
     votes_with_whole_source: ClassVar[bool] = False  # then it is raced, and its index is stored beside the model
+    prior_weight: ClassVar[float] = 1.0  # in a committee, of all the maps that have such a head
 
     @abstractmethod
     def fit(self, examples: Examples, options: FitOptions) -> Scorer: ...
@@ -116,8 +117,23 @@ class TreesHead(Head):
         return (self._rounds(shape.rows, effort) * walk + 10 * shape.columns) * 1e-9
 
 
+class ForestHead(Head):
+    def most_rows(self, columns: int, effort: float) -> float:
+        return effort * min(10_000, 100_000 / forest.tries_for(columns))
+
+    def fit(self, examples: Examples, options: FitOptions) -> Scorer:
+        return forest.fit_forest(examples, options.seed)
+
+    def fit_cost(self, shape: Shape, effort: float) -> float:
+        return forest.TREES * shape.rows * forest.tries_for(shape.columns) * 4e-8
+
+    def row_cost(self, shape: Shape, effort: float) -> float:
+        return forest.TREES * (3 * math.log2(shape.rows + 1) + shape.classes) * 1e-9
+
+
 class NetHead(Head):
     learns_in_parts = True
+    prior_weight = 0.5
 
     def _steps(self, rows: int, effort: float) -> int:
         """Fifteen passes over a small table, and fewer over a large one."""
@@ -204,6 +220,12 @@ class RowsHead(Head):
 
     def row_cost(self, shape: Shape, effort: float) -> float:
         return 2e-6 + (shape.columns > 2) * shape.rows * min(shape.columns, 12) * 3e-10
+
+
+class SmallVoteHead(RowsHead):
+    """That vote among a few plain columns. It does well where the source is dense, and poorly beyond it."""
+
+    prior_weight = 0.2
 
 
 @dataclass(frozen=True)

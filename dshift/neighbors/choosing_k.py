@@ -50,8 +50,3 @@ def k_among_rows(places: Array, classes: int) -> int:
 
 def _mostly_repeats(places: Array) -> bool:
     return len(np.unique(places)) < len(places) / 2
-
-
-def k_among_scores(rows: int, classes: int) -> int:
-    """For the vote in the space of class scores, which has few dimensions: a sixth of an average class."""
-    return int(np.clip(rows / (6 * classes), 1, MOST))

@@ -35,6 +35,10 @@ class KDTree:
     def search(self, queries: Array, k: int) -> Array:
         return _search(self.columns, self.rows, self.nodes, self.boxes, self.depth, queries, k)
 
+    def within(self, queries: Array, radius: float) -> Array:
+        """Whether each query has a row so near. The first such row ends its search, so this is far the quicker."""
+        return _within(self.columns, self.nodes, self.boxes, self.depth, queries, np.float32(radius**2))
+
 
 def spatial_order(queries: Array) -> Array:
     """An order in which each query is near the last, so that it finds warm caches and a tight first bound."""
@@ -181,7 +185,7 @@ def _search(columns: Array, rows: Array, nodes: Array, boxes: Array, depth: int,
                 stop = min(stop, start + k)
             for base in range(start, stop, LANES):
                 mask = distances_within(columns, queries, squared, base, query, bound)
-                mask &= (1 << min(stop - base, LANES)) - 1
+                mask &= _lanes_before(stop - base)
                 while mask:
                     lane = lowest_lane(mask)
                     closest[at(count)] = make_key(squared[at(lane)], rows[at(base + lane)])
@@ -195,3 +199,37 @@ def _search(columns: Array, rows: Array, nodes: Array, boxes: Array, depth: int,
         for i in range(k):
             nearest[at(query), at(i)] = closest[at(i)]
     return nearest
+
+
+@kernel
+def _within(columns: Array, nodes: Array, boxes: Array, depth: int, queries: Array, bound: Scalar) -> Array:
+    found, squared = np.zeros(len(queries), np.bool_), np.empty(LANES, np.float32)
+    stack, last = np.empty(depth + 2, np.int64), 0
+    for query in range(len(queries)):
+        # The radius is wide, so the rows that served the last query often serve this one.
+        if distances_within(columns, queries, squared, last, query, bound) & _lanes_before(nodes[0, STOP] - last):
+            found[query] = True
+            continue
+        stack[0], top = 0, 1
+        while top and not found[query]:
+            top -= 1
+            node = stack[at(top)]
+            start, stop, child = nodes[at(node), START], nodes[at(node), STOP], nodes[at(node), CHILD]
+            if child >= 0:
+                first, second = _to_box(boxes, child, queries, query), _to_box(boxes, child + 1, queries, query)
+                near = np.int64(second < first)
+                stack[at(top)] = child + 1 - near
+                top += max(first, second) <= bound
+                stack[at(top)] = child + near
+                top += min(first, second) <= bound
+                continue
+            for base in range(start, start + 1 if child == DUPLICATES else stop, LANES):
+                if distances_within(columns, queries, squared, base, query, bound) & _lanes_before(stop - base):
+                    found[query], last = True, base
+                    break
+    return found
+
+
+@inlined
+def _lanes_before(count: Scalar) -> Scalar:
+    return (1 << min(count, LANES)) - 1

@@ -24,6 +24,7 @@ from dshift.monitoring.findings import STATUSES, Finding, findings_of
 from dshift.pipeline.batch_sample import BatchSample
 from dshift.pipeline.predictor import Predictor
 from dshift.pipeline.usual import LEAST_ROWS, domain_shares, large_domains
+from dshift.selection.calibration import expecting
 from dshift.selection.target_error import TargetError
 
 MOST_COLUMNS_LISTED = 25
@@ -109,11 +110,12 @@ def check(
     keys = predictor.keys_for(table, block.domains, len(block)) if used is model else block.domains
     rows_for = partial(used.schema.take, block.numbers, block.texts)
     error, strangers, proba = outlook_of(used.classifier, rows_for, keys, table.rows, unchanged=not answer["columns"])
+    truth = expecting(proba, error.estimate)  # a stale model's own probabilities would expect too few mistakes
     codes = (decision or used.decision())(proba)
     shares = np.bincount(codes, minlength=len(used.classes)) / len(codes)
-    of_runs_rule = excess_error(proba, used.decision()(proba))  # the result's own estimate is under that rule
+    of_runs_rule = excess_error(truth, used.decision()(proba))  # the result's own estimate is under that rule
     error, doubts = _doubted(used, error.moved(of_runs_rule), strangers, result)
-    error = error.moved(excess_error(proba, codes) - of_runs_rule)
+    error = error.moved(excess_error(truth, codes) - of_runs_rule)
     if doubts and answer["status"] == "ok":
         answer["status"] = "drifted"
     spread = used.basis.share_spread if used.basis else UNCHECKED_SHARE_SPREAD
@@ -124,7 +126,7 @@ def check(
             {"label": label, "share": share} for label, share in zip(model.classes.values, shares.tolist(), strict=True)
         ],
         "shares": shares_of(used.classes.values, proba, 1.0 if is_corrupt else spread),
-        "expected": expected_figures(used.classes.values, proba, codes),
+        "expected": expected_figures(used.classes.values, truth, codes),
     }
 
 

@@ -81,3 +81,7 @@ class Predictor:
     def transform(self, table: Table, encoded: Encoded, side: Side) -> Array:
         pieces = self.pieces(table, encoded)
         return np.vstack([self._classifier.embed(self._rows_for(piece), side, piece.keys) for piece in pieces])
+
+    def neighbors(self, table: Table, encoded: Encoded, k: int) -> Array:
+        pieces = self.pieces(table, encoded)
+        return np.vstack([self._classifier.neighbors(self._rows_for(piece), k, piece.keys) for piece in pieces])

@@ -19,6 +19,12 @@ from dshift.selection.pooling import MOST_MEMBERS
 
 MOST_NEIGHBORS = 10_000
 RACED_BESIDE_LEARNERS = 3
+CHOICES = {
+    "rule": ("auto", *RULES),
+    "engine": ENGINES,
+    "scale": ("standard", "none"),
+    "adapt": ("auto", "never", "always"),
+}
 
 
 def check_count(option: str, value: Any, least: int = 1, most: int = 2**32 - 1) -> None:
@@ -42,7 +48,7 @@ class Settings(Options):
             if not (isinstance(self.budget, numbers.Real) and 0 < self.budget < 1e9):
                 raise InputError(f"--budget must be a number of CPU minutes above zero, not {self.budget!r}.")
             object.__setattr__(self, "budget", float(self.budget))
-        for name, choices in (("rule", ("auto", *RULES)), ("engine", ENGINES), ("scale", ("standard", "none"))):
+        for name, choices in CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"--{name} must be one of {listing(choices)}, not {getattr(self, name)!r}.")
         check_count("k", self.k, most=MOST_NEIGHBORS)
@@ -99,7 +105,7 @@ class Settings(Options):
     def marks(self) -> dict[str, Any]:
         """For a fingerprint. An option that 0.1 lacked counts only if it is used, so that its runs stay finished."""
         later = ("domain", "time", "weight", "budget", "layer", "text", "image", "encoders")
-        unused = {name for name in (*later, "decide") if getattr(self, name) == getattr(Options, name)}
+        unused = {name for name in (*later, "decide", "adapt") if getattr(self, name) == getattr(Options, name)}
         return {name: value for name, value in vars(self).items() if name not in {*unused, "cache"}}
 
 

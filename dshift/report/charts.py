@@ -52,6 +52,30 @@ def trade_off(candidates: Sequence[dict[str, Any]]) -> tuple[list[Dot], float]:
     return dots, edge
 
 
+class Bar(NamedTuple):
+    x: float
+    width: float
+    height: float
+    style: str
+    title: str
+
+
+def paired_bars(bins: Sequence[dict[str, Any]]) -> list[Bar]:
+    """For each bin, the source's share beside the target's."""
+    slot, tallest = 100 / len(bins), max(line[side] for line in bins for side in ("source", "target"))
+    return [
+        Bar(
+            x=round(slot * (place + 0.1 + 0.4 * turn), 2),
+            width=round(0.4 * slot, 2),
+            height=round(94 * line[side] / tallest, 2),
+            style=f"c{turn}",
+            title=f"{line['label']}: {line[side]:.1%} of the {side}",
+        )
+        for place, line in enumerate(bins)
+        for turn, side in enumerate(("source", "target"))
+    ]
+
+
 Night = dict[str, Any]
 
 

@@ -14,7 +14,15 @@ COLUMNS = (
     "target_margin",
     "target_risk",
 )
-LATER_KEYS = ("quality", "validation", "genes", "decision", "importances", "encoders")  # that earlier results lack
+LATER_KEYS = (
+    "quality",
+    "validation",
+    "genes",
+    "decision",
+    "importances",
+    "encoders",
+    "shift",
+)  # that earlier results lack
 
 
 def render(result: dict[str, Any]) -> bytes:

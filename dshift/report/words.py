@@ -11,6 +11,12 @@ HEADLINES = {
     "needs-labels": f"{WITH_CARE} It takes target labels to say how good they are.",
     "no-candidate-fits": "Do not use these predictions.",
 }
+SHIFTS = {
+    "none": "Nothing has moved: the target looks like the source.",
+    "population": "The target looks like another part of the population, measured in the same way.",
+    "class-shares": "The target has other class shares, and each class looks as it does in the source.",
+    "measurements": "The target's measurements have drifted from the source's.",
+}
 FATES = {
     "selected": "selected",
     "committee": "votes in the committee",
@@ -68,6 +74,19 @@ def quality(figures: dict[str, Any]) -> str:
         f"{figures['accuracy']:.1%} right, where always guessing the commonest class gets "
         f"{figures['baseline']:.1%}{ranking}."
     )
+
+
+def shift(result: dict[str, Any]) -> str:
+    """What moved, and what was done about it."""
+    found, targets = result["shift"], result["validation"]["targets"]
+    columns = f" Moved most: {', '.join(found['columns'][:3])}." if found["columns"] else ""
+    if not any(target["adapted"] or target["labels"] for target in targets):
+        done = "dshift chose a map that ignores what drifted." if found["avoided"] else "dshift left the target alone."
+    elif len(targets) == 1:
+        done = f"dshift adapted to it: {adapted(targets[0])}."
+    else:
+        done = "dshift adapted to each of its domains as far as that one's evidence allowed."
+    return f"{SHIFTS[found['kind']]}{columns} {done}"
 
 
 def adapted(target: dict[str, Any]) -> str:

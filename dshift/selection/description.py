@@ -10,7 +10,6 @@ from dshift.maps.recipe import Sample, usable_spread
 from dshift.selection.split import originals_of
 
 SHOWN_ROWS = 300
-SHOWN_COLUMNS = 25
 LEAK_ACCURACY = 0.98
 EXAMINED_ROWS = 4000
 
@@ -31,28 +30,8 @@ def before(sample: Sample) -> dict[str, Any]:
     return scatter(source, target, sample.labels[:SHOWN_ROWS])
 
 
-def column_shifts(sample: Sample, layout: Mapping[str, Array]) -> list[dict[str, Any]]:
-    """The columns that moved most, by the largest gap between the domains' distribution functions."""
-    shifts: list[dict[str, Any]] = []
-    for name, places in layout.items() if len(sample.target) else ():
-        source, target = sample.source[:EXAMINED_ROWS, places], sample.target[:EXAMINED_ROWS, places]
-        if sample.indicators[places[0]]:  # total variation, counting unseen categories as one more
-            gaps = target.mean(axis=0) - source.mean(axis=0)
-            shifts.append(
-                {"name": name, "distance": float(np.abs(gaps).sum() + abs(gaps.sum())) / 2, "mean_shift": None}
-            )
-            continue
-        first, second = np.sort(source[:, 0]), np.sort(target[:, 0])
-        steps = [
-            np.searchsorted(side, np.concatenate([first, second]), "right") / len(side) for side in (first, second)
-        ]
-        moved = float((second.mean() - first.mean()) / first.std()) if first[0] < first[-1] else None
-        shifts.append({"name": name, "distance": float(np.abs(steps[0] - steps[1]).max()), "mean_shift": moved})
-    return sorted(shifts, key=lambda shift: -shift["distance"])[:SHOWN_COLUMNS]
-
-
 def of_columns(sample: Sample, layout: Mapping[str, Array]) -> dict[str, Any]:
-    return {"before": before(sample), "shifts": column_shifts(sample, layout), "leaks": leaks(sample, layout)}
+    return {"before": before(sample), "leaks": leaks(sample, layout)}
 
 
 def leaks(sample: Sample, layout: Mapping[str, Array]) -> dict[str, float]:

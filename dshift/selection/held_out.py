@@ -21,12 +21,16 @@ def log_prior_of(labels: Array, weights: Array, classes: int) -> Array:
     return np.log(mass / mass.sum(), out=np.full(classes, ABSENT), where=mass > 0).clip(ABSENT)
 
 
+def floor_of(log_prior: Array) -> Array:
+    """What is added to each class's probability. No map is quite sure that a row is not of a class."""
+    return np.minimum(np.exp(log_prior) / 25, 0.02)
+
+
 def log_ratios(log_proba: Array, log_prior: Array) -> Array:
-    """A map's log probabilities less the shares that it learned from. They have a floor, so that no one map can veto
-    a class, and are zero for a class that it never saw."""
+    """A map's log probabilities less the shares that it learned from. They have a floor, and are zero for a class
+    that it never saw."""
     log_prior = log_prior.astype(log_proba.dtype)
-    floor = np.minimum(np.exp(log_prior) / 25, 0.02)
-    ratios = np.log(np.exp(np.maximum(log_proba, -60)) + floor) - log_prior
+    ratios = np.log(np.exp(np.maximum(log_proba, -60)) + floor_of(log_prior)) - log_prior
     return ratios if log_prior.min() > ABSENT else np.where(log_prior > ABSENT, ratios, 0)
 
 
@@ -36,7 +40,6 @@ class HeldOutRows:
     """In a random order, so that the first of them are a fair sample."""
 
     rows: Array  # their places in the source's sample
-    places: Array  # and among their fold's pseudo-targets
     labels: Array
     weights: Array
     folds: Array
@@ -48,7 +51,7 @@ class HeldOutRows:
         return len(self.rows)
 
     def take(self, rows: Array | slice) -> "HeldOutRows":
-        by_row = ("rows", "places", "labels", "weights", "folds", "domains")
+        by_row = ("rows", "labels", "weights", "folds", "domains")
         return replace(self, **{name: getattr(self, name)[rows] for name in by_row})
 
     @property

@@ -1,74 +1,102 @@
-"""Which maps form the committee, and with what weights: pure functions of their answers on the held-out rows."""
+"""Which maps form the committee, and with what weights: pure functions of their answers on the held-out rows.
 
+The committee's probabilities are the weighted mean of its members'. Weights that are fitted freely go to the maps that
+memorise the source, so they are held close to even shares for the kinds of learner.
+"""
+
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from dshift.arrays import Array, log_softmax
-from dshift.selection.held_out import HeldOutRows
 
 MOST_MEMBERS = 9
-LEAST_GAIN, SPECIALIST_GAIN = 0.25, 0.97  # over guessing, as a share of the best map's
-EVENNESS = 0.01  # pulls the weights together: the map that is best in the source is seldom best under a shift
-PRIOR_ROWS = 5  # pulls their sum to one
-# The log loss that a microsecond for each row must save, on a table of LARGE_ROWS or more.
-PRICE, LARGE_ROWS = 5e-4, 100_000
-LEAST_PRICE = 3e-3  # a cheaper map is kept, since unlike maps are steadier under a shift
+LEAST_SKILL, SPECIALIST_SKILL = 0.25, 0.97  # as a share of the best map's
+SKILL_NOISE = 0.1  # a map that is this near to the best is kept, however little skill that leaves it
+EVENNESS = 0.3  # on a small source, the skill that the weights give up for each nat by which they leave their prior
+SMALL_SOURCE = 10_000  # rows
+# The Brier score that a microsecond for each row must save, on a table of LARGE_ROWS or more.
+PRICE, LARGE_ROWS = 2e-4, 100_000
+LEAST_PRICE = 1.2e-3  # a cheaper map is kept, since unlike maps are steadier under a shift
+LEAST_WEIGHT = 0.02
 
 
 @dataclass(frozen=True)
 class Applicant:
+    kind: str  # of learner. The maps of one kind share its prior weight
+    prior: float
     row_cost: float  # in seconds
     specialist: bool
 
 
-def pooled(ratios: Sequence[Array] | Array, weights: Array, log_prior: Array) -> Array:
-    """Log probabilities of shape (rows, classes), from each map's log likelihood ratios."""
-    return log_softmax(sum((weight * ratio for weight, ratio in zip(weights, ratios, strict=True)), log_prior))
+def quirks_of(source_rows: int) -> float:
+    """How far a map's success on the source may be owed to its quirks: one if it is small, and less if it is large."""
+    return min(1.0, SMALL_SOURCE / source_rows)
 
 
-def fit_weights(ratios: Array, held: HeldOutRows, evenness: float = EVENNESS) -> tuple[Array, float]:
-    """The maps' weights that make these rows likeliest, and that log loss. `ratios` is (maps, rows, classes)."""
+def mistake_products(proba: Array, labels: Array, row_weights: Array) -> Array:
+    """A matrix M by which the Brier score of a weighted mean is wᵀMw. `proba` is (maps, rows, classes)."""
+    mistakes = proba - (labels[:, None] == np.arange(proba.shape[2])).astype(proba.dtype)
+    mistakes *= np.sqrt(row_weights / row_weights.sum() / 2).astype(proba.dtype)[:, None]
+    flat = mistakes.reshape(len(proba), -1)
+    return (flat @ flat.T).astype(np.float64)
+
+
+def weights_near(prior: Array, products: Array, evenness: float) -> Array:
+    """Those that minimise the loss wᵀMw, plus `evenness` times their divergence from the prior."""
     from scipy.optimize import minimize
 
-    maps, rows, labels = len(ratios), np.arange(len(held)), held.labels
-    row_weights = (held.weights / held.weights.sum()).astype(np.float32)
-    # Classes first, so that sums over them run along whole rows.
-    flat = np.ascontiguousarray(ratios.transpose(0, 2, 1), np.float32).reshape(maps, -1)
-    log_prior, of_truth = held.log_prior[:, None], ratios[:, rows, labels] @ row_weights
+    log_prior = np.log(prior / prior.sum())
 
-    def loss_and_slope(weights: Array) -> tuple[float, Array]:
-        logs = log_softmax(((weights.astype(np.float32) @ flat).reshape(-1, len(rows)) + log_prior).T)
-        slope = flat @ (np.exp(np.maximum(logs.T, -30)) * row_weights).ravel() - of_truth
-        return -float(logs[rows, labels].astype(np.float64) @ row_weights), slope
+    def objective(logits: Array) -> tuple[float, Array]:
+        logs = log_softmax(logits[None])[0]
+        weights = np.exp(logs)
+        slope = 2 * products @ weights + evenness * (logs - log_prior)
+        value = weights @ products @ weights + evenness * weights @ (logs - log_prior)
+        return value, weights * (slope - weights @ slope)
 
-    def objective(weights: Array) -> tuple[float, Array]:
-        loss, slope = loss_and_slope(weights)
-        uneven, excess, pull = weights - weights.mean(), weights.sum() - 1, PRIOR_ROWS / len(rows)
-        penalty = evenness * maps * uneven @ uneven + pull * excess**2
-        return loss + penalty, slope + 2 * evenness * maps * uneven + 2 * pull * excess
+    best = minimize(objective, log_prior, jac=True, method="L-BFGS-B", options={"gtol": 1e-7, "ftol": 1e-10})
+    return np.exp(log_softmax(best.x[None])[0])
 
-    start, bounds = np.full(maps, 1 / maps), [(0, None)] * maps
-    best = minimize(objective, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"maxiter": 25, "ftol": 1e-6})
-    return best.x, loss_and_slope(best.x)[0]
+
+def weights_of(products: Array, applicants: Sequence[Applicant], source_rows: int) -> Array:
+    """`products` are in units of the loss of guessing."""
+    counts = Counter(applicant.kind for applicant in applicants)
+    prior = np.array([applicant.prior / counts[applicant.kind] for applicant in applicants])
+    return weights_near(prior, products, EVENNESS * quirks_of(source_rows) ** 1.5)
 
 
 def members_of(
-    ratios: Array, held: HeldOutRows, applicants: Sequence[Applicant], most: int, table_rows: int
+    products: Array, guessing_loss: float, applicants: Sequence[Applicant], most: int, source_rows: int, table_rows: int
 ) -> list[int]:
-    """Places in `applicants`, which are ranked with φ̂ first. `ratios` is (maps, held-out rows, classes)."""
+    """Places in `applicants`, which are ranked with φ̂ first. `products` are in units of the loss of guessing."""
 
-    def loss_of(members: Sequence[int]) -> float:
-        return fit_weights(ratios[list(members)], held)[1]
+    def fitted(members: list[int]) -> tuple[Array, float]:
+        own = products[np.ix_(members, members)]
+        weights = weights_of(own, [applicants[place] for place in members], source_rows)
+        return weights, guessing_loss * float(weights @ own @ weights)
 
-    guessing = -np.average(held.log_prior[held.labels], weights=held.weights)
-    gains = np.array([guessing - loss_of([place]) for place in range(len(applicants))])
-    least = [gains.max() * (SPECIALIST_GAIN if applicant.specialist else LEAST_GAIN) for applicant in applicants]
-    members = [0, *(place for place in range(1, len(applicants)) if gains[place] >= least[place])][:most]
+    skills = 1 - np.diag(products)
+
+    def is_good_enough(place: int) -> bool:
+        best = skills.max()
+        if applicants[place].specialist:
+            return bool(skills[place] >= SPECIALIST_SKILL * best > 0)
+        return bool(best <= 0 or skills[place] >= min(LEAST_SKILL * best, best - SKILL_NOISE))
+
+    members = [0, *filter(is_good_enough, range(1, len(applicants)))][:most]
     prices = [PRICE * 1e6 * min(1.0, table_rows / LARGE_ROWS) ** 2 * applicant.row_cost for applicant in applicants]
     for dear in sorted(members[1:], key=lambda place: -prices[place]):
         others = [place for place in members if place != dear]
-        if prices[dear] >= LEAST_PRICE and loss_of(others) - loss_of(members) < prices[dear]:
+        if prices[dear] >= LEAST_PRICE and fitted(others)[1] - fitted(members)[1] < prices[dear]:
             members = others
-    return members
+    weights = fitted(members)[0]
+    return [place for place, weight in zip(members, weights, strict=True) if weight >= LEAST_WEIGHT or not place]
+
+
+def disagreement_of(proba: Array, weights: Array) -> float:
+    """How far a member's probabilities are from the committee's on average, from 0 to 1."""
+    gaps = np.abs(proba - np.tensordot(weights, proba, 1)).sum(axis=2).mean(axis=1) / 2
+    return float(weights @ gaps)

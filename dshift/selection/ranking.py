@@ -12,15 +12,13 @@ from dshift.selection.split import LABEL_FOLDS, label_folds
 
 SLACK = 0.02  # of the skill, within which two candidates classify the source equally well
 LEAST_COVERAGE = 0.5
-NEAR = 0.5  # in many dimensions a target can be uncovered, yet within this share of the source's spread
+FULL_COVERAGE = 0.9
 SOURCE_WORTH = 25  # in target labels
 SURVIVES = "survives"
 
 
 def covers(evidence: Evidence) -> bool:
-    if evidence.coverage is None or evidence.target_margin is None:
-        return True
-    return evidence.coverage >= LEAST_COVERAGE or (evidence.dimensions > 16 and evidence.target_margin <= NEAR)
+    return evidence.coverage is None or evidence.coverage >= LEAST_COVERAGE
 
 
 def scores_of(
@@ -54,11 +52,12 @@ def as_good_as(reference: Evidence, evidence: Sequence[Evidence], held: HeldOutR
 def fates_of(evidence: Sequence[Evidence], held: HeldOutRows, chosen: int, only_ties: bool = False) -> list[str]:
     """Why each candidate is out, when it is compared with φ̂. The labels overrule the other tests.
 
-    With `only_ties`, coverage does not put out a candidate that classifies the source clearly better.
+    With `only_ties`, coverage puts a candidate out only if φ̂ covers nearly all of the target, and classifies the
+    source as well.
     """
     best = evidence[chosen]
     fates = np.where(as_good_as(best, evidence, held), SURVIVES, "source-loss").astype(object)
-    if covers(best):
+    if (best.coverage or 0) >= (FULL_COVERAGE if only_ties else LEAST_COVERAGE):
         for place in (place for place, candidate in enumerate(evidence) if not covers(candidate)):
             lead, noise = loss_gap(best, evidence[place], held)
             if not (only_ties and lead > 2 * noise):

@@ -12,6 +12,7 @@ from dshift.stored import stored
 LEVEL = 0.9
 # Cross-validated mistakes are not independent, since each label also trains the other folds' models.
 EFFECTIVE_SHARE = 2 / 3
+DOUBT_WORTH = 25  # in labels
 
 
 @stored("target-error")
@@ -53,8 +54,11 @@ def from_newest_rows(mistakes: Array) -> TargetError:
     return TargetError(error, *exact_interval(error, len(mistakes)), "labels", note)
 
 
-def from_labels(mistakes: Array) -> TargetError:
-    """`mistakes` are cross-validated."""
+def from_labels(mistakes: Array, doubt: float | None = None) -> TargetError:
+    """`mistakes` are cross-validated. A few of them are a noisy guide, so a calibrated model's `doubt` has a say."""
     error = float(mistakes.mean())
+    low, high = exact_interval(error, EFFECTIVE_SHARE * len(mistakes))
+    if doubt is not None:
+        error = float(np.clip(np.average([error, doubt], weights=[len(mistakes), DOUBT_WORTH]), low, high))
     note = f"A {LEVEL:.0%} interval from cross-validation on {len(mistakes):,} target labels."
-    return TargetError(error, *exact_interval(error, EFFECTIVE_SHARE * len(mistakes)), "labels", note)
+    return TargetError(error, low, high, "labels", note)

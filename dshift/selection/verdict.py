@@ -10,7 +10,7 @@ from dshift.selection.evidence import Evidence
 from dshift.selection.target_error import TargetError
 
 DISAGREEMENT = 0.1  # on the target, beyond that on the source, where it is only noise
-WIDE_RANGE = 0.25  # of the error: past this, the held-out domains do not settle what to expect
+WIDE_RANGE = 0.25  # of the error: from this on, the data has not settled what to expect
 FEW_LABELS = 20
 
 
@@ -23,6 +23,8 @@ class Grounds:
     has_target: bool
     truth: Array  # these two are of the target's labelled rows
     mistakes: Array
+    learned: bool = False  # whether the candidates are the learned maps, of which none need be right
+    undecidable: bool = False  # whether two kinds of shift fit the target, and give it other classes
     sole_survivor: bool = False  # whether, of the candidates that the user listed, one alone fits the source
     adapted: bool = False
     ruled_out: bool = False  # whether the target's rows ruled out a candidate that fits the source
@@ -30,14 +32,20 @@ class Grounds:
     disagreement: float = 0.0  # the most by which a surviving candidate differs from φ̂
 
 
+def is_narrow(error: TargetError) -> bool:
+    return error.high - error.low < WIDE_RANGE
+
+
 def judge(grounds: Grounds) -> tuple[str, str]:
     """The verdict and its reason."""
-    checked, narrow = grounds.error.basis == "domains", grounds.error.high - grounds.error.low <= WIDE_RANGE
+    checked, narrow = grounds.error.basis == "domains", is_narrow(grounds.error)
     if len(grounds.truth):
         if _no_better_than_chance(grounds.mistakes, grounds.truth, grounds.informative):
             return "no-candidate-fits", "No candidate predicts the target's labels better than a guess."
         if len(grounds.truth) < FEW_LABELS and not narrow and grounds.disagreement > DISAGREEMENT:
             return "needs-labels", "The target's labels are too few to tell apart candidates that disagree on it."
+        if grounds.learned and not narrow:
+            return "needs-labels", "The target's labels are too few to say how good the model is."
         return "decided-by-labels", "The model was chosen and checked on the target's labels."
     if not grounds.informative:
         return "no-candidate-fits", "No candidate predicts the source's labels better than a guess."
@@ -53,10 +61,17 @@ def judge(grounds: Grounds) -> tuple[str, str]:
         return "no-candidate-fits", "Every candidate that classifies the source well leaves the target far from it."
     if checked and not narrow:
         return "needs-labels", "The model's confidence was a poor guide on the source's held-out domains."
+    if grounds.learned and grounds.undecidable:
+        return "needs-labels", (
+            "The target may be another part of the population, or its measurements may have drifted. The two give "
+            "other predictions, and only labels can tell them apart."
+        )
     if not checked and grounds.disagreement > DISAGREEMENT:
         return "needs-labels", "Candidates that fit all the data at hand disagree on the target."
+    if grounds.learned and not narrow:
+        return "needs-labels", "So much has moved that the model's confidence is a poor guide."
     if grounds.adapted:
-        basis = "the source's held-out domains" if checked else "made-up shifts of the source"
+        basis = "the source's held-out domains" if checked else "where they lie beside the source's"
         return "decided-by-unlabeled", f"The model is adapted to the target's rows, going by {basis}."
     if grounds.ruled_out:
         return "decided-by-unlabeled", "Of the candidates that fit the source, this one brings the target near it."

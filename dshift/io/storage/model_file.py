@@ -19,7 +19,7 @@ from dshift.monitoring.reference import Reference
 from dshift.selection.asking import Pool
 from dshift.stored import stored
 
-FORMAT = 3
+FORMAT = 4
 MODEL, POOL = "model.npz", "pool.npz"
 REGISTERED = (Call, Pool)  # a file can name these, so they must be imported before it is read
 Reader = Callable[[str], Any]  # from the name of one of a model's files to its content

@@ -11,7 +11,8 @@ from dshift.selection.split import FOLDS
 DEFAULT_MINUTES, DEFAULT_EFFORT = 10, 3.0
 ROWS_AT_EFFORT_ONE, FOLD_ROWS_AT_EFFORT_ONE = 250_000, 20_000
 MOST_PART_ROWS = 500_000
-PSEUDO_TARGET_ROWS = 60_000  # that a map scores, with and without alignment
+SCORED_ROWS = 60_000  # by each map, while it is judged
+INDEX_ROWS_AT_EFFORT_ONE = 40_000
 EFFORTS = [2 ** (step / 4) for step in range(-16, 41)]
 
 
@@ -25,6 +26,11 @@ class Budget:
     @property
     def part_rows(self) -> int:
         return -(-self.rows // self.parts)
+
+    @property
+    def index_rows(self) -> int:
+        """Of the source, that each finalist embeds and indexes."""
+        return min(self.part_rows, round(INDEX_ROWS_AT_EFFORT_ONE * self.effort))
 
     @classmethod
     def at(cls, effort: float, source_rows: int, width: int) -> "Budget":
@@ -41,7 +47,7 @@ class Budget:
             fold = candidate.shape(min(self.fold_rows, self.part_rows), classes, self.effort)
             fitting = head.fit_cost(whole, self.effort) + FOLDS * head.fit_cost(fold, self.effort)
             refining = 3 * (self.rows - self.part_rows) * head.row_cost(whole, self.effort) * head.learns_in_parts
-            total += variants * (fitting + refining) + min(PSEUDO_TARGET_ROWS, 6 * self.rows) * head.row_cost(
+            total += variants * (fitting + refining) + min(SCORED_ROWS, 6 * self.rows) * head.row_cost(
                 fold, self.effort
             )
         return total

@@ -12,6 +12,7 @@ from dshift.deciding.rules import Rule
 from dshift.io import records
 from dshift.io.columns.classes import Classes
 from dshift.pipeline.search.workspace import Workspace
+from dshift.selection.calibration import expecting
 from dshift.selection.target_error import TargetError
 
 PROMISES = (0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)  # that the result shows the price of
@@ -37,15 +38,16 @@ def basis_of(space: Workspace, model: Classifier, prediction: Prediction | None,
     )
 
 
-def decision_of(basis: Basis, classes: Classes) -> dict[str, Any]:
+def decision_of(basis: Basis, classes: Classes, error: TargetError) -> dict[str, Any]:
     decision, proba = basis.decision(), basis.proba.astype(np.float64)
+    truth = expecting(proba, error.estimate)  # so that every figure agrees with the headline
     return {
         "rule": basis.rule.kind,
         "class": None if decision.cut is None else classes.values[decision.code],
         "cut": decision.cut,
-        "excess_error": excess_error(proba, decision(proba)),
+        "excess_error": excess_error(truth, decision(proba)),
         "notices": list(decision.notices),
-        "expected": expected_figures(classes.values, proba, decision(proba)),
+        "expected": expected_figures(classes.values, truth, decision(proba)),
         "shares": shares_of(classes.values, proba, basis.share_spread),
         "promises": [asdict(basis.promise(decision, accuracy)) for accuracy in PROMISES],
     }

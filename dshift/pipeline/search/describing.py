@@ -9,6 +9,7 @@ from dshift.maps import catalogue
 from dshift.maps.recipe import Sample
 from dshift.pipeline.search.workspace import Workspace
 from dshift.selection import column_search, description
+from dshift.selection.moved_columns import moved_columns
 
 LEAST_SEARCHED_ROWS, SEARCHED_ROWS = 200, 4500
 
@@ -49,4 +50,12 @@ def describe_columns(space: Workspace) -> dict[str, Any]:
         return {"before": None, "shifts": [], "leaks": {}}
     schema = space.full_schema.only(columns)
     size = max(600, min(description.EXAMINED_ROWS, 2**21 // schema.width))
-    return description.of_columns(_sample(space, columns, slice(size), size), schema.places)
+    views = description.of_columns(_sample(space, columns, slice(size), size), schema.places)
+    source, target = space.sample("source").take(slice(size)), space.target().take(slice(size))
+    if not len(target):
+        return views | {"shifts": []}
+    assert source.weights is not None
+    features = [space.schema.by_name[name] for name in columns]
+    categories = [feature.categories if feature.kind == "code" else None for feature in features]
+    cells, target_cells = (space.rows_for(block)(columns) for block in (source, target))
+    return views | {"shifts": moved_columns(columns, categories, cells, source.weights, target_cells)}

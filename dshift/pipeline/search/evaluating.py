@@ -1,38 +1,86 @@
-"""The evaluate stage: each learned candidate's evidence, from an index that a worker builds on its embedding."""
+"""The evaluate stage: each finalist's evidence, from an index that a worker builds on its embedding."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from dshift.arrays import Array, log_softmax
-from dshift.learners.voting import Voters
+from dshift.adapting.source_index import SourceIndex
+from dshift.arrays import Array
+from dshift.io import records
 from dshift.maps.candidate import Candidate
-from dshift.neighbors.choosing_k import k_among_scores
-from dshift.pipeline.search.embedding import ALIGNED, ALONE, held_out_ratios
+from dshift.neighbors.choosing_k import k_among_rows
+from dshift.neighbors.index import Index, Points
+from dshift.pipeline.search import source_points
+from dshift.pipeline.search.embedding import ALIGNED, ALONE, EmbeddedTables, held_out_ratios
 from dshift.pipeline.search.fitting import joined_map, rows_learned
 from dshift.pipeline.search.probes import Probes
 from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
-from dshift.selection.evidence import GEOMETRY_ROWS, Answers, Evidence, Points, evidence_of
-from dshift.selection.split import first_rows
+from dshift.selection.evidence import Answers, Evidence, evidence_of
+from dshift.selection.margins import MARGIN_ROWS, Distances, Margins, margins_of
 
-VOTER_CELLS, LEAST_VOTERS = 100_000, 3000  # the first is voters times classes: a search in many dimensions is a scan
-VOTED_ROWS = 600  # of each fold, by each candidate's own vote
+VOTED_ROWS = 500
 
 
-def voters_of(space: Workspace, proba: Array, for_fold: int | None, engine: str = "exact") -> Voters | None:
-    """The held-out rows that may inform a fold, placed by their out-of-fold probabilities."""
-    folds = space.folds()
-    held = folds.held
-    rows = np.arange(len(held)) if for_fold is None else np.flatnonzero(folds.split.may_inform(held.folds, for_fold))
-    if not len(rows):
-        return None
-    rows, weights = first_rows(rows, max(LEAST_VOTERS, VOTER_CELLS // space.classes), held.labels, held.weights)
-    k = space.settings.k or k_among_scores(len(rows), space.classes)
-    return Voters.of(proba[rows], held.labels[rows], weights, space.classes, k, engine, space.settings.seed)
+class Placed(NamedTuple):
+    """Rows in one candidate's embedding, none of which is in its index."""
+
+    source: Array
+    guesses: Array  # the candidate's, of those
+    target: Array
+    aligned: Array  # the target again
+
+
+def measured(index: Index, placed: Placed) -> Margins:
+    """Every candidate's margins are measured so: a finalist's here, and a racing one's on its round's index."""
+    source, guesses = placed.source[:MARGIN_ROWS], placed.guesses[:MARGIN_ROWS]
+    rows = source, placed.target, placed.aligned
+    distances = (index.vote(points, 1).nearest if len(points) else np.zeros(0) for points in rows)
+    return margins_of(source, guesses, Distances(*distances))
 
 
 def evaluate(space: Workspace, place: int, candidate: Candidate, variants: int) -> Evidence:
-    held, probes, ratios = space.folds().held, Probes.of(space), held_out_ratios(space, place)
+    """Also stores the margins, from which `source_index` makes the model's index if this candidate wins."""
+    held, sample, ratios = space.folds().held, space.sample("source"), held_out_ratios(space, place)
+    tables = EmbeddedTables.load(space, place)
+    source, target, aligned = tables.read(space, place)
+    asked, is_indexed = _asked_and_indexed(space, tables.rows)
+    rows, queries = tables.rows[is_indexed], source[np.searchsorted(tables.rows, held.rows[asked])]
+
+    assert sample.weights is not None
+    points = Points(source[is_indexed], sample.labels[rows], rows.astype(np.uint32), sample.weights[rows])
+    k = min(len(points), space.settings.k or k_among_rows(points.coordinates, space.classes))
+    engine = source_points.engine_for(space, len(points), source.shape[1], len(queries))
+    index, _, audit = source_points.index_with(space, engine, [points], k, target if len(target) else queries)
+    guesses = (ratios[asked, ALONE] + held.fitted_log_prior[asked]).argmax(axis=1)
+    margins = measured(index, Placed(queries, guesses, target, aligned))
+    records.save(space.work / "margins" / f"{place}.npz", margins)
+
+    voted = held.take(asked[:VOTED_ROWS])
+    wrong = index.vote(queries[:VOTED_ROWS], k).winner != voted.labels
+    answers = _answers(space, place, candidate, ratios, variants)
+    return replace(
+        evidence_of(held, answers, margins, space.sample("labeled").labels),
+        dimensions=source.shape[1],
+        k=k,
+        rows=rows_learned(space, candidate),
+        indexed_rows=index.size,
+        engine=audit.engine if audit else "exact",
+        vote_error=float(np.average(wrong, weights=voted.weights)),
+    )
+
+
+def _asked_and_indexed(space: Workspace, embedded: Array) -> tuple[Array, Array]:
+    """Places among the held-out rows of those that are measured against the index; and for each embedded row, whether
+    it is in the index, which holds neither those nor their repeats."""
+    held, originals = space.folds().held, space.folds().split.originals
+    asked = np.flatnonzero(np.isin(held.rows, embedded))[: max(1, min(MARGIN_ROWS, len(embedded) // 4))]
+    is_indexed = ~np.isin(originals[embedded], originals[held.rows[asked]])
+    return asked, is_indexed if is_indexed.any() else ~is_indexed
+
+
+def _answers(space: Workspace, place: int, candidate: Candidate, ratios: Array, variants: int) -> list[Answers]:
+    probes = Probes.of(space)
     maps = [
         joined_map(space, candidate, MapKey(place, WHOLE_SOURCE, variant == ALIGNED and variants > 1))
         for variant in (ALONE, ALIGNED)
@@ -41,36 +89,13 @@ def evaluate(space: Workspace, place: int, candidate: Candidate, variants: int) 
     if probes.unlabeled:
         inputs = probes.encoded(space, maps[ALONE].encoder, candidate.layout.names, maps[ALONE].source)
         proba = [np.exp(fitted.of_encoded(rows)) for fitted, rows in zip(maps, inputs, strict=True)]
-    answers = [Answers(ratios[:, min(i, variants - 1)], *probes.split(proba[i])) for i in (ALONE, ALIGNED)]
-    points = _points(space, place, candidate, probes, (ratios[:, ALONE] + held.fitted_log_prior).argmax(axis=1))
-    evidence = evidence_of(held, answers, points, space.sample("labeled").labels)
-    return _with_own_vote(space, replace(evidence, rows=rows_learned(space, candidate)), ratios[:, ALONE])
+    return [Answers(ratios[:, min(i, variants - 1)], *probes.split(proba[i])) for i in (ALONE, ALIGNED)]
 
 
-def _points(space: Workspace, place: int, candidate: Candidate, probes: Probes, guesses: Array) -> Points:
-    """An encoder that sees labels sets its own rows apart, so it is measured on a fold that it did not see."""
-    held = space.folds().held
-    fold = int(held.folds[0]) if candidate.is_supervised else WHOLE_SOURCE
-    rows = np.flatnonzero((held.folds == fold) | (fold == WHOLE_SOURCE))[:GEOMETRY_ROWS]
-    encoder, names = space.fitted(MapKey(place, fold, False)).encoder, candidate.layout.names
-    source = encoder.for_side("source").numbers(space.rows_for(space.sample("source").take(held.rows[rows]))(names))
-    target = probes.block.take(slice(probes.unlabeled))
-    return Points(source, guesses[rows], encoder.numbers(space.rows_for(target)(names)) if len(target) else source[:0])
-
-
-def _with_own_vote(space: Workspace, evidence: Evidence, ratios: Array) -> Evidence:
-    """Each fold is voted on by an index of the others, in the space of this candidate's probabilities."""
-    held, wrong, weights = space.folds().held, [], []
-    places, proba = (np.exp(log_softmax(ratios + log_prior)) for log_prior in (held.log_prior, held.fitted_log_prior))
-    for fold in np.unique(held.folds).tolist():
-        rows, voters = (
-            np.flatnonzero(held.folds == fold)[:VOTED_ROWS],
-            voters_of(space, places, fold, space.settings.engine),
-        )
-        votes = voters.vote_on_proba(proba[rows])[0] if voters else proba[rows]
-        wrong.append(votes.argmax(axis=1) != held.labels[rows])
-        weights.append(held.weights[rows])
-        if voters:
-            engine = voters.audit.engine if voters.audit else "exact"
-            evidence = replace(evidence, k=voters.k, indexed_rows=len(voters.points), engine=engine)
-    return replace(evidence, vote_error=float(np.average(np.concatenate(wrong), weights=np.concatenate(weights))))
+def source_index(space: Workspace, place: int) -> SourceIndex:
+    """Of all the source rows that this finalist embedded."""
+    tables = EmbeddedTables.load(space, place)
+    margins: Margins = records.load(space.work / "margins" / f"{place}.npz")
+    positions = space.sample("source").positions[tables.rows]
+    points, narrow = tables.read(space, place)[0], positions.astype(np.min_scalar_type(positions.max()))
+    return replace(tables.blank, points=points, positions=narrow, near=margins.near, radius=margins.radius)

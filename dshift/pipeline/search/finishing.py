@@ -20,21 +20,20 @@ from dshift.io.storage import model_file
 from dshift.io.storage.model_file import POOL, FittedModel
 from dshift.maps.candidate import Candidate
 from dshift.maps.encoders import mean_and_variance
-from dshift.neighbors.audit import Audit
 from dshift.pipeline.execution.held import held
 from dshift.pipeline.search import neighbor_index
 from dshift.pipeline.search.deciding import Aims, basis_of, decision_of
-from dshift.pipeline.search.evaluating import voters_of
+from dshift.pipeline.search.evaluating import source_index
 from dshift.pipeline.search.fitting import final_maps, fit_on
 from dshift.pipeline.search.indexing import Indexed, voting_map
 from dshift.pipeline.search.locating import Located, TargetPart
-from dshift.pipeline.search.pooling import Pool
+from dshift.pipeline.search.pooling import Pool, Pooling
 from dshift.pipeline.search.reference import reference_of
-from dshift.pipeline.search.weighing import quirks_of
 from dshift.pipeline.search.workspace import MapKey, Workspace
 from dshift.pipeline.usual import numbers_under
 from dshift.selection import description
 from dshift.selection.asking import pool_of
+from dshift.selection.pooling import quirks_of
 from dshift.selection.target_error import TargetError
 from dshift.stored import stored
 
@@ -47,9 +46,10 @@ def assemble(
     members: Mapping[MapKey, Candidate],
     indexed: Mapping[MapKey, Indexed],
     validation: Validation,
+    pooling: Pooling,
     skills: tuple[float, float],
-) -> tuple[int, Audit | None]:
-    """Store the classifier, as yet with no adapter. Returns its vote's k and audit.
+) -> None:
+    """Store the classifier, as yet with no adapter.
 
     `skills` are of the best linear candidate, and of the best of all.
     """
@@ -57,24 +57,29 @@ def assemble(
     located = Located.load(space)
     maps = final_maps(space, members)
     maps |= {key: replace(voting_map(space, key, members[key]), head=index.vote) for key, index in indexed.items()}
-    committees = []
-    for aligned, pool in enumerate(pools):
-        voters = None if space.plain else voters_of(space, pool.places, None, space.settings.engine)
-        of_variant = tuple(maps[key] for key in members if key.aligned == aligned)
-        committees.append(Committee(of_variant, pool.weights, space.log_prior(), voters))
-    refitter = located.refitter and located.refitter.with_share(*skills, quirks_of(space))
+    committees = [
+        Committee(
+            tuple(maps[key] for key in members if key.aligned == aligned), pools[aligned].weights, space.log_prior()
+        )
+        for aligned in sorted({key.aligned for key in members})
+    ]
+    refitter = located.refitter and located.refitter.with_share(*skills, quirks_of(space.budget.rows))
     classifier = Classifier(
         committee=committees[0],
         aligned_committee=committees[1] if len(committees) > 1 else None,
         geometry=located.geometry,
         space=located.space,
         validation=validation,
+        baseline=pooling.baseline,
         domains=located.routes,
+        strategies=located.strategies,
         refitter=refitter if refitter and refitter.share > 0.05 else None,
+        index=source_index(space, pooling.members[0]),
+        sample=located.sample,
+        adapting=space.settings.adapt,
+        calibration=pooling.calibration,
     )
     records.save(space.work / "classifier.npz", classifier)
-    voters = committees[0].voters
-    return (voters.k, voters.audit) if voters else (1, None)
 
 
 def _classifier(space: Workspace) -> Classifier:
@@ -92,7 +97,9 @@ class Outcome:
 
     number: int  # of its best strategy
     steps: list[str]
-    gains: Array
+    shift: str
+    undecidable: bool
+    by_domains: bool
     error: TargetError
     predicted: Array  # the share of its sample in each class
     truth: Array  # of its labelled rows
@@ -110,8 +117,19 @@ def adapt_domains(space: Workspace, parts: Sequence[TargetPart], first: int) -> 
         predicted = np.bincount(adapted.proba.argmax(axis=1), minlength=space.classes) / len(part.rows)
         adapter = adapted.adapter
         adapters.append(adapter)
-        figures = adapted.gains, adapted.error, predicted, labeled.labels, adapted.label_mistakes
-        outcomes.append(Outcome(adapter.number, adapter.in_words(), *figures))
+        outcomes.append(
+            Outcome(
+                number=adapter.number,
+                steps=adapter.in_words(),
+                shift=adapted.shift.kind,
+                undecidable=adapted.shift.undecidable,
+                by_domains=adapted.by_domains,
+                error=adapted.error,
+                predicted=predicted,
+                truth=labeled.labels,
+                mistakes=adapted.label_mistakes,
+            )
+        )
     records.save(space.work / "adapters" / f"{first}.npz", adapters)
     return outcomes
 
@@ -148,7 +166,7 @@ def save(
     if len(unlabeled) and prediction:
         _save_rows_to_ask(space, model, target, prediction, rivals)
     views = _views(space, model, target.take(slice(description.SHOWN_ROWS)), prediction)
-    views |= {"decision": decision_of(basis, classes), "importances": importances}
+    views |= {"decision": decision_of(basis, classes, aims.error), "importances": importances}
     return views | {"neighbors": neighbor_index.examples(space, index, classes) if index else []}
 
 

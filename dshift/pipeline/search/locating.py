@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dshift.adapting import refitting
+from dshift.adapting import baseline, refitting
+from dshift.adapting.baseline import SourceSample
 from dshift.adapting.batches import domains_in
 from dshift.adapting.classifier import TargetDomains
 from dshift.adapting.fitting import SAMPLE_ROWS
 from dshift.adapting.geometry import Geometry
 from dshift.adapting.refitting import Refitter
-from dshift.adapting.spaces import Landmarks, PlainVote, Space
+from dshift.adapting.spaces import IndexedSpace, PlainVote, Space
 from dshift.adapting.strategies import STRATEGIES
 from dshift.arrays import Array
 from dshift.io import records
@@ -22,7 +23,7 @@ from dshift.neighbors.index import index_of
 from dshift.pipeline.memory import sample_rows
 from dshift.pipeline.search import paper_rules
 from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
-from dshift.selection.evidence import spread_of
+from dshift.selection.margins import spread_of
 from dshift.selection.split import first_rows
 from dshift.stored import stored
 
@@ -46,34 +47,50 @@ class Located:
     space: Space
     routes: TargetDomains
     refitter: Refitter | None
+    sample: SourceSample
+    strategies: tuple[int, ...]
 
     @staticmethod
     def load(space: Workspace) -> "Located":
         return records.load(space.work / "geometry.npz")
 
 
-def locate(space: Workspace, place: int, lead: Candidate) -> tuple[list[TargetPart], list[int]]:
-    """`lead` is the likely member that reads the most. Returns the target's domains, and the strategies to try."""
+def locate(space: Workspace, place: int, lead: Candidate) -> list[TargetPart]:
+    """`lead` is the likely member that reads the most. Returns the target's domains."""
     layout = lead.layout
     source = _first_rows(space, layout, max(1000, min(5000, 2**20 // max(len(layout.code_counts), 1))))
     encoders = _encoders(space, place, lead, source)
     encoded = encoders[0].for_side("source").numbers(source.rows)
-    geometry = Geometry.of(
-        layout.names, encoders, lead.moments_of(encoded, source), encoded, source.labels, space.classes
-    )
+    geometry = Geometry(layout.names, encoders, lead.moments_of(encoded, source))
     if space.plain:
         where: Space = PlainVote((_radius(space, encoders[0], layout),))
     else:
         special = registry.space_of(geometry, encoded, source.labels, space.classes)
-        where = special or Landmarks.of(encoded, source.labels, gives_scores=not lead.head.votes_with_whole_source)
+        where = special or IndexedSpace(gives_scores=not lead.head.votes_with_whole_source)
     parts, routes = _target_parts(space, geometry)
-    records.save(space.work / "geometry.npz", Located(geometry, where, routes, _refitter(space, lead)))
+    has_structure = bool(parts) and space.classes <= catalogue.MOST_TREE_CLASSES
+    strategies = tuple(
+        i for i, each in enumerate(STRATEGIES) if where.suits(each) and (has_structure or not each.structure)
+    )
+    sample = _source_sample(space, place, lead, encoders[0])
+    records.save(
+        space.work / "geometry.npz", Located(geometry, where, routes, _refitter(space, lead), sample, strategies)
+    )
+    return parts
 
-    structure = bool(parts) and space.classes <= catalogue.MOST_TREE_CLASSES
-    # Made-up shifts keep the source's clusters whole, and so flatter self-training, unless the table is wide.
-    clusters = space.folds().split.kind != "rows" or layout.wide
-    tried = {None: True, "smoothed": structure, "self-trained": structure and clusters}
-    return parts, [i for i, strategy in enumerate(STRATEGIES) if tried[strategy.structure] and where.suits(strategy)]
+
+def _source_sample(space: Workspace, place: int, lead: Candidate, encoder: Encoder) -> SourceSample:
+    """An encoder that learns class scores gives wider ones to its own rows, so a held-out fold stands in for those."""
+    layout, source, held = lead.layout, space.sample("source"), space.folds().held
+    assert source.weights is not None
+    rows = np.arange(len(source))
+    if lead.is_supervised and not lead.head.votes_with_whole_source:
+        fold = int(held.folds[0])
+        rows, encoder = held.rows[held.folds == fold], space.fitted(MapKey(place, fold, False)).encoder
+    size = max(500, min(baseline.SAMPLE_ROWS, baseline.SAMPLE_CELLS // lead.shape(len(rows), space.classes, 1).columns))
+    rows, weights = first_rows(rows, size, source.labels, source.weights)
+    inputs = encoder.for_side("source")(space.rows_for(source.take(rows))(layout.names))
+    return SourceSample(inputs.numbers, inputs.codes, layout.code_counts[encoder.coded], source.labels[rows], weights)
 
 
 def _first_rows(space: Workspace, layout: Layout, size: int) -> SourceRows:

@@ -18,7 +18,7 @@ from dshift.selection.race import round_sizes
 from dshift.selection.split import FOLDS
 
 MOST_ROWS = 2**32 - 1  # a rank has 32 bits
-MOST_CLASSIFIERS = 100  # of the user's: each is fitted four times, and scores every pseudo-target
+MOST_CLASSIFIERS = 100  # of the user's: each is fitted four times
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def candidates_for(
     settings, schema = request.settings, features.schema
     pool, candidates = tuple(name for name in features.pool if name not in without), list[Candidate]()
     if settings.automatic and settings.rule == "auto":
-        candidates += catalogue.table_candidates(schema.layout(pool), classes) if pool else []
+        candidates += catalogue.table_candidates(schema.layout(pool), classes, request.source.rows) if pool else []
         for feature in (f for f in schema.features if f.kind == "embedding" and f.name not in without):
             layout = schema.layout([feature.name])
             candidates += catalogue.embedding_candidates(layout, feature.title)
@@ -81,13 +81,13 @@ def plan_of(request: Request, features: Features, rows: int, classes: int, limit
     )
     budget = budget_of(settings.budget, finalists, rows, width, classes, variants, features.schema.row_seconds)
 
-    # A part of the source, the copies that a learner makes of it, and the scores of the pseudo-targets.
+    # A part of the source, the copies that a learner makes of it, and the scores of the held-out rows.
     fixed = 28 * budget.part_rows * (width + 6) + 8 * min(SAMPLE_CELLS, budget.part_rows * classes) + 16 * MIB
     index = rows * bytes_per_row(_widest(raced, rows, classes)) if raced else 0
     _refuse_misfit(settings.engine, limit, fixed, index)
     room = index_memory(limit, fixed)
     rounds = round_sizes(min(budget.part_rows, sample_rows(width)), rows) if raced else []
-    fits = len(finalists) * (variants * (FOLDS + 1) + FOLDS + 1)
+    fits = len(finalists) * (variants * (FOLDS + 1) + FOLDS + 2)
     passes = (2 + len(request.tables) + bool(raced)) * len(part_spans(rows, width))
     return Plan(
         candidates=[candidate.name for candidate in candidates],

@@ -1,33 +1,31 @@
-"""The committee's members and weights, and its trials on the pseudo-targets."""
+"""The committee's members and weights, and its trials on the source's held-out domains."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from dshift.adapting.committee import with_vote
+from dshift.adapting.baseline import Baseline
 from dshift.adapting.geometry import Geometry, widest_axes
-from dshift.adapting.strategies import TargetRows
-from dshift.adapting.trials import Trial, signature_of, try_strategies
-from dshift.arrays import Array, log_softmax, normalised
+from dshift.adapting.strategies import LEAVE_ALONE, TargetRows
+from dshift.adapting.trials import Trial, trial_of
+from dshift.arrays import Array, groups_of, log_softmax, normalised
 from dshift.caching import cached_property
 from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD, share_spread_of
 from dshift.io import records
-from dshift.io.storage import embeddings
-from dshift.learners.voting import Voters
 from dshift.maps.candidate import RowsFor
 from dshift.pipeline.search.embedding import ALIGNED, ALONE, held_out_ratios
-from dshift.pipeline.search.evaluating import voters_of
 from dshift.pipeline.search.locating import Located
-from dshift.pipeline.search.weighing import Scored, drifted_rows, weights_of
 from dshift.pipeline.search.workspace import Workspace
-from dshift.selection.pooling import LARGE_ROWS, Applicant, members_of, pooled
-from dshift.selection.quality import Quality, quality_of, standard_error
+from dshift.selection import pooling
+from dshift.selection.calibration import best_temperature, doubt_of, tempered
+from dshift.selection.held_out import HeldOutRows
+from dshift.selection.pooling import Applicant
+from dshift.selection.quality import Quality, brier_scores, quality_of, standard_error
 from dshift.stored import stored
 
-LEAST_WEIGHT = 0.02  # of a member, on a large table
 BASIS_ROWS = 4000  # of the source, by which cuts are set if there is no target
-DOMAIN_TRIAL_ROWS, TRIAL_ROWS = 2000, 700
+TRIAL_ROWS = 2000  # of a domain
 
 
 @stored("pool")
@@ -36,8 +34,7 @@ class Pool:
     """Of one variant: for rows that are left alone, or for aligned ones."""
 
     weights: Array
-    fold_weights: Array  # (folds, members): fitted without that fold, for scoring it
-    places: Array  # the held-out rows' probabilities, by which they vote
+    proba: Array  # of the held-out rows, each by maps and weights that its fold had no part in
 
 
 @stored("pooling")
@@ -45,76 +42,109 @@ class Pool:
 class Pooling:
     members: list[int]
     weights: Array
+    baseline: Baseline
+    calibration: float  # the temperature for rows of which nothing is known
+    doubt: float  # of the held-out rows, at that temperature
     quality: Quality
     informative: bool  # whether the held-out labels are clearly likelier than under the classes' shares alone
     share_spread: float  # how far the mean probabilities missed the held-out domains' class shares
 
 
 def pool(space: Workspace, ranked: Sequence[int], applicants: Sequence[Applicant], variants: int) -> Pooling:
-    held, table_rows = space.folds().held, max(rows.count for rows in space.tables.values())
+    held, has_domains = space.folds().held, space.folds().split.kind != "rows"
     ratios = np.array([held_out_ratios(space, place) for place in ranked])
+    products = [_products(ratios[:, :, variant], held) for variant in (ALONE, ALIGNED)]
     # Where the source's domains are so far apart that only aligned maps learn much, those speak for the candidates.
-    gains = np.average(ratios[:, np.arange(len(held)), :, held.labels], axis=0, weights=held.weights).max(axis=0)
-    judged = ALIGNED if variants > 1 and gains[ALIGNED] > max(2 * gains[ALONE], 0.1) else ALONE
-    chosen = members_of(ratios[:, :, judged], held, applicants, space.settings.committee_size, table_rows)
-    drifted = drifted_rows(space, [ranked[i] for i in chosen])
-    weights = np.array([weights_of(space, Scored(held, ratios[chosen, :, i]), drifted) for i in range(variants)])
-    if table_rows >= LARGE_ROWS:  # a map with next to no weight is not worth its time
-        kept = (weights / (weights.sum(axis=1, keepdims=True) + 1e-12)).max(axis=0) >= LEAST_WEIGHT
-        kept[0] = True
-        chosen, weights = np.array(chosen)[kept].tolist(), weights[:, kept]
-        drifted = drifted and Scored(drifted.rows, drifted.ratios[kept])
-    pools = [_pool_of(space, Scored(held, ratios[chosen, :, i]), drifted, weights[i]) for i in range(variants)]
+    skills = [1 - np.diag(own).min() for own in products]
+    judged = ALIGNED if variants > 1 and skills[ALIGNED] > max(2 * skills[ALONE], 0.1) else ALONE
+    limits = space.settings.committee_size, space.budget.rows, max(rows.count for rows in space.tables.values())
+    chosen = pooling.members_of(products[judged], held.guessing_loss, applicants, *limits)
+    ratios, members = ratios[chosen], [applicants[place] for place in chosen]
+    pools = [_pool_of(space, ratios[:, :, i], ratios[:, :, min(i, variants - 1)], members) for i in (ALONE, ALIGNED)]
     records.save(space.work / "pools.npz", pools)
 
-    # Each fold is scored by weights and voters that it had no part in.
-    best = pools[judged]
-    blind = np.einsum("rm,mrc->rc", best.fold_weights[held.folds], ratios[chosen, :, judged])
-    proba = np.empty(blind.shape)
-    for fold in np.unique(held.folds).tolist():
-        rows = held.folds == fold
-        proba[rows] = with_vote(log_softmax(blind[rows] + held.fold_log_priors[fold]), _voters(space, best, fold))
-    gains = (log_softmax(blind + held.log_prior) - held.log_prior)[np.arange(len(held)), held.labels]
-    informative = np.average(gains, weights=held.weights) > 1.5 * standard_error(gains, held.weights)
-    quality = quality_of(proba, held.labels, held.weights)
-    spread = UNCHECKED_SHARE_SPREAD
-    if space.folds().split.kind != "rows":
-        spread = share_spread_of(proba, held.labels, held.weights, held.domains)
-    fair = np.random.default_rng(0).choice(
-        len(held), min(len(held), BASIS_ROWS), p=normalised(held.weights[None].astype(float))[0]
+    baseline = _baseline(held, ratios[:, :, ALONE], pools[ALONE])
+    # Rows of one small source flatter the maps, so its calibration would be too sure of any other rows.
+    trust = 1.0 if has_domains else 1 - pooling.quirks_of(space.budget.rows)
+    calibration = 1.0 if space.plain else baseline.temperature**trust
+    proba = tempered(pools[judged].proba.astype(np.float64), calibration)
+    spread = share_spread_of(proba, held.labels, held.weights, held.domains) if has_domains else UNCHECKED_SHARE_SPREAD
+    chances = normalised(held.weights[None].astype(float))[0]
+    fair = proba[np.random.default_rng(0).choice(len(held), min(len(held), BASIS_ROWS), p=chances)]
+    records.save(space.work / "held-out-proba.npz", fair.astype(np.float32))
+    return Pooling(
+        members=[ranked[place] for place in chosen],
+        weights=pools[judged].weights,
+        baseline=baseline,
+        calibration=calibration,
+        doubt=0.0 if space.plain else doubt_of(fair),
+        quality=quality_of(proba, held.labels, held.weights),
+        informative=_is_informative(held, pools[judged].proba),
+        share_spread=spread,
     )
-    records.save(space.work / "held-out-proba.npz", proba[fair].astype(np.float32))
-    return Pooling([ranked[i] for i in chosen], best.weights, quality, bool(informative), spread)
 
 
-def _pool_of(space: Workspace, held: Scored, drifted: Scored | None, weights: Array) -> Pool:
-    split = space.folds().split
-
-    def without(fold: int, scored: Scored) -> Scored:
-        return scored.take(split.may_inform(scored.rows.folds, fold))
-
-    by_fold = [weights_of(space, without(i, held), drifted and without(i, drifted)) for i in range(split.count)]
-    places = np.exp(pooled(held.ratios, weights, held.rows.log_prior)).astype(np.float32)
-    return Pool(weights, np.array(by_fold), places)
+def _proba(ratios: Array, log_prior: Array) -> Array:
+    """Each map's, of shape (maps, rows, classes)."""
+    return np.array([np.exp(log_softmax(own + log_prior)) for own in ratios])
 
 
-def _voters(space: Workspace, pool: Pool, fold: int) -> Voters | None:
-    return None if space.plain else voters_of(space, pool.places, fold)
+def _products(ratios: Array, held: HeldOutRows) -> Array:
+    return pooling.mistake_products(_proba(ratios, held.log_prior), held.labels, held.weights) / held.guessing_loss
 
 
-class _PseudoRows(TargetRows):
-    def __init__(
-        self, log_proba: Array, voters: Sequence[Voters | None], geometry: Geometry, rows_for: RowsFor
-    ) -> None:
-        self._log_proba, self._voters, self._geometry, self._rows_for = log_proba, voters, geometry, rows_for
+def _pool_of(space: Workspace, ratios: Array, weighed: Array, members: Sequence[Applicant]) -> Pool:
+    """The weights are fitted to the scores in `weighed`."""
+    held, split = space.folds().held, space.folds().split
 
-    @cached_property
+    def weights_on(rows: Array) -> Array:
+        products = _products(weighed[:, rows], held.take(rows)) if rows.any() else np.zeros((len(members),) * 2)
+        return pooling.weights_of(products, members, space.budget.rows)
+
+    by_fold = np.array([weights_on(split.may_inform(held.folds, fold)) for fold in range(split.count)])
+    blind = np.einsum("rm,mrc->rc", by_fold[held.folds], _proba(ratios, held.fitted_log_prior))
+    return Pool(weights_on(np.ones(len(held), bool)), blind.astype(np.float32))
+
+
+def _at_source_shares(held: HeldOutRows, proba: Array) -> Array:
+    """Folds of whole domains differ in their class shares, which must not count against the committee."""
+    factors = np.exp(np.minimum(held.log_prior - held.fitted_log_prior, 10))
+    return normalised(proba.astype(np.float64) * factors + 1e-12)
+
+
+def _baseline(held: HeldOutRows, ratios: Array, pool: Pool) -> Baseline:
+    proba, classes = _at_source_shares(held, pool.proba), pool.proba.shape[1]
+    class_proba = np.eye(classes, dtype=np.float32)
+    for rows in groups_of(held.labels):
+        class_proba[held.labels[rows[0]]] = np.average(proba[rows], axis=0, weights=held.weights[rows])
+    return Baseline(
+        skill=1 - float(np.average(brier_scores(proba, held.labels), weights=held.weights)) / held.guessing_loss,
+        doubt=1 - float(np.average(proba.max(axis=1), weights=held.weights)),
+        disagreement=pooling.disagreement_of(_proba(ratios, held.log_prior), pool.weights),
+        temperature=best_temperature(proba, held.labels, held.weights),
+        class_proba=class_proba,
+    )
+
+
+def _is_informative(held: HeldOutRows, proba: Array) -> bool:
+    """Whether a row's own class gets more of its probability than it gets of other rows'."""
+    proba = _at_source_shares(held, proba)
+    mean, shares = np.average(proba, axis=0, weights=held.weights), np.exp(held.log_prior)
+    gains = (proba - mean)[np.arange(len(held)), held.labels] - (proba - mean) @ shares
+    return bool(np.average(gains, weights=held.weights) > max(2 * standard_error(gains, held.weights), 1e-6))
+
+
+class _HeldOutDomain(TargetRows):
+    def __init__(self, alone: Array, aligned: Array, geometry: Geometry, rows_for: RowsFor) -> None:
+        self._alone, self._aligned, self._geometry, self._rows_for = alone, aligned, geometry, rows_for
+
+    @property
     def alone(self) -> Array:
-        return with_vote(log_softmax(self._log_proba[:, ALONE].astype(np.float64)), self._voters[0])
+        return self._alone
 
-    @cached_property
+    @property
     def aligned(self) -> Array:
-        return with_vote(log_softmax(self._log_proba[:, ALIGNED].astype(np.float64)), self._voters[-1])
+        return self._aligned
 
     @cached_property
     def places(self) -> Array:
@@ -122,26 +152,17 @@ class _PseudoRows(TargetRows):
         return widest_axes(layers)(layers)
 
 
-def run_trials(
-    space: Workspace, members: Sequence[int], fold: int, portion: tuple[int, int], strategies: Sequence[int]
-) -> list[Trial]:
-    """On the i-th of n runs of a fold's pseudo-targets, with a committee that knows nothing of that fold."""
+def run_trials(space: Workspace, domains: dict[int, str]) -> list[Trial]:
+    """On these of the held-out domains. Random rows have not shifted, so no strategy is tried on them."""
     pools: list[Pool] = records.load(space.work / "pools.npz")
-    geometry = Located.load(space).geometry
-    targets, log_prior = space.pseudo_targets(fold), space.folds().held.fold_log_priors[fold]
-    weights = np.array([pools[0].fold_weights[fold], pools[-1].fold_weights[fold]], np.float32).T
-    log_proba = np.tile(log_prior, (len(targets.block), 2, 1))
-    for member, pair in zip(members, weights, strict=True):
-        log_proba += pair[:, None] * embeddings.read(space.embedding(member, fold))
-    voters, prior, trials = [_voters(space, pool, fold) for pool in pools], np.exp(log_prior.astype(float)), []
-    most = TRIAL_ROWS if space.folds().split.kind == "rows" else DOMAIN_TRIAL_ROWS
-    low, high = (len(targets.each) * i // portion[1] for i in (portion[0], portion[0] + 1))
-    for target in targets.each[low:high]:
-        rows = slice(target.start, min(target.stop, target.start + most))
-        block = targets.block.take(rows)
-        assert block.weights is not None
-        sample = _PseudoRows(log_proba[rows], voters, geometry, space.rows_for(block))
-        signature = signature_of(sample, geometry.encoded(space.rows_for(block)), geometry, prior)
-        outcome = try_strategies(strategies, sample, block.labels, block.weights, prior)
-        trials.append(Trial(target.kind, target.domain, len(block), signature, *outcome))
+    located, held, trials = Located.load(space), space.folds().held, []
+    has_domains = space.folds().split.kind != "rows"
+    for code, name in domains.items():
+        rows = np.flatnonzero(held.domains == code)[: TRIAL_ROWS if has_domains else None]
+        alone, aligned = (normalised(pool.proba[rows].astype(np.float64) + 1e-12) for pool in pools)
+        rows_for = space.rows_for(space.sample("source").take(held.rows[rows]))
+        sample = _HeldOutDomain(alone, aligned, located.geometry, rows_for)
+        prior = np.exp(held.fold_log_priors[held.folds[rows[0]]].astype(float))
+        numbers = located.strategies if has_domains else (LEAVE_ALONE,)
+        trials.append(trial_of(name, numbers, sample, held.labels[rows], held.weights[rows], prior))
     return trials

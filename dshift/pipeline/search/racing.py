@@ -15,12 +15,13 @@ from dshift.pipeline.execution.checkpoints import Checkpointed
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.memory import sample_rows
 from dshift.pipeline.search import source_points
+from dshift.pipeline.search.evaluating import Placed, measured
 from dshift.pipeline.search.probes import Probes
 from dshift.pipeline.search.source_points import Embedded
 from dshift.pipeline.search.splitting import Splitting
 from dshift.pipeline.search.workspace import Workspace
 from dshift.selection import race, ranking
-from dshift.selection.evidence import GEOMETRY_ROWS, Answers, Evidence, Points, evidence_of
+from dshift.selection.evidence import Answers, Evidence, evidence_of
 from dshift.selection.held_out import HeldOutRows, log_ratios
 from dshift.selection.split import NEVER
 
@@ -113,17 +114,25 @@ def _weigh(space: Workspace, place: int, candidate: Candidate, this: Round, piec
             )
             index, _, audit = source_points.index_with(space, engine, filter(len, voters), ks[-1], queries)
             counts[variant][:, rows] = [votes.shares for votes in index.ladder(queries, ks)]
+            if group is groups[-1] and not variant:
+                guesses = counts[0, len(ks) // 2, rows].argmax(axis=1)
+                target, aligned = (np.nan_to_num(own[: probes.unlabeled]) for own in targets or [queries, queries])
+                margins = measured(index, Placed(queries, guesses, target, aligned))
             for kind in ({variant} if this.variants > 1 else {0, 1}) if targets and group is groups[-1] else ():
                 probe_counts[kind] = [votes.shares for votes in index.ladder(targets[kind], ks)]
     counts[1] = counts[this.variants - 1]
     rung = best_rung(counts[this.variants - 1], held.labels, held.weights)
     answers = [_answers(ks[rung], counts[i, rung], probe_counts[i, rung], held, probes) for i in (0, 1)]
-    source = encoder.for_side("source").numbers(held_cells[:GEOMETRY_ROWS])
-    points = Points(source, counts[0, rung].argmax(axis=1), targets[0][: probes.unlabeled] if targets else source[:0])
-    evidence = evidence_of(held, answers, points, space.sample("labeled").labels)
+    evidence = evidence_of(held, answers, margins, space.sample("labeled").labels)
     used = audit.engine if audit else "exact"
     return replace(
-        evidence, k=ks[rung], rows=this.size, indexed_rows=index.size, engine=used, vote_error=evidence.source_error
+        evidence,
+        dimensions=queries.shape[1],
+        k=ks[rung],
+        rows=this.size,
+        indexed_rows=index.size,
+        engine=used,
+        vote_error=evidence.source_error,
     )
 
 

@@ -12,10 +12,12 @@ from dshift.io.columns.schema import Feature, Schema
 from dshift.io.rows import Block
 from dshift.monitoring.feed import repeated_share
 from dshift.monitoring.reference import Reference, Usual, follows_the_calendar, worth_shuffling
+from dshift.monitoring.stand_ins import stand_ins
 from dshift.pipeline.search.workspace import Workspace
 from dshift.pipeline.usual import LEAST_ROWS, domain_shares, numbers_under, usual_of
 
 SHUFFLED_ROWS, CALENDAR_ROWS, MOST_DOMAINS = 300, 100_000, 50
+STAND_IN_POOL = 1000
 
 
 def reference_of(space: Workspace, schema: Schema, model: Classifier) -> tuple[Reference, list[dict[str, Any]]]:
@@ -34,8 +36,11 @@ def reference_of(space: Workspace, schema: Schema, model: Classifier) -> tuple[R
     batches = [cells(source.take(rows[: size // 4])) for rows in domains]
     of_source = cells(source.take(slice(size)))
     if folds.split.kind == "rows":
-        made_up = space.pseudo_targets(int(folds.held.folds.min()))
-        batches += [cells(made_up.block.take(t.rows)) for t in made_up.each if t.kind in ("shares", "part")]
+        numbers = source.numbers[:STAND_IN_POOL, space.schema.measured]
+        rows_of_each = stand_ins(
+            numbers, source.labels[:STAND_IN_POOL], 300 if len(target) else 150, space.settings.seed
+        )
+        batches += [cells(source.take(rows)) for rows in rows_of_each]
     tried = [names[i] for i in worth_shuffling(of_source, source.labels[:size])]
     moves = _moves(space, model, [*tried, *(f.name for f in schema.features if f.name not in names)])
     largest = max(moves.values(), default=0) or 1
@@ -97,8 +102,8 @@ def _moves(space: Workspace, model: Classifier, names: list[str]) -> dict[str, f
         numbers[:, places] = np.roll(numbers[:, places], 1, axis=0)
         texts = {column: np.roll(text, int(column == name)) for column, text in rows.texts.items()}
         copies.append(replace(rows, numbers=numbers, texts=texts))
-    log_proba = model.committee.log_proba(space.rows_for(Block.joined(copies)), side="source")
-    usual, *shuffled = np.exp(log_proba).reshape(len(copies), len(rows), -1)
+    answers = model.committee.answers(space.rows_for(Block.joined(copies)), side="source")
+    usual, *shuffled = model.committee.pooled(answers).reshape(len(copies), len(rows), -1)
     return {name: float(np.abs(proba - usual).sum(axis=1).mean()) for name, proba in zip(names, shuffled, strict=True)}
 
 

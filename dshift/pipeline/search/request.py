@@ -41,6 +41,8 @@ def look_ahead(request: Request) -> Features:
         raise InputError(f"{asking} needs unlabelled target rows. Give --target.")
     if settings.rule == "target-risk" and "labeled" not in tables:
         raise InputError("--rule target-risk needs labelled target rows. Give --target-labeled.")
+    if settings.adapt == "always" and settings.is_plain("labeled" in tables):
+        raise InputError("A plain vote, as under a named --rule or a fixed --k, is never adapted. Leave out --adapt.")
     if settings.engine == "faiss":
         require_faiss()
     for table in tables.values():

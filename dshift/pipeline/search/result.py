@@ -1,7 +1,7 @@
 """The content of `result.json`. No task runs here."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from dshift.adapting import estimate
-from dshift.adapting.pseudo_targets import KINDS, WHOLE
+from dshift.adapting.shift import MEASUREMENTS, NONE, POPULATION, contracts
 from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, WORDS
 from dshift.adapting.validation import Validation
 from dshift.arrays import Array
 from dshift.errors import listing
 from dshift.maps.candidate import Candidate
-from dshift.neighbors.audit import Audit
 from dshift.pipeline.search import paper_rules
 from dshift.pipeline.search.choosing import Ranking
 from dshift.pipeline.search.finishing import Outcome
@@ -31,6 +30,7 @@ from dshift.selection.quality import Quality
 from dshift.selection.target_error import TargetError, mean_error
 
 MOST_LISTED = 100  # of the target's domains
+SHOWN_COLUMNS = 25
 RARE = 0.2
 Json = dict[str, Any]
 
@@ -45,8 +45,6 @@ class Findings:
     parts: Sequence[TargetPart]
     outcomes: Sequence[Outcome]
     indexed: Mapping[MapKey, Indexed]
-    k: int  # these two are of the vote among the committee's probabilities
-    audit: Audit | None
 
     @property
     def chosen(self) -> int:
@@ -65,6 +63,16 @@ class Findings:
         order = np.argsort(-self.disagreements, kind="stable")
         return order[self.disagreements[order] > verdict.DISAGREEMENT].tolist()
 
+    @property
+    def avoids_drift(self) -> bool:
+        """Whether a candidate that fits the source was put out for columns that have drifted, and that φ̂ ignores."""
+        evidence = self.ranked.evidence
+        fit_source = ranking.as_good_as(evidence[self.chosen], evidence, self.split.held)
+        return any(
+            fits and fate == "target-uncovered" and contracts(each.coverage or 0, each.aligned_coverage or 0)
+            for each, fits, fate in zip(evidence, fit_source, self.ranked.fates, strict=True)
+        )
+
     def of_labels(self, name: str, dtype: type) -> Array:
         return np.concatenate([np.zeros(0, dtype), *(getattr(outcome, name) for outcome in self.outcomes)])
 
@@ -80,14 +88,17 @@ def strict(value: Any) -> Any:
 
 def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) -> Json:
     error, members, quality = target_error(findings, space), _members(findings), findings.committee.quality
-    decision, (name, reason) = views.pop("decision"), verdict.judge(_grounds(findings, space, error))
+    decision, shifts = views.pop("decision"), views["shifts"]
+    error, views["shifts"] = error.moved(decision.pop("excess_error")), shifts[:SHOWN_COLUMNS]
+    name, reason = verdict.judge(_grounds(findings, space, error))
     warnings = _warnings(findings, space, intake, views.pop("leaks"), views.pop("unsupported_share", 0))
     return {
         "selected": {key: members[0][key] for key in ("name", "columns", "k")},
         "verdict": name,
         "verdict_reason": " ".join([reason, *_caveats(quality, name, intake)]),
         "disagreement": float(findings.disagreements.max()) if findings.outcomes else None,
-        "target_error": asdict(error.moved(decision.pop("excess_error"))),
+        "target_error": asdict(error),
+        "shift": _shift(findings, space, shifts),
         "quality": {
             key: getattr(quality, key) for key in ("rows", "accuracy", "baseline", "auc", "ties_with_guessing")
         },
@@ -107,7 +118,9 @@ def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) 
 
 def target_error(findings: Findings, space: Workspace) -> TargetError:
     if not findings.outcomes:
-        return estimate.from_source_alone(findings.validation, 1 - findings.committee.quality.baseline)
+        return estimate.from_source_alone(
+            findings.validation, findings.committee.doubt, 1 - findings.committee.quality.baseline
+        )
     error = mean_error([outcome.error for outcome in findings.outcomes], [part.share for part in findings.parts])
     if error.basis == "labels" and space.settings.rule in ("auto", "target-risk"):
         evidence, weights = findings.ranked.evidence, findings.committee.weights + 1e-12
@@ -115,7 +128,29 @@ def target_error(findings: Findings, space: Workspace) -> TargetError:
             evidence, findings.split.held, space.settings.uncovered_price, findings.split.labels
         )
         return error.moved(optimism * weights[0] / weights.sum())
-    return replace(error, high=min(1.0, error.high + findings.disagreements.max() * (error.basis == "assumption")))
+    if error.basis != "assumption" or space.settings.automatic:  # a committee's own discord is in its range already
+        return error
+    return replace(error, high=min(1.0, error.high + findings.disagreements.max()))
+
+
+def _shift(findings: Findings, space: Workspace, shifts: Sequence[Json]) -> Json | None:
+    """The kind that most of the target's rows show, and the columns that moved."""
+    if not findings.outcomes:
+        return None
+    shares = defaultdict[str, float](float)
+    for part, outcome in zip(findings.parts, findings.outcomes, strict=True):
+        shares[outcome.shift] += part.share
+    kind = max(shares, key=shares.__getitem__)
+    columns = [line["name"] for line in shifts if line["moved"] and line["name"] not in findings.split.unusable]
+    # The committee sees no shift in a column that it does not read.
+    if kind in (NONE, POPULATION) and findings.avoids_drift:
+        kind = MEASUREMENTS
+    elif kind == NONE and columns:
+        kind = POPULATION
+    if kind != NONE and not columns and not shifts:
+        inputs = findings.candidates[findings.chosen].layout.names
+        columns = list(dict.fromkeys(space.schema.by_name[name].column for name in inputs))
+    return {"kind": kind, "columns": columns, "avoided": findings.avoids_drift}
 
 
 def _grounds(findings: Findings, space: Workspace, error: TargetError) -> verdict.Grounds:
@@ -129,6 +164,11 @@ def _grounds(findings: Findings, space: Workspace, error: TargetError) -> verdic
         has_target=bool(findings.outcomes),
         truth=findings.of_labels("truth", int),
         mistakes=findings.of_labels("mistakes", bool),
+        learned=space.settings.automatic and space.settings.rule == "auto",
+        undecidable=sum(
+            part.share for part, outcome in zip(findings.parts, findings.outcomes, strict=True) if outcome.undecidable
+        )
+        > verdict.DISAGREEMENT,
         sole_survivor=fit_source.sum() == 1 and not space.settings.automatic,
         adapted=adapted,
         ruled_out=bool((fit_source & (np.array(findings.ranked.fates) == "target-uncovered")).any()),
@@ -165,7 +205,8 @@ def _members(findings: Findings) -> list[Json]:
     weights, members = findings.committee.weights + 1e-12, []
     for place, weight in zip(findings.committee.members, weights / weights.sum(), strict=True):
         candidate, indexed = findings.candidates[place], findings.indexed.get(MapKey(place, WHOLE_SOURCE, False))
-        k, audit = (indexed.vote.k, indexed.audit) if indexed else (findings.k, findings.audit)
+        evidence = findings.ranked.evidence[place]
+        k, audit = (indexed.vote.k, indexed.audit) if indexed else (evidence.k, None)
         members.append(
             {"name": candidate.name, "columns": candidate.columns, "k": k, "weight": float(weight), "label_share": 0.0}
             | {"engine": audit.engine if audit else "exact", "audit": asdict(audit) if audit else None}
@@ -236,16 +277,16 @@ def _validation(findings: Findings) -> Json:
             "error_after": validation.error_as_target(trial) if findings.outcomes else float(trial.errors[LEAVE_ALONE]),
         }
         for trial in validation.trials
-        if trial.kind == WHOLE
     ]
     targets = [
         {
             "domain": part.name or None,
             "share": part.share,
             "labels": len(outcome.truth),
+            "shift": outcome.shift,
             "adapted": outcome.steps,
-            "gain": float(outcome.gains[outcome.number]),
-            "declined": _declined(outcome),
+            "gain": float(np.nan_to_num(validation.gains[outcome.number])) if outcome.by_domains else None,
+            "declined": _declined(outcome.number, validation.gains) if outcome.by_domains else [],
             "target_error": {key: getattr(outcome.error, key) for key in ("estimate", "low", "high", "basis")},
         }
         for part, outcome in list(zip(findings.parts, findings.outcomes, strict=True))[:MOST_LISTED]
@@ -254,18 +295,17 @@ def _validation(findings: Findings) -> Json:
         "split": findings.split.kind,
         "domains": findings.split.domains,
         "held_out": sorted(held_out, key=lambda line: line["domain"]),
-        "stand_ins": dict(Counter(KINDS[trial.kind] for trial in validation.trials)),
         "targets": targets,
     }
 
 
-def _declined(outcome: Outcome) -> list[Json]:
-    """Each step that was not taken, with how the best strategy that has it compares with the one that was chosen."""
+def _declined(taken: int, gains: Array) -> list[Json]:
+    """Each step that was not taken, with how the best strategy that has it compares on the held-out domains."""
     declined = []
     for step, words in WORDS.items():
-        gains = outcome.gains[[step in strategy for strategy in STRATEGIES]]
-        if step not in STRATEGIES[outcome.number] and not np.isnan(gains).all():
-            declined.append({"step": words, "gain": float(np.nanmax(gains) - outcome.gains[outcome.number])})
+        own = gains[[step in strategy for strategy in STRATEGIES]]
+        if step not in STRATEGIES[taken] and not np.isnan(own).all():
+            declined.append({"step": words, "gain": float(np.nanmax(own) - np.nan_to_num(gains[taken]))})
     return declined
 
 
@@ -278,7 +318,7 @@ def _warnings(
             f"Possible leak: {listing(leaks)} alone predicts the label almost perfectly ({max(leaks.values()):.1%}). "
             "If it would not be known when a prediction is needed, pass it to --ignore."
         )
-    for audit in filter(None, [findings.audit, *(indexed.audit for indexed in findings.indexed.values())]):
+    for audit in filter(None, (indexed.audit for indexed in findings.indexed.values())):
         if audit.engine != audit.tried:
             warnings.append(
                 f"{audit.tried} agreed with exact votes on {audit.agreement:.1%} of rows, at recall "

@@ -1,11 +1,10 @@
-"""The split stage: the folds, and each fold's pseudo-targets."""
+"""The split stage: the folds, and the rows of each that are scored."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dshift.adapting import pseudo_targets
 from dshift.arrays import Array, groups_of, scramble
 from dshift.errors import listing
 from dshift.io import records
@@ -13,7 +12,7 @@ from dshift.io.rows import Block
 from dshift.kinds.claim import Claim
 from dshift.pipeline.search.describing import searched_rows
 from dshift.pipeline.search.folds import Folds, content_of, domain_marks
-from dshift.pipeline.search.workspace import PseudoTarget, PseudoTargets, Workspace
+from dshift.pipeline.search.workspace import Workspace
 from dshift.selection.domains import (
     follows_the_time,
     lack_classes,
@@ -27,8 +26,7 @@ from dshift.selection.split import FOLDS, Split, first_rows, originals_of
 from dshift.stored import stored
 
 HELD_OUT_ROWS, HELD_OUT_CELLS = 4000, 2**20  # of a fold; the second in columns or in classes
-MADE_UP_ROWS = 300  # of one pseudo-target
-MOST_NAMED = 20  # held-out domains of a fold. The rest form one pseudo-target
+MOST_NAMED = 20  # held-out domains of a fold. The rest are scored as one
 LEAST_DOMAIN_ROWS = 30
 FOLD_NAMES = [f"fold {number}" for number in range(FOLDS + 1)]
 
@@ -40,6 +38,7 @@ class Splitting:
     domains: int
     whole_domains: bool  # whether each is a population like a target, which can be aligned and scored on its own
     held: HeldOutRows
+    held_names: list[str]  # of their domains
     labels: Array  # of the target's labelled rows
     unusable: list[str]  # columns that stand in for the domain, or mean something else in the target
     notices: list[str]
@@ -73,9 +72,11 @@ def split(space: Workspace, pool: tuple[str, ...], claims: Sequence[Claim]) -> S
     # A domain that lacks classes says nothing of how to adapt to a target that has them. Its fold then stands for it.
     whole = folds.kind != "rows" and not lack_classes(source.labels, domains)
     scored, names = (domains, _domain_names(space, domains, starts)) if whole else (folds.folds + 1, FOLD_NAMES)
-    held = _hold_out(space, folds, scored, names)
+    held, held_names = _hold_out(space, folds, scored, names)
     records.save(space.work / "folds.npz", Folds.of(source, folds, domains, held, starts))
-    return Splitting(folds.kind, int(domains.max()) + 1, whole, held, space.sample("labeled").labels, unusable, notices)
+    return Splitting(
+        folds.kind, int(domains.max()) + 1, whole, held, held_names, space.sample("labeled").labels, unusable, notices
+    )
 
 
 def _split_by_domains(source: Block, domains: Array, starts: Array, originals: Array) -> Split | None:
@@ -113,30 +114,28 @@ def _giveaways(space: Workspace, source: Block, domains: Array, pool: tuple[str,
     return giveaways if len(giveaways) < len(pool) else []
 
 
-def _hold_out(space: Workspace, folds: Split, domains: Array, names: list[str]) -> HeldOutRows:
-    """Save each fold's pseudo-targets, and return the rows of the whole ones."""
+def _hold_out(space: Workspace, folds: Split, domains: Array, names: list[str]) -> tuple[HeldOutRows, list[str]]:
+    """The rows that are scored, and the names of their domains."""
     source = space.sample("source")
     assert source.weights is not None
     room = max(400, min(HELD_OUT_ROWS, HELD_OUT_CELLS // max(space.schema.batch_width, space.classes)))
     fold_log_priors = np.zeros((folds.count, space.classes), np.float32)
-    columns = list[tuple[Array, ...]]()
+    columns, titles = list[tuple[Array, ...]](), list[str]()
     for fold in range(folds.count):
         groups = _scored_groups(source, folds, fold, domains, names)
         if not groups:
             continue
-        fitted, whole, start = folds.fitted(fold), {}, 0
+        fitted = folds.fitted(fold)
         fold_log_priors[fold] = log_prior_of(source.labels[fitted], source.weights[fitted], space.classes)
         for title, group in groups.items():
             rows, weights = first_rows(group, max(room // len(groups), room // 10), source.labels, source.weights)
-            whole[title] = replace(source.take(rows), weights=weights.astype(np.float32))
-            places, marks = start + np.arange(len(rows)), np.full((2, len(rows)), [[fold], [len(columns)]])
-            columns.append((rows, places, source.labels[rows], weights, *marks))
-            start += len(rows)
-        _save_pseudo_targets(space, fold, whole, list(groups.values()), room)
-    rows, places, labels, weights, of_fold, of_domain = map(np.concatenate, zip(*columns, strict=True))
+            marks = np.full((2, len(rows)), [[fold], [len(titles)]])
+            columns.append((rows, source.labels[rows], weights, *marks))
+            titles.append(title)
+    rows, labels, weights, of_fold, of_domain = map(np.concatenate, zip(*columns, strict=True))
     priors = fold_log_priors, space.log_prior().astype(np.float32)
-    held = HeldOutRows(rows, places, labels, weights, of_fold, of_domain, *priors)
-    return held.take(np.argsort(scramble(held.rows, space.settings.seed, 8)))
+    held = HeldOutRows(rows, labels, weights, of_fold, of_domain, *priors)
+    return held.take(np.argsort(scramble(held.rows, space.settings.seed, 8))), titles
 
 
 def _scored_groups(source: Block, folds: Split, fold: int, domains: Array, names: list[str]) -> dict[str, Array]:
@@ -152,18 +151,3 @@ def _scored_groups(source: Block, folds: Split, fold: int, domains: Array, names
     large = [rows for rows in groups[:MOST_NAMED] if len(rows) >= LEAST_DOMAIN_ROWS or len(groups) == 1]
     named, rest = {names[domains[rows[0]]]: rows for rows in large}, groups[len(large) :]
     return named | ({f"{len(rest):,} other domains": np.sort(np.concatenate(rest))} if rest else {})
-
-
-def _save_pseudo_targets(space: Workspace, fold: int, whole: dict[str, Block], groups: list[Array], room: int) -> None:
-    source, titles = space.sample("source"), list(whole)
-    blocks, kinds = list(whole.values()), [(pseudo_targets.WHOLE, title) for title in titles]
-    numeric, rng = np.flatnonzero(space.schema.measured), np.random.default_rng([space.settings.seed, fold])
-    size = min(MADE_UP_ROWS if len(space.target()) else MADE_UP_ROWS // 2, room // 5)
-    for made in pseudo_targets.made_up(groups, source.numbers, numeric, source.labels, size, rng):
-        blocks.append(replace(source.take(made.rows), numbers=made.numbers))
-        kinds.append((made.kind, titles[made.domain]))
-    stops = np.cumsum([len(block) for block in blocks]).tolist()
-    each = [
-        PseudoTarget(*kind, stop - len(block), stop) for kind, block, stop in zip(kinds, blocks, stops, strict=True)
-    ]
-    records.save(space.pseudo_targets_file(fold), PseudoTargets(Block.joined(blocks), each))

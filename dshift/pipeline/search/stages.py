@@ -58,24 +58,24 @@ def search(executor: Executor, request: Request, intake: Intake, work: Location,
     variants = 2 if split.whole_domains and request.others and not space.plain else 1
 
     ranked, finalists = _rank(executor, space, candidates, split, variants)
-    committee, parts, strategies = _pool(executor, space, ranked, finalists, variants)
+    committee, parts = _pool(executor, space, ranked, finalists, variants)
     members = {
         MapKey(place, WHOLE_SOURCE, bool(variant)): finalists[place]
         for variant in range(variants)
         for place in committee.members
     }
-    validation = _validate_and_refine(executor, space, split, members, strategies)
+    validation = _validate_and_refine(executor, space, split, members)
     indexed = indexing.index_source(executor, space, members)
     skills = choosing.linear_and_best_skill(ranked, finalists, split.held)
-    assembling = partial(finishing.assemble, space, members, indexed, validation, skills)
-    k, audit = executor.one("Forming the committee", assembling, work / "assembled")
+    assembling = partial(finishing.assemble, space, members, indexed, validation, committee, skills)
+    executor.one("Forming the committee", assembling, work / "assembled")
 
     step = max(1, min(DOMAINS_TO_A_TASK, len(parts) // 8))
     tasks = {
         str(low): partial(finishing.adapt_domains, space, parts[low:high], low) for low, high in spans(len(parts), step)
     }
     outcomes = [outcome for answer in executor.map("Adapting", tasks, work / "adapted") for outcome in answer]
-    findings = result.Findings(candidates, split, ranked, committee, validation, parts, outcomes, indexed, k, audit)
+    findings = result.Findings(candidates, split, ranked, committee, validation, parts, outcomes, indexed)
     rivals = [candidates[place] for place in findings.rivals[:10] if place not in committee.members]
     aims = Aims(intake.rule, result.target_error(findings, space), committee.share_spread)
     taught = [part for part in parts if len(part.labeled)]
@@ -139,25 +139,29 @@ def _rank(
         for place in winners
     }
     executor.map("Fitting maps", fitting.fitting_tasks(space, finalists, split.folds, variants), space.work / "fitted")
-    tasks: Tasks = {
-        f"{place}-{fold}": partial(embedding.embed, space, place, fold, variants)
+    tasks: Tasks = {str(place): partial(embedding.embed, space, place, c) for place, c in finalists.items()}
+    tasks |= {
+        f"{place}-{fold}": partial(embedding.score, space, place, fold, variants)
         for place in finalists
         for fold in split.folds
     }
     executor.map("Embedding", tasks, space.work / "embedded")
-    tasks = {str(place): partial(evaluating.evaluate, space, place, c, variants) for place, c in learners.items()}
-    weighed = executor.map(f"Weighing {len(learners)} candidates", tasks, space.work / "evidence")
-    evidence |= dict(zip(learners, weighed, strict=True))
+    tasks = {str(place): partial(evaluating.evaluate, space, place, c, variants) for place, c in finalists.items()}
+    weighed = executor.map(f"Weighing {len(finalists)} candidates", tasks, space.work / "evidence")
+    evidence = dict(zip(finalists, weighed, strict=True)) | evidence  # a runner's stays the race's
     in_order = [evidence[place] for place in range(len(candidates))]
     return ranked or choosing.by_evidence(settings, in_order, split.held, list(finalists)), finalists
 
 
 def _pool(
     executor: Executor, space: Workspace, ranked: Ranking, finalists: Mapping[int, Candidate], variants: int
-) -> tuple[pooling.Pooling, list[TargetPart], list[int]]:
+) -> tuple[pooling.Pooling, list[TargetPart]]:
     def applicant(candidate: Candidate) -> Applicant:
         shape = candidate.shape(space.budget.part_rows, space.classes, space.budget.effort)
-        return Applicant(candidate.head.row_cost(shape, space.budget.effort), candidate.specialist)
+        head = candidate.head
+        return Applicant(
+            type(head).__name__, head.prior_weight, head.row_cost(shape, space.budget.effort), candidate.specialist
+        )
 
     def breadth(place: int) -> tuple[bool, bool, int, int]:
         layout = finalists[place].layout
@@ -174,27 +178,24 @@ def _pool(
         "pool": partial(pooling.pool, space, places, [applicant(finalists[place]) for place in places], variants),
         "locate": partial(locating.locate, space, lead, finalists[lead]),
     }
-    committee, (parts, strategies) = executor.map("Pooling", tasks, space.work / "pooled")
-    return committee, parts, strategies
+    committee, parts = executor.map("Pooling", tasks, space.work / "pooled")
+    return committee, parts
 
 
 def _validate_and_refine(
-    executor: Executor, space: Workspace, split: Splitting, members: Mapping[MapKey, Candidate], strategies: list[int]
+    executor: Executor, space: Workspace, split: Splitting, members: Mapping[MapKey, Candidate]
 ) -> Validation:
-    """Neither needs the other, so they share a stage."""
+    """Run the trials, and beside them refine the members on the source's later parts."""
     learning = {key: candidate for key, candidate in members.items() if candidate.head.learns_in_parts}
     tasks: Tasks = {
         f"part-{number}": partial(fitting.refine, space, number, learning)
         for number in range(1, space.budget.parts if learning else 1)
     }
-    places, portions = (
-        [key.candidate for key in members if not key.aligned],
-        min(8, -(-executor.backend.slots // len(split.folds))),
-    )
-    for fold in split.folds:
-        for i in range(portions):
-            tasks[f"{fold}-{i}-of-{portions}"] = partial(
-                pooling.run_trials, space, places, fold, (i, portions), strategies
-            )
-    answers = executor.map("Scoring pseudo-targets, and learning from the rest", tasks, space.work / "trials")
+    names = list(enumerate(split.held_names))
+    step = -(-len(names) // 12) if split.kind != "rows" else len(names)
+    tasks |= {
+        f"domains-{low}": partial(pooling.run_trials, space, dict(names[low:high]))
+        for low, high in spans(len(names), step)
+    }
+    answers = executor.map("Trying held-out domains, and learning from the rest", tasks, space.work / "trials")
     return Validation(tuple(trial for trials in filter(None, answers) for trial in trials), split.kind != "rows")

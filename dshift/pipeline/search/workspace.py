@@ -22,31 +22,8 @@ from dshift.pipeline.search.budget import Budget
 from dshift.pipeline.search.folds import Folds
 from dshift.pipeline.settings import Settings
 from dshift.selection.split import watched_rows
-from dshift.stored import stored
 
 WHOLE_SOURCE = -1  # in place of a fold
-
-
-@stored("pseudo-target")
-@dataclass(frozen=True)
-class PseudoTarget:
-    kind: str
-    domain: str
-    start: int
-    stop: int
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.start, self.stop)
-
-
-@stored("pseudo-targets")
-@dataclass(frozen=True)
-class PseudoTargets:
-    """Of one fold. The whole ones, which are its held-out rows, come first."""
-
-    block: Block
-    each: list[PseudoTarget]
 
 
 class MapKey(NamedTuple):
@@ -138,14 +115,11 @@ class Workspace:
     def fitted(self, key: MapKey) -> FittedMap:
         return records.load(self.map_file(key))
 
-    def pseudo_targets(self, fold: int) -> PseudoTargets:
-        return records.load(self.pseudo_targets_file(fold))
-
-    def pseudo_targets_file(self, fold: int) -> Location:
-        return self.work / "pseudo-targets" / f"{fold}.npz"
-
     def map_file(self, key: MapKey) -> Location:
         return self.work / "maps" / f"{key}.npz"
 
-    def embedding(self, candidate: int, fold: int) -> Location:
-        return self.work / "embeddings" / f"{candidate}-{fold}.zarr"
+    def held_out_scores(self, candidate: int, fold: int) -> Location:
+        return self.work / "scores" / f"{candidate}-{fold}.zarr"
+
+    def embedding(self, candidate: int) -> Location:
+        return self.work / "embeddings" / f"{candidate}.zarr"
