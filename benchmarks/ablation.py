@@ -1,13 +1,14 @@
-"""What each step of adapting, and each guard on it, earns on many varied tasks.
+"""What the margins, the coverage and each step of adapting earn.
 
 A source is fitted once, and is adapted again with each thing switched off: to its target as it is, and to that target
-cut down to two classes. Every other task keeps only a random half of its columns.
+cut down to two classes. DATA holds pairs.csv, shifts/ and domains/. The tables that are set aside take no part.
 """
 
 import argparse
 import warnings
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -16,82 +17,153 @@ import domain_tables
 import numpy as np
 import pairs
 import pandas as pd
+import shift_tables
 
 import dshift
-from dshift.adapting import fitting, validation
+from dshift.adapting import fitting
+from dshift.adapting.committee import Committee
+from dshift.adapting.refitting import Refitter
 from dshift.adapting.strategies import STRATEGIES
 from dshift.adapting.validation import Validation
+from dshift.pipeline.search import evaluating
+from dshift.selection import margins, ranking
 
-SOURCE_ROWS, TARGET_ROWS, TARGETS_OF_A_FAMILY = 8000, 3000, 4
-real_merits = Validation.merits
-
-
-def forbidding(forbidden):
-    def merits(*args):
-        return np.where([bool(forbidden(steps)) for steps in STRATEGIES], -np.inf, real_merits(*args))
-
-    return patch.object(Validation, "merits", merits)
+SOURCE_ROWS, TARGET_ROWS = 8000, 3000
+real_signs, real_gains = fitting.signs_of, Validation.gains.fget
 
 
-@contextmanager
-def left_alone():
-    with forbidding(any), patch.object(fitting, "_wants_refit", lambda *_: False):
-        yield
+def with_signs(**changes):
+    return patch.object(fitting, "signs_of", lambda *args: replace(real_signs(*args), **changes))
 
 
-def switches():
-    return {
-        "everything": nullcontext(),
-        "no adapting": left_alone(),
-        "no aligning": forbidding(lambda steps: steps.scaling),
-        "no class shares": forbidding(lambda steps: steps.prior),
-        "no smoothing": forbidding(lambda steps: steps.structure == "smoothed"),
-        "no self-training": forbidding(lambda steps: steps.structure == "self-trained"),
-        "no refitting": patch.object(fitting, "_wants_refit", lambda *_: False),
-        "always aligning": forbidding(lambda steps: steps != ("aligned", None, None)),
-        "no averaging": patch.multiple(validation, CLOSE_ON_DOMAINS=1e-6, CLOSE_ON_MADE_UP=1e-6),
-        "a loss counts as a gain": patch.object(validation, "HARM", 1),
-        "no price on a step": patch.object(validation, "STEP_PRICE", 0),
-        "no test for lacking classes": patch.object(Validation, "may_lack_classes", lambda *_: False),
-        "no test for a stranded target": patch.object(fitting, "_is_stranded", lambda *_: False),
+def with_remedy(**changes):
+    def signs_of(*args):
+        signs = real_signs(*args)
+        return replace(signs, remedy=lambda: signs.remedy()._replace(**changes))
+
+    return patch.object(fitting, "signs_of", signs_of)
+
+
+def without_step(*steps):
+    """The held-out domains no longer prove it, and the target's own signs no longer take it."""
+    has_step = np.array([bool(set(steps) & set(strategy)) for strategy in STRATEGIES])
+    return patch.object(Validation, "gains", property(lambda self: np.where(has_step, np.nan, real_gains(self)))), {
+        "strategies": tuple(np.flatnonzero(~has_step).tolist())
     }
 
 
-def ablate(data, number, case):
-    warnings.simplefilter("ignore")
-    has_domains, rng = (data / "tasks.csv").exists(), np.random.default_rng(number)
-    task = domain_tables.split(data, case, SOURCE_ROWS, TARGET_ROWS) if has_domains else pairs.split(data, case, 0)
-    X, shown, test = map(pd.DataFrame, (task.X, task.shown, task.test))
-    if number % 2:
-        kept = np.sort(rng.permutation(X.shape[1])[: max(2, X.shape[1] // 2)])
-        X, shown, test = (rows.iloc[:, kept] for rows in (X, shown, test))
-    model = dshift.ShiftClassifier().fit(X, task.y, X_target=shown, domains=task.domains if has_domains else None)
+def switches(model, near_without_margin):
+    """Each is a patch, and changes to the classifier."""
+    index = replace(model.index, near=near_without_margin.get(model.index.near, model.index.near))
+    return {
+        "everything": (nullcontext(), {}),
+        "no adapting": (nullcontext(), {"adapting": "never"}),
+        "always adapting": (nullcontext(), {"adapting": "always"}),
+        "no coverage": (with_signs(coverage=1.0, aligned_coverage=1.0), {}),
+        "no margin in what is near": (nullcontext(), {"index": index}),
+        "no test for rows between the classes": (with_signs(doubt_rise=0.0), {}),
+        "no test of sharpening": (with_remedy(sharpening=1.0), {}),
+        "no test of coherence": (with_remedy(coherence=0.0), {}),
+        "no class-shares": (with_signs(gap_at_shares=np.inf), {}),
+        "no held-out domains": (patch.object(Validation, "speaks_for", lambda *_: False), {}),
+        "no test of skew": (patch.object(Validation, "speaks_for", lambda self, _: self.has_domains), {}),
+        "no refitting": (nullcontext(), {"refitter": None}),
+        "no estimated shares on domains": without_step("estimated"),
+        "no held shares": without_step("held"),
+        "no smoothing": without_step("smoothed"),
+        "no self-training": without_step("self-trained"),
+    }
 
-    classes, lines = np.unique(task.test_labels), []
-    cuts = {"whole": classes} | ({"two classes": rng.choice(classes, 2, replace=False)} if len(classes) > 2 else {})
+
+def rows_for(model, table):
+    numbers = model._by_batch(model._open(table, None), [], lambda _, encoded: encoded.numbers)
+    return partial(model._saved.schema.take, np.vstack(numbers), {})
+
+
+def remembering(method):
+    """No switch changes what the maps answer, or how they are refitted, so each is worked out once for some rows."""
+    known = {}
+
+    def remembered(self, rows, alignments=()):
+        if (key := (id(self), rows, bool(alignments))) not in known:
+            known[key] = method(self, rows, *([alignments] if alignments else []))
+        return known[key]
+
+    return remembered
+
+
+def scores_of(estimator, task, near_without_margin, rng):
+    model, classes = estimator._model._ready().model.classifier, np.unique(task.test_labels)
+    cuts = {"whole": classes} | ({"two classes": rng.choice(classes, 2, replace=False)} if len(classes) > 3 else {})
     for cut, present in cuts.items():
-        scored, line = np.isin(task.test_labels, present), {"task": " ".join(case), "target": cut}
-        for name, switch in switches().items():
-            with switch:
-                adapted = model.realign(shown[np.isin(task.shown_labels, present)])
-            line[name] = 100 * adapted.score(test[scored], task.test_labels[scored])
-        lines.append(line)
-    return lines
+        shown, scored, line = np.isin(task.shown_labels, present), np.isin(task.test_labels, present), {"target": cut}
+        if cut != "whole" and shown.sum() < 30:
+            continue
+        sample, test = (rows_for(estimator._model, rows) for rows in (task.shown[shown], task.test[scored]))
+        with (
+            patch.object(Committee, "answers", remembering(Committee.answers)),
+            patch.object(Refitter, "fit", remembering(Refitter.fit)),
+        ):
+            for name, (switch, changes) in switches(model, near_without_margin).items():
+                with switch:
+                    adapter = fitting.adapt(replace(model, **changes), sample, shown.sum()).adapter
+                guesses = estimator.classes_[model.rows(test, adapter).corrected(adapter).argmax(axis=1)]
+                line[name] = 100 * np.mean(guesses == task.test_labels[scored])
+        yield line
+
+
+def task_of(data, group, case):
+    if group == "pairs":
+        X, y, *target = pairs.split(data, case, 0)
+        return domain_tables.Split(X, y, None, *target)
+    if group == "domains":
+        return domain_tables.split(data / group, case, SOURCE_ROWS, TARGET_ROWS)
+    return shift_tables.split(data / group, case)
+
+
+def ablate(data, group, case):
+    warnings.simplefilter("ignore")
+    task, near_without_margin = task_of(data, group, case), {}
+
+    def recording(source, guesses, distances):
+        found = margins.margins_of(source, guesses, distances)
+        near_without_margin[found.near] = margins.margins_of(source, 0 * guesses, distances).near
+        return found
+
+    def fitted():
+        return dshift.ShiftClassifier(random_state=0).fit(task.X, task.y, X_target=task.shown, domains=task.domains)
+
+    with patch.object(evaluating, "margins_of", recording):
+        estimator = fitted()
+    lines = list(scores_of(estimator, task, near_without_margin, np.random.default_rng(0)))
+    cost = 0.0
+    if any(candidate["fate"] == "target-uncovered" for candidate in estimator.result_["candidates"]):
+        with patch.object(ranking, "covers", lambda _: True):
+            cost = estimator.score(task.test, task.test_labels) - fitted().score(task.test, task.test_labels)
+    lines[0]["no candidate is out for its coverage"] = lines[0]["everything"] - 100 * cost
+    return [line | {"group": group, "task": " ".join(map(str, case[:3]))} for line in lines]
+
+
+def summary(table):
+    table["group"] = table.group.where(table.target == "whole", "two classes")
+    scores = table.drop(columns=["task", "target"]).set_index("group")
+    gains = scores.sub(scores["no adapting"], axis=0).loc["shifts"]
+    means = scores.groupby("group", sort=False).mean().T.round(2)
+    return means.assign(**{"shifts that lose 3": (gains < -3).sum(), "the worst": gains.min().round(1)})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="a folder with pairs.csv, or with tasks.csv")
+    parser.add_argument("data", type=Path)
     parser.add_argument("--processes", type=int)
     parser.add_argument("--csv", type=Path, help="also write every score here")
     args = parser.parse_args()
-    if (args.data / "tasks.csv").exists():
-        cases = domain_tables.every_target(args.data, TARGETS_OF_A_FAMILY)
-    else:
-        cases = pairs.listed(args.data)
+    cases = [("domains", case) for case in domain_tables.listed(args.data / "domains")]
+    cases += [("pairs", case) for case in pairs.listed(args.data)]
+    cases += [("shifts", case) for case in shift_tables.listed(args.data / "shifts", set_aside=False)]
     with ProcessPoolExecutor(args.processes) as pool:
-        answers = pool.map(partial(ablate, args.data), range(len(cases)), cases)
+        answers = pool.map(partial(ablate, args.data), *zip(*cases, strict=True))
         table = pd.DataFrame([line for lines in answers for line in lines])
     if args.csv:
         table.to_csv(args.csv, index=False)
-    print(table.target.value_counts(), table.groupby("target").mean(numeric_only=True).T.round(2), sep="\n")
+    print(table.groupby(["group", "target"]).size(), summary(table).to_string(), sep="\n")

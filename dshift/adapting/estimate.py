@@ -9,8 +9,9 @@ from dshift.selection.target_error import LEVEL, TargetError
 
 Z = 1.645  # of a 90% range
 LEAST_SPREAD = 0.027  # a few domains can agree by luck
-UNSEEN_REACH = 0.055  # the labels can move while the columns do not
-CONTESTED_REACH = 0.2  # for each share of the rows whose class depends on the kind of shift
+PRIOR_DOMAINS = 4  # that are taken to have missed by nothing, so that two or three real ones cannot swing the estimate
+UNSEEN_REACH = 0.07  # the labels can move while the columns do not
+CONTESTED_REACH, UNCOVERED_REACH = 0.1, 0.05  # for each share of the rows
 SURPRISE = 1.5  # a shift makes a model worse than it thinks by so much more than it makes it better
 
 
@@ -42,20 +43,23 @@ def from_domains(validation: Validation, number: int, doubt: float, discord: flo
     `discord` is how much more the committee's members disagree on the target than on held-out source rows.
     """
     misses, weights = validation.misses(number), validation.weights
-    error = float(np.clip(doubt + _weighted_median(misses, weights), doubt / 4, 1))
-    reach = np.hypot(_reach(misses, weights), _noise(error, rows))
+    miss = _weighted_median(misses, weights) * len(misses) / (len(misses) + PRIOR_DOMAINS)
+    error = float(np.clip(doubt + miss + discord, doubt / 4, 1))
+    reach = np.hypot(_reach(misses, weights), _noise(error, rows)) + discord
     note = (
         f"The model's confidence on the target, corrected by how far that missed on {len(misses)} held-out domains "
         f"of the source, with a {LEVEL:.0%} range from the spread of those misses."
     )
-    return _within(error, reach, reach + SURPRISE * discord, "domains", note)
+    return _within(error, reach, reach, "domains", note)
 
 
-def from_target_alone(doubt: float, discord: float, contested: float, rows: int) -> TargetError:
+def from_target_alone(doubt: float, discord: float, contested: float, uncovered: float, rows: int) -> TargetError:
     """Members that agree on the source and not on the target cannot all be right there, so their `discord` adds to the
-    model's doubt. It widens the range too, as does the share of the rows that are `contested`."""
+    model's doubt. It widens the range too. So do the shares of the rows whose class depends on the kind of shift, and
+    that lie far from the source."""
     error = min(1.0, doubt + discord)
-    reach = np.hypot(UNSEEN_REACH, _noise(error, rows)) + discord + CONTESTED_REACH * contested
+    moved = discord + CONTESTED_REACH * contested + UNCOVERED_REACH * uncovered
+    reach = np.hypot(UNSEEN_REACH, _noise(error, rows)) + moved
     note = (
         "Not checked on any other domain: this is the model's confidence on the target, with a range that is wider "
         "where more has moved. The true error can lie outside it. Target labels, or --domain, would check it."

@@ -33,6 +33,7 @@ from dshift.selection.pooling import LARGE_ROWS
 from dshift.selection.target_error import TargetError, from_labels
 
 SAMPLE_ROWS = 4000  # of a target's domain
+CALIBRATION_TRUST = 1 / 3  # how far the source's calibration is taken to hold on a target that has moved
 Labeled = tuple[RowsFor, Array]
 
 
@@ -49,7 +50,7 @@ class Adapted:
 def adapt(model: Classifier, rows_for: RowsFor, total_rows: int, labeled: Labeled | None = None) -> Adapted:
     """`rows_for` is a sample of a domain that has `total_rows` in all."""
     sample = _sample_of(model, rows_for)
-    signs = signs_of(model, sample, lambda signs: sample.adapted(_for_drift(model, sample, signs)))
+    signs = signs_of(model, sample, lambda signs: sample.adapted(_aligning(model, sample, signs)))
     adapter, shift, by_domains = _without_labels(model, sample, signs, total_rows)
     mistakes = np.zeros(0, bool)
     if labeled is None:
@@ -104,8 +105,10 @@ def _without_labels(
     adapter = alone
 
     if shift.kind == CLASS_SHARES:
-        # The factors are for calibrated probabilities, and are applied before the temperature is.
-        factors = share_factors(model, sample) ** model.baseline.temperature
+        # They are trusted as far as they explain the gap. They suit calibrated probabilities, and are applied before
+        # the temperature is.
+        explained = 1 - signs.gap_at_shares / signs.gap
+        factors = share_factors(model, sample) ** (explained * model.baseline.temperature)
         adapter = replace(alone, adaptations=(Adaptation(number_of(None, "estimated", None), factors, None, None),))
         by_domains = False
     elif shift.kind != NONE and proven[0] != LEAVE_ALONE:
@@ -124,17 +127,22 @@ def _without_labels(
     return adapter, shift, by_domains
 
 
-def _for_drift(model: Classifier, sample: DomainRows, signs: Signs) -> Adapter:
-    """Unless aligning brings the target wholly back, the answers before and after it are pooled. In a wide table,
-    classes that are well apart form clusters, which the target's rows show better than its moments do."""
-    scaling = "aligned" if contracts(signs.coverage, signs.aligned_coverage) or model.adapting == "always" else "mixed"
-    number, clustered = number_of(scaling, None, None), number_of("mixed", None, "self-trained")
-    if scaling == "mixed" and signs.skill > SEPARATED and model.geometry.wide and clustered in model.strategies:
-        number = clustered
+def _aligning(model: Classifier, sample: DomainRows, signs: Signs) -> Adapter:
+    """Unless aligning brings the target wholly back, the answers before and after it are pooled."""
+    wholly = contracts(signs.coverage, signs.aligned_coverage) or model.adapting == "always"
+    adaptation = Adaptation.fit(number_of("aligned" if wholly else "mixed", None, None), sample, model.prior)
     _refit(model, sample)
-    adaptation = Adaptation.fit(number, sample, model.prior)
     share = model.refitter.share if model.refitter and sample.adapter.refit else 0.0
     return replace(sample.adapter, adaptations=(adaptation,), refit_share=share)
+
+
+def _for_drift(model: Classifier, sample: DomainRows, signs: Signs) -> Adapter:
+    """In a wide table, classes that are well apart form clusters, which the target's rows then show."""
+    adapter, clustered = _aligning(model, sample, signs), number_of("mixed", None, "self-trained")
+    has_clusters = signs.skill > SEPARATED and model.geometry.wide and clustered in model.strategies
+    if not has_clusters or adapter.adaptations[0].strategy.scaling != "mixed":
+        return adapter
+    return replace(adapter, adaptations=(Adaptation.fit(clustered, sample, model.prior, sample.adapted(adapter)),))
 
 
 def _refit(model: Classifier, sample: DomainRows) -> None:
@@ -146,13 +154,17 @@ def _refit(model: Classifier, sample: DomainRows) -> None:
 def _estimated_error(
     model: Classifier, sample: DomainRows, adapter: Adapter, signs: Signs, shift: Shift, by_domains: bool
 ) -> TargetError:
-    proba, discord = sample.adapted(adapter), discord_of(model, sample, adapter.aligns)
+    proba, temperature = sample.adapted(adapter), model.baseline.temperature
+    # Aligning is followed by steps that settle much of what the members dispute.
+    discord = discord_of(model, sample, adapter.aligns) / (2 if adapter.aligns else 1)
     if by_domains:
         return estimate.from_domains(model.validation, adapter.number, doubt_of(proba), discord, len(proba))
+    uncovered = 1 - (signs.aligned_coverage if adapter.aligns else signs.coverage)
     if shift.kind in (NONE, CLASS_SHARES):  # each class is as it was, so the source's calibration holds
-        return estimate.from_target_alone(doubt_of(tempered(proba, model.baseline.temperature)), 0, 0, len(proba))
-    doubt = doubt_of(tempered(proba, model.calibration))
-    return estimate.from_target_alone(doubt, discord, signs.contested, len(proba))
+        contested = float(np.mean(proba.argmax(axis=1) != sample.alone.argmax(axis=1)))
+        return estimate.from_target_alone(doubt_of(tempered(proba, temperature)), 0, contested, uncovered, len(proba))
+    doubt = doubt_of(tempered(proba, model.calibration * (temperature / model.calibration) ** CALIBRATION_TRUST))
+    return estimate.from_target_alone(doubt, discord, signs.contested, uncovered, len(proba))
 
 
 def _trimmed(adapter: Adapter) -> Adapter:

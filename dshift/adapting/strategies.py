@@ -96,12 +96,14 @@ class Adaptation:
         return STRATEGIES[self.number]
 
     @classmethod
-    def fit(cls, number: int, sample: TargetRows, prior: Array) -> "Adaptation":
+    def fit(cls, number: int, sample: TargetRows, prior: Array, start: Array | None = None) -> "Adaptation":
+        """Self-training grows from the probabilities in `start`, if they are given."""
         strategy, factors, clusters = STRATEGIES[number], np.ones(len(prior)), None
         if strategy.prior:
             factors = prior_factors(sample.proba(strategy.scaling), prior, follow_target=strategy.prior == "estimated")
         if strategy.structure == "self-trained":
-            clusters = self_trained(sample.places, np.log(normalised(sample.proba(strategy.scaling) * factors) + 1e-30))
+            start = normalised(sample.proba(strategy.scaling) * factors) if start is None else start
+            clusters = self_trained(sample.places, np.log(start + 1e-30))
         unsmoothed = cls(number, factors, clusters, None)
         if not strategy.structure:
             return unsmoothed

@@ -17,21 +17,23 @@ RATE, MANY_CLASS_RATE = 0.1, 0.15
 LARGEST_STEP = 4.0  # Newton's step is far too long for a rare class
 WINDOW_ROWS, MANY_CLASS_WINDOW_ROWS = 150_000, 50_000
 TREES_AT_ONCE = 32  # whose leaves are found together, for every row of a part
+SMALL_ROWS = 10_000
 PATIENCE = 20  # rounds without a gain on the watched rows
 
 
 def depth_for(rows: int, classes: int) -> int:
     """Deeper with more rows, and with more classes, which share each tree."""
-    return int(np.clip(math.log2(max(rows, 2)) / 2 - 1.5 + math.log2(classes) / 2, 3, 9))
+    return int(np.clip(math.log2(max(rows, 2)) / 2 - 1.5 + math.log2(classes) / 2, 5, 9))
 
 
 def window_for(rows: int, classes: int) -> int:
     return min(WINDOW_ROWS if classes <= 3 else MANY_CLASS_WINDOW_ROWS, max(min(rows, 500), rows // 2))
 
 
-def columns_for(width: int) -> int:
-    """That each node tries. Fewer than all spread the trees' reliance, which serves them under a shift."""
-    return min(width, math.ceil(1.2 * math.sqrt(width)))
+def columns_for(width: int, rows: int) -> int:
+    """That each node tries. Fewer than all spread the trees' reliance, which serves them under a shift. A small table
+    gets fewer rounds in which to meet its best columns, so it tries more at once."""
+    return min(width, math.ceil(max(1.2 * math.sqrt(width), min(0.6 * width, 16) * (rows <= SMALL_ROWS))))
 
 
 def fit_trees(examples: Examples, rounds: int, seed: int, strands: int = 1) -> Trees:
@@ -60,7 +62,7 @@ def fit_trees(examples: Examples, rounds: int, seed: int, strands: int = 1) -> T
         _fill_slopes(*so_far, slopes)
         tried = (
             rng.integers(len(bin_counts), size=(nodes, 1))
-            + rng.permutation(len(bin_counts))[None, : columns_for(len(bin_counts))]
+            + rng.permutation(len(bin_counts))[None, : columns_for(len(bin_counts), len(learned))]
         )
         tried %= len(bin_counts)
         grow(by_column, first, slopes, bin_counts, len(edges), tried, columns[tree], goes_right[tree])

@@ -104,7 +104,7 @@ class TreesHead(Head):
         return boosting.blend_trees(first, second, share)
 
     def fit_cost(self, shape: Shape, effort: float) -> float:
-        visits = boosting.columns_for(shape.columns) * boosting.depth_for(shape.rows, shape.classes)
+        visits = boosting.columns_for(shape.columns, shape.rows) * boosting.depth_for(shape.rows, shape.classes)
         growing = (
             boosting.window_for(shape.rows, shape.classes)
             * (visits * (1 + shape.classes / 5) + 10 * shape.classes)

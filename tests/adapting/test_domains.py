@@ -24,7 +24,7 @@ def test_each_domain_of_the_target_is_aligned_on_its_own(tmp_path):
     assert [own["domain"] for own in found["held_out"]] == list("ABCD") and found["split"] == "domains"
     assert all(own["error_after"] < 0.03 for own in found["held_out"])
     assert max(own["error_before"] for own in found["held_out"]) > 0.2
-    assert all(own["adapted"] and own["declined"] for own in found["targets"]) and len(found["targets"]) == 2
+    assert [own["shift"] for own in found["targets"] if own["adapted"]] == ["measurements"] * 2
     assert any("standing in for the domain" in own and "site_code" in own for own in model.result["warnings"])
     assert model.result["target_error"]["basis"] == "domains"
     assert "not adapted to" in model.check(target.assign(site="Z"))["notes"][0]
@@ -36,7 +36,9 @@ def test_aligning_is_declined_where_the_domains_are_parts_of_one_population():
     X = rng.normal(size=(3000, 3)) + np.array([-1.5, -1, 0, 0.5, 1, 1.5])[site, None]
     y, last = X.sum(axis=1) > 0, site == 5
     model = dshift.ShiftClassifier().fit(X[~last], y[~last], X_target=X[last], domains=site[~last])
-    assert not any("scaling" in step for step in model.result_["validation"]["targets"][0]["adapted"])
+    target = model.result_["validation"]["targets"][0]
+    assert not target["adapted"] and all(line["gain"] < 0 for line in target["declined"] if "aligned" in line["step"])
+    assert target["declined"] and model.result_["shift"]["kind"] == "population"
     error = model.result_["target_error"]
     assert error["low"] <= 1 - model.score(X[last], y[last]) <= error["high"] < 0.12
 
@@ -141,3 +143,13 @@ def test_domains_that_lack_classes_are_held_out_together():
     source["patient"] = source.label * 100 + np.arange(900) % 12
     model = dshift.ShiftClassifier(domain="patient", random_state=0).fit(features(source), source.label)
     assert [line["domain"] for line in model.result_["validation"]["held_out"]] == ["fold 1", "fold 2", "fold 3"]
+
+
+def test_held_out_domains_that_contradict_each_other_leave_the_maps_to_decide():
+    """Within each site the label rises with x, but the site with the greater x has fewer positives."""
+    rng = np.random.default_rng(0)
+    site, x = rng.integers(2, size=1600), rng.normal(size=1600)
+    y = np.where(site == 1, x > 1, x < 1)
+    X, U = np.column_stack([x, site + rng.normal(scale=0.1, size=1600)]), np.column_stack([x + 3, np.ones(1600)])
+    model = dshift.ShiftClassifier(random_state=0).fit(X, y, domains=site)
+    assert model.score(X, y) > 0.9 and model.score(U[x > -1], np.ones(np.sum(x > -1), bool)) > 0.9

@@ -10,62 +10,70 @@ from sklearn import metrics
 
 from dshift.adapting import estimate
 from dshift.adapting.domain_rows import DomainRows
-from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, Strategy
+from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, number_of
 from dshift.adapting.structure import prior_factors
-from dshift.adapting.trials import TEMPERATURES, Trial
-from dshift.adapting.validation import RESOLUTION, Validation
+from dshift.adapting.trials import Trial
+from dshift.adapting.validation import Validation
 from dshift.arrays import log_softmax
 from dshift.selection import verdict
-from dshift.selection.held_out import HeldOutRows
-from dshift.selection.pooling import Applicant, members_of
-from dshift.selection.quality import quality_of
+from dshift.selection.pooling import Applicant, members_of, mistake_products, weights_of
+from dshift.selection.quality import brier_scores, quality_of
 from dshift.selection.split import Split, first_rows, originals_of
 from dshift.selection.target_error import TargetError
 
-ALIGNED = STRATEGIES.index(Strategy("aligned", None, None))
-HERE, THERE = np.zeros(len(RESOLUTION)), 10 * RESOLUTION
+ALIGNED = number_of("aligned", None, None)
 
 
-def trial(gain, signature=HERE, kind="whole", error=0.3, doubt=0.3):
+def trial(gain, error=0.3, doubt=0.3):
     errors = np.full(len(STRATEGIES), np.nan)
     errors[[LEAVE_ALONE, ALIGNED]] = error, error - gain
-    by_temperature = np.tile(errors[:, None], len(TEMPERATURES))
-    return Trial(kind, "", 1000, signature, errors, by_temperature, np.full_like(by_temperature, doubt))
-
-
-def chosen(trials, signature=HERE, has_domains=True):
-    validation = Validation(tuple(trials), has_domains)
-    return validation.choice(validation.merits(signature, 1000), 1000)[0][0]
+    return Trial("", 1000, 0.1, errors, errors, np.full_like(errors, doubt))
 
 
 @pytest.mark.parametrize(
     ("gains", "strategy"),
-    [([0.05] * 3, ALIGNED), ([0] * 3, LEAVE_ALONE), ([0.001] * 3, LEAVE_ALONE), ([0.1, -0.08], LEAVE_ALONE)],
-    ids=["a clear gain", "a tie", "a gain within the price", "a loss outweighs a like gain"],
+    [
+        ([0.05] * 3, ALIGNED),
+        ([0] * 3, LEAVE_ALONE),
+        ([0.005] * 3, LEAVE_ALONE),
+        ([0.3, -0.08], LEAVE_ALONE),
+        ([0.3], LEAVE_ALONE),
+    ],
+    ids=["a clear gain", "a tie", "a gain within luck", "domains that disagree", "one domain"],
 )
-def test_a_step_must_earn_its_place(gains, strategy):
-    assert chosen(map(trial, gains)) == strategy
+def test_held_out_domains_must_prove_a_step(gains, strategy):
+    assert Validation(tuple(map(trial, gains)), True).proven()[0].tolist() == [strategy]
 
 
-def test_the_pseudo_targets_that_resemble_the_target_decide():
-    trials = [trial(0.2, HERE, "drift"), trial(-0.5, THERE, "classes"), trial(0, THERE / 2)]
-    assert chosen(trials, HERE, False) == ALIGNED and chosen(trials, THERE, False) == LEAVE_ALONE
-
-
-def test_real_domains_outweigh_made_up_shifts_and_random_rows_do_for_a_target_that_has_not_moved():
-    trials, moved = [trial(-0.02), *[trial(0.1, kind="drift")] * 10], RESOLUTION / 2
-    assert chosen(trials, moved) == LEAVE_ALONE and chosen(trials, moved, has_domains=False) == ALIGNED
-    assert chosen(trials, HERE, has_domains=False) == LEAVE_ALONE
+def test_domains_speak_only_for_a_target_that_is_no_more_skewed():
+    trials = trial(0.1), trial(0.1)
+    assert Validation(trials, True).speaks_for(0.1) and not Validation(trials, True).speaks_for(0.5)
+    assert not Validation(trials, False).speaks_for(0.1)
 
 
 def test_the_estimate_is_corrected_by_the_misses_and_its_range_holds_nine_in_ten():
     rng, held = np.random.default_rng(0), []
     for _ in range(400):
-        *misses, own = rng.normal(0.1, 0.05, 7)
+        *misses, own = rng.normal(0.05, 0.05, 17)
         validation = Validation(tuple(trial(0, error=0.2 + miss, doubt=0.2) for miss in misses), True)
-        found = estimate.from_confidence(validation, HERE, LEAVE_ALONE, 0, doubt=0.3, rows=5000)
+        found = estimate.from_domains(validation, LEAVE_ALONE, doubt=0.3, discord=0, rows=5000)
         held.append((found.low <= 0.3 + own <= found.high, found.estimate))
-    assert 0.85 < np.mean(held, axis=0)[0] < 0.96 and np.mean(held, axis=0)[1] == pytest.approx(0.4, abs=0.01)
+    assert 0.85 < np.mean(held, axis=0)[0] < 0.96 and np.mean(held, axis=0)[1] == pytest.approx(0.34, abs=0.005)
+
+
+@pytest.mark.parametrize("sign", ["discord", "contested", "uncovered"])
+def test_the_range_is_wider_where_more_has_moved(sign):
+    still = {"doubt": 0.3, "discord": 0, "contested": 0, "uncovered": 0, "rows": 1000}
+    before, after = estimate.from_target_alone(**still), estimate.from_target_alone(**still | {sign: 0.2})
+    assert after.high - after.low > before.high - before.low
+
+
+@pytest.mark.parametrize("labels", [0, 30])
+@pytest.mark.parametrize(("learned", "name"), [(True, "needs"), (False, "decided")])
+def test_the_learned_maps_are_never_decided_yet_vague(learned, name, labels):
+    error, truth = TargetError(0.2, 0.1, 0.36, "labels" if labels else "assumption", ""), np.arange(labels) % 2
+    grounds = verdict.Grounds(True, error, True, truth, np.zeros(labels, bool), learned=learned)
+    assert verdict.judge(grounds)[0].startswith(name)
 
 
 @pytest.mark.parametrize(
@@ -86,16 +94,31 @@ def test_verdicts(informative, basis, width, has_target, adapted, apart, name):
     assert verdict.judge(grounds)[0] == name
 
 
-def test_a_map_that_is_useless_or_dear_and_redundant_is_left_out():
+def signals_and_labels():
+    """Two maps that are as good as each other, one that is useless, and a copy of the second."""
     rng = np.random.default_rng(0)
     labels = rng.integers(2, size=4000)
-    signals = [labels + rng.normal(size=4000) * noise for noise in (0.7, 0.9, 50)]
-    evidence = np.array([log_softmax(np.column_stack([1 - own, own])) for own in (*signals, signals[1])]) + np.log(2)
-    applicants = [Applicant(cost, False) for cost in (1e-6, 1e-6, 1e-6, 1e-4)]
-    zeros, even = np.zeros(4000, int), np.log([0.5, 0.5])
-    held = HeldOutRows(zeros, zeros, labels, np.ones(4000), zeros, zeros, even[None], even)
-    members = [members_of(evidence, held, applicants, *limits) for limits in ((9, 1000), (9, 10**6), (1, 1000))]
-    assert members == [[0, 1, 3], [0, 1], [0]]
+    odds = [(2 * labels - 1 + rng.normal(size=4000) * noise) * 2 / noise**2 for noise in (1.2, 1.25, 50)]
+    return np.array([np.exp(log_softmax(np.column_stack([0 * own, own]))) for own in (*odds, odds[1])]), labels
+
+
+def test_a_map_that_is_useless_or_dear_and_redundant_is_left_out():
+    proba, labels = signals_and_labels()
+    products = mistake_products(proba, labels, np.ones(4000)) / 0.25
+    applicants = [Applicant(str(i), 1, cost, False) for i, cost in enumerate((1e-6, 1e-6, 1e-6, 1e-4))]
+    limits = (9, 1000, 1000), (9, 10**6, 10**6), (1, 1000, 1000)
+    assert [members_of(products, 0.25, applicants, *each) for each in limits] == [[0, 1, 3], [0, 1], [0]]
+
+
+def test_weights_stay_even_on_a_small_source_and_fit_a_large_one():
+    proba, labels = signals_and_labels()
+    products = mistake_products(proba[:3], labels, np.ones(4000))
+    applicants = [Applicant(str(i), 1, 0, False) for i in range(3)]
+    small, large = (weights_of(products / 0.25, applicants, rows) for rows in (1000, 10**7))
+    grid = np.random.default_rng(0).dirichlet([0.5] * 3, 2000)
+    losses = [brier_scores(np.tensordot(weights, proba[:3], 1), labels).mean() for weights in (large, *grid)]
+    assert losses[0] == pytest.approx(large @ products @ large) and losses[0] <= min(losses[1:]) + 1e-5
+    assert small.min() > 0.1 and large[2] < 0.01
 
 
 def test_class_shares_are_found_without_labels():
@@ -155,7 +178,7 @@ def test_a_sample_keeps_a_rare_class_at_its_true_weight():
 
 def test_threads_label_their_own_rows_at_once():
     both_inside = threading.Barrier(2, timeout=20)
-    committee = SimpleNamespace(proba=lambda _: both_inside.wait())
+    committee = SimpleNamespace(answers=lambda _: both_inside.wait(), pooled=int)
     with ThreadPoolExecutor(2) as pool:
-        answers = pool.map(lambda _: DomainRows(None, None, committee, committee, None).alone, range(2))
+        answers = pool.map(lambda _: DomainRows(None, None, committee, committee, None, None).alone, range(2))
         assert sorted(answers) == [0, 1]

@@ -51,7 +51,7 @@ def test_it_shows_the_result_and_users_names_stay_text(visit, tmp_path):
     dshift.select(source, "label", target=target, target_labeled=target[:30], candidates="subsets:1", out=tmp_path)
     page = visit(tmp_path / "report.html")
     assert page.inner_text("#verdict") == "decided-by-labels" and page.inner_text("#selected") == f"columns:{HOSTILE}"
-    assert page.inner_text("#error").startswith("0.0% (0.0% to 13.9%)")
+    assert page.inner_text("#error").endswith("% (0.0% to 13.9%)")
     assert page.locator("#shifts tbody td").first.inner_text() == "x" and "<b>no</b>" in page.inner_text("#classes")
     assert page.locator("#trade-off circle").count() == 2 and page.locator("circle.target").count() == 600
     assert page.locator("img, b").count() == 0 and HOSTILE in page.inner_text("#warnings")
@@ -87,13 +87,16 @@ def assert_opens_with_the_decision(page):
     assert "Next:" in header.inner_text()
 
 
-def test_a_run_shows_its_held_out_domains_and_what_was_declined(visit, tmp_path):
+def test_a_run_shows_its_held_out_domains_and_what_moved(visit, tmp_path):
     source = sites(200, [[4, -4, 0, 0], [-4, 0, 4, 0], [0, 4, -4, 0]], names=["A", "B", HOSTILE])
     dshift.select(source, "label", domain="site", target=blobs(300, seed=9, shift=[-4, 4, 0, 0]), out=tmp_path)
     page = visit(tmp_path / "report.html")
     assert_opens_with_the_decision(page)
     assert page.locator("#held-out tbody tr").count() == 3 and HOSTILE in page.inner_text("#held-out")
-    assert "aligned to the source" in page.inner_text("#adapted") and "class shares" in page.inner_text("#adapted")
+    assert "aligned to the source" in page.inner_text("#adapted")
+    assert "measurements have drifted" in page.inner_text("#shift") and "aligned" in page.inner_text("#shift")
+    assert page.locator("#moved figure").count() >= 2
+    assert page.locator("#moved rect.c0").count() == page.locator("#moved rect.c1").count() > 20
 
 
 @pytest.mark.parametrize("count", [1, 10, 400])

@@ -108,3 +108,15 @@ def test_a_model_of_0_1_checks_what_it_can_and_says_so():
 def test_models_of_cells(folder):
     found = dshift.load(folder / "run").predict_frame(folder / "query.h5ad")
     pd.testing.assert_frame_equal(found, pd.read_csv(folder / "expected.csv"), check_dtype=False, atol=1e-4)
+
+
+def test_a_model_of_0_4_is_realigned_by_todays_rule_and_says_that_it_has_no_neighbors():
+    model, rows = dshift.load(HERE / "0.4" / "runs" / "one-domain"), pd.read_csv(HERE / "0.4" / "job" / "source.csv")
+    drifted = rows.assign(a=rows.a - 20, b=rows.b + 20)
+    assert (
+        np.mean(model.predict(drifted) == rows.label)
+        < 0.6
+        < np.mean(model.realign(drifted).predict(drifted) == rows.label)
+    )
+    with pytest.raises(ValueError, match="Select again"):
+        model.neighbors(rows)

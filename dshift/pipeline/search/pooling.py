@@ -64,9 +64,10 @@ def pool(space: Workspace, ranked: Sequence[int], applicants: Sequence[Applicant
     records.save(space.work / "pools.npz", pools)
 
     baseline = _baseline(held, ratios[:, :, ALONE], pools[ALONE])
-    # Rows of one small source flatter the maps, so its calibration would be too sure of any other rows.
+    # Rows of one small source flatter the maps, so its calibration would be too sure of any other rows. A
+    # held-out domain is scored by maps that lack much of the source, so it would make the committee too unsure.
     trust = 1.0 if has_domains else 1 - pooling.quirks_of(space.budget.rows)
-    calibration = 1.0 if space.plain else baseline.temperature**trust
+    calibration = 1.0 if space.plain else min(1.0, baseline.temperature**trust)
     proba = tempered(pools[judged].proba.astype(np.float64), calibration)
     spread = share_spread_of(proba, held.labels, held.weights, held.domains) if has_domains else UNCHECKED_SHARE_SPREAD
     chances = normalised(held.weights[None].astype(float))[0]

@@ -23,13 +23,15 @@ from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor, one_cluster
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
+from dshift.pipeline.search.deciding import decision_of
 from dshift.pipeline.settings import Settings, fingerprint_of
 from dshift.pipeline.updating import label_sets
-from dshift.pipeline.updating.challenge import Challenge, judged, looks_like_noise
+from dshift.pipeline.updating.challenge import Answers, Challenge, judged, looks_like_noise
 from dshift.pipeline.updating.label_sets import LabelSet
 from dshift.pipeline.updating.splitting import newest_rows, usable_rows
 from dshift.pipeline.updating.trial import Trial
 from dshift.selection.target_error import from_newest_rows
+from dshift.selection.verdict import is_narrow
 
 LEAST_NEW_ROWS, JUDGED_ROWS = 100, 5000
 GIVEN_TO_SELECT = "These were given to select."
@@ -256,10 +258,7 @@ def _contest(
         )
     if figures["wins"]:
         update = {"base": base_of(order.result), "labels": [each.identity for each in sets], "rates": rates.tolist()}
-        result |= {
-            "verdict": "decided-by-labels",
-            "verdict_reason": "The model beat the one before it on the newest labelled rows.",
-            "target_error": asdict(from_newest_rows(challenger.codes != challenger.labels)),
+        result |= _measured(result, draft, challenger) | {
             "update": update | figures | {"source_sizes": list(challenge.source_sizes.items())},
         }
         if added := _new_classes(model, challenge.classes):
@@ -268,6 +267,25 @@ def _contest(
             result["warnings"] = [*result["warnings"], notice]
         _take_over(order, draft, result, sources)
     return _in_words(figures), False
+
+
+def _measured(result: dict[str, Any], run: RunFolder, challenger: Answers) -> dict[str, Any]:
+    """The keys of a challenger's result that its mistakes on the newest rows replace."""
+    error, model = (
+        from_newest_rows(challenger.codes != challenger.labels),
+        model_file.load_model(run.model(result["fingerprint"])),
+    )
+    assert model.basis
+    of_likeliest = from_newest_rows(challenger.proba.argmax(axis=1) != challenger.labels)
+    decision = decision_of(model.basis, model.classes, of_likeliest)
+    del decision["excess_error"]
+    reason = "The model beat the one before it on the newest labelled rows."
+    return {
+        "verdict": "decided-by-labels" if is_narrow(error) else "needs-labels",
+        "verdict_reason": reason if is_narrow(error) else f"{reason} They are too few to say how good it is.",
+        "target_error": asdict(error),
+        "decision": decision,
+    }
 
 
 def _in_words(figures: dict[str, Any]) -> str:

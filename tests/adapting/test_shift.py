@@ -1,0 +1,156 @@
+"""Naming the shift, acting on it, and saying how far to trust the result."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import ks_2samp
+
+import dshift
+from dshift.adapting.shift import Remedy, Signs, shift_of
+from dshift.report import words
+from dshift.selection.calibration import doubt_of, expecting
+from dshift.selection.gaps import chance_gap, column_gaps
+from tests.helpers import blobs, features
+
+
+def target_of(kind, seed=1):
+    rows = blobs(3000, seed)
+    return {
+        "none": rows[:800],
+        "population": rows[rows.d > 0.5],
+        "class-shares": pd.concat([rows[rows.label == 0][:600], rows[-200:]]),
+        "measurements": blobs(800, seed, shift=[7, -4, 3, 0]),
+        "one sensor": blobs(800, seed, shift=[9, 0, 0, 0]),
+    }[kind]
+
+
+def fit(source, target, **options):
+    return dshift.ShiftClassifier(random_state=0, **options).fit(features(source), source.label, features(target))
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "columns"),
+    [
+        ("none", "none", []),
+        ("population", "population", ["d"]),
+        ("class-shares", "class-shares", ["a", "b", "c"]),
+        ("measurements", "measurements", ["a", "b", "c"]),
+        ("one sensor", "measurements", ["a"]),
+    ],
+)
+def test_each_kind_of_shift_is_named(case, kind, columns):
+    target = target_of(case)
+    model = fit(blobs(1200), target)
+    result = model.result_
+    assert result["shift"]["kind"] == kind and sorted(result["shift"]["columns"]) == columns
+    assert model.score(features(target), target.label) > 0.98 and result["verdict"].startswith("decided")
+    assert model.predict_frame(features(target)).supported.mean() > 0.97
+    assert ("left the target alone" in words.shift(result)) == (kind in ("none", "population"))
+
+
+def overlapping(rows, seed, share=0.5):
+    rng = np.random.default_rng(seed)
+    label = (rng.random(rows) < share).astype(int)
+    return pd.DataFrame(rng.normal(size=(rows, 3)) + label[:, None] * [1.5, 1, 0]).add_prefix("x").assign(label=label)
+
+
+def test_other_class_shares_are_followed_nearly_as_well_as_bayes_would():
+    target = overlapping(3000, 1, share=0.1)
+    model = fit(overlapping(3000, 0), target)
+    bayes = 1.5 * target.x0 + target.x1 - 3.25 / 2 + np.log(0.1 / 0.9) > 0
+    assert model.result_["shift"]["kind"] == "class-shares"
+    assert model.score(features(target), target.label) > np.mean(bayes == target.label) - 0.015
+
+
+def heavier(rows, seed, mean):
+    """The label depends on the columns alone, so a target that lies further along them must not be moved back."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(rows, 3)) + np.array([mean, mean, 0])
+    return pd.DataFrame(X).add_prefix("x").assign(label=X[:, 0] + X[:, 1] + rng.normal(size=rows) > 0)
+
+
+def test_another_part_of_the_population_is_left_alone_unless_the_user_knows_better():
+    source, target = heavier(1500, 0, 0), heavier(1000, 1, 0.8)
+    auto, never, always = (fit(source, target, adapt=adapt) for adapt in ("auto", "never", "always"))
+    np.testing.assert_array_equal(auto.predict(features(target)), never.predict(features(target)))
+    assert always.score(features(target), target.label) < auto.score(features(target), target.label) - 0.05
+    assert auto.result_["shift"]["kind"] == always.result_["shift"]["kind"] == "population"
+
+
+def test_never_leaves_even_a_drifted_target_and_any_later_batch_alone():
+    source, target = blobs(600), target_of("measurements")
+    model = fit(source, target, adapt="never")
+    assert model.result_["shift"]["kind"] == "measurements" and model.result_["verdict"] == "needs-labels"
+    assert model.realign(features(target)).score(features(target), target.label) < 0.9
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"adapt": "yes"}, "must be one of"), ({"adapt": "always", "rule": "contraction"}, "plain")],
+)
+def test_adapt_is_checked(options, message):
+    with pytest.raises(ValueError, match=message):
+        fit(blobs(100), blobs(100), **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kind", "undecidable"),
+    [
+        ({"gap": 0.9}, "none", False),
+        ({"gap_at_shares": 0.8}, "class-shares", False),
+        ({}, "population", False),
+        ({"coverage": 0.1}, "measurements", False),
+        ({"skill": 0.9, "doubt_rise": 0.1}, "measurements", False),
+        ({"skill": 0.3, "doubt_rise": 0.1}, "population", False),
+        ({"coverage": 0.1, "remedy": lambda: Remedy(-0.1, 0)}, "population", True),
+        ({"coverage": 0.1, "remedy": lambda: Remedy(0.1, -0.2)}, "population", True),
+        ({"coverage": 0.1, "remedy": lambda: Remedy(-0.1, 0), "contested": 0}, "measurements", False),
+    ],
+)
+def test_the_rule(changes, kind, undecidable):
+    signs = {"gap": 4, "gap_at_shares": 3, "coverage": 0.9, "aligned_coverage": 1, "skill": 0.5, "doubt_rise": 0}
+    signs |= {"contested": 0.3, "remedy": lambda: Remedy(0.1, 0)}
+    assert shift_of(Signs(**signs | changes)) == (kind, undecidable)
+
+
+@pytest.mark.parametrize("given", ["source", "target", "labels", "plain"])
+def test_the_headline_the_classes_and_the_rows_agree(given):
+    source, target = overlapping(900, 0), overlapping(900, 1).assign(x1=lambda rows: rows.x1 + 1)
+    extra = {} if given == "source" else {"X_target": features(target)}
+    extra |= {"X_labeled": features(target)[:60], "y_labeled": target.label[:60]} if given == "labels" else {}
+    options = {"candidates": "subsets:2", "k": 1} if given == "plain" else {}
+    model = dshift.ShiftClassifier(random_state=0, **options).fit(features(source), source.label, **extra)
+    accuracy, decision = 1 - model.result_["target_error"]["estimate"], model.result_["decision"]
+    lines = zip(decision["shares"], decision["expected"], strict=True)
+    assert sum(share["estimate"] * line["recall"] for share, line in lines) == pytest.approx(accuracy, abs=0.01)
+    assert all(line["share"] < 1 for line in decision["promises"] if line["accuracy"] > accuracy + 0.01)
+    if given in ("target", "labels"):
+        assert model.predict_frame(features(target)).confidence.mean() == pytest.approx(accuracy, abs=0.02)
+
+
+@pytest.mark.parametrize("error", [0, 0.05, 0.3, 0.6])
+@pytest.mark.parametrize("unanimous", [False, True])
+def test_probabilities_can_be_made_to_expect_any_error(error, unanimous):
+    proba = np.random.default_rng(0).dirichlet([0.5] * 3, 200)
+    proba = np.eye(3)[proba.argmax(axis=1)] if unanimous else proba
+    found = expecting(proba, error)
+    assert doubt_of(found) == pytest.approx(error, abs=1e-6) and (found.argmax(axis=1) == proba.argmax(axis=1)).all()
+    np.testing.assert_allclose(found.sum(axis=1), 1)
+
+
+def test_gaps_equal_scipys_and_seldom_pass_chance():
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(100):
+        source, target = rng.normal(size=(300, 4)).round(1), rng.normal(size=(120, 4)).round(1)
+        gaps = column_gaps(source, np.ones(300), target, np.zeros(4, bool))
+        np.testing.assert_allclose(gaps, ks_2samp(source, target, method="asymp").statistic)
+        alarms += gaps.max() > chance_gap(np.ones(300), 120, 4)
+    assert alarms <= 2
+
+
+def test_labels_teach_a_rule_that_differs_in_one_corner():
+    rng = np.random.default_rng(0)
+    X, U = rng.normal(size=(2, 1500, 6))
+    y, truth = X[:, 0] > 0, (U[:, 0] > 0) | (U[:, 1] > 0.5)
+    model = dshift.ShiftClassifier(random_state=0).fit(X, y, U, U[:100], truth[:100])
+    assert model.score(U[100:], truth[100:]) > 0.93  # the source's own rule gets 85%
