@@ -1,7 +1,7 @@
 """Several maps' class scores as one set of probabilities."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from dshift.learners.voting import Voters
 from dshift.maps.candidate import FittedMap, RowsFor
 from dshift.maps.feature_map import Scale, Side
 from dshift.selection.held_out import floor_of, log_ratios
+from dshift.selection.thin_classes import ThinClasses
 from dshift.stored import stored
 
 
@@ -19,6 +20,7 @@ class Committee:
     maps: tuple[FittedMap, ...]  # φ̂ first
     weights: Array
     log_prior: Array
+    thin_classes: ThinClasses | None = field(default=None, kw_only=True)
 
     def alignments(self, rows_for: RowsFor) -> tuple[Scale, ...]:
         return tuple(member.alignment(rows_for(member.inputs)) for member in self.maps)
@@ -34,7 +36,8 @@ class Committee:
         """Probabilities: the members' weighted mean."""
         floor = floor_of(self.log_prior)
         parts = (weight * np.exp(answer) for weight, answer in zip(self.weights, answers, strict=True))
-        return sum(parts, floor) / (1 + floor.sum())
+        mean = sum(parts, floor) / (1 + floor.sum())
+        return self.thin_classes(mean) if self.thin_classes else mean
 
 
 @stored("committee")

@@ -99,7 +99,8 @@ def _without_labels(
     """The adapter and the shift; and whether the source's domains speak for the target. They outrank its own signs."""
     alone, shift, validation = sample.adapter, shift_of(signs), model.validation
     by_domains = validation.speaks_for(skew_of(sample.alone, model.prior))
-    proven, weights = validation.proven() if by_domains else (np.array([LEAVE_ALONE]), np.ones(1))
+    by_domains |= signs.domains_drift and shift.kind == MEASUREMENTS
+    proven, weights = validation.proven()
     if total_rows >= LARGE_ROWS:  # each strategy costs time
         proven, weights = proven[:1], np.ones(1)
     adapter = alone
@@ -111,7 +112,7 @@ def _without_labels(
         factors = share_factors(model, sample) ** (explained * model.baseline.temperature)
         adapter = replace(alone, adaptations=(Adaptation(number_of(None, "estimated", None), factors, None, None),))
         by_domains = False
-    elif shift.kind != NONE and proven[0] != LEAVE_ALONE:
+    elif shift.kind != NONE and by_domains and proven[0] != LEAVE_ALONE:
         adaptations = tuple(Adaptation.fit(int(number), sample, model.prior) for number in proven)
         adapter = replace(alone, adaptations=adaptations, weights=weights)
         shift = Shift(MEASUREMENTS if adapter.aligns else shift.kind)

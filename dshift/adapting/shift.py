@@ -36,6 +36,7 @@ class Signs:
     skill: float  # on held-out source rows
     doubt_rise: float  # from those rows to the target's
     contested: float  # the share of the target whose class aligning would change
+    domains_drift: bool  # whether the source's own domains are proven to need aligning
     remedy: Callable[[], Remedy]  # dear, and so worked out only if it is needed
 
     @property
@@ -45,8 +46,8 @@ class Signs:
 
 
 def contracts(coverage: float, aligned_coverage: float) -> bool:
-    """Whether Definition 3 holds after aligning, and fails before."""
-    return aligned_coverage - coverage > COVERED
+    """Whether Definition 3 holds after aligning, and fails before. The less was covered, the less it takes."""
+    return aligned_coverage - coverage > min(COVERED, COVERED / 2 + 2 * coverage)
 
 
 class Shift(NamedTuple):
@@ -61,13 +62,12 @@ def shift_of(signs: Signs) -> Shift:
             return Shift(NONE)
         if signs.gap_at_shares <= min(1, signs.gap / 2):
             return Shift(CLASS_SHARES)
-    if not signs.has_left:
+    if not (signs.has_left or signs.domains_drift):
         return Shift(POPULATION)
     agree = signs.contested <= DISAGREEMENT
-    if contracts(signs.coverage, signs.aligned_coverage) and agree:
-        return Shift(MEASUREMENTS)
-    # Aligning brings any target nearer, so it must also set the classes apart, and not by cutting through a cluster.
-    remedy = signs.remedy()
-    if remedy.sharpening > 0 and remedy.coherence > -COHERENCE_SLACK:
-        return Shift(MEASUREMENTS)
-    return Shift(POPULATION, undecidable=not agree)
+    if contracts(signs.coverage, signs.aligned_coverage):
+        is_drift = agree or signs.remedy().sharpening > 0
+    else:  # the paper is silent, so aligning must set the classes apart, and not by cutting through a cluster
+        remedy = signs.remedy()
+        is_drift = remedy.sharpening > 0 and remedy.coherence > -COHERENCE_SLACK
+    return Shift(MEASUREMENTS) if is_drift else Shift(POPULATION, undecidable=not agree)

@@ -34,6 +34,7 @@ def signs_of(model: Classifier, sample: DomainRows, remedied: Callable[[Signs], 
         skill=model.baseline.skill,
         doubt_rise=doubt_of(sample.alone) - model.baseline.doubt,
         contested=float(np.mean(sample.alone.argmax(axis=1) != sample.aligned.argmax(axis=1))),
+        domains_drift=model.validation.proves_aligning,
         remedy=lambda: _remedy(sample, remedied(signs)),
     )
     return signs

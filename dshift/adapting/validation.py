@@ -57,12 +57,19 @@ class Validation:
 
         Those that come close to the best are averaged with it, since a few domains cannot rank them surely.
         """
+        alone = np.array([LEAVE_ALONE]), np.ones(1)
+        if not self.has_domains or len(self.trials) < 2:
+            return alone
         count = 1 / (self.weights @ self.weights)
         squares = count * self.weights @ (self._gains - self.gains) ** 2 + LUCK**2
         is_proven = self.gains > STANDARD_ERRORS * np.sqrt(squares / max(count - 1, 0.5) / count)
-        if len(self.trials) < 2 or not is_proven.any():
-            return np.array([LEAVE_ALONE]), np.ones(1)
+        if not is_proven.any():
+            return alone
         return close_to_best(np.where(is_proven, self.gains, -np.inf), CLOSE)
+
+    @property
+    def proves_aligning(self) -> bool:
+        return bool(STRATEGIES[self.proven()[0][0]].scaling)
 
     @property
     def refutes_aligning(self) -> bool:
@@ -75,5 +82,4 @@ class Validation:
     def error_as_target(self, trial: Trial) -> float:
         """Under the strategy that the other domains prove."""
         others = Validation(tuple(other for other in self.trials if other is not trial), self.has_domains)
-        speaks = others.trials and others.speaks_for(trial.skew)
-        return float(trial.errors[others.proven()[0][0] if speaks else LEAVE_ALONE])
+        return float(trial.errors[others.proven()[0][0]])

@@ -125,7 +125,7 @@ def check(
         "classes": [
             {"label": label, "share": share} for label, share in zip(model.classes.values, shares.tolist(), strict=True)
         ],
-        "shares": shares_of(used.classes.values, proba, 1.0 if is_corrupt else spread),
+        "shares": shares_of(used.classes.values, truth, 1.0 if is_corrupt else spread),
         "expected": expected_figures(used.classes.values, truth, codes),
     }
 

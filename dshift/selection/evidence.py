@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dshift.arrays import Array, log_softmax
+from dshift.neighbors.audit import Audit
 from dshift.selection.held_out import HeldOutRows
 from dshift.selection.margins import Margins
 from dshift.selection.quality import brier_scores
@@ -43,8 +44,12 @@ class Evidence:
     k: int = 1
     rows: int = 0  # of the source, that it learned from
     indexed_rows: int = 0  # that its vote held
-    engine: str = "exact"
+    audit: Audit | None = None  # of its index, if an approximate engine was tried
     vote_error: float | None = None
+
+    @property
+    def engine(self) -> str:
+        return self.audit.engine if self.audit else "exact"
 
 
 def evidence_of(held: HeldOutRows, answers: Sequence[Answers], margins: Margins, truth: Array) -> Evidence:

@@ -61,10 +61,19 @@ def weights_near(prior: Array, products: Array, evenness: float) -> Array:
     return np.exp(log_softmax(best.x[None])[0])
 
 
+def _mislead(products: Array) -> bool:
+    """Whether the held-out rows follow another rule than the rest, as two domains can. They then favour the maps that
+    have learned least, and so say nothing of which to trust."""
+    skills = 1 - np.diag(products)
+    return bool(skills.max() < SKILL_NOISE and np.median(skills) < -SKILL_NOISE)
+
+
 def weights_of(products: Array, applicants: Sequence[Applicant], source_rows: int) -> Array:
     """`products` are in units of the loss of guessing."""
     counts = Counter(applicant.kind for applicant in applicants)
     prior = np.array([applicant.prior / counts[applicant.kind] for applicant in applicants])
+    if _mislead(products):
+        return prior / prior.sum()
     return weights_near(prior, products, EVENNESS * quirks_of(source_rows) ** 1.5)
 
 
@@ -84,7 +93,7 @@ def members_of(
         best = skills.max()
         if applicants[place].specialist:
             return bool(skills[place] >= SPECIALIST_SKILL * best > 0)
-        return bool(best <= 0 or skills[place] >= min(LEAST_SKILL * best, best - SKILL_NOISE))
+        return bool(_mislead(products) or skills[place] >= min(LEAST_SKILL * best, best - SKILL_NOISE))
 
     members = [0, *filter(is_good_enough, range(1, len(applicants)))][:most]
     prices = [PRICE * 1e6 * min(1.0, table_rows / LARGE_ROWS) ** 2 * applicant.row_cost for applicant in applicants]

@@ -49,19 +49,15 @@ def as_good_as(reference: Evidence, evidence: Sequence[Evidence], held: HeldOutR
     return gaps <= SLACK + 2 * noise
 
 
-def fates_of(evidence: Sequence[Evidence], held: HeldOutRows, chosen: int, only_ties: bool = False) -> list[str]:
+def fates_of(evidence: Sequence[Evidence], held: HeldOutRows, chosen: int, learned: bool = False) -> list[str]:
     """Why each candidate is out, when it is compared with φ̂. The labels overrule the other tests.
 
-    With `only_ties`, coverage puts a candidate out only if φ̂ covers nearly all of the target, and classifies the
-    source as well.
+    The `learned` maps may yet be adapted, so coverage puts one out only if φ̂ covers nearly all of the target.
     """
     best = evidence[chosen]
     fates = np.where(as_good_as(best, evidence, held), SURVIVES, "source-loss").astype(object)
-    if (best.coverage or 0) >= (FULL_COVERAGE if only_ties else LEAST_COVERAGE):
-        for place in (place for place, candidate in enumerate(evidence) if not covers(candidate)):
-            lead, noise = loss_gap(best, evidence[place], held)
-            if not (only_ties and lead > 2 * noise):
-                fates[place] = "target-uncovered"
+    if (best.coverage or 0) >= (FULL_COVERAGE if learned else LEAST_COVERAGE):
+        fates[[not covers(candidate) for candidate in evidence]] = "target-uncovered"
     if len(best.label_mistakes):
         mistakes = np.array([candidate.label_mistakes for candidate in evidence])
         fates[mistakes.sum(axis=1) <= mistakes[chosen].sum()] = SURVIVES

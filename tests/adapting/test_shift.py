@@ -103,13 +103,15 @@ def test_adapt_is_checked(options, message):
         ({"skill": 0.9, "doubt_rise": 0.1}, "measurements", False),
         ({"skill": 0.3, "doubt_rise": 0.1}, "population", False),
         ({"coverage": 0.1, "remedy": lambda: Remedy(-0.1, 0)}, "population", True),
-        ({"coverage": 0.1, "remedy": lambda: Remedy(0.1, -0.2)}, "population", True),
+        ({"coverage": 0.1, "remedy": lambda: Remedy(0.1, -0.2)}, "measurements", False),
+        ({"coverage": 0.4, "aligned_coverage": 0.5, "remedy": lambda: Remedy(0.1, -0.2)}, "population", True),
+        ({"domains_drift": True}, "measurements", False),
         ({"coverage": 0.1, "remedy": lambda: Remedy(-0.1, 0), "contested": 0}, "measurements", False),
     ],
 )
 def test_the_rule(changes, kind, undecidable):
     signs = {"gap": 4, "gap_at_shares": 3, "coverage": 0.9, "aligned_coverage": 1, "skill": 0.5, "doubt_rise": 0}
-    signs |= {"contested": 0.3, "remedy": lambda: Remedy(0.1, 0)}
+    signs |= {"contested": 0.3, "domains_drift": False, "remedy": lambda: Remedy(0.1, 0)}
     assert shift_of(Signs(**signs | changes)) == (kind, undecidable)
 
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from dshift.arrays import log_softmax
-from dshift.learners import boosting, descent
+from dshift.learners import boosting, descent, forest
 from dshift.learners.examples import Examples, Inputs
 from dshift.learners.sifting import Flips
 from dshift.learners.trees import binned, walk
@@ -138,3 +138,22 @@ def test_the_vote_along_a_line_equals_brute_force(k):
     counts, _, _, farthest = brute_force(places, labels, queries, k, 2, weights)
     np.testing.assert_allclose(shares, counts / counts.sum(axis=1, keepdims=True), atol=1e-5)
     np.testing.assert_allclose(reach, farthest, atol=1e-5)
+
+
+@pytest.mark.parametrize("classes", [2, 5])
+def test_the_forest_is_as_good_as_scikit_learns_and_equals_a_plain_walk(classes):
+    known, new = (examples(3000, classes, seed) for seed in (0, 1))
+    known, new = (replace(own, inputs=Inputs(own.inputs.numbers, own.inputs.codes % 4)) for own in (known, new))
+    fitted = forest.fit_forest(replace(known, code_counts=np.array([4])), 0)
+    known_rows, new_rows = (np.nan_to_num(np.hstack([own.inputs.numbers, own.inputs.codes])) for own in (known, new))
+    peer = ExtraTreesClassifier(min_samples_leaf=3, max_features=0.5, random_state=0).fit(known_rows, known.labels)
+    assert new.loss(fitted(new.inputs)) < 1.03 * log_loss(new.labels, peer.predict_proba(new_rows))
+
+    sums = np.zeros((20, classes))
+    for row, cells in enumerate(new_rows[:20]):
+        for node in fitted.roots:
+            while fitted.children[node] >= 0:
+                low, high = fitted.bounds[node]
+                node = fitted.children[node] + (low < cells[fitted.columns[node]] <= high)
+            sums[row] += fitted.shares[-1 - fitted.children[node]]
+    np.testing.assert_allclose(np.exp(fitted(new.inputs)[:20]), sums + 0.1 / classes, rtol=1e-4)

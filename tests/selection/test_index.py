@@ -46,10 +46,10 @@ def test_neighbors_are_the_nearest_in_the_winners_embedding(mixed):
     assert (near[:, 0] == np.arange(900)).all() and np.mean(table.label.to_numpy()[near[:, 1]] == table.label) > 0.85
 
 
-def test_only_a_column_that_the_winner_leans_on_makes_a_row_unsupported(mixed):
+def test_a_column_counts_towards_support_as_far_as_the_winner_leans_on_it(mixed):
     rows, model = features(mixed[0]), mixed[1]
-    assert model.predict_frame(rows.assign(noise=rows.noise + 6)).supported.mean() > 0.95
-    assert model.predict_frame(rows.assign(a=rows.a + 100)).supported.mean() < 0.05
+    assert model.predict_frame(rows.assign(noise=5.0)).supported.mean() > 0.8
+    assert model.predict_frame(rows.assign(a=5.0)).supported.mean() < 0.2
 
 
 @pytest.mark.parametrize("options", [{"candidates": "subsets:2"}, {"rule": "source-margin", "candidates": "subsets:2"}])

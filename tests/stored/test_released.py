@@ -112,7 +112,7 @@ def test_models_of_cells(folder):
 
 def test_a_model_of_0_4_is_realigned_by_todays_rule_and_says_that_it_has_no_neighbors():
     model, rows = dshift.load(HERE / "0.4" / "runs" / "one-domain"), pd.read_csv(HERE / "0.4" / "job" / "source.csv")
-    drifted = rows.assign(a=rows.a - 20, b=rows.b + 20)
+    drifted = rows.assign(a=rows.a - 6, b=rows.b + 6)
     assert (
         np.mean(model.predict(drifted) == rows.label)
         < 0.6

@@ -48,6 +48,6 @@ def decision_of(basis: Basis, classes: Classes, error: TargetError) -> dict[str,
         "excess_error": excess_error(truth, decision(proba)),
         "notices": list(decision.notices),
         "expected": expected_figures(classes.values, truth, decision(proba)),
-        "shares": shares_of(classes.values, proba, basis.share_spread),
+        "shares": shares_of(classes.values, truth, basis.share_spread),
         "promises": [asdict(basis.promise(decision, accuracy)) for accuracy in PROMISES],
     }

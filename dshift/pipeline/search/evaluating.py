@@ -65,7 +65,7 @@ def evaluate(space: Workspace, place: int, candidate: Candidate, variants: int) 
         k=k,
         rows=rows_learned(space, candidate),
         indexed_rows=index.size,
-        engine=audit.engine if audit else "exact",
+        audit=audit,
         vote_error=float(np.average(wrong, weights=voted.weights)),
     )
 

@@ -57,12 +57,10 @@ def assemble(
     located = Located.load(space)
     maps = final_maps(space, members)
     maps |= {key: replace(voting_map(space, key, members[key]), head=index.vote) for key, index in indexed.items()}
-    committees = [
-        Committee(
-            tuple(maps[key] for key in members if key.aligned == aligned), pools[aligned].weights, space.log_prior()
-        )
-        for aligned in sorted({key.aligned for key in members})
-    ]
+    committees = []
+    for aligned in sorted({key.aligned for key in members}):
+        pool, of_variant = pools[aligned], tuple(maps[key] for key in members if key.aligned == aligned)
+        committees.append(Committee(of_variant, pool.weights, space.log_prior(), thin_classes=pool.thin_classes))
     refitter = located.refitter and located.refitter.with_share(*skills, quirks_of(space.budget.rows))
     classifier = Classifier(
         committee=committees[0],

@@ -22,9 +22,11 @@ from dshift.selection.calibration import best_temperature, doubt_of, tempered
 from dshift.selection.held_out import HeldOutRows
 from dshift.selection.pooling import Applicant
 from dshift.selection.quality import Quality, brier_scores, quality_of, standard_error
+from dshift.selection.thin_classes import ThinClasses
 from dshift.stored import stored
 
 BASIS_ROWS = 4000  # of the source, by which cuts are set if there is no target
+UNCALIBRATED_ROWS = 3000  # of a source of one domain
 TRIAL_ROWS = 2000  # of a domain
 
 
@@ -34,6 +36,7 @@ class Pool:
     """Of one variant: for rows that are left alone, or for aligned ones."""
 
     weights: Array
+    thin_classes: ThinClasses
     proba: Array  # of the held-out rows, each by maps and weights that its fold had no part in
 
 
@@ -66,7 +69,7 @@ def pool(space: Workspace, ranked: Sequence[int], applicants: Sequence[Applicant
     baseline = _baseline(held, ratios[:, :, ALONE], pools[ALONE])
     # Rows of one small source flatter the maps, so its calibration would be too sure of any other rows. A
     # held-out domain is scored by maps that lack much of the source, so it would make the committee too unsure.
-    trust = 1.0 if has_domains else 1 - pooling.quirks_of(space.budget.rows)
+    trust = 1.0 if has_domains else max(0.0, 1 - UNCALIBRATED_ROWS / space.budget.rows)
     calibration = 1.0 if space.plain else min(1.0, baseline.temperature**trust)
     proba = tempered(pools[judged].proba.astype(np.float64), calibration)
     spread = share_spread_of(proba, held.labels, held.weights, held.domains) if has_domains else UNCHECKED_SHARE_SPREAD
@@ -104,7 +107,8 @@ def _pool_of(space: Workspace, ratios: Array, weighed: Array, members: Sequence[
 
     by_fold = np.array([weights_on(split.may_inform(held.folds, fold)) for fold in range(split.count)])
     blind = np.einsum("rm,mrc->rc", by_fold[held.folds], _proba(ratios, held.fitted_log_prior))
-    return Pool(weights_on(np.ones(len(held), bool)), blind.astype(np.float32))
+    thin_classes = ThinClasses.of(_at_source_shares(held, blind), held.labels, held.weights, np.exp(held.log_prior))
+    return Pool(weights_on(np.ones(len(held), bool)), thin_classes, thin_classes(blind).astype(np.float32))
 
 
 def _at_source_shares(held: HeldOutRows, proba: Array) -> Array:

@@ -124,14 +124,13 @@ def _weigh(space: Workspace, place: int, candidate: Candidate, this: Round, piec
     rung = best_rung(counts[this.variants - 1], held.labels, held.weights)
     answers = [_answers(ks[rung], counts[i, rung], probe_counts[i, rung], held, probes) for i in (0, 1)]
     evidence = evidence_of(held, answers, margins, space.sample("labeled").labels)
-    used = audit.engine if audit else "exact"
     return replace(
         evidence,
         dimensions=queries.shape[1],
         k=ks[rung],
         rows=this.size,
         indexed_rows=index.size,
-        engine=used,
+        audit=audit,
         vote_error=evidence.source_error,
     )
 

@@ -18,6 +18,7 @@ from dshift.pipeline.usual import LEAST_ROWS, domain_shares, numbers_under, usua
 
 SHUFFLED_ROWS, CALENDAR_ROWS, MOST_DOMAINS = 300, 100_000, 50
 STAND_IN_POOL = 1000
+JITTER = 0.05  # of the weightiest column's move. Trees move so much for a column that says nothing
 
 
 def reference_of(space: Workspace, schema: Schema, model: Classifier) -> tuple[Reference, list[dict[str, Any]]]:
@@ -104,7 +105,9 @@ def _moves(space: Workspace, model: Classifier, names: list[str]) -> dict[str, f
         copies.append(replace(rows, numbers=numbers, texts=texts))
     answers = model.committee.answers(space.rows_for(Block.joined(copies)), side="source")
     usual, *shuffled = model.committee.pooled(answers).reshape(len(copies), len(rows), -1)
-    return {name: float(np.abs(proba - usual).sum(axis=1).mean()) for name, proba in zip(names, shuffled, strict=True)}
+    moves = np.abs(np.array(shuffled) - usual).sum(axis=2)
+    beyond_jitter = np.maximum(moves - JITTER * moves.mean(axis=1).max(), 0)
+    return dict(zip(names, beyond_jitter.mean(axis=1).tolist(), strict=True))
 
 
 def _importances(schema: Schema, moves: dict[str, float]) -> list[dict[str, Any]]:

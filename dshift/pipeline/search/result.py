@@ -206,7 +206,7 @@ def _members(findings: Findings) -> list[Json]:
     for place, weight in zip(findings.committee.members, weights / weights.sum(), strict=True):
         candidate, indexed = findings.candidates[place], findings.indexed.get(MapKey(place, WHOLE_SOURCE, False))
         evidence = findings.ranked.evidence[place]
-        k, audit = (indexed.vote.k, indexed.audit) if indexed else (evidence.k, None)
+        k, audit = (indexed.vote.k, indexed.audit) if indexed else (evidence.k, evidence.audit)
         members.append(
             {"name": candidate.name, "columns": candidate.columns, "k": k, "weight": float(weight), "label_share": 0.0}
             | {"engine": audit.engine if audit else "exact", "audit": asdict(audit) if audit else None}
