@@ -13,6 +13,7 @@ from dshift.adapting.labeled import corrected_by
 from dshift.adapting.refitting import REFITTED
 from dshift.adapting.shift import (
     CLASS_SHARES,
+    DISAGREEMENT,
     MEASUREMENTS,
     NONE,
     POPULATION,
@@ -34,6 +35,7 @@ from dshift.selection.target_error import TargetError, from_labels
 
 SAMPLE_ROWS = 4000  # of a target's domain
 CALIBRATION_TRUST = 1 / 3  # how far the source's calibration is taken to hold on a target that has moved
+CLUSTER_STEPS = ("self-trained", "smoothed")  # of which the first that suits the model is taken
 Labeled = tuple[RowsFor, Array]
 
 
@@ -139,11 +141,12 @@ def _aligning(model: Classifier, sample: DomainRows, signs: Signs) -> Adapter:
 
 def _for_drift(model: Classifier, sample: DomainRows, signs: Signs) -> Adapter:
     """In a wide table, classes that are well apart form clusters, which the target's rows then show."""
-    adapter, clustered = _aligning(model, sample, signs), number_of("mixed", None, "self-trained")
-    has_clusters = signs.skill > SEPARATED and model.geometry.wide and clustered in model.strategies
-    if not has_clusters or adapter.adaptations[0].strategy.scaling != "mixed":
+    adapter = _aligning(model, sample, signs)
+    usable = [n for n in (number_of("mixed", None, step) for step in CLUSTER_STEPS) if n in model.strategies]
+    may_mix = adapter.adaptations[0].strategy.scaling == "mixed" or signs.contested <= DISAGREEMENT
+    if not (usable and may_mix and signs.skill > SEPARATED and model.geometry.wide):
         return adapter
-    return replace(adapter, adaptations=(Adaptation.fit(clustered, sample, model.prior, sample.adapted(adapter)),))
+    return replace(adapter, adaptations=(Adaptation.fit(usable[0], sample, model.prior, sample.adapted(adapter)),))
 
 
 def _refit(model: Classifier, sample: DomainRows) -> None:
