@@ -68,7 +68,6 @@ def switches(model, near_without_margin):
         "no held-out domains": (patch.object(Validation, "speaks_for", lambda *_: False), {}),
         "no test of skew": (patch.object(Validation, "speaks_for", lambda self, _: self.has_domains), {}),
         "no refitting": (nullcontext(), {"refitter": None}),
-        "no estimated shares on domains": without_step("estimated"),
         "no held shares": without_step("held"),
         "no smoothing": without_step("smoothed"),
         "no self-training": without_step("self-trained"),
@@ -160,7 +159,9 @@ if __name__ == "__main__":
     args = parser.parse_args()
     cases = [("domains", case) for case in domain_tables.listed(args.data / "domains")]
     cases += [("pairs", case) for case in pairs.listed(args.data)]
-    cases += [("shifts", case) for case in shift_tables.listed(args.data / "shifts", set_aside=False)]
+    cases += [
+        ("shifts", case) for case in shift_tables.listed(args.data / "shifts", set_aside=False)[::2]
+    ]  # one of each table
     with ProcessPoolExecutor(args.processes) as pool:
         answers = pool.map(partial(ablate, args.data), *zip(*cases, strict=True))
         table = pd.DataFrame([line for lines in answers for line in lines])

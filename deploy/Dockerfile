@@ -1,4 +1,4 @@
-# Build from the repository's root: docker build -f deploy/Dockerfile -t dshift:0.4.0 .
+# Build from the repository's root: docker build -f deploy/Dockerfile -t dshift:0.5.0 .
 FROM python:3.12-slim
 
 ENV NUMBA_CACHE_DIR=/var/cache/dshift PYTHONUNBUFFERED=1

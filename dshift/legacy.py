@@ -21,7 +21,7 @@ from dshift.adapting.committee import ProductCommittee
 from dshift.adapting.geometry import Geometry
 from dshift.adapting.source_index import SourceIndex
 from dshift.adapting.spaces import IndexedSpace, PlainVote
-from dshift.adapting.strategies import LEAVE_ALONE
+from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, TRIED
 from dshift.adapting.trials import Trial
 from dshift.adapting.validation import Validation
 from dshift.arrays import Array
@@ -196,7 +196,8 @@ def _trial(fields: Fields) -> Trial | None:
     if fields["kind"] != "whole":
         return None
     figures = fields["errors"], fields["briers"][:, 0], fields["doubts"][:, 0]
-    return Trial(fields["domain"], fields["rows"], float(fields["signature"][0]), *figures)
+    kept = np.where(np.isin(np.arange(len(STRATEGIES)), TRIED), figures, np.nan)
+    return Trial(fields["domain"], fields["rows"], float(fields["signature"][0]), *kept)
 
 
 def _validation(fields: Fields) -> Validation:

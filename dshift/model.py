@@ -159,6 +159,7 @@ class Model:
         """The positions in the source, from zero, of each row's `k` nearest rows, nearest first.
 
         Nearness is by the row's text or picture if the model reads one, and otherwise in the selected map's embedding.
+        Of a large source, only the rows that the budget indexed can be found.
         """
         check_count("k", k)
         if (index := self._saved.neighbors) is None:

@@ -24,7 +24,7 @@ from dshift.adapting.shift import (
     shift_of,
 )
 from dshift.adapting.signs import discord_of, share_factors, signs_of
-from dshift.adapting.strategies import LEAVE_ALONE, Adaptation, number_of
+from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, Adaptation, number_of
 from dshift.adapting.trials import skew_of
 from dshift.arrays import Array
 from dshift.maps.alignment import LEAST_ROWS
@@ -58,7 +58,9 @@ def adapt(model: Classifier, rows_for: RowsFor, total_rows: int, labeled: Labele
     if labeled is None:
         error = _estimated_error(model, sample, adapter, signs, shift, by_domains)
     elif model.can_adapt:
-        if _may_adapt(model, sample) and shift.kind != NONE:
+        if not _may_adapt(model, sample):
+            sample.adapter = replace(sample.adapter, refit=None)  # naming the shift may have needed one
+        elif shift.kind != NONE:
             _refit(model, sample)
         rows = model.rows(labeled[0], sample.adapter)
         others = model.strategies if _may_adapt(model, sample) else []
@@ -101,7 +103,6 @@ def _without_labels(
     """The adapter and the shift; and whether the source's domains speak for the target. They outrank its own signs."""
     alone, shift, validation = sample.adapter, shift_of(signs), model.validation
     by_domains = validation.speaks_for(skew_of(sample.alone, model.prior))
-    by_domains |= signs.domains_drift and shift.kind == MEASUREMENTS
     proven, weights = validation.proven()
     if total_rows >= LARGE_ROWS:  # each strategy costs time
         proven, weights = proven[:1], np.ones(1)
@@ -131,8 +132,9 @@ def _without_labels(
 
 
 def _aligning(model: Classifier, sample: DomainRows, signs: Signs) -> Adapter:
-    """Unless aligning brings the target wholly back, the answers before and after it are pooled."""
-    wholly = contracts(signs.coverage, signs.aligned_coverage) or model.adapting == "always"
+    """The answers before and after aligning are pooled, unless the target or the source's domains need all of it."""
+    by_domains = STRATEGIES[model.validation.proven()[0][0]].scaling == "aligned"
+    wholly = contracts(signs.coverage, signs.aligned_coverage) or by_domains or model.adapting == "always"
     adaptation = Adaptation.fit(number_of("aligned" if wholly else "mixed", None, None), sample, model.prior)
     _refit(model, sample)
     share = model.refitter.share if model.refitter and sample.adapter.refit else 0.0

@@ -46,8 +46,8 @@ class Signs:
 
 
 def contracts(coverage: float, aligned_coverage: float) -> bool:
-    """Whether Definition 3 holds after aligning, and fails before. The less was covered, the less it takes."""
-    return aligned_coverage - coverage > min(COVERED, COVERED / 2 + 2 * coverage)
+    """Whether Definition 3 holds after aligning, and fails before."""
+    return aligned_coverage - coverage > COVERED
 
 
 class Shift(NamedTuple):
@@ -65,9 +65,11 @@ def shift_of(signs: Signs) -> Shift:
     if not (signs.has_left or signs.domains_drift):
         return Shift(POPULATION)
     agree = signs.contested <= DISAGREEMENT
-    if contracts(signs.coverage, signs.aligned_coverage):
-        is_drift = agree or signs.remedy().sharpening > 0
-    else:  # the paper is silent, so aligning must set the classes apart, and not by cutting through a cluster
-        remedy = signs.remedy()
-        is_drift = remedy.sharpening > 0 and remedy.coherence > -COHERENCE_SLACK
-    return Shift(MEASUREMENTS) if is_drift else Shift(POPULATION, undecidable=not agree)
+    if agree and contracts(signs.coverage, signs.aligned_coverage):
+        return Shift(MEASUREMENTS)
+    # Aligning brings any target nearer, even one of a single class. Definition 1 asks for a margin between the classes,
+    # so aligning must also set them apart, and not by cutting through a cluster.
+    remedy = signs.remedy()
+    if remedy.sharpening > 0 and remedy.coherence > -COHERENCE_SLACK:
+        return Shift(MEASUREMENTS)
+    return Shift(POPULATION, undecidable=not agree)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dshift.adapting.structure import NEIGHBORS, Neighborhoods, neighborhood_mean, prior_factors, self_trained
+from dshift.adapting.structure import NEIGHBORS, Neighborhoods, holding_factors, neighborhood_mean, self_trained
 from dshift.arrays import Array, log_softmax, normalised
 from dshift.caching import cached_property
 from dshift.maps.feature_map import Linear
@@ -43,6 +43,8 @@ STRATEGIES = [
     and (steps[0] != "aligned" or steps[1:] in ((None, None), ("held", None)))
 ]
 LEAVE_ALONE = 0
+# The class shares are re-estimated only where they are shown to explain the shift, and never on trial.
+TRIED = [number for number, strategy in enumerate(STRATEGIES) if strategy.prior != "estimated"]
 
 
 def number_of(scaling: str | None, prior: str | None, structure: str | None) -> int:
@@ -99,8 +101,8 @@ class Adaptation:
     def fit(cls, number: int, sample: TargetRows, prior: Array, start: Array | None = None) -> "Adaptation":
         """Self-training grows from the probabilities in `start`, if they are given."""
         strategy, factors, clusters = STRATEGIES[number], np.ones(len(prior)), None
-        if strategy.prior:
-            factors = prior_factors(sample.proba(strategy.scaling), prior, follow_target=strategy.prior == "estimated")
+        if strategy.prior == "held":
+            factors = holding_factors(sample.proba(strategy.scaling), prior)
         if strategy.structure == "self-trained":
             start = normalised(sample.proba(strategy.scaling) * factors) if start is None else start
             clusters = self_trained(sample.places, np.log(start + 1e-30))

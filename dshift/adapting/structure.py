@@ -13,18 +13,13 @@ SELF_TRAINING_ROUNDS = 6
 SHRINKAGE = 0.1
 
 
-def prior_factors(proba: Array, prior: Array, follow_target: bool) -> Array:
-    """What to multiply each class's probability by.
-
-    With `follow_target`, the classes' shares are re-estimated by EM (Saerens, Latinne and Decaestecker), and trusted
-    half way. Without it, the mean prediction is held to the source's shares.
-    """
+def holding_factors(proba: Array, prior: Array) -> Array:
+    """What to multiply each class's probability by, so that the mean prediction is the source's class shares."""
     factors = np.ones(len(prior))
     for _ in range(30):
         mass = factors * (proba.T @ (1 / (proba @ factors)))
-        shares = (mass + 10 * prior) / (len(proba) + 10)
-        factors = shares / prior if follow_target else factors * prior / shares
-    return np.sqrt(factors) if follow_target else factors
+        factors = factors * prior * (len(proba) + 10) / (mass + 10 * prior)
+    return factors
 
 
 def self_trained(places: Array, log_proba: Array, labeled: tuple[Array, Array] | None = None) -> Linear:

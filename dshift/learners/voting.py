@@ -1,4 +1,4 @@
-"""Labelled points that vote: as a classifier of its own, and on the class scores of the others."""
+"""Labelled points that vote: as a classifier of its own, and in older models on the class scores of the others."""
 
 import threading
 from collections.abc import Callable
@@ -46,7 +46,10 @@ class Voters:
         return self.index.vote(places, self.k)
 
     def vote_on_proba(self, proba: Array) -> tuple[Array, Array]:
-        """For voters that are placed by their class probabilities: the vote's shares, and how far it had to reach."""
+        """For voters that are placed by their class probabilities: the vote's shares, and how far it had to reach.
+
+        Only a model from before format 4 has such voters.
+        """
         if self.classes > 2 or self.approximation:
             votes = self.vote(proba)
             return votes.shares, votes.farthest

@@ -9,9 +9,10 @@ import pytest
 from sklearn import metrics
 
 from dshift.adapting import estimate
+from dshift.adapting.baseline import Baseline
 from dshift.adapting.domain_rows import DomainRows
 from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, number_of
-from dshift.adapting.structure import prior_factors
+from dshift.adapting.structure import holding_factors
 from dshift.adapting.trials import Trial
 from dshift.adapting.validation import Validation
 from dshift.arrays import log_softmax
@@ -125,8 +126,11 @@ def test_class_shares_are_found_without_labels():
     rng = np.random.default_rng(0)
     x = rng.normal(size=20_000) + np.where(rng.random(20_000) < 0.9, 1, -1)
     shares, even = np.exp(log_softmax(np.column_stack([-x, x]))), np.array([0.5, 0.5])
-    np.testing.assert_allclose(prior_factors(shares, even, True) ** 2 * even, [0.1, 0.9], atol=0.02)
-    held = shares * prior_factors(shares, even, False)
+    class_proba = np.array(
+        [np.exp(log_softmax(np.outer(rng.normal(side, 1, 20_000), [-1, 1]))).mean(axis=0) for side in (-1, 1)]
+    )
+    np.testing.assert_allclose(Baseline(0, 0, 0, 1, class_proba).shares_in(shares, even), [0.1, 0.9], atol=0.02)
+    held = shares * holding_factors(shares, even)
     np.testing.assert_allclose((held / held.sum(axis=1, keepdims=True)).mean(axis=0), even, atol=0.01)
 
 

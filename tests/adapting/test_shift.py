@@ -77,6 +77,19 @@ def test_another_part_of_the_population_is_left_alone_unless_the_user_knows_bett
     assert auto.result_["shift"]["kind"] == always.result_["shift"]["kind"] == "population"
 
 
+def test_one_class_that_lies_beyond_the_source_is_not_spread_over_the_others():
+    target = blobs(1500, 1, shift=[0, -3, 6, 0]).query("label == 2")
+    model = fit(blobs(600), target)
+    assert model.score(features(target), target.label) > 0.99
+    assert not model.result_["validation"]["targets"][0]["adapted"]
+
+
+def test_never_holds_beside_labels():
+    source, target = blobs(300), target_of("measurements")
+    given = features(source), source.label, features(target), features(target)[:30], target.label[:30]
+    assert not dshift.ShiftClassifier(adapt="never").fit(*given).result_["validation"]["targets"][0]["adapted"]
+
+
 def test_never_leaves_even_a_drifted_target_and_any_later_batch_alone():
     source, target = blobs(600), target_of("measurements")
     model = fit(source, target, adapt="never")
@@ -103,7 +116,7 @@ def test_adapt_is_checked(options, message):
         ({"skill": 0.9, "doubt_rise": 0.1}, "measurements", False),
         ({"skill": 0.3, "doubt_rise": 0.1}, "population", False),
         ({"coverage": 0.1, "remedy": lambda: Remedy(-0.1, 0)}, "population", True),
-        ({"coverage": 0.1, "remedy": lambda: Remedy(0.1, -0.2)}, "measurements", False),
+        ({"coverage": 0.1, "remedy": lambda: Remedy(0.1, -0.2)}, "population", True),
         ({"coverage": 0.4, "aligned_coverage": 0.5, "remedy": lambda: Remedy(0.1, -0.2)}, "population", True),
         ({"domains_drift": True}, "measurements", False),
         ({"coverage": 0.1, "remedy": lambda: Remedy(-0.1, 0), "contested": 0}, "measurements", False),

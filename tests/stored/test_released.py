@@ -112,11 +112,11 @@ def test_models_of_cells(folder):
 
 def test_a_model_of_0_4_is_realigned_by_todays_rule_and_says_that_it_has_no_neighbors():
     model, rows = dshift.load(HERE / "0.4" / "runs" / "one-domain"), pd.read_csv(HERE / "0.4" / "job" / "source.csv")
-    drifted = rows.assign(a=rows.a - 6, b=rows.b + 6)
-    assert (
-        np.mean(model.predict(drifted) == rows.label)
-        < 0.6
-        < np.mean(model.realign(drifted).predict(drifted) == rows.label)
+    apart = rows.assign(
+        **{name: rows[name] / 3 + 2 * (rows.label == label) for name, label in zip("abc", "xyz", strict=True)}
     )
+    drifted = apart.assign(a=apart.a - 4, b=apart.b + 4)
+    assert np.mean(model.predict(drifted) == rows.label) < 0.7
+    assert np.mean(model.realign(drifted).predict(drifted) == rows.label) > 0.9
     with pytest.raises(ValueError, match="Select again"):
         model.neighbors(rows)

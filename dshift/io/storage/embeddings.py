@@ -32,11 +32,11 @@ def write(location: Location, coordinates: Array) -> None:
         array[:] = coordinates
 
 
-def read(location: Location, rows: slice = slice(None)) -> Array:
+def read(location: Location) -> Array:
     import zarr
 
     from dshift.io.formats.zarr_stores import StrictStore, store_at
 
     with location.failing_to("read"):
         array = zarr.open_array(StrictStore(store_at(location), str(location)), path="rows", mode="r", zarr_format=3)
-        return np.asarray(array[rows])
+        return np.asarray(array[:])

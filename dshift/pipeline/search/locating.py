@@ -12,7 +12,7 @@ from dshift.adapting.fitting import SAMPLE_ROWS
 from dshift.adapting.geometry import Geometry
 from dshift.adapting.refitting import Refitter
 from dshift.adapting.spaces import IndexedSpace, PlainVote, Space
-from dshift.adapting.strategies import STRATEGIES
+from dshift.adapting.strategies import STRATEGIES, TRIED
 from dshift.arrays import Array
 from dshift.io import records
 from dshift.kinds import registry
@@ -70,7 +70,7 @@ def locate(space: Workspace, place: int, lead: Candidate) -> list[TargetPart]:
     parts, routes = _target_parts(space, geometry)
     has_structure = bool(parts) and space.classes <= catalogue.MOST_TREE_CLASSES
     strategies = tuple(
-        i for i, each in enumerate(STRATEGIES) if where.suits(each) and (has_structure or not each.structure)
+        i for i in TRIED if where.suits(STRATEGIES[i]) and (has_structure or not STRATEGIES[i].structure)
     )
     sample = _source_sample(space, place, lead, encoders[0])
     records.save(

@@ -65,10 +65,10 @@ class Findings:
 
     @property
     def avoids_drift(self) -> bool:
-        """Whether a candidate that fits the source was put out for columns that have drifted, and that φ̂ ignores."""
+        """Whether a candidate that fits the source was put out by a drift that does not touch φ̂."""
         evidence = self.ranked.evidence
         fit_source = ranking.as_good_as(evidence[self.chosen], evidence, self.split.held)
-        return any(
+        return (evidence[self.chosen].coverage or 0) >= ranking.FULL_COVERAGE and any(
             fits and fate == "target-uncovered" and contracts(each.coverage or 0, each.aligned_coverage or 0)
             for each, fits, fate in zip(evidence, fit_source, self.ranked.fates, strict=True)
         )
@@ -143,14 +143,15 @@ def _shift(findings: Findings, space: Workspace, shifts: Sequence[Json]) -> Json
     kind = max(shares, key=shares.__getitem__)
     columns = [line["name"] for line in shifts if line["moved"] and line["name"] not in findings.split.unusable]
     # The committee sees no shift in a column that it does not read.
-    if kind in (NONE, POPULATION) and findings.avoids_drift:
+    avoided = findings.avoids_drift and not set(columns[:1]) & set(findings.candidates[findings.chosen].layout.names)
+    if kind in (NONE, POPULATION) and avoided:
         kind = MEASUREMENTS
     elif kind == NONE and columns:
         kind = POPULATION
     if kind != NONE and not columns and not shifts:
         inputs = findings.candidates[findings.chosen].layout.names
         columns = list(dict.fromkeys(space.schema.by_name[name].column for name in inputs))
-    return {"kind": kind, "columns": columns, "avoided": findings.avoids_drift}
+    return {"kind": kind, "columns": columns, "avoided": avoided}
 
 
 def _grounds(findings: Findings, space: Workspace, error: TargetError) -> verdict.Grounds:
