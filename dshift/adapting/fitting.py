@@ -108,17 +108,17 @@ def _without_labels(
         proven, weights = proven[:1], np.ones(1)
     adapter = alone
 
-    if shift.kind == CLASS_SHARES:
+    if shift.kind != NONE and by_domains and proven[0] != LEAVE_ALONE:
+        adaptations = tuple(Adaptation.fit(int(number), sample, model.prior) for number in proven)
+        adapter = replace(alone, adaptations=adaptations, weights=weights)
+        shift = Shift(MEASUREMENTS if adapter.aligns else shift.kind)
+    elif shift.kind == CLASS_SHARES:
         # They are trusted as far as they explain the gap. They suit calibrated probabilities, and are applied before
         # the temperature is.
         explained = 1 - signs.gap_at_shares / signs.gap
         factors = share_factors(model, sample) ** (explained * model.baseline.temperature)
         adapter = replace(alone, adaptations=(Adaptation(number_of(None, "estimated", None), factors, None, None),))
         by_domains = False
-    elif shift.kind != NONE and by_domains and proven[0] != LEAVE_ALONE:
-        adaptations = tuple(Adaptation.fit(int(number), sample, model.prior) for number in proven)
-        adapter = replace(alone, adaptations=adaptations, weights=weights)
-        shift = Shift(MEASUREMENTS if adapter.aligns else shift.kind)
     elif shift.kind != NONE and by_domains and validation.refutes_aligning:
         shift = Shift(POPULATION)
     elif shift.kind == MEASUREMENTS:

@@ -153,3 +153,12 @@ def test_held_out_domains_that_contradict_each_other_leave_the_maps_to_decide():
     X, U = np.column_stack([x, site + rng.normal(scale=0.1, size=1600)]), np.column_stack([x + 3, np.ones(1600)])
     model = dshift.ShiftClassifier(random_state=0).fit(X, y, domains=site)
     assert model.score(X, y) > 0.9 and model.score(U[x > -1], np.ones(np.sum(x > -1), bool)) > 0.9
+
+
+def test_domains_that_drift_outrank_a_target_that_looks_like_other_class_shares():
+    """With one column and classes that overlap, an offset and a change of shares look alike."""
+    rng = np.random.default_rng(0)
+    site, y = np.repeat(np.arange(7), 400), rng.integers(2, size=2800)
+    X = (rng.normal(size=2800) + 2 * y + np.array([-1.5, 1.5, -1, 1, -0.5, 0.5, 0.8])[site])[:, None]
+    model = dshift.ShiftClassifier(random_state=0).fit(X[:2400], y[:2400], X_target=X[2400:], domains=site[:2400])
+    assert model.result_["shift"]["kind"] == "measurements" and model.score(X[2400:], y[2400:]) > 0.8
