@@ -62,6 +62,7 @@ def switches(model, near_without_margin):
         "no coverage": (with_signs(coverage=1.0, aligned_coverage=1.0), {}),
         "no margin in what is near": (nullcontext(), {"index": index}),
         "no test for rows between the classes": (with_signs(doubt_rise=0.0), {}),
+        "no test for a target that returns whole": (with_signs(aligned_doubt_rise=1.0), {}),
         "no test of sharpening": (with_remedy(sharpening=1.0), {}),
         "no test of coherence": (with_remedy(coherence=0.0), {}),
         "no class-shares": (with_signs(gap_at_shares=np.inf), {}),

@@ -52,3 +52,8 @@ class SourceSample:
         weights, columns = self.weights * class_factors[self.labels], np.arange(source.shape[1])
         gaps = column_gaps(source, weights, rows, columns >= self.numbers.shape[1])
         return float(gaps.max(initial=0)) / chance_gap(weights, len(rows), len(columns))
+
+    def least_overlap(self, target: Inputs) -> float:
+        """Of the target and these rows, in any numeric column."""
+        is_category = np.zeros(self.numbers.shape[1], bool)
+        return 1 - float(column_gaps(self.numbers, self.weights, target.numbers, is_category).max(initial=0))

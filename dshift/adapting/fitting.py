@@ -134,7 +134,8 @@ def _without_labels(
 def _aligning(model: Classifier, sample: DomainRows, signs: Signs) -> Adapter:
     """The answers before and after aligning are pooled, unless the target or the source's domains need all of it."""
     by_domains = STRATEGIES[model.validation.proven()[0][0]].scaling == "aligned"
-    wholly = contracts(signs.coverage, signs.aligned_coverage) or by_domains or model.adapting == "always"
+    returns = signs.returns_whole or contracts(signs.coverage, signs.aligned_coverage)
+    wholly = returns or by_domains or model.adapting == "always"
     adaptation = Adaptation.fit(number_of("aligned" if wholly else "mixed", None, None), sample, model.prior)
     _refit(model, sample)
     share = model.refitter.share if model.refitter and sample.adapter.refit else 0.0

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 NONE, CLASS_SHARES, MEASUREMENTS, POPULATION = "none", "class-shares", "measurements", "population"
 COVERED = 0.5  # the share of a target that must lie near the source
+PARTLY_COVERED, FULLY_COVERED = 0.75, 0.9
+NO_OVERLAP = 0.02
 SEPARATED = 0.75  # the skill of a source whose classes are well apart
 DOUBT_RISE = 0.03
 DISAGREEMENT = 0.1  # the share of a target on which two explanations may differ, and still count as one
@@ -31,10 +33,12 @@ class Signs:
 
     gap: float  # of the column that moved most. Chance leaves up to 1
     gap_at_shares: float  # the same, once the source is weighted to the target's estimated class shares
+    overlap: float  # of the two tables, in the numeric column that moved most
     coverage: float  # the share of the target that is near the source, in φ̂'s embedding
     aligned_coverage: float
     skill: float  # on held-out source rows
     doubt_rise: float  # from those rows to the target's
+    aligned_doubt_rise: float
     contested: float  # the share of the target whose class aligning would change
     domains_drift: bool  # whether the source's own domains are proven to need aligning
     remedy: Callable[[], Remedy]  # dear, and so worked out only if it is needed
@@ -43,6 +47,14 @@ class Signs:
     def has_left(self) -> bool:
         """The target lies outside the source, or in the margin between its classes."""
         return self.coverage < COVERED or (self.skill > SEPARATED and self.doubt_rise > DOUBT_RISE)
+
+    @property
+    def returns_whole(self) -> bool:
+        """A column that φ̂ leans on has left a separated source wholly. Once aligned, the target lies within the source,
+        and leaves the margin between its classes as empty as the source does."""
+        has_left = self.overlap < NO_OVERLAP and self.coverage < PARTLY_COVERED
+        is_back = self.aligned_coverage >= FULLY_COVERED and self.aligned_doubt_rise <= DOUBT_RISE
+        return has_left and is_back and self.skill > SEPARATED
 
 
 def contracts(coverage: float, aligned_coverage: float) -> bool:
@@ -62,6 +74,8 @@ def shift_of(signs: Signs) -> Shift:
             return Shift(NONE)
         if signs.gap_at_shares <= min(1, signs.gap / 2):
             return Shift(CLASS_SHARES)
+    if signs.returns_whole:
+        return Shift(MEASUREMENTS)
     if not (signs.has_left or signs.domains_drift):
         return Shift(POPULATION)
     agree = signs.contested <= DISAGREEMENT

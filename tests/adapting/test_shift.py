@@ -10,7 +10,7 @@ from dshift.adapting.shift import Remedy, Signs, shift_of
 from dshift.report import words
 from dshift.selection.calibration import doubt_of, expecting
 from dshift.selection.gaps import chance_gap, column_gaps
-from tests.helpers import blobs, features
+from tests.helpers import blobs, features, planted
 
 
 def target_of(kind, seed=1):
@@ -84,6 +84,11 @@ def test_one_class_that_lies_beyond_the_source_is_not_spread_over_the_others():
     assert not model.result_["validation"]["targets"][0]["adapted"]
 
 
+def test_a_column_that_has_drifted_wholly_away_is_brought_back():
+    target = planted(800, shifted=True)
+    assert fit(planted(6000), target).score(features(target), target.label) > 0.93
+
+
 def test_never_holds_beside_labels():
     source, target = blobs(300), target_of("measurements")
     given = features(source), source.label, features(target), features(target)[:30], target.label[:30]
@@ -118,13 +123,31 @@ def test_adapt_is_checked(options, message):
         ({"coverage": 0.1, "remedy": lambda: Remedy(-0.1, 0)}, "population", True),
         ({"coverage": 0.1, "remedy": lambda: Remedy(0.1, -0.2)}, "population", True),
         ({"coverage": 0.4, "aligned_coverage": 0.5, "remedy": lambda: Remedy(0.1, -0.2)}, "population", True),
+        ({"overlap": 0, "coverage": 0.3, "skill": 0.9, "remedy": lambda: Remedy(0.1, -0.2)}, "measurements", False),
+        (
+            {
+                "overlap": 0,
+                "coverage": 0.3,
+                "skill": 0.9,
+                "aligned_doubt_rise": 0.1,
+                "remedy": lambda: Remedy(0.1, -0.2),
+            },
+            "population",
+            True,
+        ),
         ({"domains_drift": True}, "measurements", False),
         ({"coverage": 0.1, "remedy": lambda: Remedy(-0.1, 0), "contested": 0}, "measurements", False),
     ],
 )
 def test_the_rule(changes, kind, undecidable):
     signs = {"gap": 4, "gap_at_shares": 3, "coverage": 0.9, "aligned_coverage": 1, "skill": 0.5, "doubt_rise": 0}
-    signs |= {"contested": 0.3, "domains_drift": False, "remedy": lambda: Remedy(0.1, 0)}
+    signs |= {
+        "contested": 0.3,
+        "aligned_doubt_rise": 0,
+        "overlap": 0.5,
+        "domains_drift": False,
+        "remedy": lambda: Remedy(0.1, 0),
+    }
     assert shift_of(Signs(**signs | changes)) == (kind, undecidable)
 
 

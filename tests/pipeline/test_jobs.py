@@ -124,13 +124,13 @@ def test_a_failed_replacement_leaves_the_old_run_whole(tmp_path):
 @pytest.mark.extended
 def test_the_driver_killed_at_each_stage(job_data, assert_undisturbed, tmp_path):
     job = write_job(tmp_path / "job.toml", job_data, tmp_path)
-    stages = ["Profiling", "Writing chunks", "Sampling", "Fitting", "Embedding", "Weighing", "Scoring", "Adapting"]
+    stages = ["Profiling", "Writing chunks", "Sampling", "Fitting", "Embedding", "Weighing", "Trying", "Adapting"]
     kept = {}
     for stage in [*stages, "Labelling", "Writing predictions"]:
         process = paused_in(job, stage)
         process.kill()
         process.wait()
-        if stage == "Scoring":
+        if stage == "Trying":
             assert "unfinished (running, or killed): " in dshift("status", tmp_path / "run").stdout
             kept = {path: path.stat().st_mtime_ns for path in (tmp_path / "run").glob("work/*/evidence/*.npz")}
             next(iter(kept)).write_bytes(b"damaged")
@@ -152,7 +152,7 @@ def test_two_copies_started_together(job_data, assert_undisturbed, tmp_path):
 
 @pytest.mark.extended
 def test_a_local_cluster_is_on_loopback_and_survives_a_killed_worker(job_data, assert_undisturbed, tmp_path):
-    process = paused_in(write_job(tmp_path / "job.toml", job_data, tmp_path), "Scoring", "--workers", 2)
+    process = paused_in(write_job(tmp_path / "job.toml", job_data, tmp_path), "Trying", "--workers", 2)
     family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
     assert {c.laddr.ip for member in family for c in member.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
     next(member for member in family if "spawn_main" in " ".join(member.cmdline())).kill()

@@ -153,15 +153,16 @@ def test_the_default_search_resumes_after_kills_of_its_driver_and_of_a_worker(tm
     job.write_text(
         f'[select]\nsource="{tmp_path}/s.parquet"\ntarget="{tmp_path}/t.parquet"\nlabel="label"\nout="{run}"'
     )
-    for stage in ("Fitting", "Embedding", "Scoring"):
+    for stage in ("Fitting", "Embedding", "Trying"):
         process = paused_in(job, stage)
         process.kill()
         process.wait()
         if stage == "Embedding":
             maps = {path: path.stat().st_mtime_ns for path in run.glob("work/*/maps/*.npz")}
     assert len(maps) >= 20 and maps == {path: path.stat().st_mtime_ns for path in maps}  # each was fitted once
-    assert len(list(run.glob("work/*/embeddings/*.zarr"))) == 3 * len(maps) // 4
-    process = paused_in(job, "Scoring", "--workers", 1)
+    assert len(list(run.glob("work/*/scores/*.zarr"))) == 3 * len(maps) // 4
+    assert len(list(run.glob("work/*/embeddings/*.zarr"))) == len(maps) // 4
+    process = paused_in(job, "Trying", "--workers", 1)
     next(child for child in process.children() if "spawn_main" in " ".join(child.cmdline())).kill()
     process.resume()
     log = process.communicate()[1]

@@ -177,7 +177,7 @@ def bucket(tmp_path, monkeypatch):
 def test_a_job_on_s3_resumes_there(bucket, job_data, assert_undisturbed, tmp_path):
     bucket.put(f"{job_data}/", "bucket/data/", recursive=True)
     job = write_job(tmp_path / "job.toml", "s3://bucket/data", "s3://bucket/out")
-    process = paused_in(job, "Scoring")
+    process = paused_in(job, "Trying")
     process.kill()
     process.wait()
     assert "unfinished" in dshift("status", "s3://bucket/out/run").stdout
