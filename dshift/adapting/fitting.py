@@ -137,7 +137,8 @@ def _aligning(model: Classifier, sample: DomainRows, signs: Signs) -> Adapter:
     returns = signs.returns_whole or contracts(signs.coverage, signs.aligned_coverage)
     wholly = returns or by_domains or model.adapting == "always"
     adaptation = Adaptation.fit(number_of("aligned" if wholly else "mixed", None, None), sample, model.prior)
-    _refit(model, sample)
+    if not returns:  # a refit takes a drift along the classes for other class shares, and would undo the return
+        _refit(model, sample)
     share = model.refitter.share if model.refitter and sample.adapter.refit else 0.0
     return replace(sample.adapter, adaptations=(adaptation,), refit_share=share)
 

@@ -89,6 +89,16 @@ def test_a_column_that_has_drifted_wholly_away_is_brought_back():
     assert fit(planted(6000), target).score(features(target), target.label) > 0.93
 
 
+def test_a_drift_along_the_classes_is_not_taken_for_other_class_shares():
+    def site(seed, offset):
+        rng = np.random.default_rng(seed)
+        label = rng.integers(2, size=1000)
+        X = rng.normal(size=(1000, 6)) + (4 * label[:, None] + offset) * [1, 1, 0, 0, 0, 0]
+        return pd.DataFrame(X).add_prefix("x").assign(label=label)
+
+    assert fit(site(0, 0), target := site(1, 9)).score(features(target), target.label) > 0.97
+
+
 def test_never_holds_beside_labels():
     source, target = blobs(300), target_of("measurements")
     given = features(source), source.label, features(target), features(target)[:30], target.label[:30]
