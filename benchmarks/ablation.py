@@ -84,9 +84,9 @@ def remembering(method):
     """No switch changes what the maps answer, or how they are refitted, so each is worked out once for some rows."""
     known = {}
 
-    def remembered(self, rows, alignments=()):
-        if (key := (id(self), rows, bool(alignments))) not in known:
-            known[key] = method(self, rows, *([alignments] if alignments else []))
+    def remembered(self, *args):
+        if (key := (id(self), next(filter(callable, args)), len(args))) not in known:
+            known[key] = method(self, *args)
         return known[key]
 
     return remembered
@@ -102,6 +102,7 @@ def scores_of(estimator, task, near_without_margin, rng):
         sample, test = (rows_for(estimator._model, rows) for rows in (task.shown[shown], task.test[scored]))
         with (
             patch.object(Committee, "answers", remembering(Committee.answers)),
+            patch.object(Committee, "answers_beside", remembering(Committee.answers_beside)),
             patch.object(Refitter, "fit", remembering(Refitter.fit)),
         ):
             for name, (switch, changes) in switches(model, near_without_margin).items():

@@ -1,6 +1,7 @@
 """What a model keeps of its source, to hold a target against."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,11 @@ class Baseline:
         return normalised((len(proba) * shares + len(prior) * prior)[None])[0]  # no class is ruled out
 
 
+class Gaps(NamedTuple):
+    excess: float  # the largest gap in any column, in units of the largest that chance would leave
+    overlap: float  # the least in any numeric column
+
+
 @stored("source-sample")
 @dataclass(frozen=True)
 class SourceSample:
@@ -45,15 +51,13 @@ class SourceSample:
     labels: Array
     weights: Array
 
-    def excess_gap(self, target: Inputs, class_factors: Array) -> float:
-        """The largest gap between a column of the target and of these rows, with each class weighted by its factor.
-        It is in units of the largest that chance would leave."""
+    def gaps(self, target: Inputs, class_factors: Array) -> Gaps:
+        """Between the target and these rows, with each class weighted by its factor."""
         source, rows = np.hstack([self.numbers, self.codes]), np.hstack([target.numbers, target.codes])
-        weights, columns = self.weights * class_factors[self.labels], np.arange(source.shape[1])
-        gaps = column_gaps(source, weights, rows, columns >= self.numbers.shape[1])
-        return float(gaps.max(initial=0)) / chance_gap(weights, len(rows), len(columns))
-
-    def least_overlap(self, target: Inputs) -> float:
-        """Of the target and these rows, in any numeric column."""
-        is_category = np.zeros(self.numbers.shape[1], bool)
-        return 1 - float(column_gaps(self.numbers, self.weights, target.numbers, is_category).max(initial=0))
+        weights = self.weights * class_factors[self.labels]
+        is_category = np.arange(source.shape[1]) >= self.numbers.shape[1]
+        gaps = column_gaps(source, weights, rows, is_category)
+        return Gaps(
+            excess=float(gaps.max(initial=0)) / chance_gap(weights, len(rows), len(gaps)),
+            overlap=1 - float(gaps[~is_category].max(initial=0)),
+        )

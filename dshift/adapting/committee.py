@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from dshift.arrays import Array, log_softmax
+from dshift.learners.examples import Inputs
 from dshift.learners.voting import Voters
 from dshift.maps.candidate import FittedMap, RowsFor
 from dshift.maps.feature_map import Scale, Side
@@ -31,6 +32,11 @@ class Committee:
             member.for_side(side).log_proba(rows_for(member.inputs), alignments[place] if alignments else None)
             for place, member in enumerate(self.maps)
         ]
+
+    def answers_beside(self, best: Inputs, rows_for: RowsFor) -> list[Array]:
+        """The same for target rows that are left alone, and that φ̂ has encoded already as `best`."""
+        others = (member.for_side("target").log_proba(rows_for(member.inputs)) for member in self.maps[1:])
+        return [self.maps[0].of_encoded(best), *others]
 
     def pooled(self, answers: Sequence[Array]) -> Array:
         """Probabilities: the members' weighted mean."""

@@ -30,6 +30,8 @@ class DomainRows(TargetRows):
 
     @cached_property
     def answers(self) -> list[Array]:
+        if self.index and self.index.metric:  # it is φ̂'s
+            return self.committee.answers_beside(self.indexed, self.rows_for)
         return self.committee.answers(self.rows_for)
 
     @cached_property

@@ -5,9 +5,8 @@ import numpy as np
 from dshift.adapting.strategies import LEAVE_ALONE
 from dshift.adapting.validation import Validation
 from dshift.arrays import Array
-from dshift.selection.target_error import LEVEL, TargetError
+from dshift.selection.target_error import LEVEL, TargetError, Z
 
-Z = 1.645  # of a 90% range
 LEAST_SPREAD = 0.027  # a few domains can agree by luck
 PRIOR_DOMAINS = 4  # that are taken to have missed by nothing, so that two or three real ones cannot swing the estimate
 UNSEEN_REACH = 0.07  # the labels can move while the columns do not

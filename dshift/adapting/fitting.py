@@ -13,7 +13,6 @@ from dshift.adapting.labeled import corrected_by
 from dshift.adapting.refitting import REFITTED
 from dshift.adapting.shift import (
     CLASS_SHARES,
-    DISAGREEMENT,
     MEASUREMENTS,
     NONE,
     POPULATION,
@@ -32,6 +31,7 @@ from dshift.maps.candidate import RowsFor
 from dshift.selection.calibration import doubt_of, temperature_for, tempered
 from dshift.selection.pooling import LARGE_ROWS
 from dshift.selection.target_error import TargetError, from_labels
+from dshift.selection.verdict import DISAGREEMENT
 
 SAMPLE_ROWS = 4000  # of a target's domain
 CALIBRATION_TRUST = 1 / 3  # how far the source's calibration is taken to hold on a target that has moved

@@ -10,13 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dshift.selection.margins import COVERED, FULLY_COVERED
+from dshift.selection.verdict import DISAGREEMENT
+
 NONE, CLASS_SHARES, MEASUREMENTS, POPULATION = "none", "class-shares", "measurements", "population"
-COVERED = 0.5  # the share of a target that must lie near the source
-PARTLY_COVERED, FULLY_COVERED = 0.75, 0.9
+PARTLY_COVERED = 0.75
 NO_OVERLAP = 0.02
 SEPARATED = 0.75  # the skill of a source whose classes are well apart
 DOUBT_RISE = 0.03
-DISAGREEMENT = 0.1  # the share of a target on which two explanations may differ, and still count as one
 COHERENCE_SLACK = 0.05
 
 

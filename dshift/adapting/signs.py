@@ -16,20 +16,20 @@ COVERED_ROWS = 1000
 
 def signs_of(model: Classifier, sample: DomainRows, remedied: Callable[[Signs], Array]) -> Signs:
     """`remedied` gives the sample's probabilities if its measurements are taken to have drifted."""
-    gap = gap_at_shares = np.inf  # a model that keeps no sample of its source cannot tell that nothing has moved
-    if model.sample:
-        gap = gap_at_shares = model.sample.excess_gap(sample.inputs, np.ones(len(model.prior)))
-        if gap > 1:
-            gap_at_shares = model.sample.excess_gap(sample.inputs, share_factors(model, sample))
     coverage = aligned_coverage = 1.0
     if index := model.index:
         rows = sample.indexed.take(slice(COVERED_ROWS))
         alignments = None, index.moments.alignment(sample.indexed.numbers)
         coverage, aligned_coverage = (index.coverage(index.embedded(rows, alignment)) for alignment in alignments)
+    gap = gap_at_shares = np.inf  # a model that keeps no sample of its source cannot tell that nothing has moved
+    overlap = coverage
+    if model.sample:
+        gap, overlap = model.sample.gaps(sample.inputs, np.ones(len(model.prior)))
+        gap_at_shares = model.sample.gaps(sample.inputs, share_factors(model, sample)).excess if gap > 1 else gap
     signs = Signs(
         gap=gap,
         gap_at_shares=gap_at_shares,
-        overlap=model.sample.least_overlap(sample.inputs) if model.sample else coverage,
+        overlap=overlap,
         coverage=coverage,
         aligned_coverage=aligned_coverage,
         skill=model.baseline.skill,

@@ -101,11 +101,12 @@ class Adaptation:
     def fit(cls, number: int, sample: TargetRows, prior: Array, start: Array | None = None) -> "Adaptation":
         """Self-training grows from the probabilities in `start`, if they are given."""
         strategy, factors, clusters = STRATEGIES[number], np.ones(len(prior)), None
-        if strategy.prior == "held":
+        is_held = strategy.prior == "held"
+        if is_held:
             factors = holding_factors(sample.proba(strategy.scaling), prior)
         if strategy.structure == "self-trained":
             start = normalised(sample.proba(strategy.scaling) * factors) if start is None else start
-            clusters = self_trained(sample.places, np.log(start + 1e-30))
+            clusters = self_trained(sample.places, np.log(start + 1e-30), shares=prior if is_held else None)
         unsmoothed = cls(number, factors, clusters, None)
         if not strategy.structure:
             return unsmoothed

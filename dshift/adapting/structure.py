@@ -22,8 +22,13 @@ def holding_factors(proba: Array, prior: Array) -> Array:
     return factors
 
 
-def self_trained(places: Array, log_proba: Array, labeled: tuple[Array, Array] | None = None) -> Linear:
-    """Class scores that follow the target's clusters, grown from the rows that `log_proba` is surest of."""
+def self_trained(
+    places: Array, log_proba: Array, labeled: tuple[Array, Array] | None = None, shares: Array | None = None
+) -> Linear:
+    """Class scores that follow the target's clusters, grown from the rows that `log_proba` is surest of.
+
+    Each round is held to the class `shares`, if they are given, so that no class swallows its neighbour's cluster.
+    """
     classes, current = log_proba.shape[1], log_proba
     one_hot, prior = np.eye(classes), np.exp(log_proba).mean(axis=0) + 1e-4
     known: tuple[Array | int, ...] = (0, 0, 0)
@@ -35,6 +40,8 @@ def self_trained(places: Array, log_proba: Array, labeled: tuple[Array, Array] |
         scores = discriminant(sums / (mass + 1)[:, None], within_class(mass, sums, second, SHRINKAGE), prior)
         scores.offset[mass == 0] -= 50
         current = log_softmax(scores(places) + log_proba / 2)
+        if shares is not None:
+            current = log_softmax(current + np.log(holding_factors(np.exp(current) + 1e-30, shares)))
     return scores
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from dshift.arrays import Array
+from dshift.selection.target_error import Z
 
-Z = 1.645  # of a 90% range
 Line = dict[str, Any]
 
 

@@ -14,6 +14,7 @@ from dshift.stored import stored
 MARGIN_ROWS = 1500  # of the source, that are measured against the index
 CONTRACTION = 3  # the paper's Λ
 USUAL = 0.95  # the share of the source's own rows that count as near it
+COVERED, FULLY_COVERED = 0.5, 0.9  # the shares of a target that must be near, for it to count as either
 SLACK = 1.5  # times the distance within which nearly all of them lie, for a row to be supported
 LEAST_RADIUS = 0.5  # in units of the source's spread
 

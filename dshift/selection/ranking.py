@@ -7,18 +7,17 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.selection.evidence import Evidence
 from dshift.selection.held_out import HeldOutRows
+from dshift.selection.margins import COVERED, FULLY_COVERED
 from dshift.selection.quality import standard_error
 from dshift.selection.split import LABEL_FOLDS, label_folds
 
 SLACK = 0.02  # of the skill, within which two candidates classify the source equally well
-LEAST_COVERAGE = 0.5
-FULL_COVERAGE = 0.9
 SOURCE_WORTH = 25  # in target labels
 SURVIVES = "survives"
 
 
 def covers(evidence: Evidence) -> bool:
-    return evidence.coverage is None or evidence.coverage >= LEAST_COVERAGE
+    return evidence.coverage is None or evidence.coverage >= COVERED
 
 
 def scores_of(
@@ -56,7 +55,7 @@ def fates_of(evidence: Sequence[Evidence], held: HeldOutRows, chosen: int, learn
     """
     best = evidence[chosen]
     fates = np.where(as_good_as(best, evidence, held), SURVIVES, "source-loss").astype(object)
-    if (best.coverage or 0) >= (FULL_COVERAGE if learned else LEAST_COVERAGE):
+    if (best.coverage or 0) >= (FULLY_COVERED if learned else COVERED):
         fates[[not covers(candidate) for candidate in evidence]] = "target-uncovered"
     if len(best.label_mistakes):
         mistakes = np.array([candidate.label_mistakes for candidate in evidence])

@@ -10,6 +10,7 @@ from dshift.arrays import Array
 from dshift.stored import stored
 
 LEVEL = 0.9
+Z = 1.645  # the standard errors that a range of that level reaches
 # Cross-validated mistakes are not independent, since each label also trains the other folds' models.
 EFFECTIVE_SHARE = 2 / 3
 DOUBT_WORTH = 25  # in labels

@@ -9,7 +9,7 @@ from dshift.arrays import Array
 from dshift.selection.evidence import Evidence
 from dshift.selection.target_error import TargetError
 
-DISAGREEMENT = 0.1  # on the target, beyond that on the source, where it is only noise
+DISAGREEMENT = 0.1  # the share of a target on which two answers may differ, and still count as one
 WIDE_RANGE = 0.25  # of the error: from this on, the data has not settled what to expect
 FEW_LABELS = 20
 

@@ -7,6 +7,8 @@ from scipy.stats import ks_2samp
 
 import dshift
 from dshift.adapting.shift import Remedy, Signs, shift_of
+from dshift.adapting.structure import self_trained
+from dshift.arrays import log_softmax
 from dshift.report import words
 from dshift.selection.calibration import doubt_of, expecting
 from dshift.selection.gaps import chance_gap, column_gaps
@@ -202,3 +204,12 @@ def test_labels_teach_a_rule_that_differs_in_one_corner():
     y, truth = X[:, 0] > 0, (U[:, 0] > 0) | (U[:, 1] > 0.5)
     model = dshift.ShiftClassifier(random_state=0).fit(X, y, U, U[:100], truth[:100])
     assert model.score(U[100:], truth[100:]) > 0.93  # the source's own rule gets 85%
+
+
+def test_self_training_that_is_held_to_the_shares_lets_no_class_swallow_its_neighbour():
+    rng, labels = np.random.default_rng(0), np.arange(900) % 3
+    places = rng.normal(size=(900, 4)) + 2 * np.eye(4)[labels]  # Bayes' rule gets 87%
+    biased = log_softmax(rng.normal(size=(900, 3)) + 2 * np.eye(3)[labels] + [4, 0, 0])
+    free, held = (self_trained(places, biased, shares=shares) for shares in (None, np.full(3, 1 / 3)))
+    assert np.mean(free(places).argmax(axis=1) == labels) < 0.6
+    assert np.mean(held(places).argmax(axis=1) == labels) > 0.78

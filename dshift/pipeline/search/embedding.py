@@ -12,7 +12,7 @@ from dshift.arrays import Array, groups_of, spans
 from dshift.io import records
 from dshift.io.storage import embeddings
 from dshift.learners.examples import Inputs
-from dshift.maps.candidate import Candidate
+from dshift.maps.candidate import Candidate, FittedMap
 from dshift.maps.metric import FITTED_ROWS, Metric
 from dshift.pipeline.search.fitting import joined_map
 from dshift.pipeline.search.indexing import voting_map
@@ -44,6 +44,14 @@ class EmbeddedTables:
         return [source, *np.split(probes, 2)]
 
 
+def unseen_rows(space: Workspace, place: int) -> tuple[Array, FittedMap]:
+    """One held-out fold, and the map that was fitted without it. They stand in for the source under an encoder that
+    learns class scores, since it gives wider ones to the rows that it learned from than to any others."""
+    held = space.folds().held
+    fold = int(held.folds[0])
+    return held.rows[held.folds == fold], space.fitted(MapKey(place, fold, False))
+
+
 def embed(space: Workspace, place: int, candidate: Candidate) -> None:
     key, source, held = MapKey(place, WHOLE_SOURCE, False), space.sample("source"), space.folds().held
     voting = candidate.head.votes_with_whole_source
@@ -51,9 +59,8 @@ def embed(space: Workspace, place: int, candidate: Candidate) -> None:
     rows = np.union1d(np.arange(min(len(source), space.budget.index_rows)), held.rows[:MARGIN_ROWS])
     of_source = fitted.for_side("source")
     if candidate.is_supervised and not voting:
-        # Its encoder gives class scores, which are wider on the rows that it learned from than on any others.
-        fold = int(held.folds[0])
-        rows, of_source = np.sort(held.rows[held.folds == fold]), space.fitted(key._replace(fold=fold))
+        rows, of_source = unseen_rows(space, place)
+        rows = np.sort(rows)
 
     def encoded(chosen: Array) -> Inputs:
         return of_source.encoded(space.rows_for(source.take(chosen))(fitted.inputs))

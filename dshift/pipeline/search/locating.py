@@ -22,6 +22,7 @@ from dshift.maps.encoders import Encoder, Layout, fit_encoder
 from dshift.neighbors.index import index_of
 from dshift.pipeline.memory import sample_rows
 from dshift.pipeline.search import paper_rules
+from dshift.pipeline.search.embedding import unseen_rows
 from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
 from dshift.selection.margins import spread_of
 from dshift.selection.split import first_rows
@@ -80,13 +81,12 @@ def locate(space: Workspace, place: int, lead: Candidate) -> list[TargetPart]:
 
 
 def _source_sample(space: Workspace, place: int, lead: Candidate, encoder: Encoder) -> SourceSample:
-    """An encoder that learns class scores gives wider ones to its own rows, so a held-out fold stands in for those."""
-    layout, source, held = lead.layout, space.sample("source"), space.folds().held
+    layout, source = lead.layout, space.sample("source")
     assert source.weights is not None
     rows = np.arange(len(source))
     if lead.is_supervised and not lead.head.votes_with_whole_source:
-        fold = int(held.folds[0])
-        rows, encoder = held.rows[held.folds == fold], space.fitted(MapKey(place, fold, False)).encoder
+        rows, fitted = unseen_rows(space, place)
+        encoder = fitted.encoder
     size = max(500, min(baseline.SAMPLE_ROWS, baseline.SAMPLE_CELLS // lead.shape(len(rows), space.classes, 1).columns))
     rows, weights = first_rows(rows, size, source.labels, source.weights)
     inputs = encoder.for_side("source")(space.rows_for(source.take(rows))(layout.names))

@@ -26,6 +26,7 @@ from dshift.pipeline.search.pooling import Pooling
 from dshift.pipeline.search.splitting import Splitting
 from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
 from dshift.selection import ranking, verdict
+from dshift.selection.margins import FULLY_COVERED
 from dshift.selection.quality import Quality
 from dshift.selection.target_error import TargetError, mean_error
 
@@ -68,7 +69,7 @@ class Findings:
         """Whether a candidate that fits the source was put out by a drift that does not touch φ̂."""
         evidence = self.ranked.evidence
         fit_source = ranking.as_good_as(evidence[self.chosen], evidence, self.split.held)
-        return (evidence[self.chosen].coverage or 0) >= ranking.FULL_COVERAGE and any(
+        return (evidence[self.chosen].coverage or 0) >= FULLY_COVERED and any(
             fits and fate == "target-uncovered" and contracts(each.coverage or 0, each.aligned_coverage or 0)
             for each, fits, fate in zip(evidence, fit_source, self.ranked.fates, strict=True)
         )
