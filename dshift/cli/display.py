@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 SHOWN = 10
 
 
-def say(text: str) -> None:
-    print(printable(text))
+def say(*lines: str) -> None:
+    print(*map(printable, lines), sep="\n")
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -61,8 +61,8 @@ def selection(result: dict[str, Any], run: str | None) -> None:
         say(f"… and {len(candidates) - SHOWN:,} more")
     warn(result["warnings"])
     voters = len(result["committee"])
-    say(f"\nSelected: {result['selected']['name']}" + (f", in a committee of {voters}" if voters > 1 else ""))
-    say(f"Verdict: {result['verdict']}. {result['verdict_reason']}\nNext: {words.next_step(result)}")
+    say("", f"Selected: {result['selected']['name']}" + (f", in a committee of {voters}" if voters > 1 else ""))
+    say(f"Verdict: {result['verdict']}. {result['verdict_reason']}", f"Next: {words.next_step(result)}")
     if result.get("genes"):
         say(words.genes(result["genes"]))
     quality = result.get("quality")
@@ -112,7 +112,7 @@ def score(scored: dict[str, Any]) -> None:
     ]
     _table(["class", "rows", "recall", "precision", "F1", "AUC", "average precision"], rows)
     error, calibration = scored["error"], scored["calibration"]
-    say(f"\nAccuracy: {scored['accuracy']:.1%}. Always guessing the commonest class: {scored['baseline']:.1%}.")
+    say("", f"Accuracy: {scored['accuracy']:.1%}. Always guessing the commonest class: {scored['baseline']:.1%}.")
     estimated = f" Estimated at the time: {words.error_range(scored['estimated'])}." if scored["estimated"] else ""
     say(f"Error: {words.error_range(error | {'estimate': error['value']})}.{estimated}")
     say(
@@ -136,7 +136,7 @@ def comparison(compared: dict[str, Any], run: str, other: str) -> None:
     ]
     _table([compared["measure"], "rows", run, other, f"difference, {compared['confidence']:.0%} interval"], rows)
     better = {"run": run, "other": other}.get(compared["better"])
-    say(f"\nBetter: {better}" if better else "\nThese rows cannot tell which is better.")
+    say("", f"Better: {better}" if better else "These rows cannot tell which is better.")
 
 
 def job(steps: "Job", result: dict[str, Any] | None) -> None:
@@ -171,7 +171,7 @@ def plan(planned: "Plan") -> None:
 
 def weighting(result: dict[str, Any], out: str) -> None:
     warn(result["warnings"])
-    say(f"Ratio estimated by: {result['method']}\nWeight ratio w: {result['weight_ratio']:.3g}")
+    say(f"Ratio estimated by: {result['method']}", f"Weight ratio w: {result['weight_ratio']:.3g}")
     say(
         f"Total variation: {result['total_variation']:.3f} before sampling, {result['total_variation_after']:.3f} after"
     )

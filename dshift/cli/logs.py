@@ -18,8 +18,8 @@ LINE_SECONDS = 5.0
 
 
 def printable(text: str) -> str:
-    """Names from users' files must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in without_secrets(text))
+    """Names from users' files must not steer the terminal, or start a line of their own."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in without_secrets(text))
 
 
 class Lines(logging.Handler):
@@ -38,7 +38,10 @@ class Lines(logging.Handler):
         if 0 < fields.get("done", 0) < fields.get("total", 0) and time.monotonic() - self._last < LINE_SECONDS:
             return
         self._last, now = time.monotonic(), datetime.datetime.now(datetime.UTC)
-        message, level = printable(self.format(record)), record.levelname.lower()
+        message, level = printable(record.getMessage()), record.levelname.lower()
+        if record.exc_info:  # indented, since it may quote a name
+            lines = logging.Formatter().formatException(record.exc_info).splitlines()
+            message = "\n  ".join([message, *map(printable, lines)])
         if self.as_json:
             line = json.dumps(
                 {"time": now.isoformat(timespec="milliseconds"), "level": level, "message": message, **fields}

@@ -7,10 +7,11 @@ import json
 import os
 import re
 import shutil
+import stat
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -43,6 +44,16 @@ def _is_damage(error: Exception) -> bool:
     from_a_reader = type(error).__name__ in ("OSError", "ArrowInvalid", "ValueError")
     missing = isinstance(error, FileNotFoundError) and getattr(error.__cause__, "status", 404) < 429
     return missing or bool(undecoded and from_a_reader and not getattr(error, "errno", 0))
+
+
+def _take_access(draft: Path, replaced: Path, more: int = 0) -> None:
+    """Give the draft the group and the mode of what it will replace, so that what was private stays so."""
+    if replaced.exists():
+        access = replaced.stat()
+        with contextlib.suppress(PermissionError):  # a group of which this user is no member
+            os.chown(draft, -1, access.st_gid)
+        with contextlib.suppress(PermissionError):  # a share that has no modes
+            draft.chmod(stat.S_IMODE(access.st_mode) | more)
 
 
 class _RemoteFile(io.RawIOBase):
@@ -119,6 +130,11 @@ class Location:
     @property
     def parent(self) -> "Location":
         return Location(self.url.rpartition("/")[0] or "/")
+
+    @property
+    def real(self) -> "Location":
+        """Where its links lead."""
+        return Location(os.path.realpath(self.url)) if self.local else self
 
     @property
     def is_web(self) -> bool:
@@ -212,16 +228,21 @@ class Location:
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
         """A local path to write, which takes this location's place only if the block ends well."""
-        folder = Path(self.url).parent if self.local else Path(tempfile.gettempdir())
-        draft = folder / f".{self.name}.{uuid.uuid4().hex}.tmp"
+        place = Path(self.real.url)
+        folder = place.parent if self.local else Path(tempfile.gettempdir())
+        draft = folder / f".{self.real.name}.{uuid.uuid4().hex}.tmp"
         with self.failing_to("write"):
             try:
                 folder.mkdir(parents=True, exist_ok=True)
+                draft.touch(0o666 if self.local else 0o600)
+                if self.local:
+                    _take_access(draft, place, stat.S_IRUSR | stat.S_IWUSR)
                 yield draft
                 if self.local:
                     with draft.open("rb+") as written:
                         os.fsync(written.fileno())
-                    draft.replace(self.url)
+                    _take_access(draft, place)
+                    draft.replace(place)
                 elif self.url.partition("://")[0] in (*OBJECT_STORES, "memory"):
                     self._ask("write", lambda: self.fs.put_file(str(draft), self.url))
                 else:  # a remote file system shows a file while it is being written
@@ -232,22 +253,25 @@ class Location:
     @contextlib.contextmanager
     def writing_folder(self, mark_of_whole: str, mark_of_ours: str) -> Iterator["Location"]:
         """An empty folder to fill. A local one takes this location's place if the block ends well: between the two
-        steps of that there is no folder, never half of one. A remote one is filled in place, so its marks go first
-        and last."""
-        if not self.local:
+        steps of that there is no folder, never half of one. One that cannot be renamed, such as a remote one or a mount
+        point, is filled in place, so its marks go first and last."""
+        place = Path(self.real.url)
+        is_fixed = place.is_dir() and (place.is_mount() or not os.access(place.parent, os.W_OK))
+        if not self.local or is_fixed:
             (self / mark_of_whole).remove()
             with ThreadPoolExecutor(16) as pool:
                 list(pool.map(Location.remove, [child for child in self.children() if child.name != mark_of_ours]))
             yield self
             return
-        draft = Path(self.url).with_name(f".{self.name}.{uuid.uuid4().hex}.tmp")
+        draft = place.with_name(f".{place.name}.{uuid.uuid4().hex}.tmp")
         with self.failing_to("write"):
             try:
                 draft.mkdir(parents=True)
+                _take_access(draft, place, stat.S_IRWXU)
                 yield Location(str(draft))
-                if os.path.exists(self.url):
-                    os.rename(self.url, draft.with_suffix(".old"))
-                draft.rename(self.url)
+                if place.exists():
+                    place.rename(draft.with_suffix(".old"))
+                draft.rename(place)
             finally:
                 for leftover in (draft, draft.with_suffix(".old")):
                     shutil.rmtree(leftover, ignore_errors=True)
@@ -261,9 +285,17 @@ class Location:
         self.fs.put_file(str(draft), self.sibling(draft.name).path)
         self.fs.mv(self.sibling(draft.name).path, self.path)
 
-    def children(self) -> list["Location"]:
+    def names(self) -> list[str]:
+        """Of what this folder holds, in order."""
+        if self.local:
+            return sorted(set(self._if_present("list", lambda: os.listdir(self.url)) or ()) - {"lost+found"})
         paths = self._if_present("list", lambda: self.fs.ls(self.url, detail=False)) or []
-        return [self / path.rstrip("/").rpartition("/")[2] for path in sorted(paths)]
+        # A console makes an empty folder as a key of the folder's own name.
+        inside = {path.rstrip("/") for path in paths} - {self.path.rstrip("/")}
+        return sorted(path.rpartition("/")[2] for path in inside)
+
+    def children(self) -> list["Location"]:
+        return [self / name for name in self.names()]
 
     def files(self) -> dict["Location", dict[str, Any]]:
         """This file, or every file below this folder, with what the storage knows of each."""
@@ -271,7 +303,7 @@ class Location:
             return {self: self._ask("reach", lambda: self.fs.info(self.url))}
         infos, root = self._ask("reach", lambda: self.fs.find(self.url, detail=True)), self.path
         files: dict[Location, dict[str, Any]] = {}
-        for path in sorted(path for path in infos if not NO_DATA.search(path)):
+        for path in sorted(path for path in infos if not (NO_DATA.search(path) or path.endswith("/"))):
             file = self / path[len(root) :].lstrip("/")
             if self.local and infos[path].get("islink") and os.path.isdir(path):
                 is_loop = Path(path).parent.resolve().is_relative_to(Path(path).resolve())
@@ -291,12 +323,16 @@ class Location:
                 paths = self._ask("list", lambda: self.fs.find(self.url))
                 list(pool.map(lambda path: self._ask("remove", partial(self.fs.rm_file, path)), paths))
 
+    def drafts(self) -> list["Location"]:
+        """What attempts to write this local file have left beside it, if they were killed or are under way."""
+        if not self.local:
+            return []
+        folder, draft = self.real.parent, re.compile(rf"\.{re.escape(self.real.name)}\.[0-9a-f]{{32}}\.(tmp|old)")
+        return [folder / name for name in folder.names() if draft.fullmatch(name)]
+
     def remove_drafts(self) -> None:
-        """What killed attempts to write this local file left beside it."""
-        if self.local:
-            for sibling in Location(str(Path(self.url).parent)).children():
-                if re.fullmatch(rf"\.{re.escape(self.name)}\.[0-9a-f]{{32}}\.(tmp|old)", sibling.name):
-                    sibling.remove()
+        for draft in self.drafts():
+            draft.remove()
 
     def remove_if_empty(self) -> None:
         if self.local:
@@ -308,18 +344,25 @@ class Location:
         marks = ("size", "mtime", "created", "ino", "ETag", "etag", "generation")
         return [(file.url, *map(info.get, marks)) for file, info in self.files().items()]
 
-    def fingerprint(self) -> str:
-        """Of the content, where that is quick to read; otherwise of every mark that a change would leave."""
-        files, digest = self.files(), hashlib.sha256()
-        small = self.local and sum(info["size"] for info in files.values()) <= HASHED_BYTES
-        for file, info in files.items():
-            if small or (self.is_web and not info.get("ETag")):  # fsspec's own key for such a file is of its URL alone
-                with file.failing_to("read"), file.open() as content:
-                    mark: object = hashlib.file_digest(cast(Any, content), "sha256").hexdigest()
-            elif self.local:
-                stat = os.stat(file.url)
-                mark = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            else:
-                mark = (info["size"], info.get("ETag") or file._ask("reach", partial(self.fs.ukey, file.url)))
-            digest.update(repr((file.url[len(self.url) :], mark)).encode())
-        return digest.hexdigest()
+    def fingerprint(self, by_content_time: bool = False) -> str:
+        """Of the content, where that is quick to read; otherwise of every mark that a change would leave. With
+        `by_content_time`, a new mode or link is no change."""
+        return fingerprint_of_files(self.files(), len(self.url), by_content_time)
+
+
+def fingerprint_of_files(files: Mapping[Location, dict[str, Any]], root: int, by_content_time: bool = False) -> str:
+    """`files` are as `Location.files` gives them. The first `root` characters of their URLs do not count."""
+    digest = hashlib.sha256()
+    small = sum(info["size"] for info in files.values()) <= HASHED_BYTES
+    for file, info in files.items():
+        # fsspec's own key for a web server's file with no ETag is of its URL alone.
+        if (small and file.local) or (file.is_web and not info.get("ETag")):
+            with file.failing_to("read"), file.open() as content:
+                mark: object = hashlib.file_digest(cast(Any, content), "sha256").hexdigest()
+        elif file.local:
+            times = os.stat(file.url)
+            mark = (times.st_size, times.st_mtime_ns, *(() if by_content_time else [times.st_ctime_ns]))
+        else:
+            mark = (info["size"], info.get("ETag") or file._ask("reach", partial(file.fs.ukey, file.url)))
+        digest.update(repr((file.url[root:], mark)).encode())
+    return digest.hexdigest()

@@ -25,7 +25,9 @@ from dshift.io.values import guard_formulas
 FORMAT = 1
 MARK, ORIGIN = "dshift_output", "dshift_origin"
 ZARR_CHUNK = 2**18
-PREDICTIONS_HEADER = re.compile(rb'"prediction","confidence","supported"(,"probability_([^"]|"")*")*\n')
+PREDICTIONS_HEADER = re.compile(
+    rb'"prediction","confidence","supported"(,"(probability_([^"]|"")*|accepted|reason_\d+)")*\n'
+)
 
 
 def check_output(

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Literal
 
-from dshift.errors import InputError
+from dshift.errors import InputError, StorageError
 from dshift.io.location import Location
 
 SEAL_FORMAT = 1
@@ -24,7 +24,7 @@ PAGE_SEAL = re.compile(rb"<!-- dshift seal 1 (\w+) -->\n")
 
 
 def _real_path(location: Location) -> PurePosixPath:
-    return PurePosixPath(os.path.realpath(location.url) if location.local else str(location))
+    return PurePosixPath(str(location.real))
 
 
 def _overlaps(out: Location, table: Location) -> bool:
@@ -59,27 +59,48 @@ def _seal_of(out: Location) -> Location:
     return out.sibling(f".{out.name}.seal")
 
 
+def mark_of(out: Location) -> str:
+    """By which a seal, a receipt or a history knows an output again."""
+    return out.real.fingerprint(by_content_time=True)
+
+
+def has_mark(out: Location, mark: str | None) -> bool:
+    return mark == mark_of(out) or mark == out.fingerprint()  # as release 0.4 marked a large one
+
+
 def refuse_to_replace(
     out: Location, has_our_form: Callable[[Location], bool], overwrite: bool = False, kind: TableKind = "predictions"
 ) -> None:
     """`has_our_form` speaks for a file with no seal: release 0.3 wrote it, or a job was killed before sealing."""
-    if not out.exists() or not any(info["size"] for info in out.files().values()):
+    if not out.exists() or not any(info["size"] for info in out.real.files().values()):
         return
-    if not _seal_of(out).exists():
-        if not has_our_form(out):
+    seal = _seal_of(out).read_json() if _seal_of(out).exists() else None
+    if seal is None or (seal.get("replacing") and not out.drafts()):  # a draft shows that the old table still stands
+        if not has_our_form(out) and not (seal and has_mark(out, seal["output"])):
             raise _refusal(out, False, "--out")
-    elif (seal := _seal_of(out).read_json())["kind"] != kind:
+    elif seal["kind"] != kind:
         raise InputError(f"{out} holds {seal['kind']}, which this would replace. Move it, or choose another --out.")
-    elif not overwrite and seal["output"] != out.fingerprint():
+    elif not overwrite and not has_mark(out, seal["output"]):
         raise _refusal(out, True, "--out")
 
 
 @contextlib.contextmanager
 def sealing(out: Location, kind: TableKind = "predictions") -> Iterator[None]:
-    """Around the writing of a table. The old seal goes first, so that it never describes the new table."""
-    _seal_of(out).remove()
-    yield
-    _seal_of(out).write_json({"format": SEAL_FORMAT, "kind": kind, "output": out.fingerprint()})
+    """Around the writing of a table. If that fails and leaves the old table, the old seal guards it still."""
+    file = _seal_of(out)
+    if old := file.exists() and out.exists() and file.read_json():
+        before = out.stamp()
+        file.write_json(old | {"replacing": True})
+    else:
+        file.remove()
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(StorageError):
+            if old and out.exists() and out.stamp() == before:
+                file.write_json(old)
+        raise
+    file.write_json({"format": SEAL_FORMAT, "kind": kind, "output": mark_of(out)})
 
 
 def write_page(file: Location, page: bytes) -> None:

@@ -3,8 +3,10 @@
 import os
 import re
 import shutil
+import stat
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from dshift.io.location import Location
@@ -36,14 +38,16 @@ def publish(out: Location, parts: Sequence[Location], origin: dict[str, Any]) ->
 
     The parts stay where they are too, for a job that is killed before it has tidied up.
     """
+    first = out / "part-000000.parquet"
+    copy = partial(_copy, stat.S_IMODE(os.stat(first.url).st_mode) if out.local and first.exists() else None)
     with overwriting.sealing(out), out.writing_folder(SUCCESS, RECORD) as folder:
         (folder / RECORD).write_json({"format": FORMAT, "origin": origin})
         with ThreadPoolExecutor(1 if out.local else 32) as pool:
-            list(pool.map(_copy, parts, (folder / f"part-{number:06}.parquet" for number in range(len(parts)))))
+            list(pool.map(copy, parts, (folder / f"part-{number:06}.parquet" for number in range(len(parts)))))
         (folder / SUCCESS).write(b"")
 
 
-def _copy(part: Location, place: Location) -> None:
+def _copy(mode: int | None, part: Location, place: Location) -> None:
     if not part.local:
         part.copy_to(place)
         return
@@ -52,3 +56,5 @@ def _copy(part: Location, place: Location) -> None:
             os.link(part.url, place.url)
         except OSError:  # not every file system has links
             shutil.copyfile(part.url, place.url)
+        if mode is not None:
+            os.chmod(place.url, mode)
