@@ -4,7 +4,7 @@ import inspect
 import logging
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dshift import fronts
 from dshift.errors import InputError, as_names, listing, suggestion
@@ -20,9 +20,10 @@ from dshift.pipeline import comparing, reweighting, scoring, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.search.request import Request
 from dshift.pipeline.settings import Settings
-from dshift.pipeline.updating import update as updating
-from dshift.pipeline.updating.update import Order
 from dshift.report.page import render
+
+if TYPE_CHECKING:
+    from dshift.pipeline.updating.update import Order
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -200,13 +201,15 @@ def reweight(
     )
 
 
-def update_order(run: Path, labelled: Any, source: Any, csv: Csv) -> Order:
+def update_order(run: Path, labelled: Sequence[Any], source: Any, csv: Csv) -> "Order":
+    from dshift.pipeline.updating.recording import Labelled  # pandas is slow to import
+    from dshift.pipeline.updating.update import Order
+
     folder = RunFolder(Location.of(run))
     result = folder.selection()
     settings, reading = Settings(**result["settings"]), csv_options(csv)
     opening: dict[str, Any] = {"csv": reading, "label": settings.label, "layer": settings.layer}
-    several = labelled if are_tables(labelled) else [labelled]
-    tables = [open_table(data, "labelled table", **opening) for data in several]
+    tables = [Labelled.of(open_table(data, "labelled table", **opening)) for data in labelled]
     return Order(
         folder,
         result,
@@ -230,15 +233,25 @@ def update(
 
     `labelled` is a table, or a list of them with the oldest first. `source` is needed if the run's own has moved.
     """
-    cluster = ClusterOptions(workers, memory_limit, scheduler)
-    logging.getLogger("dshift").info("%s", updating.update(update_order(run, labelled, source, csv), cluster, render))
+    from dshift.pipeline.updating import update as updating
+
+    order = update_order(run, labelled if are_tables(labelled) else [labelled], source, csv)
+    logging.getLogger("dshift").info(
+        "%s", updating.update(order, ClusterOptions(workers, memory_limit, scheduler), render)
+    )
     return Model(run)
 
 
 @fronts.advising(fronts.function)
 def rollback(run: Path) -> Model:
-    """Put the run's last model but one in force again, and return it."""
-    updating.rollback(RunFolder(Location.of(run)), render)
+    """Put the run's last model but one in force again, and return it. The labels that only the last one had are set
+    aside."""
+    from dshift.pipeline.updating import update as updating
+
+    if count := updating.rollback(RunFolder(Location.of(run)), render):
+        logging.getLogger("dshift").info(
+            "Set aside %d entries of labels. To learn from one, give it to update again.", count
+        )
     return Model(run)
 
 

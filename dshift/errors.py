@@ -22,10 +22,6 @@ class UserCodeError(InputError):
     """A `python:` map cannot be imported, perhaps on one worker only."""
 
 
-class NoMatchError(InputError):
-    """No label is of any of these predictions."""
-
-
 class UnusableBatchError(InputError):
     """A monitored batch is too broken to be labelled."""
 

@@ -81,6 +81,7 @@ class Score(Section):
     labels: str
     key: str
     label: str | None = None
+    date: str | None = None  # of the labels' batch, where keys recur: a date, or a column of the labels
     days: int = Field(default=60, ge=0)  # how far back the batches go that the labels may be of
 
 
@@ -198,6 +199,7 @@ PATH_KEYS = {
     "cert",
     "key",
     "labels",
+    "date",
     "labelled",
     "log_directory",
 }

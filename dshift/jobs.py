@@ -1,29 +1,27 @@
 """Running a job: ingest, select, predict, score and update on one cluster, then its gates."""
 
-import contextlib
-import datetime
 import logging
 from dataclasses import replace
 from typing import Any
 
 from dshift import fronts
 from dshift.api import request_of, update_order
-from dshift.errors import GateError, NoMatchError, as_names
+from dshift.errors import GateError, as_names
 from dshift.inputs import open_table
 from dshift.io.formats.csv_layout import csv_options
 from dshift.io.location import Location
 from dshift.io.storage import part_folder
+from dshift.io.storage.history import History
 from dshift.io.storage.run_folder import RunFolder
-from dshift.io.table import Table
 from dshift.io.values import canonical
 from dshift.job_file import Gates, Job, Predict, Score, Update
 from dshift.model import Model, history_at
-from dshift.pipeline import predicting, scoring, selecting
+from dshift.pipeline import predicting, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import one_cluster
 from dshift.pipeline.ingesting import ingest
+from dshift.pipeline.nights.scoring import Joining, Outcome, learnable, score_recent
 from dshift.pipeline.output_columns import Columns
-from dshift.pipeline.updating.update import update
 from dshift.report.page import render
 
 log = logging.getLogger("dshift")
@@ -33,7 +31,7 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
     """Returns its run's result, with any batch's status and error. `cluster` overrides the file's."""
     options = ClusterOptions(**job.cluster.model_dump(exclude_none=True) | cluster)
     overwrite, csv = overwrite or job.overwrite, job.csv.model_dump()
-    result = receipt = outcome = None
+    result = receipt = scored = outcome = None
     with one_cluster():
         for step in job.ingest:
             arrays = {name: open_table(path, name) for name, path in step.embeddings.items()}
@@ -47,14 +45,18 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
         if job.predict:
             result = RunFolder(Location.of(job.run)).selection()
             receipt = _predict(job, job.predict, result, options, overwrite)
-        labelled = _score(job, job.score) if job.score else []
+        history = history_at(job.predict.history, job._date) if job.predict and job.score else None
+        if job.score and history:
+            scored = _score(job, job.score, history)
         if job.update:
-            outcome = _update(job, job.update, labelled, options)
+            outcome = _update(job, job.update, history, scored, options)
             result = result or RunFolder(Location.of(job.update.run or job.run)).selection()
     for warning in [*(result["warnings"] if result and job.select else ()), *(receipt["warnings"] if receipt else ())]:
         log.warning("%s", fronts.job(warning))
     for column in receipt["check"]["columns"][:5] if receipt and "check" in receipt else ():
         log.warning("%s.", column["what"])
+    if scored and scored.refusal:
+        raise scored.refusal
     if result and (breaches := breached(job.gates, result, receipt)):
         raise GateError(f"The job's outputs are written, but {', and '.join(breaches)}.")
     batch = {key: receipt["check"][key] for key in ("target_error", "status")} if receipt and "check" in receipt else {}
@@ -94,36 +96,27 @@ def _has_come(path: str) -> bool:
     return present
 
 
-def _score(job: Job, step: Score) -> list[Any]:
-    """Score each recent batch that the labels are of. Returns the labelled rows of those that were not broken."""
-    history = history_at(job.predict.history if job.predict else None, job._date)
-    if not (history and _has_come(step.labels)):
-        return []
-    labels, labelled = open_table(step.labels, "labels", csv_options(job.csv.model_dump())), list[Table]()
-    dates = str(history.date - datetime.timedelta(step.days)), str(history.date)
-    for record in history.records():
-        noted = record["predictions"] or {}
-        if not (dates[0] <= record["date"] <= dates[1] and "url" in noted and Location.of(noted["url"]).exists()):
-            continue
-        with contextlib.suppress(NoMatchError):
-            scored = scoring.scored_by(open_table(noted["url"], "predictions"), labels, step.key, step.label, history)
-            log.info(
-                "%s: %s labels, of which %.1f%% were predicted",
-                record["date"],
-                f"{scored.figures['matched']:,}",
-                100 * scored.figures["accuracy"],
-            )
-            if job.update and not job.update.labelled and record["status"] != "broken":
-                labelled += filter(None, [scored.for_update()])
-    return labelled
+def _score(job: Job, step: Score, history: History) -> Outcome:
+    labels = open_table(step.labels, "labels", csv_options(job.csv.model_dump())) if _has_come(step.labels) else None
+    outcome = score_recent(history, labels, Joining(step.key, step.label, step.date, step.days))
+    for warning in dict.fromkeys(outcome.warnings):
+        log.warning("%s", fronts.job(warning))
+    return outcome
 
 
-def _update(job: Job, step: Update, scored: list[Table], options: ClusterOptions) -> str | None:
-    labelled = list(filter(_has_come, as_names(step.labelled))) if step.labelled else scored
-    if not labelled:
-        return None
-    order = update_order(step.run or job.run, labelled, step.source, job.csv.model_dump())
-    return update(replace(order, only_new=True), options, render)
+def _update(
+    job: Job, step: Update, history: History | None, scored: Outcome | None, options: ClusterOptions
+) -> str | None:
+    from dshift.pipeline.nights import learning  # pandas is slow to import
+    from dshift.pipeline.updating.update import update
+
+    files = list(filter(_has_come, as_names(step.labelled)))
+    order = replace(update_order(step.run or job.run, files, step.source, job.csv.model_dump()), by_job=True)
+    if not step.labelled and history and scored:
+        learning.keep_batches(order, records := learnable(scored.records), scored.first, options)
+        order = replace(order, labelled=learning.labelled_batches(order, history, records))
+    words = update(order, options, render)
+    return words if order.labelled or (scored and scored.has_labels) else None
 
 
 def breached(gates: Gates, result: dict[str, Any], receipt: dict[str, Any] | None) -> list[str]:

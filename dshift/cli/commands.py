@@ -197,7 +197,7 @@ def compare(
 
 @o.with_groups
 def rollback(run: Run) -> None:
-    """Put the run's last model but one in force again."""
+    """Put the run's last model but one in force again, and set aside the labels that only the last one had."""
     result = dshift.rollback(run).result
     display.say(
         f"In force: the model {result['fingerprint']} of {result['started']}. Earlier ones: {len(result['earlier'])}."

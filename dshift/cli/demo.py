@@ -79,5 +79,5 @@ def demo(
             model.write_predictions(target, folder / f"{name}.parquet", **cluster)
             accuracy[name] = _accuracy(folder / f"{name}.parquet", target)
     display.selection(model.result, str(folder / "after") if out else None)
-    display.say(f"\nTarget accuracy from the source alone: {accuracy['before']:.1%}")
+    display.say("", f"Target accuracy from the source alone: {accuracy['before']:.1%}")
     display.say(f"Target accuracy once dshift has seen the target's rows: {accuracy['after']:.1%}")

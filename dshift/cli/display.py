@@ -99,6 +99,8 @@ def score(scored: dict[str, Any]) -> None:
         f"Matched {scored['matched']:,} of {scored['predictions']:,} predictions. "
         f"Of {scored['labels']:,} labelled keys, {scored['unmatched_labels']:,} matched none; "
         f"{scored['repeated_labels']:,} repeats and {scored['blank_labels']:,} blanks were left out."
+        + f" The history had {scored['earlier_labels']:,} more."
+        * bool(scored["earlier_labels"])
     )
     rows = [
         [

@@ -138,20 +138,20 @@ def _time_of(text: str) -> datetime.datetime | None:
         return None
 
 
-def as_keys(column: pa.Array, other: pa.DataType) -> pa.Array:
-    """As text in which equal values agree with those of a column of the `other` type: 7, 7.0 and "7", or one time in
-    two units. So does "007", but only if one of the two holds numbers."""
-    meanings = meaning_of(column.type), meaning_of(other)
-    if Meaning.TIME in meanings:
-        return as_times(column).cast(pa.string())
+def as_keys(column: pa.Array, beside_numbers: bool) -> pa.Array:
+    """As text in which equal values agree: 7, 7.0 and "7", or one time in two spellings. So does "007", but only if
+    this column or the one that it is joined to holds numbers."""
+    are_numbers = beside_numbers or is_number(column.type)
     if pa.types.is_floating(column.type) and pc.all(pc.equal(pc.floor(column), column)).as_py():
         column = column.cast(pa.int64(), safe=False)
+    if pa.types.is_integer(column.type):
+        return column.cast(pa.string())
     text = pc.utf8_trim_whitespace(
         (column.cast(pa.int8()) if pa.types.is_boolean(column.type) else column).cast(pa.string())
     )
     if pc.any(zoned := pc.match_substring_regex(text, ZONED_TIME)).as_py():
         text = pc.coalesce(as_times(blanked(text, pc.invert(zoned))).cast(pa.string()), text)
-    for pattern, kept in (*KEY_SPELLINGS, *(NUMBER_SPELLINGS if Meaning.NUMBER in meanings else ())):
+    for pattern, kept in (*KEY_SPELLINGS, *(NUMBER_SPELLINGS if are_numbers else ())):
         text = pc.replace_substring_regex(text, pattern, kept)
     return text
 

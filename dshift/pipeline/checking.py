@@ -69,7 +69,7 @@ def with_findings(check: Check, findings: Sequence[Finding]) -> Check:
 def with_history(
     check: Check, history: History | None, batch: str, model: FittedModel, exempt: Collection[str]
 ) -> Check:
-    if not (history and check["rows"] and (earlier := history.earlier())):
+    if not (history and check["rows"] and (earlier := history.earlier(feed.RECENT, batch))):
         return check
     if any(record.get("domains") for record in earlier):  # it knows better than the model which domains to expect
         columns = [column for column in check["columns"] if column["fault"] != "absent"]

@@ -22,7 +22,7 @@ from dshift.io.location import Location
 from dshift.io.storage import model_file, outputs, overwriting, part_folder
 from dshift.io.storage.history import History
 from dshift.io.storage.model_file import FittedModel
-from dshift.io.storage.run_folder import RunFolder, inputs_of
+from dshift.io.storage.run_folder import RunFolder, base_of, inputs_of
 from dshift.io.table import Table
 from dshift.kinds.cells import h5ad_output
 from dshift.pipeline import checking, realigning
@@ -150,20 +150,20 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
     later["costs"] = rule_mark(columns.decide) or None
     later["model"] = hashlib.sha256(records.to_bytes(model)).hexdigest() if asked.changed_model else None
     used = [{name: value} for name, value in later.items() if value not in (None, False)]  # 0.1's jobs stay finished
-    fingerprint, *of_earlier_models = (
-        fingerprint_of("predict", name, given["fingerprint"], table.reading, columns.keep, *used)
-        for name in (folder.name, *asked.result.get("earlier", ()))
-    )
-    # A job that updates its model after predicting is still finished.
-    done = [fingerprint, *(of_earlier_models if not overwrite and "update" in asked.result else ())]
+
+    def fingerprint_under(model_name: str) -> str:
+        return fingerprint_of("predict", model_name, given["fingerprint"], table.reading, columns.keep, *used)
+
+    fingerprint = fingerprint_under(folder.name)
     beside = RunFolder(out.sibling(f".{out.name}.dshift"))
 
     def finished() -> dict[str, Any] | None:
         if overwrite is None or not (receipt_of(out).exists() and out.exists()):
             return None
         receipt = receipt_of(out).read_json()
-        same = receipt.get("fingerprint") in done and receipt.get("output") == out.fingerprint()
-        return receipt if same else None
+        labelled_by = receipt.get("model", folder.name) if not overwrite and _is_kin(receipt, asked) else folder.name
+        same = receipt.get("fingerprint") == fingerprint_under(labelled_by)
+        return receipt if same and overwriting.has_mark(out, receipt.get("output")) else None
 
     def work(executor: Executor, scratch: Location) -> dict[str, Any]:
         executor.backend.require([folder])
@@ -180,10 +180,11 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
             asked.cache or scratch / "encoded",
         )
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
+        receipt["base"] = base_of(asked.result)
         receipt |= _check_and_label(executor, asked, model, labelling, given, scratch)
         receipt |= {"versions": versions(), "timings": executor.timings, "stages": executor.stages}
         if overwrite is not None:
-            receipt_of(out).write_json(receipt | {"output": out.fingerprint()})
+            receipt_of(out).write_json(receipt | {"output": overwriting.mark_of(out)})
         for file in (out, receipt_of(out)):
             file.remove_drafts()
         return receipt
@@ -192,11 +193,21 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
         raise InputError(f"{out} holds predictions for other inputs. Choose another path, or set overwrite.")
     receipt = do_once(work, finished, beside, fingerprint, [table], options, work_of(model, table), out)
     if asked.history and "origin" in receipt:
-        noted = receipt["origin"] | {"output": out.fingerprint(), "url": str(out)}
+        noted = receipt["origin"] | {"output": overwriting.mark_of(out), "url": str(out)}
         check = checking.with_history(receipt["check"], asked.history, noted["batch"], model, asked.exempt)
         receipt |= {"check": check, "status": check["status"]}  # a finished job may be rerun for a later date
         asked.history.add_batch(noted["batch"], noted.get("model"), table.name, check, noted)
     return receipt
+
+
+def _is_kin(receipt: dict[str, Any], asked: Order) -> bool:
+    """Whether only updates and rollbacks lie between the receipt's model and the one in force. They unfinish no job."""
+    name, base = str(receipt.get("model")), base_of(asked.result)
+    if base in (name, receipt.get("base")):
+        return True
+    if not (asked.run.model(name) / "result.json").exists():
+        return False
+    return name not in asked.result.get("earlier", ()) or base_of(asked.run.result_of_earlier(name)) == base
 
 
 def work_of(model: FittedModel, table: Table) -> int:

@@ -1,6 +1,7 @@
-"""`score`: late labels joined to earlier predictions by a key."""
+"""`score`: late labels joined to earlier predictions by a key, recorded in the batch's ledger, and measured."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,162 +14,193 @@ from dshift.arrays import Array
 from dshift.deciding.figures import corrected_shares
 from dshift.errors import InputError, listing
 from dshift.inputs import reopened
-from dshift.io.formats.frames import FrameTable
 from dshift.io.location import Location
 from dshift.io.storage import outputs, overwriting
+from dshift.io.storage.batch_labels import standing
 from dshift.io.storage.history import History
 from dshift.io.table import Table, picked_rows
+from dshift.io.types import Meaning, meaning_of
 from dshift.io.values import canonical
 from dshift.monitoring.scoring import figures_of
-from dshift.pipeline.matching import columns_of, matched
+from dshift.pipeline.matching import Late, columns_of, joined, key_hashes, label_column
 from dshift.pipeline.output_columns import ACCEPTED, OUTPUTS, PROBABILITY, REASON
 from dshift.pipeline.predicting import receipt_of
+
+Json = dict[str, Any]
 
 
 def score(
     predictions: Table, labels: Table, key: str, label: str | None, history: History | None, out: Location | None
-) -> dict[str, Any]:
+) -> Json:
     origin = _origin(predictions, history)
+    if history and not origin:
+        raise InputError(
+            f"Nothing in {history.location} records {predictions.name}. Predict with --history, or score without it."
+        )
     if out is not None:
         earlier = filter(None, [*origin.get("run_inputs", ()), origin.get("input", {}).get("url")])
         inputs = [*predictions.locations, *labels.locations, *map(Location.of, earlier)]
         outputs.check_output(out, (".parquet", ".csv"), inputs, kind="labelled rows")
+    if not predictions.find(key) and labels.find(key):
+        raise InputError(f"{predictions.name} has no column {key!r} to join by. Predict again with --keep {key}.")
+    our_key, their_key = predictions.require(key, "given to --key"), labels.require(key, "given to --key")
     with tempfile.TemporaryDirectory() as scratch:
         # A Dask frame shows only its first rows until it is written out.
         predictions, labels = (
             table if table.location else table.stage(Location.of(scratch) / str(i))
             for i, table in enumerate((predictions, labels))
         )
-        scored = scored_by(predictions, labels, key, label, history)
+        label = label_column(labels, [their_key], label or origin.get("label"), predictions)
+        late, meaning = Late.read(labels, their_key, label), meaning_of(predictions.types[our_key])
+        hashes = (key_hashes(columns[our_key], late.meaning) for columns in columns_of(predictions, [our_key]))
+        if not len((match := late.match(hashes, meaning)).rows):
+            raise InputError(
+                f"No key of {labels.name} is among the predictions: it has {listing(late.keys[:3].to_pylist())}, and "
+                f"they have {listing(next(columns_of(predictions, [our_key]))[our_key][:3].to_pylist())}. Check --key, "
+                "and that the labels are of this batch."
+            )
+        predicted, rows, truth = Predicted(predictions, our_key, origin), match.rows, late.labels.take(match.lines)
+        if history:
+            entries = history.labels_of(origin["batch"]).entries()
+            predicted.record(history, rows, truth, max([str(history.date), *(each.record["came"] for each in entries)]))
+            figures, rows, truth = predicted.score_in(history)
+            history.draw()
+        else:
+            figures = predicted.figures(rows, truth)
+        counts = late.counts(match, meaning) | {"earlier_labels": len(rows) - len(match.rows)}
+        figures = counts | figures | {"warnings": counts["warnings"] + figures["warnings"]}
         if out is not None:
-            if (batch := scored.batch()) is None:
-                scored.figures["warnings"].append(
-                    f"The batch was not found, so {out} has only the columns that were kept, and update may lack some. "
-                    "Predict from a file, into Parquet or with --history; or --keep every feature."
-                )
-            joined = scored.joined(batch or predictions, () if batch else _added(predictions))
-            with overwriting.sealing(out, "labelled rows"):
-                outputs.write_tables(out, joined.schema, [joined], len(joined))
-    return scored.figures
+            figures["warnings"] += _write_labelled(out, predicted, rows, truth, origin.get("label") or label)
+    return figures
 
 
 @dataclass(frozen=True)
-class Scored:
-    figures: dict[str, Any]
-    origin: dict[str, Any]
-    rows: Array  # the positions of the predictions that have a label
-    truth: pa.Array
-    label: str  # the model's name for it
+class Predicted:
+    table: Table
+    key: str
+    origin: Json  # what was noted when it was written
+    is_hashed: bool = False  # whether its keys are hashes already
 
-    def batch(self) -> Table | None:
-        """The table that was labelled, unless it is gone or has changed."""
-        try:
-            return reopened({"name": "", "url": None} | self.origin.get("input", {}), "")[0]
-        except InputError:
-            return None
+    def _at(self, rows: Array, names: Sequence[str]) -> dict[str, pa.Array]:
+        pieces, count = [], 0
+        for columns in columns_of(self.table, names):
+            low, high = np.searchsorted(rows, [count, count + len(columns[names[0]])])
+            pieces.append({name: column.take(rows[low:high] - count) for name, column in columns.items()})
+            count += len(columns[names[0]])
+        return joined(pieces)
 
-    def joined(self, table: Table, without: Sequence[str] = ()) -> pa.Table:
-        """The table's rows that have a label, with that label."""
-        left_out = {table.find(self.label), *without}
-        names = [name for name in (*table.types, *table.lists) if name not in left_out]
-        return picked_rows(table, names, self.rows).append_column(self.label, self.truth)
+    def _answers(self) -> list[str]:
+        return [self.table.require(name, "which predict writes") for name in OUTPUTS[:2]]
 
-    def for_update(self) -> Table | None:
-        if (batch := self.batch()) is None:
-            return None
-        table = FrameTable(self.joined(batch), batch.name)
-        table.typed, table.notation, table.copied_from = batch.typed, batch.notation, batch.origins
-        table.annotations, table.partial_overlap = batch.annotations | {self.label}, batch.partial_overlap
-        return table
+    def _hashed(self, keys: pa.Array) -> Array:
+        return keys.to_numpy() if self.is_hashed else key_hashes(keys, Meaning.NUMBER)
 
+    def record(self, history: History, rows: Array, truth: pa.Array, came: str) -> None:
+        """Add these rows' labels to their batch's ledger."""
+        ledger, (guess, confidence) = history.labels_of(self.origin["batch"]), self._answers()
+        key = self.origin.get("key", self.key)
+        if entries := [entry for entry in ledger.entries() if entry.record["key"] == key]:
+            known = standing(entries)
+            if not np.array_equal(self._hashed(self._at(known["row"].to_numpy(), [self.key])[self.key]), known["key"]):
+                raise InputError(
+                    f"The rows of {self.table.name} are not those that were scored before. Give the file as predict "
+                    "wrote it, or score it without --history."
+                )
+        cells = self._at(rows, [self.key, guess, confidence])
+        labelled = {"row": rows, "key": self._hashed(cells[self.key]), "label": truth, "prediction": cells[guess]}
+        labelled["confidence"] = self.table.notation.numbers(cells[confidence])[0]
+        ledger.add(pa.table(labelled), came, {"key": key, "model": self.origin.get("model")})
 
-def scored_by(predictions: Table, labels: Table, key: str, label: str | None, history: History | None) -> Scored:
-    origin = _origin(predictions, history)
-    if history and not origin:
-        raise InputError(
-            f"Nothing in {history.location} records {predictions.name}. Predict with --history, or score without it."
+    def score_in(self, history: History) -> tuple[Json, Array, pa.Array]:
+        """Measure all the labels in the batch's ledger. Returns the figures, and those rows and labels."""
+        ledger = history.labels_of(self.origin["batch"])
+        while True:
+            labelled = standing(entries := ledger.entries())
+            rows, truth = labelled["row"].to_numpy(), labelled["label"].combine_chunks()
+            figures = self.figures(rows, truth)
+            history.add_score(self.origin["batch"], self.origin.get("model"), figures, len(entries))
+            if len(ledger.entries()) == len(entries):  # else another job's labels came meanwhile
+                return figures, rows, truth
+
+    def figures(self, rows: Array, truth: pa.Array) -> Json:
+        (guess, confidence), notation = self._answers(), self.table.notation
+        probabilities = [name for name in added_columns(self.table) if name.startswith(PROBABILITY)]
+        all_guesses, totals, count = Counter[Any](), np.zeros(len(probabilities)), 0
+        for columns in columns_of(self.table, [guess, *probabilities]):
+            counted = pc.value_counts(columns[guess].drop_null()).to_pylist()
+            all_guesses.update({entry["values"]: entry["counts"] for entry in counted})
+            totals += [np.nansum(notation.numbers(columns[name])[0], dtype=float) for name in probabilities]
+            count += len(columns[guess])
+        cells = self._at(rows, [guess, confidence, *probabilities])
+        named = pa.array([name.removeprefix(PROBABILITY) for name in probabilities], pa.string())
+        classes, (guesses, true, with_probability, ever_guessed) = _classes(
+            [cells[guess], truth, named, pa.array(list(all_guesses))]
         )
-    if not predictions.find(key) and labels.find(key):
-        raise InputError(f"{predictions.name} has no column {key!r} to join by. Predict again with --keep {key}.")
-    guess, confidence = (predictions.require(name, "which predict writes") for name in OUTPUTS[:2])
-    probabilities = [name for name in _added(predictions) if name.startswith(PROBABILITY)]
-    our_key, their_key = predictions.require(key, "given to --key"), labels.require(key, "given to --key")
-    first_guesses = next(columns_of(predictions, [guess]))[guess]
-    label = _label_column(labels, their_key, label or origin.get("label"), first_guesses)
-    match = matched(predictions, our_key, [guess, confidence], probabilities, labels, their_key, label)
-
-    named = pa.array([name.removeprefix(PROBABILITY) for name in probabilities], pa.string())
-    classes, (guesses, true, with_probability, counted) = _classes(
-        [match.columns[guess], match.truth, named, pa.array(list(match.guesses))]
-    )
-    if strange := sorted(set(true.tolist()) - set(counted.tolist()) - set(with_probability.tolist())):
-        match.counts["warnings"].append(
-            f"The labels {listing(classes[code] for code in strange)} were never predicted, and count as mistakes. "
-            "Check that they are spelled as in the source."
+        warnings = []
+        if strange := sorted(set(true.tolist()) - set(ever_guessed.tolist()) - set(with_probability.tolist())):
+            warnings.append(
+                f"The labels {listing(classes[code] for code in strange)} were never predicted, and count as mistakes. "
+                "Check that they are spelled as in the source."
+            )
+        numbers = {name: notation.numbers(cells[name])[0] for name in (confidence, *probabilities)}
+        by_class = {int(code): numbers[name] for code, name in zip(with_probability, probabilities, strict=True)}
+        # Of the whole batch. Without probabilities, each prediction counts in full.
+        codes, sums = (with_probability, totals) if by_class else (ever_guessed, list(all_guesses.values()))
+        beliefs = np.column_stack(
+            [by_class.get(code, (guesses == code) * float(not by_class)) for code in range(len(classes))]
         )
-    numbers = {name: predictions.notation.numbers(match.columns[name])[0] for name in (confidence, *probabilities)}
-    by_class = {int(code): numbers[name] for code, name in zip(with_probability, probabilities, strict=True)}
-    figures = {
-        "matched": len(true),
-        **match.counts,
-        **figures_of(classes, guesses, true, numbers[confidence], by_class),
-    }
+        return {
+            "matched": len(true),
+            "warnings": warnings,
+            **figures_of(classes, guesses, true, numbers[confidence], by_class),
+            "shares": corrected_shares(classes, np.bincount(codes, sums, len(classes)) / count, beliefs, true, count),
+            "estimated": self.origin.get("target_error"),
+        }
 
-    # Of the whole batch. Without probabilities, each prediction counts in full.
-    codes, totals = (with_probability, match.totals) if by_class else (counted, list(match.guesses.values()))
-    beliefs = np.column_stack(
-        [by_class.get(code, (guesses == code) * float(not by_class)) for code in range(len(classes))]
+
+def batch_of(origin: Json, layer: str | None = None) -> Table | None:
+    """The table that was labelled, unless it is gone or has changed."""
+    try:
+        return reopened({"name": "", "url": None} | origin.get("input", {}), "", layer=layer)[0]
+    except InputError:
+        return None
+
+
+def _write_labelled(out: Location, predicted: Predicted, rows: Array, truth: pa.Array, label: str) -> list[str]:
+    """The batch's rows that have a label, with that label. Returns any warnings."""
+    batch = batch_of(predicted.origin)
+    table = batch or predicted.table
+    left_out = {table.find(label), *(() if batch else added_columns(table))}
+    names = [name for name in (*table.types, *table.lists) if name not in left_out]
+    labelled = picked_rows(table, names, rows).append_column(label, truth)
+    with overwriting.sealing(out, "labelled rows"):
+        outputs.write_tables(out, labelled.schema, [labelled], len(labelled))
+    lacking = (
+        f"The batch was not found, so {out} has only the columns that were kept, and update may lack some. "
+        "Predict from a file, into Parquet or with --history; or --keep every feature."
     )
-    rows = match.counts["predictions"]
-    figures["shares"] = corrected_shares(classes, np.bincount(codes, totals, len(classes)) / rows, beliefs, true, rows)
-    figures["estimated"] = origin.get("target_error")
-    if history:
-        history.add_score(origin["batch"], origin.get("model"), figures)
-    return Scored(figures, origin, match.rows, match.truth, origin.get("label") or label)
+    return [] if batch else [lacking]
 
 
-def _added(predictions: Table) -> list[str]:
+def added_columns(predictions: Table) -> list[str]:
     """The columns that `predict` wrote. They follow the kept ones, which may be named much like them."""
     names = list(predictions.types)
     later = names[names.index(predictions.require(OUTPUTS[0], "which predict writes")) :]
     return [*OUTPUTS, *(name for name in later if name == ACCEPTED or name.startswith((PROBABILITY, REASON)))]
 
 
-def _origin(predictions: Table, history: History | None) -> dict[str, Any]:
+def _origin(predictions: Table, history: History | None) -> Json:
     """What was noted when these predictions were written, in the file itself, its receipt or the history."""
     if predictions.location is None:
         return {}
     location = predictions.location
     if noted := outputs.origin_of(location):
         return noted
-    written = location.fingerprint()
-    if receipt_of(location).exists() and (receipt := receipt_of(location).read_json()).get("output") == written:
+    marks = overwriting.marks_of(location)
+    if receipt_of(location).exists() and (receipt := receipt_of(location).read_json()).get("output") in marks:
         return receipt.get("origin", {})
-    noted_in_history = (record["predictions"] for record in history.records()) if history else ()
-    return next((noted for noted in noted_in_history if noted and noted["output"] == written), {})
-
-
-def _label_column(labels: Table, key: str, label: str | None, predicted: pa.Array) -> str:
-    """Where nothing records the model's label, it is the one column that holds the predicted classes."""
-    if label and (labels.find(label) or not label.startswith("(")):
-        return labels.require(label, "the label: name another with --label")
-    others = [name for name in labels.types if name != key]
-    if len(others) > 1:
-        first, classes = (
-            next(labels.batches(0, labels.rows, 1000, [], others)),
-            set(map(canonical, pc.unique(predicted).to_pylist())),
-        )
-        others = [
-            name
-            for name in others
-            if (values := pc.unique(labels.exact_values(first.others[name]).drop_null()))
-            and set(map(canonical, values.to_pylist())) <= classes
-        ]
-    if len(others) != 1:
-        raise InputError(
-            f"Say which column of {labels.name} is the label, with --label. It has {listing(labels.types)}."
-        )
-    return others[0]
+    noted_in_history = (record["predictions"] for record in history.latest_first()) if history else ()
+    return next((noted for noted in noted_in_history if noted and noted["output"] in marks), {})
 
 
 def _classes(columns: Sequence[pa.Array]) -> tuple[list[Any], list[Array]]:

@@ -20,7 +20,8 @@ import dshift
 from dshift.inputs import open_table
 from dshift.io import types
 from dshift.io.columns.side_columns import domains_of, times_of, weights_of
-from dshift.io.values import as_keys
+from dshift.io.types import Meaning, meaning_of
+from dshift.pipeline.matching import key_hashes
 
 ROWS = 120
 ROLES = {"domain": "site", "time": "day", "weight": "weight"}
@@ -104,7 +105,7 @@ def side_values(data):
     table = open_table(data, "table")
     batch = next(table.batches(0, ROWS, ROWS, [], list(table.types)))
     keys = [
-        as_keys(table.exact_values(batch.others[name]), kind).to_pylist()
+        key_hashes(table.exact_values(batch.others[name]), meaning_of(kind)).tolist()
         for name, kind in (("day", pa.date32()), ("flag", pa.int8()))
     ]
     domains = [domains_of(table, batch, name)[0].tolist() for name in ("site", "flag", "code", "day", "stay")]
@@ -213,7 +214,7 @@ def test_every_arrow_type_in_every_role_works_or_is_refused_by_name(column, numb
         batch = next(opened.batches(0, ROWS, ROWS, [], ["it"]))
         assert len(set(domains_of(opened, batch, "it")[0])) == (1 if column.type == pa.null() else 2)
         calls += [lambda: times_of(opened, batch, "it"), lambda: weights_of(opened, batch, "it", np.arange(ROWS))]
-        calls += [lambda: as_keys(opened.exact_values(batch.others["it"]), pa.string())]
+        calls += [lambda: key_hashes(opened.exact_values(batch.others["it"]), Meaning.TEXT)]
     for call in calls:
         try:
             call()

@@ -129,6 +129,12 @@ class Schema:
             part.features[0].by_class,
         )
 
+    @property
+    def columns(self) -> list[str]:
+        """That its features come from."""
+        inputs = (f.derived.inputs if isinstance(f.derived, FromColumns) else [f.name] for f in self.features)
+        return list(dict.fromkeys(name for names in inputs for name in names))
+
     @cached_property
     def by_name(self) -> dict[str, Feature]:
         return {feature.name: feature for feature in self.features}

@@ -1,12 +1,12 @@
-"""A folder with one small record for each date, batch and model.
+"""A folder with one small record for each date, batch and model, and a ledger of each batch's late labels.
 
 A check and a score are separate files, named for what they are of. So a rerun rewrites its own file, and no job ever
-writes another's.
+writes another's. Records are chosen by their names, so that a night reads no more after a year than after a season.
 """
 
 import datetime
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +14,13 @@ from typing import Any
 from dshift.errors import InputError
 from dshift.io.location import Location
 from dshift.io.storage import overwriting
+from dshift.io.storage.batch_labels import BatchLabels
+from dshift.io.storage.ledger import Ledger
 
 FORMAT = 2  # a record of format 1 names no model, and its file only the batch
 MOST_CLASSES, MOST_COLUMNS = 20, 10
-RECORD_FILE = re.compile(r"(\d{4}-\d\d-\d\d-)?[0-9a-f]{20}(-[0-9a-f]{20})?\.json")
+SHOWN_DATES = 60
+RECORD_FILE = re.compile(r"(?:(\d{4}-\d\d-\d\d)-)?([0-9a-f]{20})(?:-[0-9a-f]{20})?\.json")
 Record = dict[str, Any]
 
 
@@ -42,6 +45,9 @@ class History:
     def _file(self, kind: str, *names: object) -> Location:
         return self.location / kind / f"{'-'.join(str(name) for name in names if name)}.json"
 
+    def labels_of(self, batch: str) -> BatchLabels:
+        return BatchLabels(Ledger(self.location / "labels" / batch))
+
     def add_batch(
         self, batch: str, model: str | None, name: str, check: Record, predictions: Record | None = None
     ) -> None:
@@ -62,29 +68,65 @@ class History:
             record["classes"] = sorted(check["classes"], key=lambda line: -line["share"])[:MOST_CLASSES]
             record |= {"expected": check.get("expected", [])[:MOST_CLASSES], "predictions": predictions}
             file.write_json(record)
-        self._draw()
+        self.draw()
 
-    def add_score(self, batch: str, model: str | None, score: Record) -> None:
+    def add_score(self, batch: str, model: str | None, score: Record, entries: int) -> None:
+        """Of the labels in so many entries of the batch's ledger."""
         record = {"format": FORMAT, "batch": batch, "model": model, "classes": score["classes"][:MOST_CLASSES]}
         record |= {key: score[key] for key in ("matched", "accuracy", "error", "baseline")}
-        self._file("scores", batch, model).write_json(record)
-        self._draw()
+        file = self._file("scores", batch, model)
+        # Releases before the ledger kept a score, and not its labels.
+        if file.exists() and (earlier := self._read(file))["matched"] > score["matched"]:
+            record = earlier
+        file.write_json(record | {"entries": max(entries, record.get("entries", 0))})
 
-    def records(self) -> list[Record]:
-        """In the order of their dates, each with its `score` or None."""
-        with ThreadPoolExecutor(8) as pool:
-            batches, scores = (list(pool.map(self._read, self._files(kind))) for kind in ("batches", "scores"))
+    def records(self, first: str = "", last: str = "9") -> list[Record]:
+        """Of the dates from `first` to `last`, in order. Each has its `score`, or None."""
+        return self._with_scores([name for date, _, name in self._listed() if first <= date <= last])
+
+    def earlier(self, dates: int, batch: str) -> list[Record]:
+        """In order: the records of so many dates before this one, and any earlier one of this batch."""
+        listed = [line for line in self._listed() if line[0] < str(self.date)]
+        recent = sorted({date for date, _, _ in listed})[-dates:]
+        twins = [name for _, of_batch, name in listed if of_batch == batch][-1:]
+        return self._in_order([name for date, _, name in listed if date >= recent[0] or name in twins])
+
+    def latest_first(self) -> Iterator[Record]:
+        return (self._read(self.location / "batches" / name) for _, _, name in reversed(self._listed()))
+
+    def draw(self) -> None:
+        """Again, if another job added a record meanwhile: whichever page lands last then has them all."""
+        drawn = None
+        while True:
+            listed = self._listed()
+            first = min(sorted({date for date, _, _ in listed})[-SHOWN_DATES:], default="")
+            records = self._with_scores([name for date, _, name in listed if date >= first])
+            if not records or records == drawn:
+                return
+            overwriting.write_page(self.location / "report.html", self.render(drawn := records))
+
+    def _listed(self) -> list[tuple[str, str, str]]:
+        """The date, the batch and the file's name of each record, in order."""
+        folder = self.location / "batches"
+        matches = filter(None, map(RECORD_FILE.fullmatch, folder.names()))
+        return sorted((name[1] or self._read(folder / name[0])["date"], name[2], name[0]) for name in matches)
+
+    def _in_order(self, names: Sequence[str]) -> list[Record]:
+        records = self._read_all([self.location / "batches" / name for name in names])
+        return sorted(records, key=lambda record: (record["date"], record["seen"]))
+
+    def _with_scores(self, names: Sequence[str]) -> list[Record]:
+        records, present = self._in_order(names), set((self.location / "scores").names())
+        files = (self._file("scores", record["batch"], record["model"]) for record in records)
+        scores = self._read_all([file for file in files if file.url.rpartition("/")[2] in present])
         by_subject = {(score["batch"], score["model"]): score for score in scores}
-        return sorted(
-            (record | {"score": by_subject.get((record["batch"], record["model"]))} for record in batches),
-            key=lambda record: (record["date"], record["seen"]),
-        )
+        return [record | {"score": by_subject.get((record["batch"], record["model"]))} for record in records]
 
-    def earlier(self) -> list[Record]:
-        return [record for record in self.records() if record["date"] < str(self.date)]
-
-    def _files(self, kind: str) -> list[Location]:
-        return [file for file in (self.location / kind).children() if RECORD_FILE.fullmatch(file.name)]
+    def _read_all(self, files: Sequence[Location]) -> list[Record]:
+        if self.location.local:
+            return list(map(self._read, files))
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(self._read, files))
 
     def _read(self, file: Location) -> Record:
         record = file.read_json()
@@ -93,10 +135,3 @@ class History:
                 f"{file} has history format {record.get('format')}; this dshift reads {FORMAT}. Upgrade dshift."
             )
         return {"model": None} | record
-
-    def _draw(self) -> None:
-        """Again, if another job added a record meanwhile: whichever page lands last then has them all."""
-        drawn = None
-        while (records := self.records()) != drawn:
-            overwriting.write_page(self.location / "report.html", self.render(records))
-            drawn = records

@@ -64,8 +64,13 @@ def mark_of(out: Location) -> str:
     return out.real.fingerprint(by_content_time=True)
 
 
+def marks_of(out: Location) -> set[str]:
+    """Also as release 0.4 marked a large one."""
+    return {mark_of(out), out.fingerprint()}
+
+
 def has_mark(out: Location, mark: str | None) -> bool:
-    return mark == mark_of(out) or mark == out.fingerprint()  # as release 0.4 marked a large one
+    return mark == mark_of(out) or mark in marks_of(out)
 
 
 def refuse_to_replace(

@@ -12,6 +12,7 @@ from typing import Any
 from dshift.errors import DamagedError, InputError, StorageError
 from dshift.io.location import Location
 from dshift.io.storage import overwriting
+from dshift.io.storage.ledger import Ledger
 
 FORMAT = 1
 FINGERPRINT = re.compile(r"[0-9a-f]{20}")
@@ -35,6 +36,10 @@ class RunFolder:
 
     def model(self, fingerprint: str) -> Location:
         return self.location / "models" / fingerprint
+
+    def ledger(self, base: str) -> Ledger:
+        """Of the labels that came after the `select` of this fingerprint."""
+        return Ledger(self.location / "labels" / base)
 
     def result(self) -> dict[str, Any] | None:
         if not self.result_file.exists():
@@ -110,13 +115,16 @@ class RunFolder:
     def _keep(self, result: dict[str, Any]) -> None:
         (self.model(result["fingerprint"]) / "result.json").write_json(result)
 
+    def result_of_earlier(self, fingerprint: str) -> dict[str, Any]:
+        return (self.model(fingerprint) / "result.json").read_json()
+
     def roll_back(self) -> dict[str, Any]:
         """The model that was in force stays until the next commit, since a job may be reading it."""
         current = self.selection()
         if not current.get("earlier"):
             raise InputError(f"{self.location} holds no earlier model to go back to.")
         restored, *earlier = current["earlier"]
-        result = (self.model(restored) / "result.json").read_json() | {"earlier": earlier}
+        result = self.result_of_earlier(restored) | {"earlier": earlier}
         self._keep(current)
         self.result_file.write_json(result)
         return result
@@ -167,6 +175,11 @@ class RunFolder:
 def base_of(result: dict[str, Any]) -> str:
     """The fingerprint of the `select` from which updates have led to this result."""
     return result["update"]["base"] if "update" in result else result["fingerprint"]
+
+
+def learned_by(result: dict[str, Any]) -> list[str]:
+    """The identities of the ledger's entries that its model had."""
+    return result["update"]["labels"] if "update" in result else []
 
 
 def inputs_of(result: dict[str, Any]) -> list[str]:

@@ -18,6 +18,7 @@ from dshift.pipeline.execution.executor import Executor, executor_for
 T = TypeVar("T")
 log = logging.getLogger("dshift")
 STATUS_SECONDS = 2.0
+ABANDONED = datetime.timedelta(days=1)
 
 
 class Status:
@@ -54,15 +55,20 @@ def do_once(
     options: ClusterOptions,
     cells: int,
     out: Location | None = None,
+    beside_others: bool = False,
 ) -> T:
     """Call `work` with a folder for its checkpoints, unless `finished` finds its answer stored.
 
-    `out` is where that answer is, if not in the run's own folder.
+    `out` is where that answer is, if not in the run's own folder. Work that succeeds clears away every other attempt's;
+    but `beside_others`, only what has been abandoned.
     """
     if (answer := finished()) is None:
         try:
             with executor_for(options, cells) as executor, _attempt(run, fingerprint, executor, inputs):
-                return work(executor, run.work(fingerprint))
+                answer = work(executor, run.work(fingerprint))
+            for name in [fingerprint, *_abandoned(run)] if beside_others else [None]:
+                run.clear_work(name)
+            return answer
         except Exception:
             # A copy of this job that finishes first clears the work away from under this one.
             if (answer := finished()) is None:
@@ -93,7 +99,15 @@ def _attempt(run: RunFolder, fingerprint: str, executor: Executor, inputs: Seque
         raise
     finally:
         executor.listeners.remove(status)
-    run.clear_work()
+
+
+def _abandoned(run: RunFolder) -> Iterator[str]:
+    """The fingerprints of the attempts that have been silent for long."""
+    for work in run.unfinished():
+        with contextlib.suppress(StorageError):
+            updated = datetime.datetime.fromisoformat((work / "status.json").read_json()["updated"])
+            if datetime.datetime.now(datetime.UTC) - updated > ABANDONED:
+                yield work.name
 
 
 def _after_failure(error: Exception, run: RunFolder, fingerprint: str, status: Status) -> None:

@@ -1,6 +1,5 @@
-"""From the label sets to a challenger, and to whether it beats the champion on the newest rows."""
+"""From the late labels to a challenger, and to whether it beats the champion on the newest rows."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -20,13 +19,14 @@ from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.search.request import Request
 from dshift.pipeline.settings import Settings
 from dshift.pipeline.updating import recency
-from dshift.pipeline.updating.splitting import Marks, newest_rows
+from dshift.pipeline.updating.gathering import Gathered
+from dshift.pipeline.updating.marking import class_hashes
 from dshift.pipeline.updating.thinned import ThinnedTable
 from dshift.pipeline.updating.trial import Trial
 from dshift.selection.quality import brier_scores
 from dshift.selection.split import LEAST_OF_A_CLASS
 
-SAMPLED_ROWS, SAMPLED_CELLS = 20_000, 2**21  # of the source, and of the sets, for choosing how the older rows count
+SAMPLED_ROWS, SAMPLED_CELLS = 20_000, 2**21  # of the source, and of the labels, for choosing how the older rows count
 SKILLED_Z, NOISE_SLOPE = 3.0, 0.3
 NONE = np.zeros(0, bool)
 
@@ -46,26 +46,22 @@ class Challenge:
     executor: Executor
     trial: Trial
     settings: Settings
-    classes: Classes  # of the champion and of every set
+    classes: Classes  # of the champion and of every label that stands
     costs: Rule | None  # the champion's rule, if that came from a file
     source_sizes: dict[Any, int]  # of the source's classes
     sources: Sequence[Table]
-    sets: Sequence[Table]  # these three are by set, oldest first
-    marks: Sequence[Marks]
-    usable: Sequence[Array]
+    corrected: Sequence[Array]  # for each of those, the rows whose labels the ledger replaces
+    rows: Gathered
     work: Location
 
-    def answers(self, model: Location | None, rows: Sequence[Array]) -> Answers:
-        """Of the model in this folder, or of the champion, on the flagged rows of each set."""
+    def answers(self, model: Location | None, chosen: Array) -> Answers:
+        """Of the model in this folder, or of the champion, on the chosen rows."""
         tasks = {
             str(i): partial(self.trial.answers, model, table, np.flatnonzero(flags), self.classes)
-            for i, (table, flags) in enumerate(zip(self.sets, rows, strict=True))
+            for i, (table, flags) in enumerate(zip(self.rows.tables, self.rows.by_table(chosen), strict=True))
             if flags.any()
         }
         return Answers(*map(np.concatenate, zip(*self.executor.map("Labelling the newest rows", tasks), strict=True)))
-
-    def usable_in(self, chosen: Sequence[bool]) -> list[Array]:
-        return [flags & is_chosen for flags, is_chosen in zip(self.usable, chosen, strict=True)]
 
     def _thinned(self, table: Table, rates: Array, dropped: Array) -> Table:
         first, settings = self.sources[0], self.settings
@@ -82,15 +78,16 @@ class Challenge:
     def _all(self) -> Array:
         return np.ones(len(self.classes))
 
-    def schedule(self, held_out: Sequence[Array], unseen: Sequence[Array], newest: int, width: int) -> Array:
-        """The rate at which to keep the rows of the source, and of each set. The held-out rows have no say."""
-        scored = newest_rows(self.marks, [flags & ~held for flags, held in zip(unseen, held_out, strict=True)])
-        room, none = max(2000, min(SAMPLED_ROWS, SAMPLED_CELLS // max(width, 1))), np.arange(0)
-        parts = [(0, table, room / sum(source.rows for source in self.sources), none) for table in self.sources]
-        for i, table in enumerate(self.sets):
-            size = room / 2 / (newest if i >= len(self.sets) - newest else len(self.sets))
-            known = self._thinned(table, self._all, held_out[i] | ~self.usable[i])
-            parts.append((i + 1, known, size / table.rows, np.flatnonzero(scored[i])))
+    def schedule(self, held_out: Array, scored: Array, width: int) -> Array:
+        """The rate at which to keep the rows of the source, and of each table. The held-out rows have no say."""
+        rows, room = self.rows, max(2000, min(SAMPLED_ROWS, SAMPLED_CELLS // max(width, 1)))
+        parts = [(0, table, room / sum(source.rows for source in self.sources), np.arange(0)) for table in self.sources]
+        dropped, to_score = rows.by_table(held_out | ~rows.standing), rows.by_table(scored)
+        for i, table in enumerate(rows.tables):
+            size = room / 2 / (len(rows.tables) if rows.ages[i] else np.sum(rows.ages == 0))
+            parts.append(
+                (i + 1, self._thinned(table, self._all, dropped[i]), size / table.rows, np.flatnonzero(to_score[i]))
+            )
         tasks, files = dict[str, Any](), list[tuple[int, Location]]()
         for part, table, share, always in parts:
             for span in part_spans(table.rows, width):
@@ -99,32 +96,33 @@ class Challenge:
                     self.trial.sample, table, span, share, always, self.classes, files[-1][1]
                 )
         self.executor.map("Sampling", tasks)
-        choices = recency.schedules(len(self.sets) + 1, newest)
+        choices = recency.schedules(rows.ages)
         tasks = {str(i): partial(self.trial.losses, files, rates) for i, rates in enumerate(choices)}
         return choices[recency.choose(self.executor.map("Weighing the older rows", tasks))]
 
-    def request(self, rates: Array, held_out: Sequence[Array], has_target: bool, newest: int) -> Request:
+    def request(self, rates: Array, held_out: Array, has_target: bool) -> Request:
         """For the challenger's `select`. Its target, if the run had one, is the newest rows without their labels."""
-        recent = Counter[int]()
-        for marks in (marks for marks, rate in zip(self.marks, rates[1:], strict=True) if rate == 1):
-            for value, count in marks.counts:
-                recent[self.classes.code_of([value])[0]] += count
+        rows, newest = self.rows, int(np.sum(self.rows.ages == 0))
+        in_full = np.repeat(rates[1:] == 1, [table.rows for table in rows.tables]) & rows.standing
+        recent = [np.sum(rows.marks.labels[in_full] == label) for label in class_hashes(self.classes.values)]
         floors = np.zeros(len(self.classes))  # so that no class is forgotten
         for code, size in zip(self.classes.code_of(list(self.source_sizes)), self.source_sizes.values(), strict=True):
             floors[code] = LEAST_OF_A_CLASS / max(size, 1) if recent[code] < LEAST_OF_A_CLASS else 0
         parts = [
-            self._thinned(table, np.maximum(floors, rates[0]), NONE)
-            for table in self.sources
+            self._thinned(table, np.maximum(floors, rates[0]), corrected)
+            for table, corrected in zip(self.sources, self.corrected, strict=True)
             if rates[0] or floors.any()
         ]
         sets = [
-            self._thinned(table, self._all * rate, held | ~usable)
-            for table, rate, held, usable in zip(self.sets, rates[1:], held_out, self.usable, strict=True)
+            self._thinned(table, self._all * rate, dropped)
+            for table, rate, dropped in zip(
+                rows.tables, rates[1:], rows.by_table(held_out | ~rows.standing), strict=True
+            )
             if rate
         ]
         tables = {"source": self._stacked([*parts, *sets])}
         if has_target:
-            tables["target"] = self._stacked([self._thinned(table, self._all, NONE) for table in self.sets[-newest:]])
+            tables["target"] = self._stacked([self._thinned(table, self._all, NONE) for table in rows.tables[-newest:]])
         if self.settings.rule == "target-risk":
             tables["labeled"] = self._stacked(sets[-newest:])
         return Request(tables, self.settings, self.classes, self.costs)

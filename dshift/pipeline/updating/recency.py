@@ -14,14 +14,17 @@ OLDER_RATES = (0.0, 0.15)
 WORTH = 0.05  # of the Brier score: what forgetting must gain. A quick model on a sample makes light of the rows lost
 
 
-def schedules(parts: int, newest: int) -> list[Array]:
-    """For each choice, the rate at which each part's rows are kept. The first choice keeps them all.
+def ages(entries: int, newest: int) -> Array:
+    """Of a ledger's entries, oldest first. The `newest` are of age zero, and each age reaches three times as far."""
+    return np.searchsorted(newest * np.array([1, 3, 9]), np.arange(entries, 0, -1))
 
-    The parts are the source and then the sets, of which the last `newest` have just come.
-    """
-    windows = sorted({min(newest * factor, parts - 1) for factor in (1, 3, 9, parts)})
-    thinned = [np.where(np.arange(parts) >= parts - window, 1.0, rate) for window in windows for rate in OLDER_RATES]
-    return [np.ones(parts), *thinned]
+
+def schedules(ages: Array) -> list[Array]:
+    """For each choice, the rates at which the rows of the source, and then of tables of these ages, are kept. The
+    first choice keeps them all."""
+    with_source = np.append(np.inf, ages)
+    thinned = [np.where(with_source <= age, 1.0, rate) for age in np.unique(ages) for rate in OLDER_RATES]
+    return [np.ones(len(with_source)), *thinned]
 
 
 def losses(inputs: Inputs, code_counts: Array, labels: Array, weights: Array, scored: Array) -> Array:

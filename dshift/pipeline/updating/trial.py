@@ -1,17 +1,14 @@
 """The tasks of an update that read rows, all under the champion's schema unless they say otherwise."""
 
 import uuid
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
 from dshift.arrays import Array, take_rows, uniform
 from dshift.io import records
 from dshift.io.columns.classes import UNLABELED, Classes
-from dshift.io.columns.side_columns import domain_key, times_of
 from dshift.io.location import Location
 from dshift.io.rows import Block
 from dshift.io.storage import model_file
@@ -20,15 +17,12 @@ from dshift.learners.examples import Inputs
 from dshift.pipeline.execution.held import held
 from dshift.pipeline.predictor import Predictor
 from dshift.pipeline.updating import recency
-from dshift.pipeline.updating.splitting import Marks
-from dshift.selection.split import content_hashes
 
 
 @dataclass(frozen=True)
 class Trial:
     champion: Location  # its folder
     cache: Location
-    time: str | None
     memory: int
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
@@ -41,22 +35,6 @@ class Trial:
             )
 
         return held("bulk", (self.token, place), load)
-
-    def marks(self, table: Table) -> Marks:
-        model, time = self._predictor().model, table.find(self.time) if self.time else None
-        label, counts, pieces = table.require(model.label, "the label"), Counter[Any](), []
-        for encoded in model.schema.read(table, (0, table.rows), [label, *filter(None, [time])]):
-            parts = [encoded.numbers, *(text[:, None] for text in encoded.texts.values())]
-            cells = table.exact_values(encoded.batch.others[label]).dictionary_encode()
-            values, codes = cells.dictionary.drop_null().to_pylist(), cells.indices.fill_null(-1).to_numpy()
-            counts.update(
-                dict(zip(values, np.bincount(codes[codes >= 0], minlength=len(values)).tolist(), strict=True))
-            )
-            labels = np.array([*(domain_key(str(value)) for value in values), 0], np.uint64)[codes]
-            times = np.nan_to_num(times_of(table, encoded.batch, time)[0]) if time else np.zeros(len(codes))
-            pieces.append((np.bitwise_xor.reduce([content_hashes(part) for part in parts]), labels, times))
-        contents, labels, times = map(np.concatenate, zip(*pieces, strict=True))
-        return Marks(contents, labels, times, list(counts.items()))
 
     def answers(
         self, folder: Location | None, table: Table, rows: Array, classes: Classes

@@ -1,0 +1,179 @@
+"""The contest between the model in force, the champion, and a challenger that has all the labels."""
+
+import datetime
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.deciding.rules import Rule
+from dshift.errors import listing
+from dshift.io.location import Location
+from dshift.io.storage import model_file
+from dshift.io.storage.ledger import Entry, Reason
+from dshift.io.storage.model_file import FittedModel
+from dshift.io.storage.run_folder import RunFolder, base_of, learned_by
+from dshift.io.table import Table
+from dshift.pipeline import selecting
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.search.deciding import decision_of
+from dshift.pipeline.settings import Settings
+from dshift.pipeline.updating.challenge import Answers, Challenge, judged, looks_like_noise
+from dshift.pipeline.updating.gathering import gather
+from dshift.pipeline.updating.identity import is_among
+from dshift.pipeline.updating.marking import class_hashes, row_ids
+from dshift.pipeline.updating.recording import new_classes, stored_marks
+from dshift.pipeline.updating.splitting import newest_rows, recency_of
+from dshift.pipeline.updating.trial import Trial
+from dshift.selection.target_error import from_newest_rows
+from dshift.selection.verdict import is_narrow
+
+LEAST_NEW_ROWS, JUDGED_ROWS = 100, 5000
+NOISE = "The labels look like noise: no model can predict them. They are set aside, and the model stays."
+Result = dict[str, Any]
+
+
+def was_given_to_select(entry: Entry) -> bool:
+    return bool(entry.record.get("given_to_select")) or entry.record.get("outcome") == "These were given to select."
+
+
+@dataclass(frozen=True)
+class Contest:
+    executor: Executor
+    run: RunFolder
+    result: Result  # these two are the champion's
+    model: FittedModel
+    sources: dict[str, Table]  # seekable, and by the series of their rows
+    entries: Sequence[Entry]  # that are not set aside
+    new: Sequence[Entry]  # among those
+    work: Location
+
+    @property
+    def draft(self) -> RunFolder:
+        return RunFolder(self.work / "challenger")
+
+    def hold(self, options: ClusterOptions) -> tuple[str, Result | None]:
+        """What came of it in words, and the challenger's result if it is to take over."""
+        challenge = self._challenge()
+        rows, learned = challenge.rows, set(learned_by(self.result))
+        was_learned = np.array([entry.identity in learned or was_given_to_select(entry) for entry in self.entries])
+        seen = [
+            rows.marks.ids[was_learned[rows.entries]],
+            *(ids for ids, _ in self._corrected_in_source(rows.marks.ids)),
+        ]
+        unseen = rows.standing & ~is_among(rows.marks.ids, np.concatenate(seen))
+        new = unseen & self._is_new[rows.entries]
+        if unseen.sum() < LEAST_NEW_ROWS or not rows.standing[self._is_new[rows.entries]].any():
+            count = f"{unseen.sum():,} rows are new to the model"
+            return f"The labels are kept. {count}, and a challenger needs {LEAST_NEW_ROWS}.", None
+        tried = new & (np.random.default_rng(0).random(len(new)) * new.sum() < JUDGED_ROWS)
+        first_look = challenge.answers(None, tried) if new.sum() >= LEAST_NEW_ROWS else None
+        is_strange = first_look is not None and looks_like_noise(first_look)
+        unseen = new if is_strange else unseen  # such labels must prove themselves
+        recency = recency_of(rows.marks, rows.entries, self._dates)
+        held_out = newest_rows(recency, unseen)
+        rates = challenge.schedule(held_out, newest_rows(recency, unseen & ~held_out), self.model.schema.batch_width)
+        request = challenge.request(rates, held_out, "target" in self.result["inputs"])
+        result = selecting.select(request, self.draft, options, True, None)
+        champion = challenge.answers(None, held_out)
+        challenger = challenge.answers(self.draft.model(result["fingerprint"]), held_out)
+        figures = judged(self.model.basis.rule if self.model.basis else Rule(), champion, challenger)
+        if first_look is not None and is_strange and not figures["skilled"]:
+            self._set_noise_aside(first_look, rows.entries[tried])
+            return NOISE, None
+        if not figures["wins"]:
+            return _in_words(figures), None
+        update = {"base": base_of(self.result), "labels": [entry.identity for entry in self.entries]}
+        update |= {"rates": rates.tolist(), "source_sizes": list(challenge.source_sizes.items())}
+        result |= _measured(result, self.draft, challenger) | {"update": update | figures}
+        if added := new_classes(self.model, challenge.classes):
+            notice = f"The classes {listing(added)} are new to this model. If they are slips, roll back."
+            logging.getLogger("dshift").warning("%s", notice)
+            result["warnings"] = [*result["warnings"], notice]
+        return _in_words(figures), result
+
+    @cached_property
+    def _is_new(self) -> Array:
+        names = {entry.identity for entry in self.new}
+        return np.array([entry.identity in names for entry in self.entries])
+
+    @property
+    def _dates(self) -> Array:
+        """Of each entry's batch. A table is newer than all that came before it."""
+        days = [
+            datetime.date.fromisoformat(entry.record.get("date") or "0001-01-01").toordinal() for entry in self.entries
+        ]
+        return np.array(
+            [day if day > 1 else latest for day, latest in zip(days, itertools.accumulate(days, max), strict=True)]
+        )
+
+    def _corrected_in_source(self, ids: Array) -> list[tuple[Array, Array]]:
+        """For each table of the source, the ids of its rows that are among these, and whether each row is."""
+        if not any(entry.record.get("corrects_source", True) for entry in self.entries):
+            return [(ids[:0], np.zeros(0, bool))] * len(self.sources)
+        of_each = [row_ids(series, np.arange(table.rows)) for series, table in self.sources.items()]
+        return [(own[flags := is_among(own, ids)], flags) for own in of_each]
+
+    def _challenge(self) -> Challenge:
+        settings, stored = Settings(**self.result["settings"]), stored_marks(self.entries)
+        newest = len(self.entries) - int(self._is_new.argmax())
+        rows = gather(self.executor, self.entries, [each.marks for each in stored], newest, self.work / "labels")
+        spelled = list({value: None for each in stored for value in each.classes})
+        standing = is_among(class_hashes(spelled), rows.marks.labels[rows.standing])
+        cache = Location.of(settings.cache) if settings.cache else self.work / "encoded"
+        sizes = [(line["label"], line["source_rows"]) for line in self.result["classes"]]
+        basis = self.model.basis
+        return Challenge(
+            executor=self.executor,
+            trial=Trial(self.run.model(self.result["fingerprint"]), cache, self.executor.backend.memory),
+            settings=replace(settings, cache=cache.url),
+            classes=self.model.classes.extended(list(itertools.compress(spelled, standing))),
+            costs=basis.rule if basis and basis.rule.kind == "costs" else None,
+            source_sizes=dict(self.result["update"]["source_sizes"] if "update" in self.result else sizes),
+            sources=list(self.sources.values()),
+            corrected=[flags for _, flags in self._corrected_in_source(rows.marks.ids)],
+            rows=rows,
+            work=self.work,
+        )
+
+    def _set_noise_aside(self, champion: Answers, entries: Array) -> None:
+        """Each new entry answers for itself, since an overlapping update may have brought a sound one."""
+        for place in np.unique(entries):
+            if looks_like_noise(Answers(*(array[entries == place] for array in champion))):
+                self.entries[place].set_aside(Reason.NOISE)
+
+
+def _measured(result: dict[str, Any], run: RunFolder, challenger: Answers) -> dict[str, Any]:
+    """The keys of a challenger's result that its mistakes on the newest rows replace."""
+    error, model = (
+        from_newest_rows(challenger.codes != challenger.labels),
+        model_file.load_model(run.model(result["fingerprint"])),
+    )
+    assert model.basis
+    of_likeliest = from_newest_rows(challenger.proba.argmax(axis=1) != challenger.labels)
+    decision = decision_of(model.basis, model.classes, of_likeliest)
+    del decision["excess_error"]
+    reason = "The model beat the one before it on the newest labelled rows."
+    return {
+        "verdict": "decided-by-labels" if is_narrow(error) else "needs-labels",
+        "verdict_reason": reason if is_narrow(error) else f"{reason} They are too few to say how good it is.",
+        "target_error": asdict(error),
+        "decision": decision,
+    }
+
+
+def _in_words(figures: dict[str, Any]) -> str:
+    outcome = "The challenger takes over" if figures["wins"] else "The model stays, and the labels are kept"
+    unsure = not figures["wins"] and figures["challenger"] > figures["champion"]
+    return (
+        f"{outcome}. On the {figures['rows']:,} newest rows, which neither had seen, the {figures['measure']} is "
+        f"{figures['challenger']:.3f} for the challenger and {figures['champion']:.3f} for the model that was in force."
+        + " But the challenger's probabilities are worse, or no better than chance."
+        * unsure
+    )
