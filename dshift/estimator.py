@@ -66,6 +66,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         committee: int | None = Options.committee,
         exhaustive: bool = Options.exhaustive,
         reweight: bool = Options.reweight,
+        examples: bool = Options.examples,
         random_state: Any = Options.seed,
     ) -> None:
         self.candidates = candidates
@@ -88,6 +89,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         self.committee = committee
         self.exhaustive = exhaustive
         self.reweight = reweight
+        self.examples = examples
         self.random_state = random_state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

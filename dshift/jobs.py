@@ -7,14 +7,14 @@ from typing import Any
 from dshift import fronts
 from dshift.api import request_of, update_order
 from dshift.errors import GateError, as_names
+from dshift.gates import breached
 from dshift.inputs import open_table
 from dshift.io.formats.csv_layout import csv_options
 from dshift.io.location import Location
 from dshift.io.storage import part_folder
 from dshift.io.storage.history import History
 from dshift.io.storage.run_folder import RunFolder
-from dshift.io.values import canonical
-from dshift.job_file import Gates, Job, Predict, Score, Update
+from dshift.job_file import Job, Predict, Score, Update
 from dshift.model import Model, history_at
 from dshift.pipeline import predicting, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
@@ -117,36 +117,3 @@ def _update(
         order = replace(order, labelled=learning.labelled_batches(order, history, records))
     words = update(order, options, render)
     return words if order.labelled or (scored and scored.has_labels) else None
-
-
-def breached(gates: Gates, result: dict[str, Any], receipt: dict[str, Any] | None) -> list[str]:
-    breaches, error = [], result["target_error"]["estimate"]
-    if receipt and gates.status is not None:
-        check = receipt["check"]
-        error = check["target_error"]["estimate"]
-        if check["status"] not in gates.status:
-            why = "".join(f"; {column['what']}" for column in check["columns"][:3])
-            breaches.append(f"the batch is {check['status']}, which is not among gates.status{why}")
-    if gates.verdict is not None and result["verdict"] not in gates.verdict:
-        breaches.append(f"the verdict {result['verdict']} is not among gates.verdict")
-    if gates.max_error is not None and error > gates.max_error:
-        breaches.append(f"the estimated error {error:.3f} is over gates.max_error = {gates.max_error:g}")
-    if receipt and gates.max_unsupported is not None and receipt["unsupported_share"] > gates.max_unsupported:
-        breaches.append(
-            f"the unsupported share {receipt['unsupported_share']:.3f} is over gates.max_unsupported = "
-            f"{gates.max_unsupported:g}"
-        )
-    expected = (receipt or {}).get("check", result.get("decision", {})).get("expected", [])
-    return breaches + _figures_breached(gates, {canonical(line["name"]): line for line in expected})
-
-
-def _figures_breached(gates: Gates, expected: dict[str, dict[str, Any]]) -> list[str]:
-    """A figure that could not be estimated counts as a breach."""
-    breaches = []
-    for gate, limits in gates.model_dump(exclude_none=True).items():
-        for name, least in limits.items() if gate.startswith("min_") else ():
-            value = expected.get(canonical(name), {}).get(figure := gate.removeprefix("min_"))
-            if value is None or value < least:
-                shown = "is unknown" if value is None else f"is {value:.3f}"
-                breaches.append(f"the estimated {figure} of {name!r} {shown}, and gates.{gate} is {least:g}")
-    return breaches

@@ -5,7 +5,7 @@ import datetime
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -28,12 +28,14 @@ from dshift.io.storage import model_file, part_folder
 from dshift.io.storage.history import History
 from dshift.io.storage.run_folder import RunFolder, inputs_of
 from dshift.io.table import Table
+from dshift.kinds import registry
 from dshift.kinds.neighbors import nearest
 from dshift.pipeline import asking, checking, predicting, realigning
 from dshift.pipeline.batch_sample import BatchSample, sample_batch
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import executor_for
-from dshift.pipeline.output_columns import Columns
+from dshift.pipeline.lacking import padded, refuse_missing
+from dshift.pipeline.output_columns import NONE_ACCEPTED, Columns, none_accepted
 from dshift.pipeline.predictor import Predictor
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Path = str | PathLike[str]
 Csv = Mapping[str, Any] | None
+LEAST_FAULTY_ROWS = 3  # in fewer, no fault can be told from chance
 FEW_ROWS = 1024  # are labelled sooner than threads start
 
 
@@ -141,11 +144,24 @@ class Model:
         parts = self._by_batch(
             table, columns.keep, lambda *batch: pa.concat_tables(columns.labelled(predictor, *batch))
         )
-        frame = pa.concat_tables(parts).to_pandas(integer_object_nulls=True)
+        whole, promise = pa.concat_tables(parts), columns.promise
+        if promise and (fault := self._breaking(table)):
+            warnings.warn(f"{NONE_ACCEPTED} {fault}.", stacklevel=3)
+            whole, promise = none_accepted(whole), replace(promise, share=0.0, note=NONE_ACCEPTED)
+        frame = whole.to_pandas(integer_object_nulls=True)
         rows = data.obs if offers(data, "obsm") else data
         frame = frame.set_axis(rows.index) if offers(rows, "set_axis") else frame
-        frame.attrs = {"promise": asdict(columns.promise)} if columns.promise else {}
+        frame.attrs = {"promise": asdict(promise)} if promise else {}
         return frame
+
+    def _breaking(self, table: Table) -> str | None:
+        """What breaks the batch, if anything."""
+        if table.seekable and table.rows < LEAST_FAULTY_ROWS:
+            return None
+        findings = checking.findings_in(
+            self._saved, self.result, *self._sampled(table, ClusterOptions(in_process=True))
+        )
+        return next((finding.what for finding in findings if finding.status == "broken"), None)
 
     @fronts.advising(fronts.function)
     def transform(self, data: Any, *, side: Literal["source", "target"] = "target", csv: Csv = None) -> Array:
@@ -228,12 +244,12 @@ class Model:
         exempt = checking.exempted(exempt, self._saved, table)
         if record:
             record.refuse_inputs([*table.locations, *map(Location.of, inputs_of(self.result))])
-        checked = checking.of_unusable(self._saved, self.result, table)
+        checked = checking.of_unusable(self._saved, self.result, padded(self._saved, table))
         if checked is None:
             rows, sample = self._sampled(table, ClusterOptions(workers, memory_limit, scheduler))
             checked = checking.check(self._ready(), self.result, rows, sample, exempt)
         if record:
-            batch = predicting.batch_name(table.fingerprint())
+            batch = predicting.batch_name(table.fingerprint(), *registry.marks_beside(self._saved.schema, table))
             checked = checking.with_history(checked, record, batch, self._saved, exempt)
             record.add_batch(batch, self.result["fingerprint"], table.name, checked)
         return checked
@@ -256,6 +272,7 @@ class Model:
             options = ClusterOptions(in_process=True)
         with tempfile.TemporaryDirectory() as scratch, executor_for(options, 0) as executor:
             table = table if table.seekable else staged(executor, table, Location.of(scratch))
+            table = table if table.missing else padded(self._saved, table)
             return table, sample_batch(executor, self._saved.caching(self._cache), table)
 
     @fronts.advising(fronts.function)
@@ -283,7 +300,8 @@ class Model:
     def _open(self, data: Any, csv: Csv) -> Table:
         table = self._table(data, "input", csv)
         survey.refuse_empty(table)
-        return table
+        refuse_missing(self._saved, table, (whole := padded(self._saved, table)).missing)
+        return whole
 
     def _table(self, data: Any, role: str, csv: Csv) -> Table:
         return open_table(data, role, csv_options(csv), layer=self.result["settings"].get("layer"))

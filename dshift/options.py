@@ -45,6 +45,7 @@ class Options:
     committee: int | None = _option(None, "The most maps that vote. Default: 9 for `auto` candidates, else 1.")
     exhaustive: bool = _option(False, "Score every candidate on every row, with no racing.")
     reweight: bool = _option(False, "Weight source rows by p_target / p_source.")
+    examples: bool = _option(False, "Show some texts or pictures of the data in the report and the result.")
     seed: int = _option(0, "Fixes every random choice.")
 
 

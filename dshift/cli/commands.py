@@ -106,7 +106,7 @@ def predict(
     csv: o.Group,
     cluster: o.Group,
 ) -> None:
-    """Label target rows with a saved model."""
+    """Label target rows with a saved model. Exits 3 if the batch is broken, once the output is written."""
     done = dshift.load(run).write_predictions(
         data,
         out,
@@ -129,6 +129,8 @@ def predict(
     display.say(
         f"Labelled {done['rows']:,} rows, of which {done['unsupported_share']:.1%} lie far from the source: {out}"
     )
+    if done["status"] == "broken":
+        raise GateError(f"The predictions are written, but the batch is broken: {done['check']['columns'][0]['what']}.")
 
 
 @o.with_groups

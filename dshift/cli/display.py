@@ -90,7 +90,8 @@ def check(checked: dict[str, Any]) -> None:
     if shares := sorted(checked.get("shares", []), key=lambda line: -line["estimate"])[:SHOWN]:
         say("Class shares: " + "; ".join(f"{line['name']} {words.error_range(line)}" for line in shares))
     if promise := checked.get("promise"):
-        say(f"Accepted: about {promise['share']:.0%} of rows, {promise['accuracy']:.0%} right. {promise['note']}")
+        share = f"about {promise['share']:.0%} of rows, {promise['accuracy']:.0%} right" if promise["share"] else "none"
+        say(f"Accepted: {share}. {promise['note']}")
 
 
 def score(scored: dict[str, Any]) -> None:

@@ -294,6 +294,11 @@ class Location:
         inside = {path.rstrip("/") for path in paths} - {self.path.rstrip("/")}
         return sorted(path.rpartition("/")[2] for path in inside)
 
+    def listing(self) -> dict[str, dict[str, Any]]:
+        """What the storage knows of each file that this folder itself holds, by its name."""
+        infos = self._if_present("list", lambda: self.fs.ls(self.url, detail=True)) or []
+        return {info["name"].rpartition("/")[2]: info for info in infos if info["type"] == "file"}
+
     def children(self) -> list["Location"]:
         return [self / name for name in self.names()]
 
@@ -350,8 +355,11 @@ class Location:
         return fingerprint_of_files(self.files(), len(self.url), by_content_time)
 
 
-def fingerprint_of_files(files: Mapping[Location, dict[str, Any]], root: int, by_content_time: bool = False) -> str:
-    """`files` are as `Location.files` gives them. The first `root` characters of their URLs do not count."""
+def fingerprint_of_files(
+    files: Mapping[Location, dict[str, Any]], root: int | None, by_content_time: bool = False
+) -> str:
+    """`files` are as `Location.files` gives them. The first `root` characters of their URLs do not count; or with
+    None, only their order does."""
     digest = hashlib.sha256()
     small = sum(info["size"] for info in files.values()) <= HASHED_BYTES
     for file, info in files.items():
@@ -364,5 +372,5 @@ def fingerprint_of_files(files: Mapping[Location, dict[str, Any]], root: int, by
             mark = (times.st_size, times.st_mtime_ns, *(() if by_content_time else [times.st_ctime_ns]))
         else:
             mark = (info["size"], info.get("ETag") or file._ask("reach", partial(file.fs.ukey, file.url)))
-        digest.update(repr((file.url[root:], mark)).encode())
+        digest.update(repr(("" if root is None else file.url[root:], mark)).encode())
     return digest.hexdigest()

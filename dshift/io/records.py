@@ -74,6 +74,15 @@ def load_each(files: Sequence[Location]) -> Iterator[Any]:
             yield from pool.map(load, files[low:high])
 
 
+def parts_of(value: Any) -> Iterator[Any]:
+    """Every dataclass in the tree."""
+    if dataclasses.is_dataclass(value):
+        yield value
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ():
+        yield from parts_of(item)
+
+
 def _flatten(value: Any, arrays: dict[int, tuple[str, Array]]) -> Any:
     if isinstance(value, np.ndarray):
         if value.dtype == object:

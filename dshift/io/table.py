@@ -60,6 +60,7 @@ class Table(ABC):
     extensions: Mapping[str, pa.DataType] = MappingProxyType({})  # the columns, such as of UUIDs, that are read as text
     categories: frozenset[str] = frozenset()  # columns of numbers that are declared to be categories
     mixed: frozenset[str] = frozenset()  # columns that held text beside other values, and were made text
+    missing: tuple[str, ...] = ()  # columns that it lacks, and shows as blank
     notices: tuple[str, ...] = ()  # what its reader must tell the user
     hint = ""  # why a column might not be found
     notation = Notation()

@@ -30,6 +30,7 @@ KEY_SPELLINGS = (
     (r"^(\d{4}-\d\d-\d\d .*\.\d*[1-9])0+$|^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1\2"),
 )
 NUMBER_SPELLINGS = ((r"^0+(\d)", r"\1"), (r"^(-?\d+\.\d*[1-9])0+$", r"\1"), ("(?i)^true$", "1"), ("(?i)^false$", "0"))
+TOTAL = re.compile(r"(grand )?totals?:?", re.IGNORECASE)
 MOST_TEXT_BYTES = 2**22
 FORMULA = r"^[=@\t\r]|^[-+]."  # what a spreadsheet would run, numbers apart
 

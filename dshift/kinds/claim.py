@@ -9,6 +9,7 @@ from dshift.arrays import Array
 from dshift.io.columns.schema import Feature, Schema
 from dshift.io.location import Location
 from dshift.io.rows import Block, Rows
+from dshift.io.table import Table
 from dshift.maps.candidate import Candidate
 
 T = TypeVar("T")
@@ -50,6 +51,10 @@ class Claim:
 
     def drafts(self) -> list[Feature]:
         """The features that `fit` will give, nearly enough to plan by."""
+        return []
+
+    def marks(self, tables: Sequence[Table]) -> list[str]:
+        """Fingerprints of whatever decides its features, beyond the tables and the options."""
         return []
 
     def fit(

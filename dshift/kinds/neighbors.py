@@ -59,7 +59,7 @@ def shown(feature: Feature, table: Table, positions: Array) -> list[dict[str, An
     ordered, back = np.unique(positions, return_inverse=True)
     cells = picked_rows(table, [table.require(feature.column, "to show")], ordered)[0].combine_chunks().take(back)
     if isinstance(feature.derived, Embedded) and feature.derived.encoder.medium == IMAGE:
-        looks = [{"picture": thumbnail(content_of(table, cell))} for cell in cells.to_pylist()]
+        looks = [{"picture": thumbnail(content_of(table, cell, only_within=True))} for cell in cells.to_pylist()]
     else:
         looks = [{"text": text[:200] + "…" * (len(text) > 200)} for text in texts_of(cells, table.name)]
     return [{"row": position, **look} for position, look in zip(positions.tolist(), looks, strict=True)]

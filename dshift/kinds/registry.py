@@ -9,6 +9,7 @@ from dshift.adapting.geometry import Geometry
 from dshift.adapting.spaces import Space
 from dshift.arrays import Array
 from dshift.errors import InputError, listing
+from dshift.io.columns.schema import Schema
 from dshift.io.table import Table
 from dshift.io.types import is_number, is_text
 from dshift.kinds.cells.claim import CellsClaim
@@ -16,7 +17,9 @@ from dshift.kinds.cells.novelty import ClassSpace
 from dshift.kinds.claim import Claim
 from dshift.kinds.dates.claim import DatesClaim, DurationsClaim
 from dshift.kinds.encoders.claim import EncodersClaim
+from dshift.kinds.encoders.embedded import Embedded
 from dshift.kinds.encoders.loading import IMAGE, TEXT
+from dshift.kinds.images.marks import picture_marks
 from dshift.kinds.images.pictures import holds_pictures
 from dshift.kinds.text.claim import TextClaim, is_free_text
 from dshift.maps.specs import Spec
@@ -69,6 +72,12 @@ def claims_on(source: Table, others: Sequence[Table], columns: list[str], option
             raise InputError(mend)
         claims.append(Claim(pictures, [f"Set aside: {mend}"]))
     return claims
+
+
+def marks_beside(schema: Schema, table: Table) -> list[str]:
+    """Fingerprints of what a model with this schema reads for the table, beyond its cells."""
+    embedded = [feature.derived for feature in schema.features if isinstance(feature.derived, Embedded)]
+    return picture_marks(table, dict.fromkeys(each.inputs[0] for each in embedded if each.encoder.medium == IMAGE))
 
 
 def _medium(cells: pa.Array) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,7 +22,8 @@ from dshift.maps.recipe import Recipe, Sample
 from dshift.stored import stored
 
 CHECKED_ROWS = 8
-_importing = threading.Lock()
+_importing = threading.RLock()
+_imported: dict[str, bytes] = {}  # each module's file, as it was when this process ran it
 
 
 def resolve(path: str) -> Any:
@@ -32,7 +34,7 @@ def resolve(path: str) -> Any:
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         try:
-            named = getattr(importlib.import_module(module), attribute)
+            named = getattr(_current(module), attribute)
             return named[int(position)] if position else named
         except Exception as error:
             raise UserCodeError(
@@ -41,11 +43,22 @@ def resolve(path: str) -> Any:
             ) from error
 
 
+def _current(name: str) -> ModuleType:
+    """The module, run again if its file has been edited. A standing worker outlives many edits."""
+    module = importlib.import_module(name)
+    file = getattr(module, "__file__", None)
+    source = Path(file).read_bytes() if file and os.path.isfile(file) else b""
+    if _imported.setdefault(name, source) != source and source and name != "__main__":
+        exec(compile(source, str(file), "exec"), vars(module))  # `reload` may trust the last second's bytecode
+        _imported[name] = source
+    return module
+
+
 def module_mark(path: str) -> str:
     """A hash of the file that holds the object at this path."""
     resolve(path)
-    file = getattr(sys.modules[path.partition(":")[0]], "__file__", None)
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
+    source = _imported[path.partition(":")[0]]
+    return hashlib.sha256(source).hexdigest() if source else ""
 
 
 def method_of(function: Any) -> str | None:
@@ -122,6 +135,10 @@ class Call:
         """With its output on the first rows recorded. Given labels, it is fitted on all the rows."""
         first = cls(path, seed, None if labels is None else (rows, labels), rows[:CHECKED_ROWS], None, weights, True)
         return replace(first, expected=first(first.probe))
+
+    def verify(self) -> None:
+        """Raise unless the user's code gives what it gave."""
+        self(self.probe)
 
     def class_scores(self, rows: Array) -> Array:
         """Of a classifier, as logs of shape (rows, classes)."""

@@ -25,7 +25,7 @@ class Fault(NamedTuple):
     words: str
 
 
-def _excess(share: float, most: float, rows: int, odds: float = 1) -> float:
+def excess(share: float, most: float, rows: int, odds: float = 1) -> float:
     """The share of rows that must be at fault for so many to show something. Zero if chance could explain it."""
     limit = odds * most / (odds * most + 1 - most)
     return (
@@ -65,13 +65,13 @@ class Column:
     def _blank(self) -> Fault:
         share, usual = 1 - len(self.filled) / len(self.cells), self.usual.summary.blank[self.place]
         usually = "" if np.isnan(usual) else f", against {usual:.0%} as a rule"
-        excess = _excess(share, self.envelope.blank, len(self.cells), ODDS)
-        return Fault("blank", excess, f"is blank in {share:.0%} of rows{usually}")
+        touched = excess(share, self.envelope.blank, len(self.cells), ODDS)
+        return Fault("blank", touched, f"is blank in {share:.0%} of rows{usually}")
 
     def _recoded(self) -> Fault:
         share = float(np.mean(self.filled == UNSEEN))
-        excess = _excess(share, self.envelope.most_share_of(UNSEEN), len(self.filled), ODDS)
-        return Fault("recoded", excess, f"has values that the source lacks in {share:.0%} of rows")
+        touched = excess(share, self.envelope.most_share_of(UNSEEN), len(self.filled), ODDS)
+        return Fault("recoded", touched, f"has values that the source lacks in {share:.0%} of rows")
 
     def _stuck(self) -> Fault:
         values, counts = np.unique(self.filled, return_counts=True)
@@ -79,8 +79,8 @@ class Column:
         for place in np.argsort(-counts)[:3]:
             value, share = values[place], counts[place] / len(self.filled)
             shown = repr(("", "an unseen value", *self.categories)[int(value)]) if self.categories else f"{value:.6g}"
-            excess = _excess(share, self.envelope.most_share_of(value), len(self.filled), ODDS)
-            heaps.append(Fault("stuck", excess, f"is stuck at {shown} in {share:.0%} of rows"))
+            touched = excess(share, self.envelope.most_share_of(value), len(self.filled), ODDS)
+            heaps.append(Fault("stuck", touched, f"is stuck at {shown} in {share:.0%} of rows"))
         return max(heaps, key=lambda fault: fault.share)
 
     def _moved(self) -> Fault:
@@ -105,8 +105,8 @@ class Column:
         rows = len(self.filled)
         below, above = np.searchsorted(self.filled, low) / rows, 1 - np.searchsorted(self.filled, high, "right") / rows
         return (
-            max(_excess(share, level, rows) for share, level in zip(below, LEVELS, strict=True)),
-            max(_excess(share, 1 - level, rows) for share, level in zip(above, LEVELS, strict=True)),
+            max(excess(share, level, rows) for share, level in zip(below, LEVELS, strict=True)),
+            max(excess(share, 1 - level, rows) for share, level in zip(above, LEVELS, strict=True)),
         )
 
     def _shrunk(self) -> Fault:
@@ -128,8 +128,8 @@ class Column:
         if not (len(low) and len(self.filled)):
             return None
         share = float(np.mean((self.filled < low[0]) | (self.filled > high[-1])))
-        excess = _excess(share, 2 * LEVELS[0], len(self.filled))
-        return Fault("shifted", excess, f"is outside its usual range in {share:.0%} of rows") if excess else None
+        touched = excess(share, 2 * LEVELS[0], len(self.filled))
+        return Fault("shifted", touched, f"is outside its usual range in {share:.0%} of rows") if touched else None
 
 
 def _figure(value: float) -> str:

@@ -15,8 +15,9 @@ from dshift.monitoring.summary import Summary
 BREAKS, DRIFTS = 0.06, 0.03
 BEYOND_DRIFTS = 0.15  # the same, for rows that only lie outside the source
 MOST_OF_A_DOMAIN = 0.75  # a fault in one domain alone must touch this share of it, since there are many to test
-SWAPS_TRIED = 30
+SWAPS_TRIED, SWAP_ROWS = 30, 30
 STATUSES = ("ok", "drifted", "broken")
+LOSSES = ("blank", "stuck", "recoded")  # the faults that no adapting can undo
 
 
 @dataclass(frozen=True)
@@ -30,21 +31,22 @@ class Finding:
 
 
 def findings_of(
-    cells: Array, domains: Mapping[str, Array], reference: Reference, categories: Sequence[Sequence[str]]
+    cells: Array, domains: Mapping[str, Array], reference: Reference, categories: Sequence[Sequence[str]], vouched: bool
 ) -> list[Finding]:
-    """Worst first. `domains` has the rows of each domain of the batch, if it has several."""
-    swaps, findings = _swaps(Summary.of(cells, reference.code_counts), reference), []
+    """Worst first. `domains` has the rows of each domain of the batch, if it has several. The model's target is
+    `vouched` for if labels have measured the model on it."""
+    findings, swaps = [], _swaps(Summary.of(cells, reference.code_counts), reference) if len(cells) >= SWAP_ROWS else {}
     for place, name in enumerate(reference.names):
         reliance = float(reference.reliance[place])
         fault, where = _located(
-            cells[:, place], domains if reliance >= DRIFTS else {}, reference, place, categories[place]
+            cells[:, place], domains if reliance >= DRIFTS else {}, reference, place, categories[place], vouched
         )
         if place in swaps:
             fault, where = Fault("swapped", 1.0, f"looks swapped with `{reference.names[swaps[place]]}`"), []
         if fault:
             harm = float(fault.share * reliance)
             what = f"`{name}` {fault.words}" + (f" in {listing(where, 5)}" if where else "")
-            status = "broken" if harm >= BREAKS else "drifted" if harm >= DRIFTS else "ok"
+            status = status_of(harm)
             if status != "ok" or fault.share > 0.5:
                 findings.append(Finding(name, status, fault.kind, what, harm / BREAKS, where))
         elif reliance >= BEYOND_DRIFTS and name not in reference.calendar:
@@ -57,19 +59,30 @@ def findings_of(
     return sorted(findings, key=lambda finding: (STATUSES.index(finding.status), finding.severity), reverse=True)
 
 
+def status_of(harm: float) -> str:
+    return "broken" if harm >= BREAKS else "drifted" if harm >= DRIFTS else "ok"
+
+
 def _least(faults: Sequence[Fault | None]) -> Fault | None:
     """A column is at fault only if it is unlike both the source and the model's target."""
     return min(filter(None, faults), key=lambda fault: fault.share) if all(faults) else None
 
 
 def _located(
-    cells: Array, domains: Mapping[str, Array], reference: Reference, place: int, categories: Sequence[str]
+    cells: Array,
+    domains: Mapping[str, Array],
+    reference: Reference,
+    place: int,
+    categories: Sequence[str],
+    vouched: bool,
 ) -> tuple[Fault | None, list[str]]:
     """The column's fault, with the domains that have it unless all do."""
 
     def fault_in(part: Array) -> Fault | None:
         calendar = reference.names[place] in reference.calendar
-        return _least([Column(part, categories, usual, place).worst_fault(calendar) for usual in reference.usuals])
+        faults = [Column(part, categories, usual, place).worst_fault(calendar) for usual in reference.usuals]
+        # A target that had lost the column too was broken too.
+        return faults[0] if faults[0] and faults[0].kind in LOSSES and not vouched else _least(faults)
 
     whole = fault_in(cells)
     least = whole.share if whole else MOST_OF_A_DOMAIN

@@ -44,10 +44,12 @@ class Reference:
     target: Usual | None
     reliance: Array  # of the model on each column, from 0 to 1
     basis: str  # "domains", "stand-ins", or "moments" where only each column's mean and deviation were kept
-    calendar: tuple[str, ...] = ()  # the columns that follow it
+    calendar: tuple[str, ...] = ()  # the columns that follow it, or are for another reason checked only for blanks
     # The largest share of repeated rows in a domain, the domains' usual size, and the rows that were looked at.
     repeats: tuple[float, int, int] | None = None
     domains: dict[str, float] = field(default_factory=dict)  # the share of each that a batch is expected to hold
+    # For each text that is read by its words alone: their hashes, and the least share of them that is usual.
+    words: dict[str, tuple[Array, float]] = field(default_factory=dict)
 
     @property
     def usuals(self) -> list[Usual]:

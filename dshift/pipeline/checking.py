@@ -13,21 +13,21 @@ from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD, excess_error
 from dshift.deciding.figures import expected_figures, shares_of
 from dshift.deciding.rules import Decision
 from dshift.errors import InputError, as_names, suggestion
-from dshift.io.columns.checked import WATCHED, checked_cells
-from dshift.io.columns.schema import Feature
 from dshift.io.storage.history import History
 from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Table
 from dshift.io.values import loosely
 from dshift.monitoring import feed
-from dshift.monitoring.findings import STATUSES, Finding, findings_of
+from dshift.monitoring.findings import STATUSES, Finding
 from dshift.pipeline.batch_sample import BatchSample
+from dshift.pipeline.column_checks import column_findings, error_if_broken
 from dshift.pipeline.predictor import Predictor
-from dshift.pipeline.usual import LEAST_ROWS, domain_shares, large_domains
+from dshift.pipeline.usual import LEAST_ROWS, domain_shares
 from dshift.selection.calibration import expecting
-from dshift.selection.target_error import TargetError
+from dshift.selection.target_error import TargetError, exact_interval
 
 MOST_COLUMNS_LISTED = 25
+GUESS = "The batch is broken, so this is only a guess."
 Check = dict[str, Any]
 
 
@@ -90,21 +90,12 @@ def check(
 ) -> Check:
     """The columns are judged as they came, against the stored model. The error is that of the model that labels."""
     model, block, answer = predictor.model, sample.block, _blank(table.rows, result["target_error"])
-    if table.rows < LEAST_ROWS:
-        note = (
-            f"The batch has {table.rows} rows, and a check needs {LEAST_ROWS}. Nothing was checked, and the error is "
-            "the model's own."
-        )
-        return answer | {"checked": False, "notes": [note]}
     answer |= {"notes": _notes(model, table), "domains": domain_shares(block, sample.domain_names)}
-    findings = [
-        *column_findings(model, sample, model.schema.done_without(table)),
-        *feed.repeats(sample.hashes, table.rows, model.reference),
-        *feed.absent_domains(model.domain or "", answer["domains"], model.reference.domains, len(block), "drifted"),
-    ]
-    findings = [finding for finding in findings if finding.name not in exempt]
+    findings = [finding for finding in findings_in(model, result, table, sample) if finding.name not in exempt]
     answer = with_findings(answer, findings)
     is_corrupt = any(finding.status == "broken" and finding.severity for finding in findings)
+    if table.rows < LEAST_ROWS:
+        return answer | _of_few_rows(TargetError(**result["target_error"]), table.rows, is_corrupt, answer["notes"])
 
     used = realigned or model
     keys = predictor.keys_for(table, block.domains, len(block)) if used is model else block.domains
@@ -130,6 +121,34 @@ def check(
     }
 
 
+def findings_in(model: FittedModel, result: dict[str, Any], table: Table, sample: BatchSample) -> list[Finding]:
+    """All that needs no prediction."""
+    block, vouched = sample.block, result["target_error"]["basis"] == "labels"
+    domains = domain_shares(block, sample.domain_names)
+    return [
+        *column_findings(model.schema, model.reference, block, sample.domain_names, vouched, table.missing),
+        *feed.repeats(sample.hashes, table.rows, model.reference),
+        *feed.absent_domains(model.domain or "", domains, model.reference.domains, len(block), "drifted"),
+    ]
+
+
+def _of_few_rows(usual: TargetError, rows: int, is_corrupt: bool, notes: list[str]) -> Check:
+    """They can show a gross fault, and support no estimate of their own."""
+    low, high = exact_interval(usual.estimate, rows)
+    note = "This is the model's own, with a range for so few rows."
+    error = replace(usual, low=min(low, usual.low), high=max(high, usual.high), note=note)
+    if is_corrupt:
+        error = TargetError(max(usual.estimate, 0.5), usual.low, 1.0, "assumption", GUESS)
+    few = f"The batch has {rows} rows. Under {LEAST_ROWS}, only a gross fault shows, and no figure is estimated."
+    return {"checked": False, "target_error": asdict(error), "notes": [few, *notes]}
+
+
+def _guess(error: TargetError, predicted_shares: Array, result: dict[str, Any]) -> TargetError:
+    sizes, usual = np.array([line["source_rows"] for line in result["classes"]]), result["target_error"]
+    guess = error_if_broken(usual["estimate"], predicted_shares, sizes / sizes.sum())
+    return TargetError(max(error.estimate, guess), usual["low"], 1.0, "assumption", GUESS)
+
+
 def _notes(model: FittedModel, table: Table) -> list[str]:
     general = (
         "This model is from release 0.1, or of listed candidates from before 0.4. It keeps only each column's mean "
@@ -153,33 +172,3 @@ def _doubted(
             f"The estimated error is clearly above the model's own, of {result['target_error']['estimate']:.1%}."
         ]
     return error, []
-
-
-def _guess(error: TargetError, predicted_shares: Array, result: dict[str, Any]) -> TargetError:
-    """A model is often surest of broken rows. Its usual error, and the rows that changed class, are a better guess."""
-    sizes, usual = np.array([line["source_rows"] for line in result["classes"]]), result["target_error"]
-    guess = min(1.0, usual["estimate"] + float(np.abs(predicted_shares - sizes / sizes.sum()).sum()) / 2)
-    note = "The batch is broken, so this is only a guess."
-    return TargetError(max(error.estimate, guess), usual["low"], 1.0, "assumption", note)
-
-
-def column_findings(model: FittedModel, sample: BatchSample, absent: Collection[str] = ()) -> list[Finding]:
-    """A column that the model does without, since it is `absent`, is no fault."""
-    block, reference = sample.block, model.reference
-    features = {name: model.schema.by_name[name] for name in reference.names}
-    cells = checked_cells(
-        model.schema, reference.names, partial(model.schema.take, block.numbers, block.texts), len(block)
-    )
-    keys = block.domains if len(sample.domain_names) > 1 else None
-    domains = {} if keys is None else {sample.domain_names[keys[rows[0]]]: rows for rows in large_domains(block)}
-    findings = findings_of(cells, domains, reference, [feature.categories for feature in features.values()])
-    return [_reworded(finding, features[finding.name]) for finding in findings if finding.name not in absent]
-
-
-def _reworded(finding: Finding, feature: Feature) -> Finding:
-    """A finding names the column, and says what was watched if that is a text or a picture."""
-    what = finding.what
-    if feature.kind in WATCHED:
-        subject = f"`{feature.column}`" + ("" if finding.fault == "blank" else f"'s {WATCHED[feature.kind]}")
-        what = subject + what.removeprefix(f"`{feature.name}`")
-    return replace(finding, name=feature.column, what=what)

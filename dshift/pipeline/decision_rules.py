@@ -11,12 +11,13 @@ from dshift.errors import InputError, listing
 from dshift.inputs import open_table
 from dshift.io.columns.classes import UNLABELED, Classes
 from dshift.io.formats.csv_layout import CsvOptions
+from dshift.io.location import without_secrets
 
 
 def rule_for(text: str, classes: Classes) -> Rule:
     rule = Rule.parse(text)
     if rule.kind == "costs":
-        return replace(rule, costs=_costs(rule.subject, classes))
+        return replace(rule, subject=without_secrets(rule.subject), costs=_costs(rule.subject, classes))
     if rule.subject and classes.code_of([rule.subject]) == [UNLABELED]:
         raise InputError(f"--decide names the class {rule.subject!r}, and the classes are {listing(classes.values)}.")
     return replace(rule, code=classes.code_of([rule.subject])[0]) if rule.subject else rule

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dshift.deciding.promise import Promise
-from dshift.deciding.rules import Decision
+from dshift.deciding.rules import Decision, Rule
 from dshift.errors import InputError, as_names, listing
 from dshift.io.columns.schema import Encoded
 from dshift.io.storage.model_file import FittedModel
@@ -21,6 +21,7 @@ from dshift.pipeline.settings import check_count
 OUTPUTS = ("prediction", "confidence", "supported")
 PROBABILITY, REASON, ACCEPTED = "probability_", "reason_", "accepted"
 MOST_REASONS = 20
+NONE_ACCEPTED = "The batch is broken, so no row is accepted."
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Columns:
     decide: str | None = None  # in place of the run's own rule
     accept: float | None = None
     explain: int | None = None
+    rule: Rule | None = None  # `decide` as `checked` read it, so that no worker opens a file of costs
     decision: Decision = field(default_factory=Decision)  # these two are what `decided` makes of them
     promise: Promise | None = None
 
@@ -52,7 +54,7 @@ class Columns:
             )
         if self.unassigned is not None and self.unassigned in map(str, model.classes.values):
             raise InputError(f"--unassigned {self.unassigned!r} is one of the classes. Choose other text.")
-        return replace(self, keep=names)
+        return replace(self, keep=names, rule=rule_for(self.decide, model.classes) if self.decide else None)
 
     def decided(self, model: FittedModel) -> "Columns":
         """With the cuts that this model's target calls for."""
@@ -63,7 +65,7 @@ class Columns:
                     "--realign, or select again."
                 )
             return self
-        decision = model.basis.decision(rule_for(self.decide, model.classes) if self.decide else None)
+        decision = model.basis.decision(self.rule)
         return replace(
             self, decision=decision, promise=model.basis.promise(decision, self.accept) if self.accept else None
         )
@@ -112,3 +114,9 @@ class Columns:
             if self.explain:
                 outputs += predictor.reasons(piece, prediction, self.explain)
             yield pa.table([*kept, *outputs], schema.names).cast(schema)
+
+
+def none_accepted(predictions: pa.Table) -> pa.Table:
+    """For a broken batch, of whose rows nothing can be promised."""
+    place = predictions.schema.get_field_index(ACCEPTED)
+    return predictions.set_column(place, ACCEPTED, pa.repeat(False, len(predictions)))

@@ -24,6 +24,7 @@ from dshift.io.storage.history import History
 from dshift.io.storage.model_file import FittedModel
 from dshift.io.storage.run_folder import RunFolder, base_of, inputs_of
 from dshift.io.table import Table
+from dshift.kinds import registry
 from dshift.kinds.cells import h5ad_output
 from dshift.pipeline import checking, realigning
 from dshift.pipeline.batch_sample import BatchSample, BatchSampler, save_sample
@@ -32,7 +33,8 @@ from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.execution.held import held
-from dshift.pipeline.output_columns import Columns
+from dshift.pipeline.lacking import padded
+from dshift.pipeline.output_columns import NONE_ACCEPTED, Columns, none_accepted
 from dshift.pipeline.predictor import Predictor
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
@@ -79,10 +81,7 @@ class _Labelling:
             picked += [sampler.pick(encoded)] if sample else []
             counts += encoded.counts
         whole = pa.concat_tables(tables)
-        if out.name.endswith(".parquet"):
-            outputs.write_tables(out, whole.schema, [whole], len(whole))
-        else:
-            outputs.write_part(out, whole)
+        _write_part(out, whole)
         if sample:
             records.save(sample, BatchSample.joined(picked))
         return len(whole) - pc.sum(whole["supported"]).as_py(), counts
@@ -102,6 +101,19 @@ class _Labelling:
             | {"notes": [*checked["notes"], *columns.decision.notices]}
             | ({"promise": asdict(columns.promise)} if columns.promise else {})
         )
+
+
+def _write_part(file: Location, part: pa.Table) -> None:
+    if file.name.endswith(".parquet"):
+        outputs.write_tables(file, part.schema, [part], len(part))
+    else:
+        outputs.write_part(file, part)
+
+
+def _withdraw(file: Location, out: Location) -> None:
+    """Copy a part, with no row accepted."""
+    part = outputs.read_back(file) if file.name.endswith(".parquet") else next(outputs.read_parts([file]))
+    _write_part(out, none_accepted(part))
 
 
 @dataclass(frozen=True)
@@ -126,9 +138,9 @@ def receipt_of(out: Location) -> Location:
     return out.sibling(f"{out.name}.json")
 
 
-def batch_name(fingerprint: str) -> str:
+def batch_name(fingerprint: str, *of_pictures: str) -> str:
     """By which a history knows a table of this fingerprint."""
-    return hashlib.sha256(fingerprint.encode()).hexdigest()[:20]
+    return hashlib.sha256("".join([fingerprint, *of_pictures]).encode()).hexdigest()[:20]
 
 
 def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None) -> dict[str, Any]:
@@ -138,7 +150,7 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
     _refuse_output(asked, overwrite)
     asked = replace(asked, exempt=checking.exempted(asked.exempt, model, table))
     columns = _refuse_early(asked, model)
-    given = {"fingerprint": table.fingerprint(), "reading": table.reading and vars(table.reading)}
+    given: dict[str, Any] = {"fingerprint": table.fingerprint(), "reading": table.reading and vars(table.reading)}
     given["url"] = str(table.location) if table.location else None
     later: dict[str, Any] = {
         "probabilities": columns.probabilities,
@@ -151,10 +163,12 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
     later["model"] = hashlib.sha256(records.to_bytes(model)).hexdigest() if asked.changed_model else None
     used = [{name: value} for name, value in later.items() if value not in (None, False)]  # 0.1's jobs stay finished
 
-    def fingerprint_under(model_name: str) -> str:
-        return fingerprint_of("predict", model_name, given["fingerprint"], table.reading, columns.keep, *used)
+    pictures = registry.marks_beside(model.schema, table)
 
-    fingerprint = fingerprint_under(folder.name)
+    def fingerprint_under(model_name: str, marks: Sequence[str]) -> str:
+        return fingerprint_of("predict", model_name, given["fingerprint"], table.reading, columns.keep, *used, *marks)
+
+    fingerprint, batch = fingerprint_under(folder.name, pictures), batch_name(given["fingerprint"], *pictures)
     beside = RunFolder(out.sibling(f".{out.name}.dshift"))
 
     def finished() -> dict[str, Any] | None:
@@ -162,14 +176,15 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
             return None
         receipt = receipt_of(out).read_json()
         labelled_by = receipt.get("model", folder.name) if not overwrite and _is_kin(receipt, asked) else folder.name
-        same = receipt.get("fingerprint") == fingerprint_under(labelled_by)
+        marks = pictures if "base" in receipt or overwrite else []  # release 0.4 took none
+        same = receipt.get("fingerprint") == fingerprint_under(labelled_by, marks)
         return receipt if same and overwriting.has_mark(out, receipt.get("output")) else None
 
     def work(executor: Executor, scratch: Location) -> dict[str, Any]:
         executor.backend.require([folder])
         if asked.changed_model:
             model_file.save_model(scratch / "model", model)
-        rows = staged(executor, table, scratch / "input")
+        rows = padded(model, staged(executor, table, scratch / "input"))
         labelling = _Labelling(
             scratch / "model" if asked.changed_model else folder,
             folder,
@@ -181,7 +196,7 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
         )
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
         receipt["base"] = base_of(asked.result)
-        receipt |= _check_and_label(executor, asked, model, labelling, given, scratch)
+        receipt |= _check_and_label(executor, asked, model, labelling, {"batch": batch, "input": given}, scratch)
         receipt |= {"versions": versions(), "timings": executor.timings, "stages": executor.stages}
         if overwrite is not None:
             receipt_of(out).write_json(receipt | {"output": overwriting.mark_of(out)})
@@ -237,7 +252,7 @@ def _refuse_early(asked: Order, model: FittedModel) -> Columns:
     table = asked.table
     try:
         survey.refuse_empty(table)
-        model.schema.spellings(table)
+        model.schema.spellings(padded(model, table))
     except InputError as error:
         if not ((asked.history or asked.monitored) and (check := checking.of_unusable(model, asked.result, table))):
             raise
@@ -272,7 +287,7 @@ def _check_and_label(
     asked: Order,
     model: FittedModel,
     labelling: _Labelling,
-    given: dict[str, Any],
+    identity: dict[str, Any],
     work: Location,
 ) -> dict[str, Any]:
     table, schema = labelling.table, labelling.columns.schema(model, labelling.table)
@@ -289,8 +304,14 @@ def _check_and_label(
     unsupported, counts = zip(*executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts"), strict=True)
     if not asked.realign:
         check = executor.one("Checking the batch", partial(checker, list(samples.values()), None), work / "checked")
-    batch = batch_name(given["fingerprint"])
-    check = checking.with_history(check, asked.history, batch, model, asked.exempt)
+    check = checking.with_history(check, asked.history, identity["batch"], model, asked.exempt)
+    if check["status"] == "broken" and "promise" in check:
+        check["promise"] |= {"share": 0.0, "note": NONE_ACCEPTED}
+        withdrawn = {span: work / "unaccepted" / file.name for span, file in files.items()}
+        executor.map(
+            "Accepting no row", {str(span): partial(_withdraw, files[span], withdrawn[span]) for span in files}
+        )
+        files = withdrawn
     logging.getLogger("dshift").info(
         "The batch is %s, with an estimated error of %.1f%%",
         check["status"],
@@ -298,11 +319,9 @@ def _check_and_label(
         extra={"batch_status": check["status"], "target_error": check["target_error"]["estimate"]},
     )
     refuse_changed([asked.table])
-    origin = {
-        "batch": batch,
+    origin = identity | {
         "model": asked.result["fingerprint"],
         "label": model.label,
-        "input": given,
         "run_inputs": inputs_of(asked.result),
         "target_error": check["target_error"],
     }

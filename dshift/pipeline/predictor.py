@@ -18,6 +18,7 @@ from dshift.io.table import Table
 from dshift.maps.candidate import RowsFor
 from dshift.maps.feature_map import Side
 from dshift.pipeline.explaining import reasons_of
+from dshift.pipeline.lacking import Evidence
 from dshift.pipeline.memory import index_memory, streaming_memory
 
 SCORE_CELLS = 2**20  # rows times classes at once
@@ -36,6 +37,7 @@ class Predictor:
         self._classifier = model_file.opened(
             model.classifier, read, lambda: index_memory(memory_limit(), streaming_memory(model.schema))
         )
+        self._evidence = Evidence(model)
         corrected = any(adapter.corrections for adapter in adapters)
         self._step = max(256, SCORE_CELLS // max(len(model.classes), len(adapters), 256 if corrected else 32))
 
@@ -73,7 +75,9 @@ class Predictor:
 
     def predict(self, piece: Piece, decision: Decision) -> Prediction:
         _, proba, supported = self._classifier.predict(self._rows_for(piece), piece.keys)
-        return Prediction(decision(proba), proba, supported & piece.usable)
+        return Prediction(
+            decision(proba), proba, supported & piece.usable & self._evidence.is_enough(piece.numbers, piece.texts)
+        )
 
     def reasons(self, piece: Piece, prediction: Prediction, count: int) -> list[list[str | None]]:
         return reasons_of(self.model, self._classifier, piece.numbers, piece.texts, piece.keys, prediction, count)

@@ -13,7 +13,7 @@ from dshift.deciding.basis import Basis, inflation_of
 from dshift.errors import InputError
 from dshift.io.storage.model_file import FittedModel
 from dshift.pipeline.batch_sample import BatchSample
-from dshift.pipeline.checking import column_findings
+from dshift.pipeline.column_checks import column_findings
 from dshift.pipeline.usual import LEAST_ROWS, usual_of
 
 
@@ -49,7 +49,8 @@ def realign(model: FittedModel, sample: BatchSample, rows: int) -> FittedModel:
     if model.basis:
         basis = replace(basis, rule=model.basis.rule, share_spread=model.basis.share_spread)
     changed = replace(model, classifier=classifier, basis=basis)
-    if any(finding.status == "broken" for finding in column_findings(model, sample)):
+    findings = column_findings(schema, model.reference, block, sample.domain_names, vouched=True)
+    if any(finding.status == "broken" for finding in findings):
         return changed
     usual = usual_of(schema.only(model.reference.names), block, lambda _: rows_for)
     return replace(changed, reference=replace(model.reference, target=usual))

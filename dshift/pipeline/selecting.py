@@ -3,13 +3,18 @@
 import datetime
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from dshift.errors import InputError, UserCodeError
 from dshift.inputs import record_of
+from dshift.io import records
 from dshift.io.formats.parquet import ParquetTable
 from dshift.io.location import Location
 from dshift.io.storage import model_file, run_folder
 from dshift.io.storage.run_folder import RunFolder
+from dshift.kinds.encoders.embedded import USERS, Pretrained
+from dshift.maps.user import Call
 from dshift.pipeline.decision_rules import rule_mark
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
@@ -22,7 +27,7 @@ from dshift.pipeline.search.intake import take_in
 from dshift.pipeline.search.plan import Plan, plan_of
 from dshift.pipeline.search.request import Request, look_ahead
 from dshift.pipeline.search.stages import search
-from dshift.pipeline.settings import fingerprint_of, versions
+from dshift.pipeline.settings import Settings, fingerprint_of, versions
 
 
 def plan_ahead(request: Request, options: ClusterOptions) -> tuple[Plan, int]:
@@ -43,14 +48,18 @@ def select(
     marks = {role: (given["fingerprint"], given["reading"]) for role, given in inputs.items()}
     files = user_code_marks(request.settings) + ([] if request.rule else rule_mark(request.settings.decide))
     fingerprint = fingerprint_of("select", marks, request.settings.marks(), files)
+    if not (request.classes or (run.result_of(fingerprint) and not overwrite)):  # release 0.4 finished it
+        files += [mark for claim in request.wanted.claims for mark in claim.marks(list(request.tables.values()))]
+        fingerprint = fingerprint_of("select", marks, request.settings.marks(), files)
     locations = [location for table in request.tables.values() for location in table.locations]
     run.refuse_other_work(fingerprint, overwrite, locations)
 
     def finished() -> dict[str, Any] | None:
         outcome = run.result_of(fingerprint)
-        return None if outcome and overwrite and model_file.damaged(run.model(outcome["fingerprint"])) else outcome
+        return None if outcome and overwrite and _is_spoilt(run.model(outcome["fingerprint"])) else outcome
 
     def work(executor: Executor, folder: Location) -> dict[str, Any]:
+        _refuse_other_code(executor, request.settings)
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         tables = {role: staged(executor, table, folder / role) for role, table in request.tables.items()}
         searched = _search(executor, replace(request, tables=tables), load, folder, run.model(fingerprint))
@@ -78,6 +87,28 @@ def select(
     if report and not run.has_report_of(outcome["fingerprint"]):
         run.write_report(report(outcome))
     return outcome
+
+
+def _is_spoilt(model: Location) -> bool:
+    """Whether it is damaged, or a map of the user's no longer gives what it gave."""
+    if model_file.damaged(model):
+        return True
+    try:
+        for part in records.parts_of(model_file.load_model(model)):
+            if isinstance(part, Call) or (isinstance(part, Pretrained) and part.name.startswith(USERS)):
+                part.verify()
+    except InputError:
+        return True
+    return False
+
+
+def _refuse_other_code(executor: Executor, settings: Settings) -> None:
+    ours = user_code_marks(settings)
+    for worker, theirs in executor.backend.on_each(partial(user_code_marks, settings)).items() if ours else ():
+        if theirs != ours:
+            raise UserCodeError(
+                f"The worker {worker} has another version of a `python:` map's module. Copy yours there."
+            )
 
 
 def _search(executor: Executor, request: Request, load: int, work: Location, model: Location) -> dict[str, Any]:

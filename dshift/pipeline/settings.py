@@ -10,7 +10,7 @@ from typing import Any
 
 from dshift.deciding.rules import Rule
 from dshift.errors import InputError, as_names, listing
-from dshift.io.location import Location
+from dshift.io.location import Location, without_secrets
 from dshift.maps.specs import Spec
 from dshift.neighbors.audit import ENGINES
 from dshift.options import LISTS, Options
@@ -100,12 +100,17 @@ class Settings(Options):
         return [f"--{name} does not apply to a named rule, and did not steer the search." for name in idle]
 
     def recorded(self) -> dict[str, Any]:
-        return asdict(self) | {"cache": self.cache and str(Location(self.cache))}
+        return asdict(self) | {
+            "cache": self.cache and without_secrets(self.cache),
+            "decide": without_secrets(self.decide),
+        }
 
     def marks(self) -> dict[str, Any]:
         """For a fingerprint. An option that 0.1 lacked counts only if it is used, so that its runs stay finished."""
         later = ("domain", "time", "weight", "budget", "layer", "text", "image", "encoders")
-        unused = {name for name in (*later, "decide", "adapt") if getattr(self, name) == getattr(Options, name)}
+        unused = {
+            name for name in (*later, "decide", "adapt", "examples") if getattr(self, name) == getattr(Options, name)
+        }
         return {name: value for name, value in vars(self).items() if name not in {*unused, "cache"}}
 
 

@@ -96,7 +96,7 @@ def adapted(target: dict[str, Any]) -> str:
 
 def batch_headline(night: dict[str, Any]) -> str:
     if not night["checked"] and night["status"] == "ok":
-        return "The latest batch was too small to check."
+        return "The latest batch was too small for more than a rough check."
     return {
         "ok": "The latest predictions can be used.",
         "drifted": "Use the latest predictions with care: the batch has drifted.",

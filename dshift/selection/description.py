@@ -19,7 +19,7 @@ def scatter(source: Array, target: Array, labels: Array) -> dict[str, Any]:
     both = np.vstack([source, target]).astype(np.float64)
     both -= both.mean(axis=0)
     flat = both @ np.linalg.svd(both, full_matrices=False)[2][:2].T if both.shape[1] > 2 else both
-    flat = (flat / (np.abs(flat).max() or 1)).round(5)
+    flat = (flat / (np.abs(flat).max() or 1)).round(2)  # enough to draw, and too little to give a row away
     return {"source": flat[: len(source)].tolist(), "labels": labels.tolist(), "target": flat[len(source) :].tolist()}
 
 

@@ -12,6 +12,7 @@ from dshift.selection.gaps import chance_gap, column_gaps
 
 BINS = 12
 DRAWN = 6  # columns
+LEAST_NAMED = 10  # rows of a value. A rarer one could be someone's name
 
 
 def moved_columns(
@@ -63,7 +64,7 @@ def _of_numbers(cells: Array) -> tuple[Array, list[str]]:
 def _of_categories(codes: Array, categories: Sequence[str]) -> tuple[Array, list[str]]:
     """A bin for each of the commonest values. The last is for the rest."""
     counts = np.bincount(codes, minlength=BLANK + 1)
-    common = [code for code in np.argsort(-counts, kind="stable")[: BINS - 1] if counts[code]]
+    common = [code for code in np.argsort(-counts, kind="stable")[: BINS - 1] if counts[code] >= LEAST_NAMED]
     places = np.full(len(counts), len(common))
     places[common] = np.arange(len(common))
     return places[codes], [*(("blank", "new values", *categories)[code] for code in common), "others"]

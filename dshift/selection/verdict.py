@@ -29,6 +29,7 @@ class Grounds:
     adapted: bool = False
     ruled_out: bool = False  # whether the target's rows ruled out a candidate that fits the source
     stranded: bool = False  # whether the target lies far from the source, and nothing brings it nearer
+    broken: bool = False  # whether the target has lost a column that the model leans on
     disagreement: float = 0.0  # the most by which a surviving candidate differs from φ̂
 
 
@@ -59,6 +60,8 @@ def judge(grounds: Grounds) -> tuple[str, str]:
         return "needs-unlabeled", "The source is one domain, so nothing shows how the model fares on another."
     if grounds.stranded:
         return "no-candidate-fits", "Every candidate that classifies the source well leaves the target far from it."
+    if grounds.broken:
+        return "needs-labels", "The target has lost what a column says, and the model leans on that column."
     if checked and not narrow:
         return "needs-labels", "The model's confidence was a poor guide on the source's held-out domains."
     if grounds.learned and grounds.undecidable:

@@ -14,7 +14,7 @@ WATCHED = {"text": "length", "embedding": "distance from the source's mean"}  # 
 
 def checked_columns(schema: Schema) -> tuple[tuple[str, ...], Array]:
     """Of a compact schema: the names of the features that are checked, and their counts of codes."""
-    features = [f for f in schema.features if f.kind != "embedding" or isinstance(f.derived, FromColumns)]
+    features = [f for f in schema.features if f.kind != "embedding" or isinstance(f.derived, FromColumns | None)]
     counts = np.array([len(feature.categories) + 2 if feature.kind == "code" else 0 for feature in features], int)
     return tuple(feature.name for feature in features), counts
 

@@ -53,7 +53,7 @@ class Derivation(ABC):
 
 
 def doing_without(table: Table, column: str) -> str:
-    return f"{table.name} has no column {column!r}. The model does without it, and may be less accurate."
+    return f"{table.name} has no column {column!r}, which is read as blank."
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class FromColumns(Derivation):
 
     def require(self, table: Table) -> None:
         for name in () if self.optional else self.inputs:
-            table.require(name, "the model reads it: add it, or select again with --ignore")
+            table.require(name, "the model reads it: add it")
 
     def notices(self, table: Table) -> list[str]:
         return [doing_without(table, name) for name in self.inputs if not table.find(name)]

@@ -46,9 +46,7 @@ class ReadCounts:
                 f"that need it ({_worst(self.blank)})."
             )
         if sparse := [name for name, count in Counter(self.blank).most_common() if count > rows / 2]:
-            notices.append(
-                f"Over half of the rows of {table} lack {listing(sparse)}. Consider passing them to --ignore."
-            )
+            notices.append(f"Over half of the rows of {table} lack {listing(sparse)}.")
         if self.unseen:
             notices.append(
                 f"{sum(self.unseen.values()):,} cells of {table} hold a category that is rare in the source, or absent "

@@ -42,6 +42,11 @@ class Feature:
         return self.derived.inputs[0] if isinstance(self.derived, FromColumns) else self.name
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        """All that it comes from."""
+        return self.derived.inputs if isinstance(self.derived, FromColumns) else (self.name,)
+
+    @property
     def title(self) -> str:
         return self.derived.title if self.derived else f"embedding:{self.name}"
 
@@ -132,8 +137,7 @@ class Schema:
     @property
     def columns(self) -> list[str]:
         """That its features come from."""
-        inputs = (f.derived.inputs if isinstance(f.derived, FromColumns) else [f.name] for f in self.features)
-        return list(dict.fromkeys(name for names in inputs for name in names))
+        return list(dict.fromkeys(name for feature in self.features for name in feature.inputs))
 
     @cached_property
     def by_name(self) -> dict[str, Feature]:
@@ -222,7 +226,7 @@ class Schema:
             return matched[name] or table.find(feature.name)
         if feature.optional:
             return table.find(feature.name)
-        return table.require(feature.name, "the model reads it: add it, or select again with --ignore")
+        return table.require(feature.name, "the model reads it: add it")
 
     def missing_from(self, table: Table) -> list[str]:
         """The features that the table cannot give."""
@@ -231,11 +235,6 @@ class Schema:
         groups = [*([name] for name in self.derivations), *([optional] if optional else [])]
         unreadable = [self.by_name[group[0]].column for group in groups if not self.only(group)._can_read(table)]
         return list(dict.fromkeys([*(name for name in required if not table.find(name)), *unreadable]))
-
-    def done_without(self, table: Table) -> list[str]:
-        """The features whose columns this table lacks, as it may."""
-        lacking = [f for f in self.features if isinstance(f.derived, FromColumns) and not f.derived.columns(table)]
-        return [f.name for f in (*lacking, *(f for f in self.features if f.optional and not table.find(f.name)))]
 
     def _can_read(self, table: Table) -> bool:
         try:
@@ -247,7 +246,8 @@ class Schema:
     def notices(self, table: Table) -> list[str]:
         """Of what the table lacks, and is labelled without."""
         notices = gene_names.notices_of(optional, table) if (optional := self._optional(table)) else []
-        notices += [doing_without(table, f.name) for f in self.features if f.optional and not table.find(f.name)]
+        absent = [*table.missing, *(f.name for f in self.features if f.optional and not table.find(f.name))]
+        notices += [doing_without(table, name) for name in absent]
         notices += [notice for derivation in self.derivations.values() for notice in derivation.notices(table)]
         return list(dict.fromkeys(notices))
 

@@ -6,7 +6,6 @@ import functools
 import io
 import itertools
 import lzma
-import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -27,7 +26,7 @@ from dshift.io.formats.csv_layout import CsvOptions, layout_of, squeezed_lines
 from dshift.io.formats.parquet import ParquetTable
 from dshift.io.location import Location
 from dshift.io.table import ASKED, BATCH_ROWS, Batch, Table
-from dshift.io.values import unguarded
+from dshift.io.values import TOTAL, unguarded
 
 HEAD_LINES = 200
 BLOCK_BYTES = 2**22
@@ -143,14 +142,17 @@ class CsvTable(Table):
                     writer.write_table(piece)
         staged = ParquetTable(copy, self.name)
         staged.notation, staged.typed, staged.annotations = self.notation, True, self.annotations
-        staged.notices = _totals_notices(staged)
+        if _ends_in_totals(staged):
+            staged.rows -= 1
+            staged.cuts = None if staged.cuts is None else np.minimum(staged.cuts, staged.rows)
+            staged.notices = (f"The last row of {self.name} is a row of totals, and was left out.",)
         return staged
 
 
-def _totals_notices(table: Table) -> tuple[str, ...]:
+def _ends_in_totals(table: Table) -> bool:
     """A last row that is the sum of the rest, going by the first few columns that it has numbers in."""
     if table.rows < 5:
-        return ()
+        return False
     last = next(table.batches(table.rows - 1, table.rows, 1, [], list(table.types))).others
     values = {name: float(table.notation.numbers(cell)[0][0]) for name, cell in last.items()}
     names = [name for name, value in values.items() if value and not np.isnan(value)][:8]
@@ -158,9 +160,8 @@ def _totals_notices(table: Table) -> tuple[str, ...]:
     for batch in table.batches(0, table.rows - 1, BATCH_ROWS, [], names) if names else ():
         sums += [np.nansum(table.notation.numbers(batch.others[name])[0]) for name in names]
     summed = np.isclose(sums, [values[name] for name in names], rtol=1e-3)
-    is_named = any(
-        re.fullmatch(r"(grand )?totals?:?", cell[0].as_py().strip().lower()) for cell in list(last.values())[:2]
-    )
-    if summed.sum() > len(names) / 2 or (is_named and (summed.any() or not names)):
-        return (f"The last row of {table.name} looks like a row of totals, and was read like any other. Remove it.",)
-    return ()
+    is_named = any(TOTAL.fullmatch(cell[0].as_py().strip()) for cell in list(last.values())[:2])
+    blanks = sum(not cell[0].as_py().strip() for cell in last.values())
+    if is_named:
+        return bool(summed.any() or 0 < blanks == len(last) - 1)
+    return bool(summed.sum() > len(names) / 2 and (summed.sum() > 1 or blanks))  # one sum may be chance

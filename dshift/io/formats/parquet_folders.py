@@ -55,6 +55,8 @@ def parts_of(folder: Location) -> tuple[list[Location], tuple[str, ...]]:
     files = [file for file in visible if file not in others and (listed[file]["size"] or file.name.endswith(ENDINGS))]
     if not files:
         raise InputError(f"{folder} holds no .parquet file and is no zarr store. Name the file itself.")
+    if parts := [file.name for file in others if re.match(r"part[-_.]?\d", file.name)]:
+        raise InputError(f"In {folder}, {listing(parts)} are not Parquet, so rows would be missing. Export it again.")
     notices = (
         [f"In {folder}, {listing(file.name for file in others)} are not Parquet, and were not read."] if others else []
     )

@@ -82,5 +82,6 @@ def plain_zarr_table(location: Location) -> Table:
     table = MatrixTable(functools.partial(_opened, location), str(location), location)
     members = _members(location)[0]
     if "X" in members:  # else it holds predictions
-        table.notices = absent_chunk_notices(location, members)
+        blanks = [name for name, array in members.items() if array.fill_value in getattr(_decoded(array), "blanks", ())]
+        table.notices = absent_chunk_notices(location, members, blanks)
     return table

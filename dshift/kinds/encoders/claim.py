@@ -1,8 +1,10 @@
 """What `select` makes of encoders: it loads them, races them, and embeds what it will read with the survivors."""
 
+import hashlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,14 +12,17 @@ import pyarrow as pa
 
 from dshift.errors import InputError
 from dshift.io.columns.schema import Feature, Schema
+from dshift.io.formats.joined import StackedTable
 from dshift.io.location import Location
 from dshift.io.rows import Block, Rows
+from dshift.io.table import Table
 from dshift.io.values import texts_of
 from dshift.kinds.claim import Claim, Limits, Tasks, is_usually_filled
 from dshift.kinds.encoders import loading, race
 from dshift.kinds.encoders.cache import Cache, key_of
-from dshift.kinds.encoders.embedded import USERS, Embedded, Pretrained, identity_of, user_vectors
+from dshift.kinds.encoders.embedded import USERS, Embedded, Pretrained, gives, identity_of, user_vectors
 from dshift.kinds.encoders.spreading import encode_once
+from dshift.kinds.images.marks import picture_marks
 from dshift.maps.candidate import Candidate
 from dshift.maps.heads import LogitsHead
 from dshift.maps.user import module_mark
@@ -25,6 +30,7 @@ from dshift.options import Options
 
 GUESSED_WIDTH = 512
 BYTES_IN_A_TOKEN = 4
+USERS_SLACK = 1e-3
 
 
 class EncodersClaim(Claim):
@@ -45,6 +51,12 @@ class EncodersClaim(Claim):
 
     def drafts(self) -> list[Feature]:
         return [Feature(name, "embedding", (0.0,) * GUESSED_WIDTH) for name in (*self._names, *self._user_maps)]
+
+    def marks(self, tables: Sequence[Table]) -> list[str]:
+        folders = [Location(name).fingerprint() for name in self._names if Path(name).is_absolute()]
+        pictures = [name for name, medium in self._media.items() if medium == loading.IMAGE]
+        parts = [part for table in tables for part in (table.parts if isinstance(table, StackedTable) else [table])]
+        return [*folders, *(mark for part in parts for mark in picture_marks(part, pictures))]
 
     def fit(
         self, tasks: Tasks, tables: Mapping[str, Rows], class_sizes: Sequence[int], work: Location
@@ -132,12 +144,15 @@ def _users_own(name: str, cells: pa.Array, cache: Location) -> Pretrained:
     if not probes:
         raise InputError(f"The text that {name} reads is blank in the source's first rows. Check its `text_column`.")
     revision, keys = module_mark(name.removeprefix(USERS)), np.array([key_of(text.encode()) for text in probes])
-    store = Cache(cache / identity_of(name, revision))
+    expected, store = user_vectors(name, probes), Cache(cache / identity_of(name, revision))
     held, pieces = store.look_up(keys)
-    if len(held) == len(keys):
-        expected = np.concatenate(pieces)[np.argsort(held)]
-    else:
-        store.add(keys, expected := user_vectors(name, probes))
+    if not (store.is_empty() or (len(held) and gives(np.concatenate(pieces), expected[held], USERS_SLACK))):
+        # Its weights, or anything else that its code reads, may have changed since those vectors were kept.
+        outputs = np.round(expected / (np.abs(expected).max() or 1), 3) + 0.0
+        revision = hashlib.sha256(revision.encode() + keys.tobytes() + outputs.tobytes()).hexdigest()
+        store = Cache(cache / identity_of(name, revision))
+    if not store.holds(keys).all():
+        store.add(keys, expected)
     return Pretrained(name, loading.TEXT, revision, np.array(probes, object), expected)
 
 

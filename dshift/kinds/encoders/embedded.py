@@ -54,12 +54,15 @@ class Pretrained:
 
     def verify(self) -> None:
         output = self.encode([text.encode() for text in self.probes] or loading.probes_for(self.medium))
-        slack = 0.02 * np.abs(self.expected).max()  # a GPU rounds otherwise than a CPU
-        if output.shape != self.expected.shape or not np.allclose(output, self.expected, rtol=0, atol=slack):
+        if not gives(output, self.expected, 0.02):  # a GPU rounds otherwise than a CPU
             raise InputError(
                 f"{self.name} no longer gives the output that it gave when it was fitted, at revision {self.revision}. "
                 "Restore it, or run select again."
             )
+
+
+def gives(output: Array, expected: Array, slack: float) -> bool:
+    return output.shape == expected.shape and np.allclose(output, expected, rtol=0, atol=slack * np.abs(expected).max())
 
 
 def identity_of(name: str, revision: str) -> str:

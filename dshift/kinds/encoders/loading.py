@@ -34,7 +34,7 @@ def load(name: str, revision: str | None = None) -> Loaded:
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would break the log's lines
     with running:
         try:
-            return _load(name, *_configuration(name, revision))
+            return _load(name, *(_pinned if revision else _configuration)(name, revision))
         except ImportError as error:
             raise UserCodeError(
                 f"--encoder {name} needs the package {error.name or error}, here and on every worker. Install dshift's "
@@ -47,7 +47,6 @@ def load(name: str, revision: str | None = None) -> Loaded:
             ) from error
 
 
-@cache
 def _configuration(name: str, revision: str | None) -> tuple[str, str]:
     """The model's config.json, and its revision: a commit of the hub, or a hash of the folder."""
     if Path(name).is_absolute():
@@ -56,6 +55,9 @@ def _configuration(name: str, revision: str | None) -> tuple[str, str]:
 
     file = Path(hf_hub_download(name, "config.json", revision=revision))
     return file.read_text("utf-8"), file.parent.name
+
+
+_pinned = cache(_configuration)  # the latest revision may change while a worker stands
 
 
 @cache

@@ -2,8 +2,10 @@
 
 import base64
 import io
+import posixpath
 import re
 import warnings
+from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
@@ -33,13 +35,21 @@ def holds_pictures(cells: pa.Array) -> bool:
     return sum(map(is_picture, first)) > len(first) / 2
 
 
-def content_of(table: Table, cell: Any) -> bytes | None:
-    """None if the cell is blank, or names no file."""
+def path_in(cell: Any) -> str | None:
+    """None if the cell is blank, or holds the picture itself."""
     if isinstance(cell, dict):  # as Hugging Face stores a picture
         cell = cell.get("bytes") or cell.get("path")
-    if not isinstance(cell, str):
-        return cell or None
-    for place in _places(table, cell.strip()) if cell.strip() else ():
+    return cell.strip() or None if isinstance(cell, str) else None
+
+
+def content_of(table: Table, cell: Any, only_within: bool = False) -> bytes | None:
+    """None if the cell is blank, or names no file; or with `only_within`, one outside the table's folder."""
+    if not (path := path_in(cell)):
+        content = cell.get("bytes") if isinstance(cell, dict) else cell
+        return content or None if isinstance(content, bytes) else None
+    for place in places_of(table, path):
+        if only_within and not _is_within(table, place):
+            continue
         try:
             return None if place.is_folder() else place.read()
         except DamagedError:
@@ -47,7 +57,13 @@ def content_of(table: Table, cell: Any) -> bytes | None:
     return None
 
 
-def _places(table: Table, path: str) -> list[Location]:
+def _is_within(table: Table, place: Location) -> bool:
+    folders = [origin if origin.is_folder() else origin.parent for origin in table.origins] or [Location.of(".")]
+    real = PurePosixPath(posixpath.normpath(place.real.url))
+    return any(real.is_relative_to(folder.real.url) for folder in folders)
+
+
+def places_of(table: Table, path: str) -> list[Location]:
     """A relative path starts at the table's folder, or else at the working one. A URL is followed only within the
     storage that the table is in, so that no cell can send a worker elsewhere."""
     if "://" in path or "::" in path:

@@ -44,21 +44,25 @@ def _runs(items: Array, owners: Array, lengths: Sequence[int]) -> tuple[Array, A
     return np.concatenate(buckets), np.concatenate(rows)
 
 
-def _word_hashes(words: Sequence[str]) -> Array:
+def word_hashes(words: Sequence[str]) -> Array:
     points, owners = _code_points(words)
     starts = np.flatnonzero(np.diff(owners, prepend=-1))
     places = (np.arange(len(points)) - starts[owners]).astype(np.uint64)
     return np.add.reduceat(scramble(points + (places << np.uint64(21)), 0, 0), starts)
 
 
+def plain_text(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
 def counted(texts: Array) -> Any:
     """A CSR matrix of 1 + log(count) for each bucket."""
     from scipy import sparse
 
-    plain = [" ".join(unicodedata.normalize("NFKC", text[:READ_CHARACTERS]).casefold().split()) for text in texts]
+    plain = [plain_text(text[:READ_CHARACTERS]) for text in texts]
     words = [WORD.findall(text) for text in plain]
     owners = np.repeat(np.arange(len(texts)), list(map(len, words)))
-    of_words, word_rows = _runs(_word_hashes([word for of_text in words for word in of_text]), owners, (1, 2))
+    of_words, word_rows = _runs(word_hashes([word for of_text in words for word in of_text]), owners, (1, 2))
     of_letters, letter_rows = _runs(*_code_points([f" {text} " for text in plain]), LETTERS)
     rows, columns = np.concatenate([word_rows, letter_rows]), np.concatenate([of_words, of_letters + BUCKETS])
     counts = sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=(len(texts), 2 * BUCKETS))

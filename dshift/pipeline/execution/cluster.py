@@ -118,6 +118,9 @@ class DaskBackend:
                     "worker shares, and give the workers its credentials."
                 )
 
+    def on_each(self, call: Callable[[], Any]) -> dict[str, Any]:
+        return self.client.run(call)
+
     def run(self, calls: Sequence[Callable[[], Any]]) -> Iterator[tuple[int, Any]]:
         waiting, running = iter(enumerate(calls)), dict[Any, int]()
         self._watch.task_ended()

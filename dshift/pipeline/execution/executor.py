@@ -36,6 +36,9 @@ class Backend(Protocol):
     def require(self, locations: Sequence[Location]) -> None:
         """Fail unless every worker sees these."""
 
+    def on_each(self, call: Callable[[], T]) -> dict[str, T]:
+        """Its answer on each worker that is a process of its own."""
+
 
 _shared: ContextVar[tuple[contextlib.ExitStack, list[Backend]] | None] = ContextVar("cluster", default=None)
 
@@ -62,6 +65,9 @@ class Threads:
 
     def require(self, locations: Sequence[Location]) -> None:
         """These threads see what the caller sees."""
+
+    def on_each(self, call: Callable[[], T]) -> dict[str, T]:
+        return {}
 
 
 class Cost(NamedTuple):

@@ -1,8 +1,10 @@
 """Which of the source's columns a run reads, and the candidates on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import numpy as np
 
 from dshift.errors import InputError, listing
 from dshift.io.columns.profile import Profile, readable
@@ -149,8 +151,12 @@ def features_of(
     settings: Settings,
     glimpse: bool = False,
     derived: Sequence[Feature] = (),
+    telling: Callable[[Schema], Mapping[str, float]] = lambda _: {},
 ) -> Features:
-    """With `glimpse`, the profile is of the first rows alone, so a column is given the benefit of any doubt."""
+    """With `glimpse`, the profile is of the first rows alone, so a column is given the benefit of any doubt.
+
+    `telling` finds the numbers that plainly bear on the label, should there be too many to keep all.
+    """
     features, aside, notices = assign_roles(
         source.name, wanted.columns, profile, wanted.categorical, wanted.named, not source.typed
     )
@@ -165,9 +171,23 @@ def features_of(
         raise InputError(f"A candidate reads {unusable[0]!r}, which is {why}. Leave it out, or pass --categorical.")
     pool = [name for name in wanted.pool if name in usable]
     if len(pool) > MOST_AUTOMATIC_COLUMNS and not any(spec.reads_every_column for spec in settings.specs):
-        varied = set(sorted(pool, key=lambda name: -usable[name].deviation)[:MOST_AUTOMATIC_COLUMNS])
-        notices.append(f"Of {len(pool):,} columns, the {len(varied):,} that vary most were used.")
-        pool = [name for name in pool if name in varied]
+        numbers = Schema(tuple(usable[name] for name in pool if usable[name].kind == "number"))
+        bearing = telling(numbers) if numbers.features else {}
+        ranges = dict(zip(wanted.columns, np.nan_to_num(profile.moments.most - profile.moments.least), strict=True))
+
+        def worth(name: str) -> tuple[bool, float, float]:
+            return (
+                usable[name].kind != "number",
+                bearing.get(name, 0),
+                usable[name].deviation / (ranges[name] or np.inf),
+            )
+
+        used = set(sorted(pool, key=worth, reverse=True)[:MOST_AUTOMATIC_COLUMNS])
+        notices.append(
+            f"Of {len(pool):,} columns, {len(used):,} were used: those that plainly bear on the label, and then those "
+            "that vary most within their range."
+        )
+        pool = [name for name in pool if name in used]
     kept = [usable[name] for name in dict.fromkeys([*pool, *(name for name in wanted.columns if name in wanted.named)])]
     stored = [Feature(name, "embedding", (0.0,) * source.embeddings[name]) for name in wanted.embeddings]
     for claim in wanted.claims:

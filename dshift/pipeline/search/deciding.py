@@ -22,6 +22,7 @@ class Aims(NamedTuple):
     rule: Rule
     error: TargetError
     share_spread: float
+    vouched: bool  # whether labels measure the model on the target, here or in an update's contest
 
 
 def basis_of(space: Workspace, model: Classifier, prediction: Prediction | None, aims: Aims) -> Basis:

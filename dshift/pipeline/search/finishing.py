@@ -20,6 +20,9 @@ from dshift.io.storage import model_file
 from dshift.io.storage.model_file import POOL, FittedModel
 from dshift.maps.candidate import Candidate
 from dshift.maps.encoders import mean_and_variance
+from dshift.monitoring.findings import LOSSES
+from dshift.monitoring.reference import Reference
+from dshift.pipeline.column_checks import column_findings, error_if_broken
 from dshift.pipeline.execution.held import held
 from dshift.pipeline.search import neighbor_index
 from dshift.pipeline.search.deciding import Aims, basis_of, decision_of
@@ -152,8 +155,13 @@ def save(
     most = max(500, min(MOST_SCORED_ROWS, 2**19 // space.classes))
     target = (unlabeled if len(unlabeled) else space.sample("labeled")).take(slice(most))
     prediction = model.predict(space.rows_for(target), target.domains) if len(target) else None
-    basis = basis_of(space, model, prediction, aims)
     reference, importances = reference_of(space, schema, model)
+    losses = _losses(space, schema, reference, target) if prediction and not aims.vouched else []
+    if prediction and losses:
+        shares = np.bincount(prediction.codes, minlength=space.classes) / len(target)
+        highest = max(aims.error.high, error_if_broken(aims.error.estimate, shares, model.prior))
+        aims = aims._replace(error=replace(aims.error, high=highest))
+    basis = basis_of(space, model, prediction, aims)
     label, index = space.source.label or "", neighbor_index.write(space, model)
     lessons = {part.key: _lesson(space, schema, part) for part in taught if model.can_adapt}
     fitted = FittedModel(schema, classes, label, space.settings.domain, model, reference, index, basis, lessons)
@@ -165,7 +173,16 @@ def save(
         _save_rows_to_ask(space, model, target, prediction, rivals)
     views = _views(space, model, target.take(slice(description.SHOWN_ROWS)), prediction)
     views |= {"decision": decision_of(basis, classes, aims.error), "importances": importances}
-    return views | {"neighbors": neighbor_index.examples(space, index, classes) if index else []}
+    views |= {"losses": losses, "highest_error": aims.error.high}
+    shown = neighbor_index.examples(space, index, classes) if index and space.settings.examples else []
+    return views | {"neighbors": shown}
+
+
+def _losses(space: Workspace, schema: Schema, reference: Reference, target: Block) -> list[str]:
+    """In words, what would break the target if it came as a batch, and cannot be adapted away."""
+    block = replace(target, numbers=numbers_under(schema, space.schema, target))
+    findings = column_findings(schema, reference, block, {}, vouched=False)
+    return [finding.what for finding in findings if finding.status == "broken" and finding.fault in LOSSES]
 
 
 def _lesson(space: Workspace, schema: Schema, part: TargetPart) -> Lesson:

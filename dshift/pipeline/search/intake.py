@@ -8,17 +8,19 @@ import numpy as np
 from dshift.deciding.rules import Rule
 from dshift.errors import InputError, listing
 from dshift.io.columns.classes import Classes
-from dshift.io.columns.schema import Feature
+from dshift.io.columns.schema import Feature, Schema
 from dshift.io.columns.side_columns import domain_column
 from dshift.io.location import Location
 from dshift.io.rows import Rows
 from dshift.io.table import ASKED
+from dshift.io.values import TOTAL
 from dshift.kinds import registry
 from dshift.kinds.claim import Claim
 from dshift.pipeline.decision_rules import rule_for
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.columns import Features, features_of
+from dshift.pipeline.reading.narrowing import telling_columns
 from dshift.pipeline.search.request import Request
 
 
@@ -47,9 +49,9 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
             f"The label {label!r} of {source.name} has only one class, {next(iter(counts))!r}. Two or more are needed."
         )
     if lone := [value for value, count in counts.items() if count == 1]:
-        notices.append(
-            f"The classes {listing(lone)} have one source row each. Remove any that is a slip or a totals row."
-        )
+        if totals := [value for value in lone if TOTAL.fullmatch(str(value).strip())]:
+            raise InputError(f"One row of {source.name} has the label {totals[0]!r}. Remove that row of totals.")
+        notices.append(f"The classes {listing(lone)} have one source row each. Remove any that is a slip.")
     tables = {}
     if labeled := request.tables.get("labeled"):
         of_labels = replace(wanted, label=labeled.require(label, "the label"), columns=[], categorical=[])
@@ -85,5 +87,9 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
     for claim in wanted.claims:
         features, keys = claim.fit(executor, tables, sizes, work)
         derived, described = derived + features, described | keys
-    chosen = features_of(source, wanted, profile, request.settings, derived=derived)
+
+    def telling(numbers: Schema) -> dict[str, float]:
+        return telling_columns(executor, tables["source"], numbers, len(classes), work / "telling")
+
+    chosen = features_of(source, wanted, profile, request.settings, derived=derived, telling=telling)
     return Intake(chosen, tables, classes, sizes, chosen.notices + notices, wanted.claims, described, rule)

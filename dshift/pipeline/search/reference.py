@@ -10,6 +10,7 @@ from dshift.arrays import Array, groups_of
 from dshift.io.columns.checked import checked_cells, checked_columns, row_hashes
 from dshift.io.columns.schema import Feature, Schema
 from dshift.io.rows import Block
+from dshift.kinds.text.familiarity import usual_words
 from dshift.monitoring.feed import repeated_share
 from dshift.monitoring.reference import Reference, Usual, follows_the_calendar, worth_shuffling
 from dshift.monitoring.stand_ins import stand_ins
@@ -17,7 +18,7 @@ from dshift.pipeline.search.workspace import Workspace
 from dshift.pipeline.usual import LEAST_ROWS, domain_shares, numbers_under, usual_of
 
 SHUFFLED_ROWS, CALENDAR_ROWS, MOST_DOMAINS = 300, 100_000, 50
-STAND_IN_POOL = 1000
+STAND_IN_POOL, FAMILIAR_TEXTS = 1000, 10_000
 JITTER = 0.05  # of the weightiest column's move. Trees move so much for a column that says nothing
 
 
@@ -56,8 +57,15 @@ def reference_of(space: Workspace, schema: Schema, model: Classifier) -> tuple[R
         calendar=_calendar(space, schema, tried),
         repeats=_repeats(space, schema, domains),
         domains=_expected_domains(space),
+        words={name: usual_words(source.texts[name][:FAMILIAR_TEXTS]) for name in _unencoded_texts(schema)},
     )
     return reference, _importances(schema, moves)
+
+
+def _unencoded_texts(schema: Schema) -> list[str]:
+    """An encoder knows more words than the source has."""
+    encoded = {feature.column for feature in schema.features if feature.derived}
+    return [feature.name for feature in schema.features if feature.kind == "text" and feature.name not in encoded]
 
 
 def _largest(domains: Array) -> list[Array]:
@@ -73,6 +81,8 @@ def _calendar(space: Workspace, schema: Schema, names: list[str]) -> tuple[str, 
     def follows(feature: Feature) -> bool:
         if feature.derived:
             return feature.derived.follows_the_calendar
+        if feature.kind == "embedding":  # its length says little
+            return True
         is_plain = feature.kind in ("number", "code") and feature.name in names
         return is_plain and follows_the_calendar(space.rows_for(source)([feature.name])[order, 0], feature.categories)
 

@@ -90,9 +90,15 @@ def strict(value: Any) -> Any:
 def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) -> Json:
     error, members, quality = target_error(findings, space), _members(findings), findings.committee.quality
     decision, shifts = views.pop("decision"), views["shifts"]
+    error, losses = replace(error, high=views.pop("highest_error")), views.pop("losses")
     error, views["shifts"] = error.moved(decision.pop("excess_error")), shifts[:SHOWN_COLUMNS]
-    name, reason = verdict.judge(_grounds(findings, space, error))
+    name, reason = verdict.judge(replace(_grounds(findings, space, error), broken=bool(losses)))
     warnings = _warnings(findings, space, intake, views.pop("leaks"), views.pop("unsupported_share", 0))
+    warnings += [
+        f"The target is broken: {what}, and the model leans on it. Mend it, or --ignore a column that is not known "
+        "when a prediction is needed. If it is meant, give some --target-labeled."
+        for what in losses[:3]
+    ]
     return {
         "selected": {key: members[0][key] for key in ("name", "columns", "k")},
         "verdict": name,

@@ -77,7 +77,8 @@ def search(executor: Executor, request: Request, intake: Intake, work: Location,
     outcomes = [outcome for answer in executor.map("Adapting", tasks, work / "adapted") for outcome in answer]
     findings = result.Findings(candidates, split, ranked, committee, validation, parts, outcomes, indexed)
     rivals = [candidates[place] for place in findings.rivals[:10] if place not in committee.members]
-    aims = Aims(intake.rule, result.target_error(findings, space), committee.share_spread)
+    error = result.target_error(findings, space)
+    aims = Aims(intake.rule, error, committee.share_spread, error.basis == "labels" or request.classes is not None)
     taught = [part for part in parts if len(part.labeled)]
     saving = partial(finishing.save, space, list(map(int, tasks)), taught, intake.classes, rivals, aims)
     views |= executor.one("Describing and saving the model", saving)

@@ -23,6 +23,7 @@ from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Table
 from dshift.pipeline.execution.attempt import refuse_changed
 from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.lacking import padded
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
 from dshift.pipeline.settings import Settings, fingerprint_of
@@ -133,6 +134,7 @@ class Recorder:
         table = staged(self.executor, labelled.table, self.work / labelled.mark)
         if labelled.rows is None:
             return table
+        table = padded(self.model, table)  # it was labelled without those columns, and found sound
         return PickedTable(table, [*table.types, *table.embeddings], labelled.rows, {self.model.label: labelled.labels})
 
     def _of_source(self, marker: Marker, new: Marks, sampled: float) -> Marks:

@@ -118,8 +118,8 @@ def _attempt(order: Order, options: ClusterOptions) -> str:
     model, entries = model_file.load_model(order.run.model(order.result["fingerprint"])), order.ledger.entries()
     for labelled in order.labelled:
         survey.refuse_empty(labelled.table)
-        model.schema.spellings(labelled.table)
         if labelled.labels is None:
+            model.schema.spellings(labelled.table)
             labelled.table.require(model.label, "the label")
     had = had_tables(entries, order.by_job)
     given = list({each.mark: each for each in order.labelled if each.mark not in had}.values())
