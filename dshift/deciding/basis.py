@@ -1,5 +1,6 @@
 """What a model keeps of its target so that cuts can be set. A row's answer then never depends on its batch."""
 
+from dshift.selection.calibration import tempered
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,6 +37,9 @@ class Basis:
     labels: Array | None = None
     supported: Array | None = None  # of each row of `proba`, and of each labelled one. No other row is accepted
     labeled_supported: Array | None = None
+    # With no target, `proba` is left unsure, to allow for a shift. So does `inflation`, which therefore starts from
+    # the probabilities at this temperature.
+    temperature: float = 1.0
 
     def decision(self, rule: Rule | None = None) -> Decision:
         if self.labeled_proba is None or self.labels is None:
@@ -47,7 +51,8 @@ class Basis:
         supported = np.ones(len(confidence), bool) if self.supported is None else self.supported
         confidence = confidence * supported
         if self.labeled_proba is None or self.labels is None:
-            cut, basis = promise.estimated_cut(confidence, accuracy, self.inflation), "estimate"
+            calibrated = confidence_of(tempered(self.proba, self.temperature), decision(self.proba)) * supported
+            cut, basis = promise.estimated_cut(confidence, accuracy, self.inflation, calibrated), "estimate"
             needed = max(RESERVED_FROM, 2 * promise.labels_needed(accuracy, float(np.mean(confidence >= cut))))
             note = f"This is an estimate. About {needed:,} random target labels would make it a guarantee."
         else:

@@ -21,15 +21,17 @@ class Promise:
     note: str
 
 
-def expected_accuracies(confidence: Array, inflation: float) -> tuple[Array, Array]:
+def expected_accuracies(confidence: Array, inflation: float, calibrated: Array | None = None) -> tuple[Array, Array]:
     """The confidences, highest first, and how right the rows down to each should be. The model is taken to be
     wrong `inflation` times as often as it expects."""
-    ordered = -np.sort(-confidence)
-    return ordered, 1 - inflation * np.cumsum(1 - ordered) / np.arange(1, len(ordered) + 1)
+    order = np.argsort(-confidence, kind="stable")
+    doubts = 1 - (confidence if calibrated is None else calibrated)[order]
+    return confidence[order], 1 - inflation * np.cumsum(doubts) / np.arange(1, len(order) + 1)
 
 
-def estimated_cut(confidence: Array, accuracy: float, inflation: float) -> float:
-    ordered, expected = expected_accuracies(confidence, inflation)
+def estimated_cut(confidence: Array, accuracy: float, inflation: float, calibrated: Array | None = None) -> float:
+    """`calibrated` is each row's chance of being right before any shift, if that is not its confidence."""
+    ordered, expected = expected_accuracies(confidence, inflation, calibrated)
     ends_ties = np.append(ordered[1:] < ordered[:-1], True)
     kept = np.flatnonzero((expected >= accuracy) & ends_ties)
     return NOTHING if not len(kept) else 0.0 if kept[-1] == len(ordered) - 1 else float(ordered[kept[-1]])

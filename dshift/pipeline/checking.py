@@ -18,7 +18,7 @@ from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Table
 from dshift.io.values import loosely
 from dshift.monitoring import feed
-from dshift.monitoring.findings import STATUSES, Finding
+from dshift.monitoring.findings import LOSSES, STATUSES, Finding
 from dshift.pipeline.batch_sample import BatchSample
 from dshift.pipeline.column_checks import column_findings, error_if_broken
 from dshift.pipeline.predictor import Predictor
@@ -125,9 +125,11 @@ def findings_in(model: FittedModel, result: dict[str, Any], table: Table, sample
     """All that needs no prediction."""
     block, vouched = sample.block, result["target_error"]["basis"] == "labels"
     domains = domain_shares(block, sample.domain_names)
+    of_columns = column_findings(model.schema, model.reference, block, sample.domain_names, vouched, table.missing)
+    has_lost_one = any(finding.fault in (*LOSSES, "missing") for finding in of_columns)  # which makes rows alike
     return [
-        *column_findings(model.schema, model.reference, block, sample.domain_names, vouched, table.missing),
-        *feed.repeats(sample.hashes, table.rows, model.reference),
+        *of_columns,
+        *([] if has_lost_one else feed.repeats(sample.hashes, table.rows, model.reference)),
         *feed.absent_domains(model.domain or "", domains, model.reference.domains, len(block), "drifted"),
     ]
 

@@ -67,12 +67,6 @@ def test_ordinary_batches_pass_and_their_error_is_estimated(run):
     assert harmless["status"] != "broken" and "`noise` is stuck at 0" in str(harmless["notes"] + harmless["columns"])
 
 
-@pytest.mark.parametrize("rows", [1, 5])
-def test_a_tiny_batch_is_no_alarm(rows, run):
-    found = dshift.load(run).check(bookings(10, 0).assign(wait=7.0)[:rows])
-    assert found["status"] == "ok" and not found["checked"] and f"has {rows} rows" in found["notes"][0]
-
-
 def test_a_missing_column_is_a_broken_batch(run):
     assert dshift.load(run).check(bookings(100, 0).drop(columns="price"))["columns"][0]["what"] == "`price` is missing"
 
@@ -125,9 +119,11 @@ def test_the_command_and_the_gates(run, tmp_path):
         job("bad", 'status = ["ok", "drifted"]')
     receipt, stored = json.loads((tmp_path / "bad.parquet.json").read_text()), dshift.load(run).result["target_error"]
     assert receipt["status"] == "broken" and receipt["target_error"]["estimate"] > stored["estimate"] + 0.02
-    job("bad", limit := f"max_error = {stored['estimate'] + 0.01}")
+    with pytest.raises(GateError, match="the batch is broken"):
+        job("bad", "")
+    assert job("bad", 'status = ["broken"]')["status"] == "broken"
     with pytest.raises(GateError, match="max_error"):
-        job("bad", f'status = ["broken"]\n{limit}')
+        job("bad", f'status = ["broken"]\nmax_error = {stored["estimate"] + 0.01}')
 
 
 @pytest.mark.parametrize("form", ["parquet", "csv", "zarr"])

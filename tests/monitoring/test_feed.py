@@ -79,7 +79,7 @@ def test_what_only_the_history_can_tell(model, tmp_path):
 
 
 def test_a_night_that_cannot_be_labelled_is_on_record(run, tmp_path):
-    bookings(100, 2).drop(columns="wait").to_parquet(batch := tmp_path / "batch.parquet")
+    bookings(100, 2)[["id"]].to_parquet(batch := tmp_path / "batch.parquet")
     words = ("predict", run, batch, "--out", tmp_path / "p.parquet")
     helpers.dshift(*words, status=2)
     assert "'wait'" in helpers.dshift(*words, "--history", tmp_path / "h", "--date", "2030-01-02", status=3).stderr

@@ -59,7 +59,8 @@ def test_a_moved_label_is_followed_noise_is_not_and_rollback_restores(first, run
     result = (run / "result.json").read_bytes()
     for noise in (shuffled(rows_of(3000, 2, "b")), shuffled(late)):
         dshift.update(run, noise)
-        assert (run / "result.json").read_bytes() == result and len(list(run.glob("labels/*/*"))) == 1
+        assert (run / "result.json").read_bytes() == result
+    assert len(list(run.glob("labels/*/*/set-aside-*.json"))) == 2
     compared = dshift.compare(run, first, later)
     assert compared["better"] == "run" and dshift.compare(first, run, later)["better"] == "other"
     assert compared["run"] == accuracy(updated, later) and [line["name"] for line in compared["domains"]] == list("xyz")

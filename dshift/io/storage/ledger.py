@@ -16,7 +16,7 @@ from dshift.io.location import Location
 
 FORMAT = 2  # an entry of format 1 holds all of a table, repeats included, and has its outcome in its record
 ENTRY = re.compile(r"\d{6}-[0-9a-f]{20}")
-RECORD, JUDGED = "labels.json", "judged.json"
+RECORD, JUDGED, CLEARED = "labels.json", "judged.json", "cleared-of-noise.json"
 ROWS = "rows.parquet"
 
 
@@ -24,7 +24,8 @@ class Reason(StrEnum):
     """For which an entry is set aside."""
 
     ROLLBACK = "rollback"
-    NOISE = "noise"
+    SCRAMBLED = "scrambled"  # it gives known rows other labels, at random
+    NOISE = "noise"  # no model could predict it, which more labels of its kind may yet change
     REFUSED = "refused"  # its update ended on bad input
 
     @property
@@ -55,11 +56,14 @@ class Entry:
 
     @property
     def aside_for(self) -> Reason | None:
-        reasons = (reason for reason in Reason if not (reason == Reason.REFUSED and self.is_judged))
-        return next((reason for reason in reasons if reason.file in self.files), None)
+        lifted = {Reason.REFUSED: self.is_judged, Reason.NOISE: CLEARED in self.files}
+        return next((reason for reason in Reason if reason.file in self.files and not lifted.get(reason)), None)
 
     def judge(self, outcome: str) -> None:
         (self.folder / JUDGED).write_json({"outcome": outcome})
+
+    def clear_of_noise(self) -> None:
+        (self.folder / CLEARED).write_json({})
 
     def set_aside(self, reason: Reason) -> None:
         (self.folder / reason.file).write_json({"reason": reason})

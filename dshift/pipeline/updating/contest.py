@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from dshift.pipeline import selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.search.deciding import decision_of
-from dshift.pipeline.settings import Settings
+from dshift.pipeline.settings import Settings, fingerprint_of
 from dshift.pipeline.updating.challenge import Answers, Challenge, judged, looks_like_noise
 from dshift.pipeline.updating.gathering import gather
 from dshift.pipeline.updating.identity import is_among
@@ -35,12 +35,18 @@ from dshift.selection.target_error import from_newest_rows
 from dshift.selection.verdict import is_narrow
 
 LEAST_NEW_ROWS, JUDGED_ROWS = 100, 5000
-NOISE = "The labels look like noise: no model can predict them. They are set aside, and the model stays."
+NOISE = "The labels look like noise: no model can predict them. The model stays, and they wait for more like them."
 Result = dict[str, Any]
 
 
 def was_given_to_select(entry: Entry) -> bool:
     return bool(entry.record.get("given_to_select")) or entry.record.get("outcome") == "These were given to select."
+
+
+class Outcome(NamedTuple):
+    words: str
+    challenger: Result | None  # if it is to take over
+    draft: RunFolder  # that has its model
 
 
 @dataclass(frozen=True)
@@ -52,14 +58,18 @@ class Contest:
     sources: dict[str, Table]  # seekable, and by the series of their rows
     entries: Sequence[Entry]  # that are not set aside
     new: Sequence[Entry]  # among those
-    work: Location
+    doubted: Sequence[Entry]  # that looked like noise since the champion took over
+    attempt: Location  # its folder of work
+
+    @cached_property
+    def work(self) -> Location:
+        return self.attempt / fingerprint_of([entry.identity for entry in self.entries])
 
     @property
     def draft(self) -> RunFolder:
         return RunFolder(self.work / "challenger")
 
-    def hold(self, options: ClusterOptions) -> tuple[str, Result | None]:
-        """What came of it in words, and the challenger's result if it is to take over."""
+    def hold(self, options: ClusterOptions) -> Outcome:
         challenge = self._challenge()
         rows, learned = challenge.rows, set(learned_by(self.result))
         was_learned = np.array([entry.identity in learned or was_given_to_select(entry) for entry in self.entries])
@@ -71,10 +81,13 @@ class Contest:
         new = unseen & self._is_new[rows.entries]
         if unseen.sum() < LEAST_NEW_ROWS or not rows.standing[self._is_new[rows.entries]].any():
             count = f"{unseen.sum():,} rows are new to the model"
-            return f"The labels are kept. {count}, and a challenger needs {LEAST_NEW_ROWS}.", None
+            return Outcome(f"The labels are kept. {count}, and a challenger needs {LEAST_NEW_ROWS}.", None, self.draft)
         tried = new & (np.random.default_rng(0).random(len(new)) * new.sum() < JUDGED_ROWS)
         first_look = challenge.answers(None, tried) if new.sum() >= LEAST_NEW_ROWS else None
         is_strange = first_look is not None and looks_like_noise(first_look)
+        if is_strange and self.doubted:  # if the labels' meaning has changed, it may take them all to show that
+            entries = sorted([*self.entries, *self.doubted], key=lambda entry: entry.folder.name)
+            return replace(self, entries=entries, new=[*self.doubted, *self.new], doubted=()).hold(options)
         unseen = new if is_strange else unseen  # such labels must prove themselves
         recency = recency_of(rows.marks, rows.entries, self._dates)
         held_out = newest_rows(recency, unseen)
@@ -86,9 +99,11 @@ class Contest:
         figures = judged(self.model.basis.rule if self.model.basis else Rule(), champion, challenger)
         if first_look is not None and is_strange and not figures["skilled"]:
             self._set_noise_aside(first_look, rows.entries[tried])
-            return NOISE, None
+            return Outcome(NOISE, None, self.draft)
+        for entry in filter(lambda entry: entry.aside_for, self.new):
+            entry.clear_of_noise()
         if not figures["wins"]:
-            return _in_words(figures), None
+            return Outcome(_in_words(figures), None, self.draft)
         update = {"base": base_of(self.result), "labels": [entry.identity for entry in self.entries]}
         update |= {"rates": rates.tolist(), "source_sizes": list(challenge.source_sizes.items())}
         result |= _measured(result, self.draft, challenger) | {"update": update | figures}
@@ -96,7 +111,7 @@ class Contest:
             notice = f"The classes {listing(added)} are new to this model. If they are slips, roll back."
             logging.getLogger("dshift").warning("%s", notice)
             result["warnings"] = [*result["warnings"], notice]
-        return _in_words(figures), result
+        return Outcome(_in_words(figures), result, self.draft)
 
     @cached_property
     def _is_new(self) -> Array:

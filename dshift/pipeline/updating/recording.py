@@ -171,7 +171,7 @@ class Recorder:
         for folder, record, (labelled, read, rows, is_scrambled) in zip(folders, described, additions, strict=True):
             self._save(folder, columns, read, marks := read.marks.take(rows))
             if is_scrambled:
-                Entry(folder, {}).set_aside(Reason.NOISE)
+                Entry(folder, {}).set_aside(Reason.SCRAMBLED)
             record |= {"table": labelled.mark, "came": came, "batch": labelled.batch, "date": labelled.date}
             record |= {"given_to_select": labelled.given_to_select}
             record |= {"corrects_source": bool(identity.is_among(marks.ids, source_ids).any())}
@@ -214,7 +214,7 @@ class _Known:
         if live := [each for entry, each in zip(entries, marks, strict=True) if not entry.aside_for]:
             self.add(Marks.joined(live).relevant_to(new, self._sampled))
         for entry, each in zip(entries, marks, strict=True):
-            if with_aside and entry.aside_for in (Reason.ROLLBACK, Reason.NOISE):
+            if with_aside and entry.aside_for not in (None, Reason.REFUSED):
                 self._aside.append(each)
 
     def add(self, marks: Marks) -> None:

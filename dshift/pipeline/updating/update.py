@@ -21,11 +21,12 @@ from dshift.pipeline.execution.executor import Executor, one_cluster
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
 from dshift.pipeline.settings import Settings, fingerprint_of
-from dshift.pipeline.updating.contest import NOISE, Contest, was_given_to_select
+from dshift.pipeline.updating.contest import Contest, was_given_to_select
 from dshift.pipeline.updating.recording import Labelled, Recorder
 
 ATTEMPTS = 3  # while other updates replace the model
 NOTHING_NEW = "The run has had these labels before. Nothing has changed."
+SCRAMBLED = "The run has these rows with other labels, and the two agree only by chance. The new ones are set aside."
 Result = dict[str, Any]
 Render = Callable[[Result], bytes]
 
@@ -67,7 +68,7 @@ class Order:
 
 def had_tables(entries: Sequence[Entry], by_job: bool) -> set[str]:
     """The marks of the tables that bring nothing if they are given again."""
-    settled = (None, Reason.ROLLBACK, Reason.NOISE) if by_job else (None,)
+    settled = (None, Reason.ROLLBACK, Reason.SCRAMBLED, Reason.NOISE) if by_job else (None,)
     return {entry.record.get("table", entry.identity) for entry in entries if entry.aside_for in settled}
 
 
@@ -154,19 +155,20 @@ def _update(
         for entry in entries
     ]
     if not (new := waiting(entries)):
-        is_scrambled = any(entry.identity in own and entry.aside_for == Reason.NOISE for entry in entries)
-        return NOISE if is_scrambled else NOTHING_NEW
-    live = [entry for entry in entries if not entry.aside_for]
-    folder = work / fingerprint_of([entry.identity for entry in live])
+        is_scrambled = any(entry.identity in own and entry.aside_for == Reason.SCRAMBLED for entry in entries)
+        return SCRAMBLED if is_scrambled else NOTHING_NEW
+    live, learned = [entry for entry in entries if not entry.aside_for], set(learned_by(order.result))
+    since = max((place for place, entry in enumerate(entries) if entry.identity in learned), default=0)
+    doubted = [entry for entry in entries[since:] if entry.aside_for == Reason.NOISE]
     try:
-        contest = Contest(executor, order.run, order.result, model, copies, live, new, folder)
-        words, challenger = contest.hold(options)
+        contest = Contest(executor, order.run, order.result, model, copies, live, new, doubted, work)
+        words, challenger, draft = contest.hold(options)
     except InputError:
         for entry in new:
             entry.set_aside(Reason.REFUSED)
         raise
     if challenger:
-        _take_over(order, contest.draft, challenger, list(sources.values()))
+        _take_over(order, draft, challenger, list(sources.values()))
     for entry in new:
         entry.judge(words)
     return words
