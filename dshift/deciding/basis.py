@@ -1,6 +1,5 @@
 """What a model keeps of its target so that cuts can be set. A row's answer then never depends on its batch."""
 
-from dshift.selection.calibration import tempered
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +8,7 @@ from dshift.arrays import Array
 from dshift.deciding import promise
 from dshift.deciding.promise import Promise
 from dshift.deciding.rules import Decision, Rule, decision_for
+from dshift.selection.calibration import tempered
 from dshift.selection.target_error import LEVEL, TargetError
 from dshift.stored import stored
 

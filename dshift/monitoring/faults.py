@@ -17,12 +17,16 @@ from dshift.monitoring.summary import filled_cells, spread_of
 ODDS = 3  # times the odds of a blank, or of one value
 REACH = 1.5  # times the column's spread; or times the gap between the known batches, if that is wider
 SHRINKING = 4  # times less spread
+NEARLY_ALL, USUAL_VALUE = 0.95, 0.25  # of the rows
+LOSSES = ("blank", "stuck", "recoded")  # the faults that no adapting can undo
 
 
 class Fault(NamedTuple):
     kind: str
     share: float  # of the rows, that it has touched
     words: str
+    natural: bool = False  # whether another part of the population could well look so. It then breaks no batch
+    in_target: bool = False  # whether the model's target had it too
 
 
 def excess(share: float, most: float, rows: int, odds: float = 1) -> float:
@@ -60,7 +64,10 @@ class Column:
             share_filled = len(self.filled) / len(self.cells)
             faults += [fault._replace(share=fault.share * share_filled) for fault in (test() for test in of_values)]
         most = max(fault.share for fault in faults)
-        return next(fault for fault in faults if fault.share >= 0.8 * most) if most else None
+        if not most:
+            return None
+        fault = next(fault for fault in faults if fault.share >= 0.8 * most)
+        return fault if fault.kind in LOSSES else fault._replace(natural=self._keeps_its_values(fault.share))
 
     def _blank(self) -> Fault:
         share, usual = 1 - len(self.filled) / len(self.cells), self.usual.summary.blank[self.place]
@@ -75,13 +82,32 @@ class Column:
 
     def _stuck(self) -> Fault:
         values, counts = np.unique(self.filled, return_counts=True)
-        heaps = []
-        for place in np.argsort(-counts)[:3]:
-            value, share = values[place], counts[place] / len(self.filled)
-            shown = repr(("", "an unseen value", *self.categories)[int(value)]) if self.categories else f"{value:.6g}"
-            touched = excess(share, self.envelope.most_share_of(value), len(self.filled), ODDS)
-            heaps.append(Fault("stuck", touched, f"is stuck at {shown} in {share:.0%} of rows"))
-        return max(heaps, key=lambda fault: fault.share)
+        commonest = np.argsort(-counts)[:3]
+        values, shares = values[commonest], counts[commonest] / len(self.filled)
+        usual = [self.envelope.most_share_of(value) for value in values]
+        heaps = np.array(
+            [excess(share, most, len(self.filled), ODDS) for share, most in zip(shares, usual, strict=True)]
+        )
+        value, share = values[worst := heaps.argmax()], shares[worst]
+        shown = repr(("", "an unseen value", *self.categories)[int(value)]) if self.categories else f"{value:.6g}"
+        # A default makes one heap. Rows that come in groups make several, and a usual value may just be more usual.
+        is_one_of_several = np.sum(heaps >= heaps[worst] / 3) > 1
+        is_usual = usual[worst] >= USUAL_VALUE or (value in self.envelope.values and self._is_mostly_one_value)
+        natural = bool(share < NEARLY_ALL and (is_one_of_several or is_usual))
+        return Fault("stuck", float(heaps[worst]), f"is stuck at {shown} in {share:.0%} of rows", natural)
+
+    @property
+    def _is_mostly_one_value(self) -> bool:
+        return bool(self.usual.summary.varied[self.place] < 0.5)
+
+    def _keeps_its_values(self, touched: float) -> bool:
+        """Whether it is such as a flag, whose odd values have only become commoner or rarer."""
+        if not len(self.envelope.low):
+            return False
+        low, high = self.envelope.low[0], self.envelope.high[-1]
+        beyond = np.mean((self.filled < low) | (self.filled > high))
+        has_its_range = self.usual.summary.typical[self.place] in self.filled and 2 * np.ptp(self.filled) > high - low
+        return bool(self._is_mostly_one_value and has_its_range and beyond < touched / 2)
 
     def _moved(self) -> Fault:
         low, high, summary = self.envelope.low, self.envelope.high, self.usual.summary

@@ -7,17 +7,17 @@ import numpy as np
 
 from dshift.arrays import Array
 from dshift.errors import listing
-from dshift.monitoring.faults import Column, Fault
+from dshift.monitoring.faults import LOSSES, Column, Fault
 from dshift.monitoring.reference import Reference
 from dshift.monitoring.summary import Summary
 
 # A fault's harm is the share of rows that it touches, times the model's reliance on its column.
 BREAKS, DRIFTS = 0.06, 0.03
+BREAKS_A_TARGET = 0.5  # the user chose those rows, and a part of a population often has one value in some column
 BEYOND_DRIFTS = 0.15  # the same, for rows that only lie outside the source
 MOST_OF_A_DOMAIN = 0.75  # a fault in one domain alone must touch this share of it, since there are many to test
 SWAPS_TRIED, SWAP_ROWS = 30, 30
 STATUSES = ("ok", "drifted", "broken")
-LOSSES = ("blank", "stuck", "recoded")  # the faults that no adapting can undo
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,9 @@ def findings_of(
         if place in swaps:
             fault, where = Fault("swapped", 1.0, f"looks swapped with `{reference.names[swaps[place]]}`"), []
         if fault:
-            harm = float(fault.share * reliance)
+            harm = min(float(fault.share * reliance), DRIFTS if fault.natural else 1)
             what = f"`{name}` {fault.words}" + (f" in {listing(where, 5)}" if where else "")
-            status = status_of(harm)
+            status = status_of(min(harm, DRIFTS) if fault.in_target and harm < BREAKS_A_TARGET else harm)
             if status != "ok" or fault.share > 0.5:
                 findings.append(Finding(name, status, fault.kind, what, harm / BREAKS, where))
         elif reliance >= BEYOND_DRIFTS and name not in reference.calendar:
@@ -64,7 +64,7 @@ def status_of(harm: float) -> str:
 
 
 def _least(faults: Sequence[Fault | None]) -> Fault | None:
-    """A column is at fault only if it is unlike both the source and the model's target."""
+    """None, unless the column is unlike both the source and the model's target."""
     return min(filter(None, faults), key=lambda fault: fault.share) if all(faults) else None
 
 
@@ -81,8 +81,10 @@ def _located(
     def fault_in(part: Array) -> Fault | None:
         calendar = reference.names[place] in reference.calendar
         faults = [Column(part, categories, usual, place).worst_fault(calendar) for usual in reference.usuals]
-        # A target that had lost the column too was broken too.
-        return faults[0] if faults[0] and faults[0].kind in LOSSES and not vouched else _least(faults)
+        if (least := _least(faults)) or vouched or not faults[0]:
+            return least
+        # The target explains what has drifted, and not what is lost.
+        return faults[0]._replace(in_target=True) if faults[0].kind in LOSSES and not faults[0].natural else None
 
     whole = fault_in(cells)
     least = whole.share if whole else MOST_OF_A_DOMAIN

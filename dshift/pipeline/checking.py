@@ -18,7 +18,8 @@ from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Table
 from dshift.io.values import loosely
 from dshift.monitoring import feed
-from dshift.monitoring.findings import LOSSES, STATUSES, Finding
+from dshift.monitoring.faults import LOSSES
+from dshift.monitoring.findings import STATUSES, Finding
 from dshift.pipeline.batch_sample import BatchSample
 from dshift.pipeline.column_checks import column_findings, error_if_broken
 from dshift.pipeline.predictor import Predictor

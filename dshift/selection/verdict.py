@@ -61,7 +61,7 @@ def judge(grounds: Grounds) -> tuple[str, str]:
     if grounds.stranded:
         return "no-candidate-fits", "Every candidate that classifies the source well leaves the target far from it."
     if grounds.broken:
-        return "needs-labels", "The target has lost what a column says, and the model leans on that column."
+        return "needs-labels", "A column that the model leans on is blank, stuck or recoded in the target."
     if checked and not narrow:
         return "needs-labels", "The model's confidence was a poor guide on the source's held-out domains."
     if grounds.learned and grounds.undecidable:

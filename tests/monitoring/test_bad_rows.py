@@ -94,9 +94,7 @@ def test_the_target_is_checked_like_any_batch(unfilled, tmp_path):
     source, target = (orders(300, seed).assign(refund=lambda rows: rows.label * (50 + rows.index)) for seed in (0, 1))
     source["amount"], target["refund"] = source.amount.sample(frac=1, random_state=0).to_numpy(), unfilled
     model = dshift.select(source, "label", target=target, out=tmp_path / "run")
-    assert model.result["verdict"] == "needs-labels" and "The target is broken: `refund`" in str(
-        model.result["warnings"]
-    )
+    assert model.result["verdict"] == "needs-labels" and "In the target, `refund`" in str(model.result["warnings"])
     assert model.result["target_error"]["high"] > 0.4 and model.check(target)["status"] == "broken"
 
 

@@ -20,7 +20,7 @@ from dshift.io.storage import model_file
 from dshift.io.storage.model_file import POOL, FittedModel
 from dshift.maps.candidate import Candidate
 from dshift.maps.encoders import mean_and_variance
-from dshift.monitoring.findings import LOSSES
+from dshift.monitoring.faults import LOSSES
 from dshift.monitoring.reference import Reference
 from dshift.pipeline.column_checks import column_findings, error_if_broken
 from dshift.pipeline.execution.held import held
@@ -181,7 +181,7 @@ def save(
 def _losses(space: Workspace, schema: Schema, reference: Reference, target: Block) -> list[str]:
     """In words, what would break the target if it came as a batch, and cannot be adapted away."""
     block = replace(target, numbers=numbers_under(schema, space.schema, target))
-    findings = column_findings(schema, reference, block, {}, vouched=False)
+    findings = column_findings(schema, replace(reference, target=None), block, {}, vouched=False)
     return [finding.what for finding in findings if finding.status == "broken" and finding.fault in LOSSES]
 
 

@@ -95,8 +95,8 @@ def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) 
     name, reason = verdict.judge(replace(_grounds(findings, space, error), broken=bool(losses)))
     warnings = _warnings(findings, space, intake, views.pop("leaks"), views.pop("unsupported_share", 0))
     warnings += [
-        f"The target is broken: {what}, and the model leans on it. Mend it, or --ignore a column that is not known "
-        "when a prediction is needed. If it is meant, give some --target-labeled."
+        f"In the target, {what}, and the model leans on that column. If it is not yet filled in when a prediction is "
+        "needed, --ignore it. If the target is meant to be so, some --target-labeled would show what that costs."
         for what in losses[:3]
     ]
     return {
