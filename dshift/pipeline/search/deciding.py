@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dshift.adapting.classifier import Classifier, Prediction
+from dshift.adapting.strategies import LEAVE_ALONE
 from dshift.deciding.basis import Basis, excess_error, inflation_of
 from dshift.deciding.figures import expected_figures, shares_of
 from dshift.deciding.rules import Rule
 from dshift.io import records
 from dshift.io.columns.classes import Classes
 from dshift.pipeline.search.workspace import Workspace
-from dshift.selection.calibration import expecting, tempered
+from dshift.selection.calibration import expecting, temperature_for, tempered
 from dshift.selection.target_error import TargetError
 
 PROMISES = (0.7, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)  # that the result shows the price of
@@ -29,7 +30,8 @@ def basis_of(space: Workspace, model: Classifier, prediction: Prediction | None,
     proba = prediction.proba.astype(np.float32) if prediction else records.load(space.work / "held-out-proba.npz")
     labels, reserved = len(space.sample("labeled")), space.reserved()
     spread = min(aims.share_spread, labels**-0.5) if labels else aims.share_spread
-    temperature = 1.0 if prediction or space.plain else min(1.0, model.baseline.temperature / model.calibration)
+    held_out_error = float(model.validation.weights @ model.validation.column("errors")[:, LEAVE_ALONE])
+    temperature = 1.0 if prediction or space.plain else min(1.0, temperature_for(proba, held_out_error))
     basis = Basis(
         proba, inflation_of(aims.error, tempered(proba, temperature)), spread, aims.rule, temperature=temperature
     )
