@@ -15,7 +15,7 @@ import pytest
 from dshift.job_file import Job
 from tests.helpers import ROOT, absent, dshift, tissue
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
 
 

@@ -145,16 +145,6 @@ def test_arff_is_named(tmp_path):
         roles(tmp_path / "t.arff")
 
 
-def test_an_absent_chunk_is_told_of(tmp_path):
-    rows, group = blobs(90), zarr.open_group(tmp_path / "t.zarr", mode="w")
-    group.create_array("X", data=features(rows).to_numpy(), chunks=(30, 4))
-    group.create_array("label", data=rows.label.to_numpy())
-    assert not open_table(tmp_path / "t.zarr", "source").notices
-    (tmp_path / "t.zarr/X/c/1/0").unlink()
-    result = dshift.select(tmp_path / "t.zarr", "label", candidates="subsets:4", out=tmp_path / "run").result
-    assert any("1 chunks of 'X' are absent" in warning for warning in result["warnings"])
-
-
 def test_a_store_that_holds_the_users_arrays_is_never_replaced(tmp_path):
     model = dshift.select(blobs(60), "label", out=tmp_path / "run", **QUICK)
     zarr.open_group(tmp_path / "theirs.zarr", mode="w", zarr_format=2).create_array("prediction", data=np.arange(3))

@@ -10,6 +10,8 @@ import pytest
 import zarr
 
 import dshift
+from dshift.inputs import open_table
+from dshift.io.location import Location
 from tests.helpers import blobs
 
 BATCH = blobs(60, seed=2).assign(id=range(60))
@@ -125,3 +127,45 @@ def test_pages_and_weights(model, tmp_path, monkeypatch):
         page.write("<p>My notes</p>")
     with pytest.raises(ValueError, match="changed since"):
         model.check(BATCH, history="history")
+
+
+@pytest.mark.parametrize(
+    ("out", "mode"), [("p.csv", 0o600), ("p.parquet", 0o640), ("parts/", 0o700), ("p.zarr", 0o700)]
+)
+def test_a_replaced_output_keeps_its_mode_and_its_link(out, mode, model, tmp_path):
+    model.write_predictions(BATCH[:10], f"{tmp_path}/volume/{out}")
+    (real := tmp_path / "volume" / out).chmod(mode)
+    (link := tmp_path / out).symlink_to(real)
+    model.write_predictions(BATCH, f"{tmp_path}/{out}")
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == mode
+    assert open_table(real, "predictions").stage(Location.of(tmp_path / "copy")).rows == len(BATCH)
+
+
+def test_a_failed_write_leaves_the_old_output_guarded(model, tmp_path, monkeypatch):
+    model.write_predictions(BATCH, out := tmp_path / "p.csv")
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr("dshift.io.storage.outputs._for_spreadsheets", lambda _: 1 / 0)
+        model.write_predictions(BATCH[:10], out)
+    out.write_text(out.read_text() + "1,1,true\n")
+    with pytest.raises(ValueError, match="has been changed"):
+        model.write_predictions(BATCH, out)
+
+
+def test_our_own_csv_is_known_without_its_seal(model, tmp_path):
+    model.write_predictions(BATCH, tmp_path / "p.csv", accept=0.9, explain=2, probabilities=True)
+    (tmp_path / ".p.csv.seal").unlink()
+    assert model.write_predictions(BATCH[:40], tmp_path / "p.csv")["rows"] == 40
+
+
+def test_a_large_folder_is_unchanged_though_its_links_are_tidied(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("dshift.io.location.HASHED_BYTES", 0)
+    assert [model.write_predictions(BATCH[:rows], f"{tmp_path}/parts/")["rows"] for rows in (60, 40)] == [60, 40]
+
+
+def test_a_mount_point_is_filled_in_place(model, tmp_path, monkeypatch):
+    (mounted := tmp_path / "volume").mkdir()
+    monkeypatch.setattr(Path, "is_mount", lambda path: path == mounted)
+    place = mounted.stat().st_ino
+    for rows in (60, 40):
+        model.write_predictions(BATCH[:rows], f"{mounted}/")
+    assert len(pd.read_parquet(mounted)) == 40 and mounted.stat().st_ino == place

@@ -23,7 +23,7 @@ def test_the_hour_and_weekday_are_learned_and_hold_on_later_months(form):
     model = dshift.ShiftClassifier(random_state=0).fit(source, "label")
     assert model.score(later, later.label) > 0.97
     assert any("when (season)" in warning for warning in model.result_["warnings"])
-    with pytest.warns(UserWarning, match="no column 'when'"):
+    with pytest.raises(ValueError, match="no column 'when'"):
         model.predict(later.drop(columns="when"))
 
 

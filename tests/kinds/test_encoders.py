@@ -11,6 +11,7 @@ from dshift.errors import InputError
 from dshift.inputs import open_table
 from dshift.kinds.encoders import race
 from dshift.kinds.images import pictures
+from dshift.kinds.images.marks import picture_marks
 from tests.helpers import absent
 
 
@@ -83,3 +84,18 @@ def test_pictures_on_workers_with_one_unreadable(tmp_path):
     assert model.neighbors(source[5:7], k=2)[:, 0].tolist() == [5, 6]
     with pytest.raises(InputError, match="Check its spelling"):
         dshift.select(source, "label", encoders="not a name", out=tmp_path / "other")
+
+
+def test_named_pictures_are_fingerprinted_and_shown_only_from_the_tables_folder(tmp_path):
+    (tmp_path / "data").mkdir()
+    for name in ("data/a.png", "private.png"):
+        (tmp_path / name).write_bytes(saved(Image.new("L", (4, 4))))
+    (tmp_path / "data/link.png").symlink_to(tmp_path / "private.png")
+    cells = ["a.png", "../private.png", str(tmp_path / "private.png"), "link.png"]
+    pd.DataFrame({"image": cells, "label": 1}).to_csv(tmp_path / "data/t.csv", index=False)
+    table, marks = open_table(tmp_path / "data/t.csv", "source"), []
+    assert [bool(pictures.content_of(table, cell, only_within=True)) for cell in cells] == [True, False, False, False]
+    for name, level in (("data/a.png", 0), ("data/a.png", 9), ("private.png", 9)):
+        (tmp_path / name).write_bytes(saved(Image.new("L", (4, 4), level)))
+        marks += picture_marks(table, ["image"])
+    assert len(set(marks)) == 3 and picture_marks(table, ["image"]) == marks[-1:]

@@ -43,9 +43,12 @@ def test_a_blank_text_is_named_and_unsupported(model):
         assert not model.predict_frame(target).supported[[3, 7]].any()
 
 
-def test_a_batch_may_lack_a_text_that_earlier_releases_set_aside(model):
-    with pytest.warns(UserWarning, match="no column 'text'"):
-        assert len(model.predict(pd.DataFrame({"size": [1, 2]}))) == 2
+def test_a_report_shows_texts_only_if_asked_to(tmp_path):
+    source, target = notes(100), notes(20, 1)
+    for examples in (False, True):
+        dshift.select(source, "label", target=target, committee=1, examples=examples, out=tmp_path, overwrite=True)
+        for name in ("report.html", "result.json"):
+            assert any(text in (tmp_path / name).read_text() for text in (*source.text, *target.text)) == examples
 
 
 def test_a_row_is_its_own_nearest_neighbour(model):

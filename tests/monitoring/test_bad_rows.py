@@ -104,7 +104,8 @@ def test_a_lost_chunk_is_refused_and_one_that_is_truly_empty_is_not(tmp_path):
     group = zarr.create_group(store := tmp_path / "source.zarr")
     group.create_array("X", data=X, chunks=(100, 1))
     group.create_array("y", data=table.label.to_numpy(), chunks=(100,))
-    assert len(dshift.select(store, "y", candidates="subsets:3", out=tmp_path / "run").classes) == 3
+    model = dshift.select(store, "y", candidates="subsets:3", out=tmp_path / "run")
+    assert len(model.classes) == 3 and "chunks of 'X' are absent" in str(model.result["warnings"])
     (store / "X/c/2/1").unlink()
     with pytest.raises(ValueError, match="lost the chunk of 'X' that holds rows 201 to 300"):
         dshift.select(store, "y", out=tmp_path / "other")
@@ -140,3 +141,11 @@ def test_no_unit_decides_which_columns_of_a_wide_table_are_kept(tmp_path, monkey
         )
         kept[-1] |= {line["name"] for line in dshift.load(tmp_path / str(i)).result["importances"]}
     assert kept[0] == kept[1] and "signal" in kept[0]
+
+
+def test_a_name_starts_no_line_of_its_own(tmp_path):
+    rows = orders(200).rename(columns={"amount": (name := "a\nerror: forged")})
+    dshift.select(rows, "label", committee=1, out=tmp_path / "run")
+    rows.assign(**{name: None}).to_parquet(tmp_path / "batch.parquet")
+    done = helpers.dshift("check", "run", "batch.parquet", status=3, cwd=tmp_path)
+    assert "a\\nerror: forged" in done.stdout and "\nerror: forged" not in done.stdout + done.stderr

@@ -139,3 +139,12 @@ def test_probabilities_and_unassigned_in_every_format(form, run, tmp_path):
     assert set(found) == {"prediction", "confidence", "supported", "probability_False", "probability_True"}
     np.testing.assert_allclose(found["probability_True"], model.predict_proba(batch)[:, 1], atol=1e-6)
     assert list(found["prediction"]) == ["unsure", *map(str, model.predict(batch)[1:])]
+
+
+def test_what_a_part_of_the_population_could_look_like_is_no_broken_feed(run):
+    model, batch = dshift.load(run), bookings(1000, 9)
+    in_groups = batch.assign(wait=np.repeat(batch.wait[:5].to_numpy(), 200))  # as five travel agents would book
+    mostly_one = batch.assign(deposit=batch.deposit.mask(batch.index % 10 > 1, "none"))
+    for name, rows in (("wait", in_groups), ("deposit", mostly_one)):
+        finding = model.check(rows)["columns"][0]
+        assert (finding["name"], finding["fault"], finding["status"]) == (name, "stuck", "drifted")
