@@ -1,6 +1,7 @@
 """Write a sample of all that this release stores into a new folder, with the answers that it gives.
 
-Run it from the repository's root, with `python -m`. Samples that are committed are never rewritten.
+Run it from the repository's root, with `python -m`, the folder, and any of its parts to write alone.
+Samples that are committed are never rewritten.
 """
 
 import datetime
@@ -17,6 +18,7 @@ import dshift
 from dshift.io.location import Location
 from dshift.job_file import read_job
 from dshift.jobs import run_job
+from dshift.kinds.encoders.cache import LOOSE_SHARDS, Cache
 from tests.helpers import tissue
 
 JOB = """[select]
@@ -31,6 +33,19 @@ input = "target.csv"
 keep = ["id"]
 history = "history"
 out = "predictions.csv"
+"""
+NIGHTLY = """[predict]
+run = "run"
+input = "batch-{date}.csv"
+keep = ["id"]
+history = "history"
+out = "predictions-{date}.csv"
+
+[score]
+labels = "labels-{date}.csv"
+key = "id"
+
+[update]
 """
 NOTED = ["colour", "label"]
 
@@ -105,6 +120,32 @@ def write_job(source, target):
     Path("job.toml").write_text(JOB)
     run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 2)))
     dshift.score("predictions.csv", "target.csv", key="id", history="history")
+    hide_this_folder()
+
+
+def write_ledgers(source, _):
+    """The first night's batch and predictions are gone, and most of its labels are yet to come."""
+    source.to_csv("source.csv", index=False)
+    dshift.select("source.csv", "label", candidates="subsets:1", out="run")
+    Path("job.toml").write_text(NIGHTLY)
+    for day, rows in ((1, 300), (2, 40), (3, 40)):
+        batch = table(rows, 10 + day, 0).assign(id=1000 * day + np.arange(rows))
+        batch.drop(columns="label").to_csv(f"batch-2030-01-0{day}.csv", index=False)
+        if day == 1:
+            batch[["id", "label"]][:50].to_csv("labels-2030-01-02.csv", index=False)
+            batch[["id", "label"]][40:].to_csv("labels-2030-01-03.csv", index=False)
+    for day in (1, 2):
+        run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, day)))
+    for gone in [*Path().glob("*-01-0[12].csv*"), Path("run/report.html")]:
+        gone.unlink()
+    cache = Cache(Location.of("cache"))
+    for key in range(1, LOOSE_SHARDS + 2):
+        cache.add(np.array([key]), np.full((1, 2), key))
+    cache.holds(np.arange(1))  # merges the keys into an index
+    hide_this_folder()
+
+
+def hide_this_folder():
     for record in [*Path().rglob("*.json"), *Path().rglob("*.html")]:
         record.write_text(record.read_text().replace(f"{os.getcwd()}/", ""))
 
@@ -113,8 +154,8 @@ if __name__ == "__main__":
     root, tables = Path(sys.argv[1]).resolve(), (table(120, 0, 0), table(60, 1, 0.5))
     tables[1].loc[0, "a"] = None
     writers = {"runs": write_runs, "cells": lambda *_: write_cells(), "pickles": write_pickles, "job": write_job}
-    writers["raw"] = write_texts_and_updates
-    for folder, write in writers.items():
+    writers |= {"raw": write_texts_and_updates, "ledgers": write_ledgers}
+    for folder in sys.argv[2:] or writers:
         (root / folder).mkdir(parents=True)
         os.chdir(root / folder)
-        write(*tables)
+        writers[folder](*tables)

@@ -1,6 +1,7 @@
 """What earlier releases stored still opens, and gives the answers that it gave."""
 
 import datetime
+import json
 import pickle
 import shutil
 from pathlib import Path
@@ -14,6 +15,7 @@ import dshift
 from dshift.io.location import Location
 from dshift.job_file import read_job
 from dshift.jobs import run_job
+from dshift.kinds.encoders.cache import Cache
 
 HERE = Path(__file__).parent
 
@@ -62,6 +64,17 @@ def test_a_job_stays_finished_and_its_history_and_outputs_can_be_added_to(job, t
     dshift.load("run").write_predictions("source.csv", "predictions.csv", history="history")
     rows = pd.read_csv("predictions.csv")
     assert len(rows) == 120 and Path("history/report.html").read_text().count("<tr><td>") == 2
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("0.*/ledgers")), ids=lambda path: path.parent.name)
+def test_ledgers_carry_on_with_the_labels_of_a_batch_that_is_gone(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
+    run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 3)))
+    (score,) = Path("history/scores").iterdir()
+    assert json.loads(score.read_text())["matched"] == 300
+    assert [len(pd.read_parquet(file)) for file in sorted(Path("run/labels").rglob("rows.parquet"))] == [50, 250]
+    rows, vectors = Cache(Location.of("cache")).look_up(np.array([3, 99]))
+    assert rows.tolist() == [0] and np.concatenate(vectors).tolist() == [[3, 3]]
 
 
 @pytest.mark.parametrize("cells", sorted(HERE.glob("0.*/cells")), ids=lambda path: path.parent.name)
