@@ -204,7 +204,12 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
             file.remove_drafts()
         return receipt
 
-    if overwrite is False and out.exists() and not beside.work(fingerprint).exists() and not finished():
+    def was_cut_short() -> bool:
+        """Whether the output may be this job's own, which lacks its receipt. The model may have changed since."""
+        models = {base_of(asked.result), *(asked.run.location / "models").names()}
+        return any(beside.work(fingerprint_under(name, pictures)).exists() for name in models)
+
+    if overwrite is False and out.exists() and not finished() and not was_cut_short():
         raise InputError(f"{out} holds predictions for other inputs. Choose another path, or set overwrite.")
     receipt = do_once(work, finished, beside, fingerprint, [table], options, work_of(model, table), out)
     if asked.history and "origin" in receipt:

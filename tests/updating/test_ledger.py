@@ -12,8 +12,10 @@ import pytest
 
 import dshift
 from dshift.io.location import Location
+from dshift.io.storage.ledger import Ledger, Reason
 from dshift.job_file import read_job
 from dshift.jobs import run_job
+from dshift.pipeline import predicting
 from dshift.pipeline.updating import update as updating
 from tests import helpers
 
@@ -230,7 +232,26 @@ def test_labels_that_looked_like_noise_count_once_more_like_them_have_come(here)
     assert "update" not in dshift.update("run", scarcely[:100]).result and not in_the_run()
     result = dshift.update("run", late[100:]).result
     assert len(result["update"]["labels"]) == 2 and result["selected"]["columns"] == ["b"]
-    assert dshift.update("run", late).result == result and len(list(Path("run").glob("labels/*/*/cleared*"))) == 1
+    assert dshift.update("run", late).result == result and len(list(Path("run").glob("labels/*/*/cleared*"))) == 2
+
+
+def test_a_few_labels_that_follow_a_column_which_the_champion_ignores_are_no_noise(here):
+    assert dshift.update("run", customers(1, "b", 200)).result["selected"]["columns"] == ["b"]
+    (entry,) = Ledger(Location.of(next(Path("run/labels").iterdir()))).entries()
+    entry.set_aside(Reason.NOISE)  # as an overlapping update would, that had fewer of them
+    assert [each.aside_for for each in Ledger(entry.folder.parent).entries()] == [None]
+
+
+def test_a_night_that_was_killed_before_its_receipt_ends_after_an_update(here, monkeypatch):
+    customers(1).drop(columns="label").to_csv("2030-01-01.csv", index=False)
+    job = read_job(Location.of("job.toml"), datetime.date(2030, 1, 1))
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(predicting, "versions", lambda: 1 / 0)
+        run_job(job)
+    assert Path("predictions/2030-01-01.parquet").exists()
+    model = dshift.update("run", customers(2, "b", 600))
+    run_job(job)
+    assert list(pd.read_parquet("predictions/2030-01-01.parquet").prediction) == list(model.predict(customers(1)))
 
 
 def test_many_small_tables_teach_what_one_does(here):

@@ -91,7 +91,11 @@ class Contest:
         unseen = new if is_strange else unseen  # such labels must prove themselves
         recency = recency_of(rows.marks, rows.entries, self._dates)
         held_out = newest_rows(recency, unseen)
-        rates = challenge.schedule(held_out, newest_rows(recency, unseen & ~held_out), self.model.schema.batch_width)
+        if is_strange:  # the champion has learned all that the older rows can say of them, which is nothing
+            rates = np.append(0.0, rows.ages == 0)
+        else:
+            scored = newest_rows(recency, unseen & ~held_out)
+            rates = challenge.schedule(held_out, scored, self.model.schema.batch_width)
         request = challenge.request(rates, held_out, "target" in self.result["inputs"])
         result = selecting.select(request, self.draft, options, True, None)
         champion = challenge.answers(None, held_out)
@@ -100,8 +104,9 @@ class Contest:
         if first_look is not None and is_strange and not figures["skilled"]:
             self._set_noise_aside(first_look, rows.entries[tried])
             return Outcome(NOISE, None, self.draft)
-        for entry in filter(lambda entry: entry.aside_for, self.new):
-            entry.clear_of_noise()
+        for entry in self.new:
+            if entry.aside_for or figures["wins"]:  # an overlapping update that had fewer labels may yet doubt it
+                entry.clear_of_noise()
         if not figures["wins"]:
             return Outcome(_in_words(figures), None, self.draft)
         update = {"base": base_of(self.result), "labels": [entry.identity for entry in self.entries]}
