@@ -113,7 +113,9 @@ def trials(data, root, count):
     rng, seen, seconds = random.Random(0), Counter(), 0
     for number in range(count):
         words, took = trial(data, f"{root}/{number}", rng, seconds)
-        seen, seconds = seen + Counter(words), seconds or took  # the first is never killed
+        seen += Counter(words)
+        if "killed" not in words:  # as the first never is. Later kills fall within the quickest such trial
+            seconds = min(seconds or took, took)
     print(root.partition("/")[0] or "disk", dict(sorted(seen.items())), flush=True)
     return "WRONG" not in seen
 
