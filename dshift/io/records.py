@@ -36,23 +36,28 @@ def from_bytes(content: bytes, name: str) -> Any:
 
 
 def save(location: Location, value: Any) -> None:
-    content = to_bytes(value)
+    write(location, to_bytes(value))
+
+
+def write(location: Location, content: bytes) -> None:
     with location.writing() as path, path.open("wb") as file:
         file.write(content)
         file.write(checksum(content))
 
 
 def load(location: Location) -> Any:
-    return _verified(location.read(), location)
+    return from_bytes(read(location), str(location))
 
 
-def _verified(stored: bytes, location: Location) -> Any:
+def read(location: Location, start: int | None = None, stop: int | None = None) -> bytes:
+    """The content, once its checksum has been verified."""
+    stored = location.read(start, stop)
     content, expected = stored[:-4], stored[-4:]
     if not content or checksum(content) != expected:
         raise DamagedError(
             f"{location} is corrupt: its checksum does not match. Restore it, or rerun with --overwrite."
         )
-    return from_bytes(content, str(location))
+    return content
 
 
 def save_many(location: Location, values: Iterable[Any]) -> list[int]:
@@ -65,7 +70,7 @@ def save_many(location: Location, values: Iterable[Any]) -> list[int]:
 
 
 def load_range(location: Location, start: int, stop: int) -> Any:
-    return _verified(location.read(start, stop), location)
+    return from_bytes(read(location, start, stop), str(location))
 
 
 def load_each(files: Sequence[Location]) -> Iterator[Any]:

@@ -197,7 +197,9 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
         receipt["base"] = base_of(asked.result)
         receipt |= _check_and_label(executor, asked, model, labelling, {"batch": batch, "input": given}, scratch)
-        receipt |= {"versions": versions(), "timings": executor.timings, "stages": executor.stages}
+        receipt |= {
+            "versions": versions(),
+        } | executor.finish()
         if overwrite is not None:
             receipt_of(out).write_json(receipt | {"output": overwriting.mark_of(out)})
         for file in (out, receipt_of(out)):

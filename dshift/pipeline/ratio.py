@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from dshift.arrays import Array, scramble
 from dshift.errors import InputError, listing
-from dshift.io import records
 from dshift.io.columns.schema import Schema
 from dshift.io.location import Location
 from dshift.io.rows import Rows
@@ -22,9 +21,10 @@ from dshift.maps.feature_map import Side
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.execution.held import held
+from dshift.pipeline.execution.tasks import Output, load_each
 from dshift.pipeline.memory import sample_rows
 from dshift.pipeline.predictor import Predictor
-from dshift.pipeline.reading.sampling import Sampler
+from dshift.pipeline.reading.sampling import Sampler, Samples, Sampling
 from dshift.weighting.continuous import RatioModel, fit_ratio
 from dshift.weighting.discrete import CellCounts
 from dshift.weighting.sampling import DISJOINT, UNSUPPORTED, Estimate, Tally, accept, halves, total_variation
@@ -35,6 +35,7 @@ RATIO_ROWS = 50_000
 LEAST_ROWS = 20
 MOST_CELLS = 500_000
 USE_SELECT = "Reweighting assumes that the source covers the target; `dshift select` seeks a map under which it does."
+Fitted = tuple[CellCounts | RatioModel, Estimate]
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,19 @@ def weigh_source(executor: Executor, source: Rows, target: Table, space: RatioSp
         "source": Rows.unlabeled(source.table, space.schema.batch_width, source.seed),
         "target": Rows.unlabeled(target, space.schema.batch_width, source.seed),
     }
-    estimate, warnings = (_by_counts if space.discrete else _by_classifier)(executor, tables, space, work)
+    sampling, warnings = None, list[str]()
+    if space.discrete:
+        fitted = _by_counts(executor, tables, space, work)
+    else:
+        sampling = _sample(executor, tables, space, work)
+        fitting = partial(fit_classifier, space, source.seed, sampling.samples)
+        fitted = executor.submit_one("Estimating the ratio", fitting, work / "ratio.npz")
+        warnings = sampling.faults(executor)[1]
+    estimate = executor.result(fitted)[1]
     if estimate.unsupported_mass >= DISJOINT:
-        apart = [] if space.discrete or space.model else executor.one("Comparing columns", partial(_apart, space, work))
+        apart = []
+        if sampling and not space.model:
+            apart = executor.one("Comparing columns", partial(_apart, space, sampling.samples))
         apart = apart or list(space.discrete)
         cause = f" They differ most in {listing(apart, 5)}." if apart else ""
         mend = " If that is an id or a date, --ignore it." * bool(apart and not space.discrete)
@@ -89,8 +100,7 @@ def weigh_source(executor: Executor, source: Rows, target: Table, space: RatioSp
         )
     files = {part: work / "weights" / f"{part.start}.parquet" for part in tables["source"].parts}
     tasks = {
-        str(part.start): partial(_weigh_part, source, space, estimate, work, part.span, file)
-        for part, file in files.items()
+        str(part.start): partial(_weigh_part, source, space, fitted, part.span, file) for part, file in files.items()
     }
     tally = functools.reduce(Tally.__add__, executor.map("Weighing rows", tasks, work / "tallies"))
     joining = partial(outputs.join_files, work / WEIGHTS, COLUMNS, list(files.values()), source.table.rows)
@@ -117,9 +127,7 @@ def _refuse_sparse_cells(cells: int, rows: int | None, table: Table, space: Rati
         )
 
 
-def _by_counts(
-    executor: Executor, tables: dict[str, Rows], space: RatioSpace, work: Location
-) -> tuple[Estimate, list[str]]:
+def _by_counts(executor: Executor, tables: dict[str, Rows], space: RatioSpace, work: Location) -> Output[Fitted]:
     tasks = {
         f"{role}-{part.start}": partial(
             _count_part, rows.table, space, rows.seed if role == "source" else None, part.span
@@ -127,16 +135,19 @@ def _by_counts(
         for role, rows in tables.items()
         for part in rows.parts
     }
-    counts = functools.reduce(CellCounts.__add__, executor.map("Counting cells", tasks, work / "cells"))
-    estimate, source = counts.estimate(), tables["source"].table
+    counted = list(executor.submit("Counting cells", tasks, work / "cells").values())
+    summing = partial(sum_cells, tables["source"].table, space, counted)
+    return executor.submit_one("Estimating the ratio", summing, work / "ratio.npz")
+
+
+def sum_cells(source: Table, space: RatioSpace, counted: Sequence[Output[CellCounts]]) -> Fitted:
+    counts = functools.reduce(CellCounts.__add__, load_each(counted))
+    estimate = counts.estimate()
     _refuse_sparse_cells(int(np.count_nonzero(estimate.source_cells)), source.rows, source, space)
-    records.save(work / "ratio.npz", counts)
-    return estimate, []
+    return counts, estimate
 
 
-def _by_classifier(
-    executor: Executor, tables: dict[str, Rows], space: RatioSpace, work: Location
-) -> tuple[Estimate, list[str]]:
+def _sample(executor: Executor, tables: dict[str, Rows], space: RatioSpace, work: Location) -> Sampling:
     for rows in tables.values():
         if rows.count < LEAST_ROWS:
             raise InputError(
@@ -144,25 +155,21 @@ def _by_classifier(
                 f"{LEAST_ROWS}."
             )
     size = sample_rows(4 * space.schema.batch_width, RATIO_ROWS)
-    _, notices = Sampler(space.schema, dict.fromkeys(tables, size), work).sample(executor, tables)
-    fitting = partial(_fit, space, tables["source"].seed, work)
-    return executor.one("Estimating the ratio", fitting, work / "estimate"), notices
+    return Sampler(space.schema, dict.fromkeys(tables, size), work).submit(executor, tables)
 
 
-def _fit(space: RatioSpace, seed: int, work: Location) -> Estimate:
-    blocks = records.load(work / "sample.npz").blocks
+def fit_classifier(space: RatioSpace, seed: int, samples: Output[Samples]) -> Fitted:
+    blocks = samples.load().blocks
     source, target = blocks["source"], blocks["target"]
     points = space.points(source.numbers, source.texts, "source"), space.points(target.numbers, target.texts, "target")
-    model, estimate = fit_ratio(*points, halves(source.positions, seed), target.ranks % 2, seed)
-    records.save(work / "ratio.npz", model)
-    return estimate
+    return fit_ratio(*points, halves(source.positions, seed), target.ranks % 2, seed)
 
 
-def _apart(space: RatioSpace, work: Location) -> list[str]:
+def _apart(space: RatioSpace, samples: Output[Samples]) -> list[str]:
     """The columns in which the two samples overlap least."""
     from scipy.stats import ks_2samp
 
-    blocks, names = records.load(work / "sample.npz").blocks, [f.name for f in space.schema.features if f.width]
+    blocks, names = samples.load().blocks, [f.name for f in space.schema.features if f.width]
     source, target = blocks["source"].numbers[:2000], blocks["target"].numbers[:2000]
     gaps = ks_2samp(source, target, method="asymp").statistic
     # A category's columns are shares, whose gaps add up.
@@ -172,10 +179,8 @@ def _apart(space: RatioSpace, work: Location) -> list[str]:
     return sorted((name for name in names if by_name[name] >= 0.9 * widest), key=lambda name: -by_name[name])
 
 
-def _weigh_part(
-    source: Rows, space: RatioSpace, estimate: Estimate, work: Location, span: tuple[int, int], out: Location
-) -> Tally:
-    ratio: CellCounts | RatioModel = records.load(work / "ratio.npz")
+def _weigh_part(source: Rows, space: RatioSpace, fitted: Output[Fitted], span: tuple[int, int], out: Location) -> Tally:
+    ratio, estimate = fitted.load()
     table, tallies = source.table, []
     others = [*space.spellings(table), *([source.label] if source.label else [])]
     cell_count, classes = len(estimate.source_cells), len(source.classes) if source.classes else 1

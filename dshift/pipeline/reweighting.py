@@ -68,7 +68,7 @@ def reweight(
         result = {"format": run_folder.FORMAT, "kind": "reweight", "fingerprint": fingerprint}
         result |= _weigh(executor, *tables, wanted, space, settings, folder)
         result["settings"] = {"discrete": list(discrete), "seed": settings.seed}
-        result |= {"versions": versions(), "timings": executor.timings}
+        result |= {"versions": versions(), "timings": executor.finish()["timings"]}
         refuse_changed([source, target])
         run.refuse_other_work(fingerprint, overwrite, inputs)  # another job may have finished here meanwhile
         run.commit_with(result, folder / WEIGHTS, run.location / WEIGHTS)

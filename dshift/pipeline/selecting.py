@@ -70,10 +70,7 @@ def select(
             "inputs": inputs,
             "settings": request.settings.recorded(),
         }
-        outcome = result.strict(
-            outcome
-            | {"versions": versions(), "started": started, "timings": executor.timings, "stages": executor.stages}
-        )
+        outcome = result.strict(outcome | {"versions": versions(), "started": started} | executor.finish())
         refuse_changed(list(request.tables.values()))
         run.refuse_other_work(fingerprint, overwrite, locations)  # another job may have finished here meanwhile
         return run.commit(outcome)

@@ -18,6 +18,7 @@ from dshift.pipeline.execution.executor import Executor, executor_for
 T = TypeVar("T")
 log = logging.getLogger("dshift")
 STATUS_SECONDS = 2.0
+CHECKPOINTS = 2  # the version of what the tasks store
 ABANDONED = datetime.timedelta(days=1)
 
 
@@ -25,7 +26,8 @@ class Status:
     def __init__(self, work: Location) -> None:
         self.file, self._written = work / "status.json", 0.0
         self._state: dict[str, Any] = {"format": 1, "stage": "starting", "done": 0, "total": 0, "error": None}
-        self._state["release"] = self.release = importlib.metadata.version("dshift")
+        self.writer = {"release": importlib.metadata.version("dshift"), "checkpoints": CHECKPOINTS}
+        self._state |= self.writer
 
     def __call__(self, stage: str, done: int, total: int) -> None:
         self._state |= {"stage": stage, "done": done, "total": total}
@@ -82,7 +84,7 @@ def do_once(
 def _attempt(run: RunFolder, fingerprint: str, executor: Executor, inputs: Sequence[Table]) -> Iterator[None]:
     status = Status(run.work(fingerprint))
     with contextlib.suppress(DamagedError):
-        if status.file.exists() and status.file.read_json().get("release") != status.release:
+        if status.file.exists() and not status.writer.items() <= status.file.read_json().items():
             run.clear_work(fingerprint)  # another release's checkpoints may mean something else
     status.write()
     places = [location for table in inputs for location in table.locations]
@@ -92,6 +94,7 @@ def _attempt(run: RunFolder, fingerprint: str, executor: Executor, inputs: Seque
         try:
             yield
         except Exception:
+            executor.backend.cancel(wait=True)
             refuse_changed(inputs)  # the likely cause, if so
             raise
     except Exception as error:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
-from dask.sizeof import sizeof
-from distributed import Client, KilledWorker, Security
+from distributed import Client, Future, KilledWorker, Security
+from distributed.client import ClosedClientError
 from distributed.comm import CommClosedError
 from threadpoolctl import ThreadpoolController
 
@@ -23,6 +23,7 @@ from dshift.pipeline.execution.health import LOOK_SECONDS, Watch
 from dshift.pipeline.execution.held import release
 from dshift.pipeline.execution.launch import local_cluster, security_of, slurm_cluster
 from dshift.pipeline.execution.shield import shielded
+from dshift.pipeline.execution.tasks import Done, Task
 
 log = logging.getLogger("dshift")
 
@@ -37,25 +38,10 @@ def _thread_pools() -> ThreadpoolController:
     return ThreadpoolController()
 
 
-class Sized:
-    """A task's answer that tells Dask its true size: it would take any dataclass for about 50 bytes."""
-
-    def __init__(self, call: Callable[[], Any]) -> None:
-        with _thread_pools().limit(
-            limits=1
-        ):  # BLAS rounds otherwise on more threads, and a joined worker may have them
-            self.answer = call()
-
-    def __sizeof__(self) -> int:
-        return _size(self.answer)
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, list | tuple):
-        return sum(map(_size, value))
-    if isinstance(value, dict):
-        return _size(list(value.values()))
-    return _size(vars(value)) if hasattr(value, "__dataclass_fields__") else int(sizeof(value))
+def _run(task: Task, *inputs: Done) -> Done:
+    """Dask waits for the `inputs`. The task reads their outputs from storage."""
+    with _thread_pools().limit(limits=1):  # BLAS rounds otherwise on more threads, and a joined worker may have them
+        return task()
 
 
 class DaskBackend:
@@ -66,6 +52,8 @@ class DaskBackend:
         self.patience = options.timeout or (QUEUE_SECONDS if options.slurm else WORKER_SECONDS)
         self._wait_for(options.workers or 1)
         self._watch = Watch(client, self.patience)
+        self._futures, self._ended = dict[str, Future](), queue.SimpleQueue[Future]()
+        self._order = itertools.count()
         workers = client.scheduler_info(n_workers=-1)["workers"].values()
         self.slots = max(1, sum(worker["nthreads"] for worker in workers))
         shares = [(worker["memory_limit"] or options.memory()) // worker["nthreads"] for worker in workers]
@@ -121,39 +109,35 @@ class DaskBackend:
     def on_each(self, call: Callable[[], Any]) -> dict[str, Any]:
         return self.client.run(call)
 
-    def run(self, calls: Sequence[Callable[[], Any]]) -> Iterator[tuple[int, Any]]:
-        waiting, running = iter(enumerate(calls)), dict[Any, int]()
-        self._watch.task_ended()
-        ended: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        try:
-            while True:
-                # A bounded window keeps the driver and the scheduler flat however many tasks there are.
-                for place, call in itertools.islice(waiting, max(64, 8 * self.slots) - len(running)):
-                    future = self.client.submit(Sized, call, pure=False)
-                    future.add_done_callback(ended.put)
-                    running[future] = place
-                if not running:
-                    self._watch.report_losses()
-                    return
-                self._watch.look()
-                try:
-                    future = ended.get(timeout=LOOK_SECONDS)
-                except queue.Empty:
-                    continue
-                self._watch.task_ended()
-                answer = self._fetched(future).answer
-                yield running.pop(future), answer
-        except KilledWorker as error:
-            raise ClusterError(
-                "One task killed several workers, most likely by memory. Raise --memory-limit and rerun."
-            ) from error
-        except (CancelledError, CommClosedError) as error:
-            raise ClusterError("The scheduler went away. Rerun to resume.") from error
-        finally:
-            if running and self.client.status == "running":
-                self.client.cancel(list(running))
+    def submit(self, task: Task) -> None:
+        if not self._futures:
+            self._watch.task_ended()  # the time with nothing to do was no stall
+        inputs = [self._futures[key] for key in task.inputs if key in self._futures]  # the others have ended
+        with _failures_named():
+            future = self.client.submit(_run, task, *inputs, key=task.key, priority=-next(self._order))
+        future.add_done_callback(self._ended.put)
+        self._futures[task.key] = future
 
-    def _fetched(self, future: Any) -> Sized:
+    def next_done(self) -> tuple[str, Done]:
+        with _failures_named():
+            future = None
+            while future is None or future.key not in self._futures:  # else it was cancelled
+                self._watch.look()
+                with contextlib.suppress(queue.Empty):
+                    future = self._ended.get(timeout=LOOK_SECONDS)
+            self._watch.task_ended()
+            done = self._fetched(future)
+            del self._futures[key := str(future.key)]
+            if not self._futures:
+                self._watch.report_losses()
+        return key, done
+
+    def cancel(self, wait: bool) -> None:
+        running, self._futures = list(self._futures.values()), {}
+        if running and self.client.status == "running":
+            self.client.cancel(running)
+
+    def _fetched(self, future: Future) -> Done:
         """Its worker may have died with the answer, which another must then compute again."""
         seconds = LOOK_SECONDS
         while True:
@@ -164,6 +148,18 @@ class DaskBackend:
                     raise
                 seconds = 2 * seconds if future.done() else LOOK_SECONDS  # one that is there is only large
                 self._watch.look()
+
+
+@contextlib.contextmanager
+def _failures_named() -> Iterator[None]:
+    try:
+        yield
+    except KilledWorker as error:
+        raise ClusterError(
+            "One task killed several workers, most likely by memory. Raise --memory-limit and rerun."
+        ) from error
+    except (CancelledError, CommClosedError, ClosedClientError) as error:
+        raise ClusterError("The scheduler went away. Rerun to resume.") from error
 
 
 def _python_of(versions: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ the reads grow in step with the rows.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,11 +22,13 @@ from dshift.io.columns.schema import Schema
 from dshift.io.location import Location
 from dshift.io.rows import NO_WEIGHT, Block, Part, Rows
 from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.execution.tasks import Output, load_each
 from dshift.stored import stored
 
 RARE_CLASS_ROWS = (10, 100)  # the least and the most that the first part has of each class, if the source has them
 SLICES = 16  # of a span, unless there are far more parts than spans
 Piece = tuple[str, int, int]  # a file's name, and a range of its bytes
+Dealt = tuple[ReadCounts, list[Piece]]  # of one span
 
 
 @stored("sample")
@@ -42,13 +44,9 @@ class Samples:
 class Sampler:
     schema: Schema
     sizes: dict[str, int]  # by role
-    work: Location
+    folder: Location  # for the pieces, and for its tasks' outputs
     parts: int = 1  # of the source's sample
     class_sizes: Sequence[int] = ()  # in the source, if its rare classes are to be sampled further
-
-    @property
-    def file(self) -> Location:
-        return self.work / "sample.npz"
 
     @property
     def part_rows(self) -> int:
@@ -68,19 +66,13 @@ class Sampler:
         source = np.maximum(self.reach, self.sizes["source"]) if self.class_sizes else self.sizes["source"]
         return {**self.sizes, "source": source}
 
-    def sample(self, executor: Executor, tables: dict[str, Rows]) -> tuple[dict[str, Any], list[str]]:
-        """Writes `file`. Returns each table's counts of blank cells, and notices."""
-        parts = [(role, part) for role, rows in sorted(tables.items()) for part in rows.parts]
-        tasks = {f"{role}-{part.start}": partial(self._deal, role, tables[role], part) for role, part in parts}
-        counts, pieces = zip(*executor.map("Sampling", tasks, self.work / "counts"), strict=True)
-        dealt = [(role, of_span) for (role, _), of_span in zip(parts, pieces, strict=True)]
-        executor.one("Merging the sample", partial(self._merge, dealt), self.work / "merged")
-        blanks, notices = {}, list[str]()
-        for role, rows in sorted(tables.items()):
-            total = sum((count for count, (r, _) in zip(counts, parts, strict=True) if r == role), ReadCounts())
-            blanks[role] = total.blank
-            notices += total.notices(rows.table.name, rows.table.rows)
-        return blanks, notices
+    def submit(self, executor: Executor, tables: dict[str, Rows]) -> "Sampling":
+        parts = {f"{role}-{part.start}": (role, part) for role, rows in sorted(tables.items()) for part in rows.parts}
+        calls = {name: partial(self.deal, role, tables[role], part) for name, (role, part) in parts.items()}
+        outputs = executor.submit("Sampling", calls, self.folder / "dealt")
+        dealt = {role: [outputs[name] for name in parts if parts[name][0] == role] for role in sorted(tables)}
+        merged = executor.submit_one("Merging the sample", partial(self.merge, dealt), self.folder / "sample.npz")
+        return Sampling(merged, tables, dealt)
 
     def later_part(self, number: int, samples: Samples) -> Block:
         """A part of the source after the first. It shares the first one's rows of the rare classes."""
@@ -92,9 +84,11 @@ class Sampler:
 
     def _load(self, pieces: Sequence[Piece]) -> list[Samples]:
         with ThreadPoolExecutor(8) as pool:
-            return list(pool.map(lambda piece: records.load_range(self.work / "pieces" / piece[0], *piece[1:]), pieces))
+            return list(
+                pool.map(lambda piece: records.load_range(self.folder / "pieces" / piece[0], *piece[1:]), pieces)
+            )
 
-    def _deal(self, role: str, rows: Rows, part: Part) -> tuple[ReadCounts, list[Piece]]:
+    def deal(self, role: str, rows: Rows, part: Part) -> Dealt:
         reach, is_source = self.reach, role == "source"
         blocks, names, are_dates, counts = [], dict[int, str](), False, ReadCounts()
         for scanned in rows.scan_fully(self.schema, 0, self.limits[role], [part]):
@@ -118,13 +112,14 @@ class Sampler:
             return Samples({role: taken}, {key: names[key] for key in present}, are_dates)
 
         name = f"{role}-{part.start}"
-        offsets = records.save_many(self.work / "pieces" / name, map(piece, range(slices + 1)))
+        offsets = records.save_many(self.folder / "pieces" / name, map(piece, range(slices + 1)))
         return counts, [(name, start, stop) for start, stop in itertools.pairwise(offsets)]
 
-    def _merge(self, dealt: Sequence[tuple[str, list[Piece]]]) -> None:
+    def merge(self, outputs: Mapping[str, Sequence[Output[Dealt]]]) -> Samples:
+        dealt = {role: [pieces for _, pieces in load_each(of_role)] for role, of_role in outputs.items()}
         blocks, names, are_dates = {}, dict[int, str](), False
-        for role in dict(dealt):
-            pieces = self._load([of_span[0] for owner, of_span in dealt if owner == role])
+        for role in dealt:
+            pieces = self._load([of_span[0] for of_span in dealt[role]])
             names |= {key: name for piece in pieces for key, name in piece.domain_names.items()}
             are_dates |= any(piece.times_are_dates for piece in pieces)
             blocks[role] = _widened(Block.in_order(piece.blocks[role] for piece in pieces))
@@ -136,9 +131,26 @@ class Sampler:
         assert source.weights is not None
         weights = source.weights * (self.part_rows / self.reach)[source.labels]  # a rare class was sampled further
         blocks["source"] = replace(source, weights=weights.astype(np.float32))
-        records.save(
-            self.file, Samples(blocks, names, are_dates, [piece for _, of_span in dealt for piece in of_span[1:]])
-        )
+        return Samples(blocks, names, are_dates, [piece for of_span in dealt["source"] for piece in of_span[1:]])
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The outputs of a sampler's tasks."""
+
+    samples: Output[Samples]
+    tables: dict[str, Rows]
+    dealt: dict[str, list[Output[Dealt]]]
+
+    def faults(self, executor: Executor) -> tuple[dict[str, Any], list[str]]:
+        """Wait for each table's counts of blank cells, and for notices of what else was amiss."""
+        blanks, notices = {}, list[str]()
+        for role, outputs in self.dealt.items():
+            table = self.tables[role].table
+            total = sum((counts for counts, _ in executor.results(outputs)), ReadCounts())
+            blanks[role] = total.blank
+            notices += total.notices(table.name, table.rows)
+        return blanks, notices
 
 
 def _narrowed(block: Block) -> Block:

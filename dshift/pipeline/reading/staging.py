@@ -9,7 +9,8 @@ from dshift.io.formats.sparse_copy import sparse_copy
 from dshift.io.location import Location
 from dshift.io.table import Table
 from dshift.pipeline.execution.cluster_options import ClusterOptions
-from dshift.pipeline.execution.executor import Executor, Threads
+from dshift.pipeline.execution.executor import Executor, executor_on
+from dshift.pipeline.execution.threads import Threads
 
 
 def staged(executor: Executor, table: Table, folder: Location) -> Table:
@@ -37,8 +38,8 @@ def _seekable(executor: Executor, table: Table, folder: Location) -> Table:
     from dshift.pipeline.reading.copying import copy_table
 
     if dataset.read_manifest(folder) is None:
-        here = Executor(Threads(ClusterOptions()))
-        dataset.commit(folder, copy_table(here, table, folder, None, {}, "data", folder / "work"))
+        with executor_on(Threads(ClusterOptions())) as here:
+            dataset.commit(folder, copy_table(here, table, folder, None, {}, "data", folder / "work"))
     copy = dataset.open_zarr(folder, table.name)
     for unstored in ("categories", "mixed", "notices", "layer", "gene_values"):
         setattr(copy, unstored, getattr(table, unstored))

@@ -10,9 +10,10 @@ from dshift.adapting.strategies import LEAVE_ALONE
 from dshift.deciding.basis import Basis, excess_error, inflation_of
 from dshift.deciding.figures import expected_figures, shares_of
 from dshift.deciding.rules import Rule
-from dshift.io import records
 from dshift.io.columns.classes import Classes
-from dshift.pipeline.search.workspace import Workspace
+from dshift.pipeline.execution.tasks import Output
+from dshift.pipeline.search.pooling import Pooling
+from dshift.pipeline.search.problem import Problem
 from dshift.selection.calibration import expecting, temperature_for, tempered
 from dshift.selection.target_error import TargetError
 
@@ -26,19 +27,21 @@ class Aims(NamedTuple):
     vouched: bool  # whether labels measure the model on the target, here or in an update's contest
 
 
-def basis_of(space: Workspace, model: Classifier, prediction: Prediction | None, aims: Aims) -> Basis:
-    proba = prediction.proba.astype(np.float32) if prediction else records.load(space.work / "held-out-proba.npz")
-    labels, reserved = len(space.sample("labeled")), space.reserved()
+def basis_of(
+    problem: Problem, model: Classifier, prediction: Prediction | None, aims: Aims, pooled: Output[Pooling]
+) -> Basis:
+    proba = prediction.proba.astype(np.float32) if prediction else pooled.load().fair_proba
+    labels, reserved = len(problem.sample("labeled")), problem.reserved()
     spread = min(aims.share_spread, labels**-0.5) if labels else aims.share_spread
     held_out_error = float(model.validation.weights @ model.validation.column("errors")[:, LEAVE_ALONE])
-    temperature = 1.0 if prediction or space.plain else min(1.0, temperature_for(proba, held_out_error))
+    temperature = 1.0 if prediction or problem.plain else min(1.0, temperature_for(proba, held_out_error))
     basis = Basis(
         proba, inflation_of(aims.error, tempered(proba, temperature)), spread, aims.rule, temperature=temperature
     )
     basis = replace(basis, supported=prediction.supported) if prediction else basis
     if not len(reserved):
         return basis
-    unseen = model.predict(space.rows_for(reserved), reserved.domains)
+    unseen = model.predict(problem.rows_for(reserved), reserved.domains)
     return replace(
         basis, labeled_proba=unseen.proba.astype(np.float32), labels=reserved.labels, labeled_supported=unseen.supported
     )

@@ -41,13 +41,16 @@ class Folds:
     marks: Array  # of each domain
     held_marks: Array  # of each held-out row: its rank, or the hash of its content if the source repeats rows
     has_repeats: bool
+    whole_domains: bool  # whether each is a population like a target, which can be aligned and scored on its own
+    held_names: list[str]  # of the held-out rows' domains
+    target_labels: Array  # of its labelled rows
+    unusable: list[str]  # columns that stand in for the domain, or mean something else in the target
+    notices: list[str]
 
-    @classmethod
-    def of(cls, sample: Block, split: Split, domains: Array, held: HeldOutRows, period_starts: Array) -> "Folds":
-        marks = domain_marks(sample, period_starts)[np.unique(domains, return_index=True)[1]]
-        has_repeats = np.mean(split.originals != np.arange(len(sample))) > 0.01
-        held_marks = _row_marks(sample.take(held.rows), has_repeats)
-        return cls(split, domains, held, period_starts, marks, held_marks, bool(has_repeats))
+    @property
+    def scored(self) -> list[int]:
+        """The folds that have rows to score."""
+        return np.unique(self.held.folds).tolist()
 
     def domains_of(self, block: Block) -> Array:
         if len(self.marks) == 1:
@@ -57,10 +60,10 @@ class Folds:
     def folds_of(self, block: Block) -> Array:
         """The fold that these rows must not inform. If the source repeats rows, the block needs every column."""
         if self.split.kind == "rows":
-            return _looked_up(_row_marks(block, self.has_repeats), self.held_marks, self.held.folds, NEVER)
+            return _looked_up(row_marks(block, self.has_repeats), self.held_marks, self.held.folds, NEVER)
         by_domain = self.split.folds[np.unique(self.domains, return_index=True)[1]]
         return np.append(by_domain, self.split.count)[self.domains_of(block)]  # an unsampled one may be the latest
 
 
-def _row_marks(block: Block, by_content: bool) -> Array:
+def row_marks(block: Block, by_content: bool) -> Array:
     return content_hashes(content_of(block)) if by_content else scramble(block.ranks, 0, 0)

@@ -14,16 +14,15 @@ from dshift.adapting.refitting import Refitter
 from dshift.adapting.spaces import IndexedSpace, PlainVote, Space
 from dshift.adapting.strategies import STRATEGIES, TRIED
 from dshift.arrays import Array
-from dshift.io import records
 from dshift.kinds import registry
 from dshift.maps import catalogue
 from dshift.maps.candidate import Candidate, SourceRows
 from dshift.maps.encoders import Encoder, Layout, fit_encoder
 from dshift.neighbors.index import index_of
 from dshift.pipeline.memory import sample_rows
-from dshift.pipeline.search import paper_rules
 from dshift.pipeline.search.embedding import unseen_rows
-from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
+from dshift.pipeline.search.fitting import Fit
+from dshift.pipeline.search.problem import Problem
 from dshift.selection.margins import spread_of
 from dshift.selection.split import first_rows
 from dshift.stored import stored
@@ -50,96 +49,92 @@ class Located:
     refitter: Refitter | None
     sample: SourceSample
     strategies: tuple[int, ...]
-
-    @staticmethod
-    def load(space: Workspace) -> "Located":
-        return records.load(space.work / "geometry.npz")
+    parts: list[TargetPart]
 
 
-def locate(space: Workspace, place: int, lead: Candidate) -> list[TargetPart]:
-    """`lead` is the likely member that reads the most. Returns the target's domains."""
+def locate(problem: Problem, whole: Fit, stand_in: Fit | None) -> Located:
+    """`whole` is of the likely member that reads the most, and `stand_in` is as `embed` takes it."""
+    lead = whole.candidate
     layout = lead.layout
-    source = _first_rows(space, layout, max(1000, min(5000, 2**20 // max(len(layout.code_counts), 1))))
-    encoders = _encoders(space, place, lead, source)
+    source = _first_rows(problem, layout, max(1000, min(5000, 2**20 // max(len(layout.code_counts), 1))))
+    encoders = _encoders(problem, whole, source)
     encoded = encoders[0].for_side("source").numbers(source.rows)
     geometry = Geometry(layout.names, encoders, lead.moments_of(encoded, source))
-    if space.plain:
-        where: Space = PlainVote((_radius(space, encoders[0], layout),))
+    if problem.plain:
+        where: Space = PlainVote((_radius(problem, encoders[0], layout),))
     else:
-        special = registry.space_of(geometry, encoded, source.labels, space.classes)
+        special = registry.space_of(geometry, encoded, source.labels, problem.classes)
         where = special or IndexedSpace(gives_scores=not lead.head.votes_with_whole_source)
-    parts, routes = _target_parts(space, geometry)
-    has_structure = bool(parts) and space.classes <= catalogue.MOST_TREE_CLASSES
+    parts, routes = _target_parts(problem, geometry)
+    has_structure = bool(parts) and problem.classes <= catalogue.MOST_TREE_CLASSES
     strategies = tuple(
         i for i in TRIED if where.suits(STRATEGIES[i]) and (has_structure or not STRATEGIES[i].structure)
     )
-    sample = _source_sample(space, place, lead, encoders[0])
-    records.save(
-        space.work / "geometry.npz", Located(geometry, where, routes, _refitter(space, lead), sample, strategies)
-    )
-    return parts
+    sample = _source_sample(problem, lead, encoders[0], stand_in)
+    return Located(geometry, where, routes, _refitter(problem, lead), sample, strategies, parts)
 
 
-def _source_sample(space: Workspace, place: int, lead: Candidate, encoder: Encoder) -> SourceSample:
-    layout, source = lead.layout, space.sample("source")
+def _source_sample(problem: Problem, lead: Candidate, encoder: Encoder, stand_in: Fit | None) -> SourceSample:
+    layout, source = lead.layout, problem.sample("source")
     assert source.weights is not None
     rows = np.arange(len(source))
-    if lead.is_supervised and not lead.head.votes_with_whole_source:
-        rows, fitted = unseen_rows(space, place)
+    if stand_in:
+        rows, fitted = unseen_rows(problem, stand_in)
         encoder = fitted.encoder
-    size = max(500, min(baseline.SAMPLE_ROWS, baseline.SAMPLE_CELLS // lead.shape(len(rows), space.classes, 1).columns))
+    size = max(
+        500, min(baseline.SAMPLE_ROWS, baseline.SAMPLE_CELLS // lead.shape(len(rows), problem.classes, 1).columns)
+    )
     rows, weights = first_rows(rows, size, source.labels, source.weights)
-    inputs = encoder.for_side("source")(space.rows_for(source.take(rows))(layout.names))
+    inputs = encoder.for_side("source")(problem.rows_for(source.take(rows))(layout.names))
     return SourceSample(inputs.numbers, inputs.codes, layout.code_counts[encoder.coded], source.labels[rows], weights)
 
 
-def _first_rows(space: Workspace, layout: Layout, size: int) -> SourceRows:
-    source = space.sample("source")
+def _first_rows(problem: Problem, layout: Layout, size: int) -> SourceRows:
+    source = problem.sample("source")
     assert source.weights is not None
-    return space.source_rows(layout.names, *first_rows(np.arange(len(source)), size, source.labels, source.weights))
+    return problem.source_rows(layout.names, *first_rows(np.arange(len(source)), size, source.labels, source.weights))
 
 
-def _encoders(space: Workspace, place: int, lead: Candidate, source: SourceRows) -> tuple[Encoder, ...]:
-    if space.settings.rule != "auto":
-        return (paper_rules.encoder_of(space, place, lead),)
+def _encoders(problem: Problem, whole: Fit, source: SourceRows) -> tuple[Encoder, ...]:
+    lead = whole.candidate
     if lead.head.votes_with_whole_source or source.rows.dtype == object:
-        return (space.fitted(MapKey(place, WHOLE_SOURCE, False)).encoder,)
-    is_embedding = all(space.schema.by_name[name].kind == "embedding" for name in lead.layout.names)
+        return (whole.load().encoder,)
+    is_embedding = all(problem.schema.by_name[name].kind == "embedding" for name in lead.layout.names)
     scalings = ["centred"] if is_embedding else catalogue.scalings_of(lead.layout)
     return tuple(fit_encoder(scaling, lead.layout, source.rows) for scaling in scalings)
 
 
-def _radius(space: Workspace, encoder: Encoder, layout: Layout) -> float:
+def _radius(problem: Problem, encoder: Encoder, layout: Layout) -> float:
     """Within which a row finds the source, going by how far every fourth source row lies from the others."""
-    block = space.sample("source").take(slice(sample_rows(space.full_schema.batch_width)))
-    points, gaps = encoder.for_side("source").numbers(space.rows_for(block)(layout.names)), []
+    block = problem.sample("source").take(slice(sample_rows(problem.full_schema.batch_width)))
+    points, gaps = encoder.for_side("source").numbers(problem.rows_for(block)(layout.names)), []
     for quarter in range(min(4, len(points)) if len(points) < 2000 else 1):
         scored = np.arange(len(points)) % 4 == quarter
-        gaps.append(index_of(points[~scored], block.labels[~scored], space.classes).vote(points[scored], 1).nearest)
+        gaps.append(index_of(points[~scored], block.labels[~scored], problem.classes).vote(points[scored], 1).nearest)
     return max(1.5 * float(np.quantile(np.concatenate(gaps), 0.99)), 0.25 * spread_of(points))
 
 
-def _refitter(space: Workspace, lead: Candidate) -> Refitter | None:
+def _refitter(problem: Problem, lead: Candidate) -> Refitter | None:
     """No trial validates a refit, so a source that has real domains to validate on gets none."""
-    if space.folds().split.kind != "rows":
+    if problem.folds().split.kind != "rows":
         return None
     width = len(lead.layout.indicators)
-    suits = 0 < width <= refitting.MOST_COLUMNS and space.classes <= catalogue.MOST_TREE_CLASSES
+    suits = 0 < width <= refitting.MOST_COLUMNS and problem.classes <= catalogue.MOST_TREE_CLASSES
     if not suits or lead.head.votes_with_whole_source or lead.layout.by_class or lead.is_supervised:
         return None
-    source = _first_rows(space, lead.layout, min(refitting.SOURCE_ROWS, refitting.SOURCE_CELLS // width))
-    return Refitter.of(lead.layout, source.rows, source.labels, source.weights, space.classes)
+    source = _first_rows(problem, lead.layout, min(refitting.SOURCE_ROWS, refitting.SOURCE_CELLS // width))
+    return Refitter.of(lead.layout, source.rows, source.labels, source.weights, problem.classes)
 
 
-def _target_parts(space: Workspace, geometry: Geometry) -> tuple[list[TargetPart], TargetDomains]:
-    target, labeled, names = space.target(), space.sample("labeled"), space.samples().domain_names
+def _target_parts(problem: Problem, geometry: Geometry) -> tuple[list[TargetPart], TargetDomains]:
+    target, labeled, names = problem.target(), problem.sample("labeled"), problem.samples().domain_names
     domains = dict(domains_in(target.domains, len(target)) if len(target) else [])
-    most = max(1000, min(SAMPLE_ROWS, 2**21 // max(space.schema.batch_width, space.classes)))
-    encoded = [geometry.encoded(space.rows_for(target.take(rows[:most]))) for rows in domains.values()]
+    most = max(1000, min(SAMPLE_ROWS, 2**21 // max(problem.schema.batch_width, problem.classes)))
+    encoded = [geometry.encoded(problem.rows_for(target.take(rows[:most]))) for rows in domains.values()]
     routes = TargetDomains.of(list(domains), encoded, len(geometry.source.mean))
     places = np.zeros(0)
     if len(labeled):
-        places = routes.places(geometry, space.rows_for(labeled), labeled.domains if len(domains) > 1 else None)
+        places = routes.places(geometry, problem.rows_for(labeled), labeled.domains if len(domains) > 1 else None)
     parts = [
         TargetPart(key, names.get(key, ""), len(rows) / len(target), rows[:most], np.flatnonzero(places == place))
         for place, (key, rows) in enumerate(domains.items())

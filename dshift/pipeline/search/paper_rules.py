@@ -2,26 +2,28 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from dshift.arrays import spans
 from dshift.errors import InputError
+from dshift.io.location import Location
 from dshift.io.rows import Block
 from dshift.maps.candidate import Candidate
-from dshift.maps.encoders import MapEncoder
+from dshift.maps.encoders import Encoder, MapEncoder
 from dshift.maps.recipe import Recipe, Sample
 from dshift.neighbors.choosing_k import papers_k
 from dshift.neighbors.index import Index, Points
 from dshift.neighbors.sharded import build_index
-from dshift.pipeline.execution.checkpoints import Checkpointed
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.execution.held import held
+from dshift.pipeline.execution.tasks import Output
 from dshift.pipeline.memory import sample_rows
 from dshift.pipeline.search import source_points
-from dshift.pipeline.search.workspace import Workspace
+from dshift.pipeline.search.problem import Problem
 from dshift.selection import column_search, paper
 from dshift.selection.paper import Range, Splits, Statistics
 
@@ -29,8 +31,8 @@ LEAST_SOURCE_ROWS, LEAST_SEARCHED_ROWS = 10, 60
 PAIRED_CELLS = 2**22
 
 
-def splits_of(space: Workspace) -> Splits:
-    rule, rows = space.settings.rule, space.source.count
+def splits_of(problem: Problem) -> Splits:
+    rule, rows = problem.settings.rule, problem.source.count
     if rule != "target-risk" and rows < LEAST_SOURCE_ROWS:
         raise InputError(
             f"--rule {rule} splits the source, and needs {LEAST_SOURCE_ROWS} labelled rows; it has {rows}. "
@@ -39,45 +41,41 @@ def splits_of(space: Workspace) -> Splits:
     return Splits.of(rule, rows)
 
 
-def k_of(space: Workspace, ranks: Range) -> int:
-    return space.settings.k or papers_k(ranks[1] - ranks[0])
+def k_of(problem: Problem, ranks: Range) -> int:
+    return problem.settings.k or papers_k(ranks[1] - ranks[0])
 
 
-def _first_rows(space: Workspace, names: tuple[str, ...]) -> Sample:
+def _first_rows(problem: Problem, names: tuple[str, ...]) -> Sample:
     """Of the source and the target in their seeded orders, with no regard to class or weight."""
 
     def read() -> list[Block]:
         size, target = (
-            sample_rows(space.full_schema.batch_width),
-            space.tables.get("target", space.tables.get("labeled")),
+            sample_rows(problem.full_schema.batch_width),
+            problem.tables.get("target", problem.tables.get("labeled")),
         )
-        source = Block.in_order(space.source.scan(space.schema, 0, size))
-        return [source, Block.in_order(target.scan(space.schema, 0, size)) if target else source.take(slice(0))]
+        source = Block.in_order(problem.source.scan(problem.schema, 0, size))
+        return [source, Block.in_order(target.scan(problem.schema, 0, size)) if target else source.take(slice(0))]
 
-    source, target = held("bulk", (space.token, "first rows"), read)
-    cells, target_cells = (space.rows_for(block)(names) for block in (source, target))
-    return space.full_schema.layout(names).sample(cells, source.labels, space.classes, target_cells, source.weights)
+    source, target = held("bulk", (problem.sampled.key, "first rows"), read)
+    cells, target_cells = (problem.rows_for(block)(names) for block in (source, target))
+    return problem.full_schema.layout(names).sample(cells, source.labels, problem.classes, target_cells, source.weights)
 
 
-def search_columns(space: Workspace, pool: tuple[str, ...]) -> list[tuple[str, ...]]:
-    if len(pool) < 2 or space.source.count < LEAST_SEARCHED_ROWS:
+def search_columns(problem: Problem, pool: tuple[str, ...]) -> list[tuple[str, ...]]:
+    if len(pool) < 2 or problem.source.count < LEAST_SEARCHED_ROWS:
         return []
-    sample = _first_rows(space, pool)
+    sample = _first_rows(problem, pool)
     rows = np.flatnonzero(np.arange(len(sample.labels)) % 4)
-    return list(column_search.scored_subsets(sample, space.full_schema.only(pool).places, rows))[:2]
+    return list(column_search.scored_subsets(sample, problem.full_schema.only(pool).places, rows))[:2]
 
 
-def encoder_of(space: Workspace, place: int, candidate: Candidate) -> MapEncoder:
+def fit_encoder(problem: Problem, candidate: Candidate) -> Encoder:
     """A map that sees labels sees those of the training split alone."""
-    recipe, training = candidate.encoding, splits_of(space).train[1]
+    recipe, training = candidate.encoding, splits_of(problem).train[1]
     assert isinstance(recipe, Recipe)
-
-    def fit() -> MapEncoder:
-        sample = _first_rows(space, candidate.layout.names)
-        rows = np.arange(min(training, len(sample.labels))) if recipe.supervised and training else None
-        return MapEncoder(candidate.layout.fill, recipe.fit(sample, rows))
-
-    return fit() if candidate.columns else Checkpointed(space.work / "encoders" / f"{place}.npz", fit)()
+    sample = _first_rows(problem, candidate.layout.names)
+    rows = np.arange(min(training, len(sample.labels))) if recipe.supervised and training else None
+    return MapEncoder(candidate.layout.fill, recipe.fit(sample, rows))
 
 
 def _portion(ranks: Range, portion: tuple[int, int]) -> Range:
@@ -86,39 +84,45 @@ def _portion(ranks: Range, portion: tuple[int, int]) -> Range:
     return low, high
 
 
-class _Space:
+@dataclass(frozen=True)
+class _MappedSource:
     """The source under one candidate."""
 
-    def __init__(self, space: Workspace, place: int, candidate: Candidate) -> None:
-        self.space, self.inputs, self.encoder = space, candidate.layout.names, encoder_of(space, place, candidate)
+    problem: Problem
+    inputs: tuple[str, ...]
+    encoder: Encoder
 
     def points(self, ranks: Range) -> Iterator[Points]:
-        return (rows.points for rows in source_points.streamed(self.space, self.encoder, self.inputs, ranks))
+        return (rows.points for rows in source_points.streamed(self.problem, self.encoder, self.inputs, ranks))
 
     def index(self, ranks: Range) -> Index:
-        return build_index(self.points(ranks), self.space.classes, self.space.index_memory)
+        return build_index(self.points(ranks), self.problem.classes, self.problem.index_memory)
 
 
-def _statistics(space: Workspace, place: int, candidate: Candidate, portion: tuple[int, int]) -> Statistics:
-    source, splits = _Space(space, place, candidate), splits_of(space)
+def apply_rule(
+    problem: Problem, candidate: Candidate, fitted: Output[Encoder] | None, portion: tuple[int, int]
+) -> Statistics:
+    encoder = fitted.load() if fitted else fit_encoder(problem, candidate)
+    assert isinstance(encoder, MapEncoder)
+    source, splits = _MappedSource(problem, candidate.layout.names, encoder), splits_of(problem)
     statistics = _on_source(source, splits, portion) if splits.train[1] else Statistics()
     if splits.target_margin[1] and portion[0] == 0:
-        target = source.encoder.map.embed(_first_rows(space, source.inputs).target, "target")
+        target = encoder.map.embed(_first_rows(problem, source.inputs).target, "target")
         statistics += Statistics(target_margin=_target_margin(source, target, splits.target_margin))
-    if labeled := space.tables.get("labeled"):
-        schema, index = space.schema.only(source.inputs), source.index(splits.final)
+    if labeled := problem.tables.get("labeled"):
+        schema, index = problem.schema.only(source.inputs), source.index(splits.final)
         low, high = _portion((0, labeled.count), portion)
         wrong = np.zeros(high - low, bool)
         for block in filter(len, labeled.scan(schema, low, high)):
             points = source.encoder.numbers(schema.take(block.numbers, block.texts, source.inputs))
-            wrong[block.ranks - low] = index.vote(points, k_of(space, splits.final)).winner != block.labels
+            wrong[block.ranks - low] = index.vote(points, k_of(problem, splits.final)).winner != block.labels
         statistics += Statistics(target_mistakes=wrong)
     return statistics
 
 
-def _on_source(source: _Space, splits: Splits, portion: tuple[int, int]) -> Statistics:
+def _on_source(source: _MappedSource, splits: Splits, portion: tuple[int, int]) -> Statistics:
     """Algorithms 3 and 4."""
-    index, k, statistics, width = source.index(splits.train), k_of(source.space, splits.train), Statistics(), 1
+    index, k, statistics, width = source.index(splits.train), k_of(source.problem, splits.train), Statistics(), 1
     for points in source.points(_portion(splits.loss, portion)):
         # Whole multiples of 2⁻¹⁶ add exactly, so the loss does not depend on how the rows were shared out.
         weights = (
@@ -135,7 +139,7 @@ def _on_source(source: _Space, splits: Splits, portion: tuple[int, int]) -> Stat
     return statistics
 
 
-def _target_margin(source: _Space, target: np.ndarray, ranks: Range) -> float:
+def _target_margin(source: _MappedSource, target: np.ndarray, ranks: Range) -> float:
     """Algorithm 6: each of l target rows has l source rows of its own to find a near one among."""
     low, size = ranks[0], min(len(target), math.isqrt(ranks[1] - ranks[0]))
     nearest = np.full(size, np.inf)
@@ -145,16 +149,26 @@ def _target_margin(source: _Space, target: np.ndarray, ranks: Range) -> float:
     return float(nearest.max())
 
 
-def statistics_of(executor: Executor, space: Workspace, candidates: Sequence[Candidate]) -> list[Statistics]:
+def submit_encoders(
+    executor: Executor, problem: Problem, candidates: Mapping[int, Candidate], work: Location
+) -> dict[int, Output[Encoder]]:
+    calls = {place: partial(fit_encoder, problem, candidate) for place, candidate in candidates.items()}
+    return executor.submit("Fitting the rule's maps", calls, work / "rule-encoders")
+
+
+def statistics_of(
+    executor: Executor,
+    problem: Problem,
+    candidates: Sequence[Candidate],
+    encoders: Mapping[int, Output[Encoder]],
+    work: Location,
+) -> list[Statistics]:
     """A candidate is several tasks if the candidates alone would leave workers idle."""
-    rule, portions = (
-        space.settings.rule,
-        max(1, min(executor.backend.slots // len(candidates), space.source.count // 20_000)),
-    )
-    tasks = {
-        f"{place}-{i}-of-{portions}": partial(_statistics, space, place, candidate, (i, portions))
+    portions = max(1, min(executor.backend.slots // len(candidates), problem.source.count // 20_000))
+    calls = {
+        f"{place}-{i}-of-{portions}": partial(apply_rule, problem, candidate, encoders.get(place), (i, portions))
         for place, candidate in enumerate(candidates)
         for i in range(portions)
     }
-    answers = executor.map(f"Applying {rule}", tasks, space.work / rule)
+    answers = executor.map(f"Applying {problem.settings.rule}", calls, work / "statistics")
     return [functools.reduce(Statistics.__add__, answers[low:high]) for low, high in spans(len(answers), portions)]

@@ -1,6 +1,6 @@
 """The committee's members and weights, and its trials on the source's held-out domains."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,11 +12,11 @@ from dshift.adapting.trials import Trial, trial_of
 from dshift.arrays import Array, groups_of, log_softmax, normalised
 from dshift.caching import cached_property
 from dshift.deciding.basis import UNCHECKED_SHARE_SPREAD, share_spread_of
-from dshift.io import records
 from dshift.maps.candidate import RowsFor
-from dshift.pipeline.search.embedding import ALIGNED, ALONE, held_out_ratios
+from dshift.pipeline.execution.tasks import Output
+from dshift.pipeline.search.embedding import ALIGNED, ALONE, Scores, held_out_ratios
 from dshift.pipeline.search.locating import Located
-from dshift.pipeline.search.workspace import Workspace
+from dshift.pipeline.search.problem import Problem
 from dshift.selection import pooling
 from dshift.selection.calibration import best_temperature, doubt_of, tempered
 from dshift.selection.held_out import HeldOutRows
@@ -51,40 +51,44 @@ class Pooling:
     quality: Quality
     informative: bool  # whether the held-out labels are clearly likelier than under the classes' shares alone
     share_spread: float  # how far the mean probabilities missed the held-out domains' class shares
+    pools: list[Pool]  # for rows that are left alone, and for aligned ones
+    fair_proba: Array  # of held-out rows that were drawn by their weights
 
 
-def pool(space: Workspace, ranked: Sequence[int], applicants: Sequence[Applicant], variants: int) -> Pooling:
-    held, has_domains = space.folds().held, space.folds().split.kind != "rows"
-    ratios = np.array([held_out_ratios(space, place) for place in ranked])
+def pool(problem: Problem, scores: Mapping[int, Scores], applicants: Sequence[Applicant], variants: int) -> Pooling:
+    """`scores` are by each applicant's place among the candidates, φ̂'s first."""
+    ranked = list(scores)
+    held, has_domains = problem.folds().held, problem.folds().split.kind != "rows"
+    ratios = np.array([held_out_ratios(problem, scores[place]) for place in ranked])
     products = [_products(ratios[:, :, variant], held) for variant in (ALONE, ALIGNED)]
     # Where the source's domains are so far apart that only aligned maps learn much, those speak for the candidates.
     skills = [1 - np.diag(own).min() for own in products]
     judged = ALIGNED if variants > 1 and skills[ALIGNED] > max(2 * skills[ALONE], 0.1) else ALONE
-    limits = space.settings.committee_size, space.budget.rows, max(rows.count for rows in space.tables.values())
+    limits = problem.settings.committee_size, problem.budget.rows, max(rows.count for rows in problem.tables.values())
     chosen = pooling.members_of(products[judged], held.guessing_loss, applicants, *limits)
     ratios, members = ratios[chosen], [applicants[place] for place in chosen]
-    pools = [_pool_of(space, ratios[:, :, i], ratios[:, :, min(i, variants - 1)], members) for i in (ALONE, ALIGNED)]
-    records.save(space.work / "pools.npz", pools)
+    pools = [_pool_of(problem, ratios[:, :, i], ratios[:, :, min(i, variants - 1)], members) for i in (ALONE, ALIGNED)]
 
     baseline = _baseline(held, ratios[:, :, ALONE], pools[ALONE])
     # Rows of one small source flatter the maps, so its calibration would be too sure of any other rows. A
     # held-out domain is scored by maps that lack much of the source, so it would make the committee too unsure.
-    trust = 1.0 if has_domains else max(0.0, 1 - UNCALIBRATED_ROWS / space.budget.rows)
-    calibration = 1.0 if space.plain else min(1.0, baseline.temperature**trust)
+    trust = 1.0 if has_domains else max(0.0, 1 - UNCALIBRATED_ROWS / problem.budget.rows)
+    calibration = 1.0 if problem.plain else min(1.0, baseline.temperature**trust)
     proba = tempered(pools[judged].proba.astype(np.float64), calibration)
     spread = share_spread_of(proba, held.labels, held.weights, held.domains) if has_domains else UNCHECKED_SHARE_SPREAD
     chances = normalised(held.weights[None].astype(float))[0]
     fair = proba[np.random.default_rng(0).choice(len(held), min(len(held), BASIS_ROWS), p=chances)]
-    records.save(space.work / "held-out-proba.npz", fair.astype(np.float32))
     return Pooling(
         members=[ranked[place] for place in chosen],
         weights=pools[judged].weights,
         baseline=baseline,
         calibration=calibration,
-        doubt=0.0 if space.plain else doubt_of(fair),
+        doubt=0.0 if problem.plain else doubt_of(fair),
         quality=quality_of(proba, held.labels, held.weights),
         informative=_is_informative(held, pools[judged].proba),
         share_spread=spread,
+        pools=pools,
+        fair_proba=fair.astype(np.float32),
     )
 
 
@@ -97,13 +101,13 @@ def _products(ratios: Array, held: HeldOutRows) -> Array:
     return pooling.mistake_products(_proba(ratios, held.log_prior), held.labels, held.weights) / held.guessing_loss
 
 
-def _pool_of(space: Workspace, ratios: Array, weighed: Array, members: Sequence[Applicant]) -> Pool:
+def _pool_of(problem: Problem, ratios: Array, weighed: Array, members: Sequence[Applicant]) -> Pool:
     """The weights are fitted to the scores in `weighed`."""
-    held, split = space.folds().held, space.folds().split
+    held, split = problem.folds().held, problem.folds().split
 
     def weights_on(rows: Array) -> Array:
         products = _products(weighed[:, rows], held.take(rows)) if rows.any() else np.zeros((len(members),) * 2)
-        return pooling.weights_of(products, members, space.budget.rows)
+        return pooling.weights_of(products, members, problem.budget.rows)
 
     by_fold = np.array([weights_on(split.may_inform(held.folds, fold)) for fold in range(split.count)])
     blind = np.einsum("rm,mrc->rc", by_fold[held.folds], _proba(ratios, held.fitted_log_prior))
@@ -157,15 +161,17 @@ class _HeldOutDomain(TargetRows):
         return widest_axes(layers)(layers)
 
 
-def run_trials(space: Workspace, domains: dict[int, str]) -> list[Trial]:
+def run_trials(
+    problem: Problem, pooled: Output[Pooling], where: Output[Located], domains: dict[int, str]
+) -> list[Trial]:
     """On these of the held-out domains. Random rows have not shifted, so no strategy is tried on them."""
-    pools: list[Pool] = records.load(space.work / "pools.npz")
-    located, held, trials = Located.load(space), space.folds().held, []
-    has_domains = space.folds().split.kind != "rows"
+    pools = pooled.load().pools
+    located, held, trials = where.load(), problem.folds().held, []
+    has_domains = problem.folds().split.kind != "rows"
     for code, name in domains.items():
         rows = np.flatnonzero(held.domains == code)[: TRIAL_ROWS if has_domains else None]
         alone, aligned = (normalised(pool.proba[rows].astype(np.float64) + 1e-12) for pool in pools)
-        rows_for = space.rows_for(space.sample("source").take(held.rows[rows]))
+        rows_for = problem.rows_for(problem.sample("source").take(held.rows[rows]))
         sample = _HeldOutDomain(alone, aligned, located.geometry, rows_for)
         prior = np.exp(held.fold_log_priors[held.folds[rows[0]]].astype(float))
         numbers = located.strategies if has_domains else (LEAVE_ALONE,)

@@ -10,7 +10,7 @@ from dshift.io.rows import Block
 from dshift.learners.examples import Inputs
 from dshift.maps.alignment import SourceMoments, align
 from dshift.maps.encoders import Encoder
-from dshift.pipeline.search.workspace import Workspace
+from dshift.pipeline.search.problem import Problem
 from dshift.selection.evidence import PROBE_ROWS
 
 
@@ -19,18 +19,18 @@ class Probes(NamedTuple):
     unlabeled: int
 
     @classmethod
-    def of(cls, space: Workspace) -> "Probes":
-        target, labeled = space.target(), space.sample("labeled")
+    def of(cls, problem: Problem) -> "Probes":
+        target, labeled = problem.target(), problem.sample("labeled")
         if not len(target):
             return cls(target, 0)
         largest = target.take(domains_in(target.domains, len(target))[0][1][:PROBE_ROWS])
         return cls(Block.joined([largest, labeled]) if len(labeled) else largest, len(largest))
 
     def encoded(
-        self, space: Workspace, encoder: Encoder, inputs: tuple[str, ...], moments: SourceMoments
+        self, problem: Problem, encoder: Encoder, inputs: tuple[str, ...], moments: SourceMoments
     ) -> list[Inputs]:
         """Left alone, and aligned. There must be some rows."""
-        alone = encoder(space.rows_for(self.block)(inputs))
+        alone = encoder(problem.rows_for(self.block)(inputs))
         aligned = moments.alignment(alone.numbers[: self.unlabeled])(alone.numbers).astype(np.float32)
         if (domains := self.block.domains) is not None and (others := np.flatnonzero(domains != domains[0])).size:
             numbers = alone.numbers[others]

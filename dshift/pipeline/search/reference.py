@@ -14,7 +14,7 @@ from dshift.kinds.text.familiarity import usual_words
 from dshift.monitoring.feed import repeated_share
 from dshift.monitoring.reference import Reference, Usual, follows_the_calendar, worth_shuffling
 from dshift.monitoring.stand_ins import stand_ins
-from dshift.pipeline.search.workspace import Workspace
+from dshift.pipeline.search.problem import Problem
 from dshift.pipeline.usual import LEAST_ROWS, domain_shares, numbers_under, usual_of
 
 SHUFFLED_ROWS, CALENDAR_ROWS, MOST_DOMAINS = 300, 100_000, 50
@@ -22,41 +22,41 @@ STAND_IN_POOL, FAMILIAR_TEXTS = 1000, 10_000
 JITTER = 0.05  # of the weightiest column's move. Trees move so much for a column that says nothing
 
 
-def reference_of(space: Workspace, schema: Schema, model: Classifier) -> tuple[Reference, list[dict[str, Any]]]:
+def reference_of(problem: Problem, schema: Schema, model: Classifier) -> tuple[Reference, list[dict[str, Any]]]:
     """Also the columns' importances.
 
     With one domain, its classes in other shares and parts of its population show how far batches may stray.
     """
-    source, target, folds = space.sample("source"), space.target(), space.folds()
+    source, target, folds = problem.sample("source"), problem.target(), problem.folds()
     names, code_counts = checked_columns(schema)
     size = max(500, min(10_000, 2**20 // max(schema.width, 1)))
 
     def cells(block: Block) -> Array:
-        return checked_cells(schema, names, space.rows_for(block), len(block))
+        return checked_cells(schema, names, problem.rows_for(block), len(block))
 
     domains = _largest(folds.domains)
     batches = [cells(source.take(rows[: size // 4])) for rows in domains]
     of_source = cells(source.take(slice(size)))
     if folds.split.kind == "rows":
-        numbers = source.numbers[:STAND_IN_POOL, space.schema.measured]
+        numbers = source.numbers[:STAND_IN_POOL, problem.schema.measured]
         rows_of_each = stand_ins(
-            numbers, source.labels[:STAND_IN_POOL], 300 if len(target) else 150, space.settings.seed
+            numbers, source.labels[:STAND_IN_POOL], 300 if len(target) else 150, problem.settings.seed
         )
         batches += [cells(source.take(rows)) for rows in rows_of_each]
     tried = [names[i] for i in worth_shuffling(of_source, source.labels[:size])]
-    moves = _moves(space, model, [*tried, *(f.name for f in schema.features if f.name not in names)])
+    moves = _moves(problem, model, [*tried, *(f.name for f in schema.features if f.name not in names)])
     largest = max(moves.values(), default=0) or 1
     untried = float(np.median([moves[name] for name in tried] or [0]))
     reference = Reference(
         names=names,
         code_counts=code_counts,
         source=Usual.of(of_source, batches, code_counts),
-        target=usual_of(schema, target.take(slice(size)), space.rows_for) if len(target) >= LEAST_ROWS else None,
+        target=usual_of(schema, target.take(slice(size)), problem.rows_for) if len(target) >= LEAST_ROWS else None,
         reliance=np.array([moves.get(name, untried) for name in names]) / largest,
         basis="stand-ins" if folds.split.kind == "rows" else "domains",
-        calendar=_calendar(space, schema, tried),
-        repeats=_repeats(space, schema, domains),
-        domains=_expected_domains(space),
+        calendar=_calendar(problem, schema, tried),
+        repeats=_repeats(problem, schema, domains),
+        domains=_expected_domains(problem),
         words={name: usual_words(source.texts[name][:FAMILIAR_TEXTS]) for name in _unencoded_texts(schema)},
     )
     return reference, _importances(schema, moves)
@@ -73,9 +73,9 @@ def _largest(domains: Array) -> list[Array]:
     return [rows for rows in groups[:MOST_DOMAINS] if len(rows) >= LEAST_ROWS] or [np.arange(len(domains))]
 
 
-def _calendar(space: Workspace, schema: Schema, names: list[str]) -> tuple[str, ...]:
+def _calendar(problem: Problem, schema: Schema, names: list[str]) -> tuple[str, ...]:
     """Without a column of times, the source's own order stands for time."""
-    source = space.sample("source").take(slice(CALENDAR_ROWS))
+    source = problem.sample("source").take(slice(CALENDAR_ROWS))
     order = np.argsort(source.positions if source.times is None else source.times, kind="stable")
 
     def follows(feature: Feature) -> bool:
@@ -84,36 +84,36 @@ def _calendar(space: Workspace, schema: Schema, names: list[str]) -> tuple[str, 
         if feature.kind == "embedding":  # its length says little
             return True
         is_plain = feature.kind in ("number", "code") and feature.name in names
-        return is_plain and follows_the_calendar(space.rows_for(source)([feature.name])[order, 0], feature.categories)
+        return is_plain and follows_the_calendar(problem.rows_for(source)([feature.name])[order, 0], feature.categories)
 
     return tuple(feature.name for feature in schema.features if follows(feature))
 
 
-def _repeats(space: Workspace, schema: Schema, domains: list[Array]) -> tuple[float, int, int] | None:
-    source = space.sample("source")
-    hashes = row_hashes(schema, numbers_under(schema, space.schema, source), source.texts)
+def _repeats(problem: Problem, schema: Schema, domains: list[Array]) -> tuple[float, int, int] | None:
+    source = problem.sample("source")
+    hashes = row_hashes(schema, numbers_under(schema, problem.schema, source), source.texts)
     if not len(hashes):
         return None
     return max(repeated_share(hashes[rows]) for rows in domains), int(np.median(list(map(len, domains)))), len(hashes)
 
 
-def _expected_domains(space: Workspace) -> dict[str, float]:
+def _expected_domains(problem: Problem) -> dict[str, float]:
     """The target's; or without one, the source's if they go on through time."""
-    block = space.target() if len(space.target()) or not space.settings.time else space.sample("source")
-    return domain_shares(block, space.samples().domain_names) if space.settings.domain else {}
+    block = problem.target() if len(problem.target()) or not problem.settings.time else problem.sample("source")
+    return domain_shares(block, problem.samples().domain_names) if problem.settings.domain else {}
 
 
-def _moves(space: Workspace, model: Classifier, names: list[str]) -> dict[str, float]:
+def _moves(problem: Problem, model: Classifier, names: list[str]) -> dict[str, float]:
     """How far the committee's probabilities move when each of these features is shuffled."""
-    most = min(SHUFFLED_ROWS, max(20, 2**18 // ((len(names) + 1) * space.schema.batch_width)))
-    rows = space.sample("source").take(slice(most))
+    most = min(SHUFFLED_ROWS, max(20, 2**18 // ((len(names) + 1) * problem.schema.batch_width)))
+    rows = problem.sample("source").take(slice(most))
     copies = [rows]
     for name in names:
-        numbers, places = rows.numbers.copy(), space.schema.places[name]
+        numbers, places = rows.numbers.copy(), problem.schema.places[name]
         numbers[:, places] = np.roll(numbers[:, places], 1, axis=0)
         texts = {column: np.roll(text, int(column == name)) for column, text in rows.texts.items()}
         copies.append(replace(rows, numbers=numbers, texts=texts))
-    answers = model.committee.answers(space.rows_for(Block.joined(copies)), side="source")
+    answers = model.committee.answers(problem.rows_for(Block.joined(copies)), side="source")
     usual, *shuffled = model.committee.pooled(answers).reshape(len(copies), len(rows), -1)
     moves = np.abs(np.array(shuffled) - usual).sum(axis=2)
     beyond_jitter = np.maximum(moves - JITTER * moves.mean(axis=1).max(), 0)

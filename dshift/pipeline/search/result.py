@@ -19,12 +19,13 @@ from dshift.maps.candidate import Candidate
 from dshift.pipeline.search import paper_rules
 from dshift.pipeline.search.choosing import Ranking
 from dshift.pipeline.search.finishing import Outcome
+from dshift.pipeline.search.fitting import WHOLE_SOURCE, MapKey
+from dshift.pipeline.search.folds import Folds
 from dshift.pipeline.search.indexing import Indexed
 from dshift.pipeline.search.intake import Intake
 from dshift.pipeline.search.locating import TargetPart
 from dshift.pipeline.search.pooling import Pooling
-from dshift.pipeline.search.splitting import Splitting
-from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
+from dshift.pipeline.search.problem import Problem
 from dshift.selection import ranking, verdict
 from dshift.selection.margins import FULLY_COVERED
 from dshift.selection.quality import Quality
@@ -39,7 +40,7 @@ Json = dict[str, Any]
 @dataclass(frozen=True)
 class Findings:
     candidates: Sequence[Candidate]
-    split: Splitting
+    folds: Folds
     ranked: Ranking
     committee: Pooling
     validation: Validation
@@ -68,7 +69,7 @@ class Findings:
     def avoids_drift(self) -> bool:
         """Whether a candidate that fits the source was put out by a drift that does not touch φ̂."""
         evidence = self.ranked.evidence
-        fit_source = ranking.as_good_as(evidence[self.chosen], evidence, self.split.held)
+        fit_source = ranking.as_good_as(evidence[self.chosen], evidence, self.folds.held)
         return (evidence[self.chosen].coverage or 0) >= FULLY_COVERED and any(
             fits and fate == "target-uncovered" and contracts(each.coverage or 0, each.aligned_coverage or 0)
             for each, fits, fate in zip(evidence, fit_source, self.ranked.fates, strict=True)
@@ -87,13 +88,13 @@ def strict(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) -> Json:
-    error, members, quality = target_error(findings, space), _members(findings), findings.committee.quality
+def describe(findings: Findings, problem: Problem, intake: Intake, views: Json) -> Json:
+    error, members, quality = target_error(findings, problem), _members(findings), findings.committee.quality
     decision, shifts = views.pop("decision"), views["shifts"]
     error, losses = replace(error, high=views.pop("highest_error")), views.pop("losses")
     error, views["shifts"] = error.moved(decision.pop("excess_error")), shifts[:SHOWN_COLUMNS]
-    name, reason = verdict.judge(replace(_grounds(findings, space, error), broken=bool(losses)))
-    warnings = _warnings(findings, space, intake, views.pop("leaks"), views.pop("unsupported_share", 0))
+    name, reason = verdict.judge(replace(_grounds(findings, problem, error), broken=bool(losses)))
+    warnings = _warnings(findings, problem, intake, views.pop("leaks"), views.pop("unsupported_share", 0))
     warnings += [
         f"In the target, {what}, and the model leans on that column. If it is not yet filled in when a prediction is "
         "needed, --ignore it. If the target is meant to be so, some --target-labeled would show what that costs."
@@ -105,16 +106,16 @@ def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) 
         "verdict_reason": " ".join([reason, *_caveats(quality, name, intake)]),
         "disagreement": float(findings.disagreements.max()) if findings.outcomes else None,
         "target_error": asdict(error),
-        "shift": _shift(findings, space, shifts),
+        "shift": _shift(findings, problem, shifts),
         "quality": {
             key: getattr(quality, key) for key in ("rows", "accuracy", "baseline", "auc", "ties_with_guessing")
         },
         "committee": members,
-        "candidates": [_candidate(findings, space, place) for place in findings.ranked.order],
+        "candidates": [_candidate(findings, problem, place) for place in findings.ranked.order],
         "classes": _classes(findings, intake),
         "rare_class": None if (rare := _rare_class(intake)) is None else intake.classes.values[rare],
         "validation": _validation(findings),
-        "budget": asdict(space.budget),
+        "budget": asdict(problem.budget),
         "decision": decision,
         "importances": views.pop("importances"),
         "warnings": warnings + decision["notices"],
@@ -123,24 +124,24 @@ def describe(findings: Findings, space: Workspace, intake: Intake, views: Json) 
     }
 
 
-def target_error(findings: Findings, space: Workspace) -> TargetError:
+def target_error(findings: Findings, problem: Problem) -> TargetError:
     if not findings.outcomes:
         return estimate.from_source_alone(
             findings.validation, findings.committee.doubt, 1 - findings.committee.quality.baseline
         )
     error = mean_error([outcome.error for outcome in findings.outcomes], [part.share for part in findings.parts])
-    if error.basis == "labels" and space.settings.rule in ("auto", "target-risk"):
+    if error.basis == "labels" and problem.settings.rule in ("auto", "target-risk"):
         evidence, weights = findings.ranked.evidence, findings.committee.weights + 1e-12
         optimism = ranking.optimism_of_choice(
-            evidence, findings.split.held, space.settings.uncovered_price, findings.split.labels
+            evidence, findings.folds.held, problem.settings.uncovered_price, findings.folds.target_labels
         )
         return error.moved(optimism * weights[0] / weights.sum())
-    if error.basis != "assumption" or space.settings.automatic:  # a committee's own discord is in its range already
+    if error.basis != "assumption" or problem.settings.automatic:  # a committee's own discord is in its range already
         return error
     return replace(error, high=min(1.0, error.high + findings.disagreements.max()))
 
 
-def _shift(findings: Findings, space: Workspace, shifts: Sequence[Json]) -> Json | None:
+def _shift(findings: Findings, problem: Problem, shifts: Sequence[Json]) -> Json | None:
     """The kind that most of the target's rows show, and the columns that moved."""
     if not findings.outcomes:
         return None
@@ -148,7 +149,7 @@ def _shift(findings: Findings, space: Workspace, shifts: Sequence[Json]) -> Json
     for part, outcome in zip(findings.parts, findings.outcomes, strict=True):
         shares[outcome.shift] += part.share
     kind = max(shares, key=shares.__getitem__)
-    columns = [line["name"] for line in shifts if line["moved"] and line["name"] not in findings.split.unusable]
+    columns = [line["name"] for line in shifts if line["moved"] and line["name"] not in findings.folds.unusable]
     # The committee sees no shift in a column that it does not read.
     avoided = findings.avoids_drift and not set(columns[:1]) & set(findings.candidates[findings.chosen].layout.names)
     if kind in (NONE, POPULATION) and avoided:
@@ -157,12 +158,12 @@ def _shift(findings: Findings, space: Workspace, shifts: Sequence[Json]) -> Json
         kind = POPULATION
     if kind != NONE and not columns and not shifts:
         inputs = findings.candidates[findings.chosen].layout.names
-        columns = list(dict.fromkeys(space.schema.by_name[name].column for name in inputs))
+        columns = list(dict.fromkeys(problem.schema.by_name[name].column for name in inputs))
     return {"kind": kind, "columns": columns, "avoided": avoided}
 
 
-def _grounds(findings: Findings, space: Workspace, error: TargetError) -> verdict.Grounds:
-    evidence, held = findings.ranked.evidence, findings.split.held
+def _grounds(findings: Findings, problem: Problem, error: TargetError) -> verdict.Grounds:
+    evidence, held = findings.ranked.evidence, findings.folds.held
     fit_source = ranking.as_good_as(min(evidence, key=lambda candidate: candidate.source_loss), evidence, held)
     fit_source[findings.chosen] = True
     adapted = any(outcome.steps for outcome in findings.outcomes)
@@ -172,15 +173,15 @@ def _grounds(findings: Findings, space: Workspace, error: TargetError) -> verdic
         has_target=bool(findings.outcomes),
         truth=findings.of_labels("truth", int),
         mistakes=findings.of_labels("mistakes", bool),
-        learned=space.settings.automatic and space.settings.rule == "auto",
+        learned=problem.settings.automatic and problem.settings.rule == "auto",
         undecidable=sum(
             part.share for part, outcome in zip(findings.parts, findings.outcomes, strict=True) if outcome.undecidable
         )
         > verdict.DISAGREEMENT,
-        sole_survivor=fit_source.sum() == 1 and not space.settings.automatic,
+        sole_survivor=fit_source.sum() == 1 and not problem.settings.automatic,
         adapted=adapted,
         ruled_out=bool((fit_source & (np.array(findings.ranked.fates) == "target-uncovered")).any()),
-        stranded=space.plain and not ranking.covers(evidence[findings.chosen]),
+        stranded=problem.plain and not ranking.covers(evidence[findings.chosen]),
         disagreement=float(findings.disagreements.max()),
     )
 
@@ -222,13 +223,13 @@ def _members(findings: Findings) -> list[Json]:
     return members
 
 
-def _candidate(findings: Findings, space: Workspace, place: int) -> Json:
+def _candidate(findings: Findings, problem: Problem, place: int) -> Json:
     evidence, score, fate = findings.ranked.reported[place], findings.ranked.scores[place], findings.ranked.fates[place]
-    if space.settings.rule != "auto":
-        splits = paper_rules.splits_of(space)
+    if problem.settings.rule != "auto":
+        splits = paper_rules.splits_of(problem)
         ranks = splits.train if splits.train[1] else splits.final
         evidence = replace(
-            evidence, k=paper_rules.k_of(space, ranks), rows=space.source.count, indexed_rows=ranks[1] - ranks[0]
+            evidence, k=paper_rules.k_of(problem, ranks), rows=problem.source.count, indexed_rows=ranks[1] - ranks[0]
         )
     if place in findings.committee.members:
         fate = "selected" if place == findings.chosen else "committee"
@@ -300,8 +301,8 @@ def _validation(findings: Findings) -> Json:
         for part, outcome in list(zip(findings.parts, findings.outcomes, strict=True))[:MOST_LISTED]
     ]
     return {
-        "split": findings.split.kind,
-        "domains": findings.split.domains,
+        "split": findings.folds.split.kind,
+        "domains": len(findings.folds.marks),
         "held_out": sorted(held_out, key=lambda line: line["domain"]),
         "targets": targets,
     }
@@ -318,10 +319,10 @@ def _declined(taken: int, gains: Array) -> list[Json]:
 
 
 def _warnings(
-    findings: Findings, space: Workspace, intake: Intake, leaks: dict[str, float], unsupported_share: float
+    findings: Findings, problem: Problem, intake: Intake, leaks: dict[str, float], unsupported_share: float
 ) -> list[str]:
     warnings = []
-    if leaks := {name: accuracy for name, accuracy in leaks.items() if name not in findings.split.unusable}:
+    if leaks := {name: accuracy for name, accuracy in leaks.items() if name not in findings.folds.unusable}:
         warnings.append(
             f"Possible leak: {listing(leaks)} alone predicts the label almost perfectly ({max(leaks.values()):.1%}). "
             "If it would not be known when a prediction is needed, pass it to --ignore."
@@ -337,12 +338,12 @@ def _warnings(
                 f"{audit.engine} was audited on source rows alone. Give --target to audit it on shifted ones."
             )
     learners = [findings.candidates[place].head.learns_in_parts for place in findings.committee.members]
-    if any(learners) and space.budget.rows < space.source.count:
+    if any(learners) and problem.budget.rows < problem.source.count:
         warnings.append(
-            f"The budget bought {space.budget.rows:,} of the source's {space.source.count:,} rows. A larger --budget "
-            "would learn from more."
+            f"The budget bought {problem.budget.rows:,} of the source's {problem.source.count:,} rows. A larger "
+            "--budget would learn from more."
         )
-    if "labeled" in space.tables and space.tables["labeled"].count > (used := space.sampler.sizes["labeled"]):
+    if "labeled" in problem.tables and problem.tables["labeled"].count > (used := problem.sampler.sizes["labeled"]):
         warnings.append(f"A random {used:,} of the target's labels were used. Give so many to `dshift update`.")
     warnings += [warning for claim in intake.claims for warning in claim.warnings(unsupported_share)]
-    return [*dict.fromkeys(warnings), *findings.split.notices]
+    return [*dict.fromkeys(warnings), *findings.folds.notices]

@@ -16,7 +16,7 @@ from dshift.maps.feature_map import Scale
 from dshift.neighbors.audit import Approximation, Audit, choose_engine, prepare
 from dshift.neighbors.index import Index, Points, WholeIndex, bytes_per_row
 from dshift.neighbors.sharded import build_index
-from dshift.pipeline.search.workspace import Workspace
+from dshift.pipeline.search.problem import Problem
 from dshift.stored import stored
 
 EMBEDDED_CELLS = 2**20  # at once
@@ -40,26 +40,26 @@ def points_of(encoder: Encoder, rows: Array, block: Block) -> Points:
     return Points(np.nan_to_num(encoder.for_side("source").numbers(rows)), block.labels, block.ranks, block.weights)
 
 
-def in_sample(space: Workspace, encoder: Encoder, inputs: tuple[str, ...], size: int) -> Iterator[Embedded]:
+def in_sample(problem: Problem, encoder: Encoder, inputs: tuple[str, ...], size: int) -> Iterator[Embedded]:
     """The sample's first rows."""
-    source, folds = space.sample("source"), space.sample_folds()
-    size = len(source) if size >= space.budget.part_rows else size
-    for low, high in spans(size, max(256, EMBEDDED_CELLS // max(space.full_schema.only(inputs).batch_width, 4))):
+    source, folds = problem.sample("source"), problem.sample_folds()
+    size = len(source) if size >= problem.budget.part_rows else size
+    for low, high in spans(size, max(256, EMBEDDED_CELLS // max(problem.full_schema.only(inputs).batch_width, 4))):
         block = source.take(slice(low, high))
-        points = points_of(encoder, space.rows_for(block)(inputs), block)
-        yield Embedded(points, space.folds().domains[low:high], folds[low:high])
+        points = points_of(encoder, problem.rows_for(block)(inputs), block)
+        yield Embedded(points, problem.folds().domains[low:high], folds[low:high])
 
 
 def streamed(
-    space: Workspace, encoder: Encoder, inputs: tuple[str, ...], ranks: tuple[int, int], parts: Sequence[Part] = ()
+    problem: Problem, encoder: Encoder, inputs: tuple[str, ...], ranks: tuple[int, int], parts: Sequence[Part] = ()
 ) -> Iterator[Embedded]:
     """The rows whose ranks are in a range, from some parts of the table or from all."""
-    folds, sample = space.folds(), space.sample("source")
-    if len(sample) == space.source.count and not parts:
-        schema, blocks = space.schema, iter([sample.take(slice(*ranks))])
+    folds, sample = problem.folds(), problem.sample("source")
+    if len(sample) == problem.source.count and not parts:
+        schema, blocks = problem.schema, iter([sample.take(slice(*ranks))])
     else:
-        schema = space.schema if folds.has_repeats else space.schema.only(inputs)
-        blocks = space.source.scan(schema, *ranks, parts)
+        schema = problem.schema if folds.has_repeats else problem.schema.only(inputs)
+        blocks = problem.source.scan(schema, *ranks, parts)
     for block in filter(len, blocks):
         points = points_of(encoder, schema.take(block.numbers, block.texts, inputs), block)
         yield Embedded(points, folds.domains_of(block), folds.folds_of(block))
@@ -81,19 +81,19 @@ def read(folder: Location, names: Sequence[str]) -> Iterator[Embedded]:
         yield replace(piece, points=replace(piece.points, coordinates=embeddings.read(folder / f"{name}.zarr")))
 
 
-def engine_for(space: Workspace, rows: int, dimensions: int, queries: int) -> str:
-    if space.settings.engine != "auto":
-        return space.settings.engine
-    fits = 2 * rows * bytes_per_row(dimensions) <= space.index_memory  # the audit needs an exact index beside it
+def engine_for(problem: Problem, rows: int, dimensions: int, queries: int) -> str:
+    if problem.settings.engine != "auto":
+        return problem.settings.engine
+    fits = 2 * rows * bytes_per_row(dimensions) <= problem.index_memory  # the audit needs an exact index beside it
     return choose_engine(rows, dimensions, queries) if fits else "exact"
 
 
 def index_with(
-    space: Workspace, engine: str, blocks: Iterable[Points], k: int, queries: Array
+    problem: Problem, engine: str, blocks: Iterable[Points], k: int, queries: Array
 ) -> tuple[Index, Approximation | None, Audit | None]:
     """An approximate index is used only if it passes its audit on `queries`."""
     if engine == "exact":
-        return build_index(blocks, space.classes, space.index_memory), None, None
+        return build_index(blocks, problem.classes, problem.index_memory), None, None
     points = Points.join(list(blocks)).in_order()
-    approximation, audit = prepare(engine, points, space.classes, k, queries, space.settings.seed)
-    return (approximation.index if approximation else WholeIndex)(points, space.classes), approximation, audit
+    approximation, audit = prepare(engine, points, problem.classes, k, queries, problem.settings.seed)
+    return (approximation.index if approximation else WholeIndex)(points, problem.classes), approximation, audit

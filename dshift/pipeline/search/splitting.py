@@ -1,18 +1,17 @@
 """The split stage: the folds, and the rows of each that are scored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from dshift.arrays import Array, groups_of, scramble
 from dshift.errors import listing
-from dshift.io import records
 from dshift.io.rows import Block
 from dshift.kinds.claim import Claim
 from dshift.pipeline.search.describing import searched_rows
-from dshift.pipeline.search.folds import Folds, content_of, domain_marks
-from dshift.pipeline.search.workspace import Workspace
+from dshift.pipeline.search.folds import Folds, content_of, domain_marks, row_marks
+from dshift.pipeline.search.problem import Problem
 from dshift.selection.domains import (
     follows_the_time,
     lack_classes,
@@ -23,45 +22,27 @@ from dshift.selection.domains import (
 )
 from dshift.selection.held_out import HeldOutRows, log_prior_of
 from dshift.selection.split import FOLDS, Split, first_rows, originals_of
-from dshift.stored import stored
 
 HELD_OUT_ROWS, HELD_OUT_CELLS = 4000, 2**20  # of a fold; the second in columns or in classes
 MOST_NAMED = 20  # held-out domains of a fold. The rest are scored as one
 LEAST_DOMAIN_ROWS = 30
+REPEATED_SHARE = 0.01  # of the rows, past which a source counts as one that repeats them
 FOLD_NAMES = [f"fold {number}" for number in range(FOLDS + 1)]
 
 
-@stored("splitting")
-@dataclass(frozen=True)
-class Splitting:
-    kind: str
-    domains: int
-    whole_domains: bool  # whether each is a population like a target, which can be aligned and scored on its own
-    held: HeldOutRows
-    held_names: list[str]  # of their domains
-    labels: Array  # of the target's labelled rows
-    unusable: list[str]  # columns that stand in for the domain, or mean something else in the target
-    notices: list[str]
-
-    @property
-    def folds(self) -> list[int]:
-        """That have rows to score."""
-        return np.unique(self.held.folds).tolist()
-
-
-def split(space: Workspace, pool: tuple[str, ...], claims: Sequence[Claim]) -> Splitting:
-    source = space.sample("source")
+def split(problem: Problem, pool: tuple[str, ...], claims: Sequence[Claim]) -> Folds:
+    source = problem.sample("source")
     starts = np.zeros(0) if source.times is None else period_starts(source.times)
     domains = np.unique(domain_marks(source, starts), return_inverse=True)[1]
-    unusable = _giveaways(space, source, domains, pool) if space.settings.rule == "auto" else []
+    unusable = _giveaways(problem, source, domains, pool) if problem.settings.rule == "auto" else []
     notices = [f"Set aside as standing in for the domain or the time: {listing(unusable)}."] if unusable else []
     pool = tuple(name for name in pool if name not in unusable)
     for claim in claims:
-        misfits, why = claim.misfits(space.full_schema, pool, source, space.target())
+        misfits, why = claim.misfits(problem.full_schema, pool, source, problem.target())
         unusable, notices = unusable + misfits, notices + why
 
     pool = tuple(name for name in pool if name not in unusable)
-    originals = originals_of(space.rows_for(source)(pool) if pool and not source.texts else content_of(source))
+    originals = originals_of(problem.rows_for(source)(pool) if pool and not source.texts else content_of(source))
     folds = _split_by_domains(source, domains, starts, originals)
     if folds is None:
         if domains.any():
@@ -71,11 +52,22 @@ def split(space: Workspace, pool: tuple[str, ...], claims: Sequence[Claim]) -> S
         folds, domains = Split.by_row(source.labels, originals), np.zeros_like(domains)
     # A domain that lacks classes says nothing of how to adapt to a target that has them. Its fold then stands for it.
     whole = folds.kind != "rows" and not lack_classes(source.labels, domains)
-    scored, names = (domains, _domain_names(space, domains, starts)) if whole else (folds.folds + 1, FOLD_NAMES)
-    held, held_names = _hold_out(space, folds, scored, names)
-    records.save(space.work / "folds.npz", Folds.of(source, folds, domains, held, starts))
-    return Splitting(
-        folds.kind, int(domains.max()) + 1, whole, held, held_names, space.sample("labeled").labels, unusable, notices
+    scored, names = (domains, _domain_names(problem, domains, starts)) if whole else (folds.folds + 1, FOLD_NAMES)
+    held, held_names = _hold_out(problem, folds, scored, names)
+    has_repeats = bool(np.mean(originals != np.arange(len(source))) > REPEATED_SHARE)
+    return Folds(
+        split=folds,
+        domains=domains,
+        held=held,
+        period_starts=starts,
+        marks=domain_marks(source, starts)[np.unique(domains, return_index=True)[1]],
+        held_marks=row_marks(source.take(held.rows), has_repeats),
+        has_repeats=has_repeats,
+        whole_domains=whole,
+        held_names=held_names,
+        target_labels=problem.sample("labeled").labels,
+        unusable=unusable,
+        notices=notices,
     )
 
 
@@ -91,9 +83,9 @@ def _split_by_domains(source: Block, domains: Array, starts: Array, originals: A
     return folds if folds.can_validate(source.labels) else None
 
 
-def _domain_names(space: Workspace, domains: Array, starts: Array) -> list[str]:
-    samples = space.samples()
-    firsts = space.sample("source").take(np.unique(domains, return_index=True)[1])
+def _domain_names(problem: Problem, domains: Array, starts: Array) -> list[str]:
+    samples = problem.samples()
+    firsts = problem.sample("source").take(np.unique(domains, return_index=True)[1])
     parts = [] if firsts.domains is None else [[samples.domain_names[key] for key in firsts.domains.tolist()]]
     if firsts.times is not None:
         periods = period_names(starts, samples.times_are_dates)
@@ -101,41 +93,41 @@ def _domain_names(space: Workspace, domains: Array, starts: Array) -> list[str]:
     return [", ".join(words) for words in zip(*parts, strict=True)]
 
 
-def _giveaways(space: Workspace, source: Block, domains: Array, pool: tuple[str, ...]) -> list[str]:
+def _giveaways(problem: Problem, source: Block, domains: Array, pool: tuple[str, ...]) -> list[str]:
     if not domains.any():
         return []
     first, giveaways = source.take(slice(20_000)), []
     sites = np.unique(domain_marks(replace(first, times=None), np.zeros(0)), return_inverse=True)[1]
     for name in pool:
-        column, is_category = space.rows_for(first)([name])[:, 0], space.schema.by_name[name].kind == "code"
+        column, is_category = problem.rows_for(first)([name])[:, 0], problem.schema.by_name[name].kind == "code"
         by_time = first.times is not None and not is_category and follows_the_time(column, first.times)
         if by_time or any(names_the_domain(column, is_category, codes) for codes in (sites, domains[: len(first)])):
             giveaways.append(name)
     return giveaways if len(giveaways) < len(pool) else []
 
 
-def _hold_out(space: Workspace, folds: Split, domains: Array, names: list[str]) -> tuple[HeldOutRows, list[str]]:
+def _hold_out(problem: Problem, folds: Split, domains: Array, names: list[str]) -> tuple[HeldOutRows, list[str]]:
     """The rows that are scored, and the names of their domains."""
-    source = space.sample("source")
+    source = problem.sample("source")
     assert source.weights is not None
-    room = max(400, min(HELD_OUT_ROWS, HELD_OUT_CELLS // max(space.schema.batch_width, space.classes)))
-    fold_log_priors = np.zeros((folds.count, space.classes), np.float32)
+    room = max(400, min(HELD_OUT_ROWS, HELD_OUT_CELLS // max(problem.schema.batch_width, problem.classes)))
+    fold_log_priors = np.zeros((folds.count, problem.classes), np.float32)
     columns, titles = list[tuple[Array, ...]](), list[str]()
     for fold in range(folds.count):
         groups = _scored_groups(source, folds, fold, domains, names)
         if not groups:
             continue
         fitted = folds.fitted(fold)
-        fold_log_priors[fold] = log_prior_of(source.labels[fitted], source.weights[fitted], space.classes)
+        fold_log_priors[fold] = log_prior_of(source.labels[fitted], source.weights[fitted], problem.classes)
         for title, group in groups.items():
             rows, weights = first_rows(group, max(room // len(groups), room // 10), source.labels, source.weights)
             marks = np.full((2, len(rows)), [[fold], [len(titles)]])
             columns.append((rows, source.labels[rows], weights, *marks))
             titles.append(title)
     rows, labels, weights, of_fold, of_domain = map(np.concatenate, zip(*columns, strict=True))
-    priors = fold_log_priors, space.log_prior().astype(np.float32)
+    priors = fold_log_priors, problem.log_prior().astype(np.float32)
     held = HeldOutRows(rows, labels, weights, of_fold, of_domain, *priors)
-    return held.take(np.argsort(scramble(held.rows, space.settings.seed, 8))), titles
+    return held.take(np.argsort(scramble(held.rows, problem.settings.seed, 8))), titles
 
 
 def _scored_groups(source: Block, folds: Split, fold: int, domains: Array, names: list[str]) -> dict[str, Array]:

@@ -1,20 +1,25 @@
-"""A `select`, from its tables to its result: sample, split, race, fit, embed, evaluate, choose, pool, adapt, save."""
+"""The task graph of a `select`: sample, split, race, fit, embed, evaluate, choose, pool, refine, adapt, save.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+This runs on the driver. It waits only where the rest of the graph depends on an answer: for the folds, for the
+evidence, for the committee's members and for the adapters.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from dshift.adapting.validation import Validation
 from dshift.arrays import spans
 from dshift.io.location import Location
 from dshift.maps import catalogue
 from dshift.maps.candidate import Candidate
+from dshift.maps.encoders import Encoder
 from dshift.maps.heads import SourceVoteHead
 from dshift.maps.specs import subset
 from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.execution.tasks import Output
 from dshift.pipeline.memory import SAMPLE_CELLS, index_memory, sample_rows
-from dshift.pipeline.reading.sampling import Sampler
+from dshift.pipeline.reading.sampling import Sampler, Sampling
 from dshift.pipeline.search import (
     choosing,
     describing,
@@ -32,171 +37,261 @@ from dshift.pipeline.search import (
 )
 from dshift.pipeline.search.choosing import Ranking
 from dshift.pipeline.search.deciding import Aims
+from dshift.pipeline.search.embedding import Embedding, Scores
+from dshift.pipeline.search.evaluating import Evaluation
+from dshift.pipeline.search.fitting import WHOLE_SOURCE, Fit, MapKey
+from dshift.pipeline.search.folds import Folds
 from dshift.pipeline.search.intake import Intake
-from dshift.pipeline.search.locating import TargetPart
 from dshift.pipeline.search.plan import candidates_for, plan_of
+from dshift.pipeline.search.problem import Problem
 from dshift.pipeline.search.request import Request
-from dshift.pipeline.search.splitting import Splitting
-from dshift.pipeline.search.workspace import WHOLE_SOURCE, MapKey, Workspace
 from dshift.selection.pooling import Applicant
 
 DOMAINS_TO_A_TASK = 16
 MANY_DOMAINS_ROWS = 200_000  # that are sampled of a target which has a column of domains
-Tasks = dict[str, Callable[[], Any]]
+
+
+@dataclass(frozen=True)
+class Finalist:
+    """The outputs of one candidate's tasks."""
+
+    whole: list[Fit]  # on the whole source, left alone and then with its domains aligned
+    stand_in: Fit | None  # see `embedding.unseen_rows`
+    embedding: Embedding
+    scores: Scores
+    evaluation: Output[Evaluation]
+
+    @property
+    def candidate(self) -> Candidate:
+        return self.whole[0].candidate
 
 
 def search(executor: Executor, request: Request, intake: Intake, work: Location, model: Location) -> dict[str, Any]:
     """Saves the model in the folder `model`, and returns what `result.json` says of it."""
-    space = _workspace(request, intake, executor.backend.memory, work, model)
-    limits = space.sampler.limits
-    if any(candidate.head.votes_with_whole_source for candidate in candidates_for(request, intake.features, 2)):
-        limits["source"] = space.source.count
-    for claim in intake.claims:
-        claim.prepare(executor, intake.tables, limits)
-    blanks, notices = space.sampler.sample(executor, intake.tables)
-    split, candidates, views = _split(executor, space, request, intake)
-    variants = 2 if split.whole_domains and request.others and not space.plain else 1
+    problem, sampling = _sample(executor, request, intake, work)
+    splitting_ = partial(splitting.split, problem, intake.features.pool, intake.claims)
+    split = executor.submit_one("Splitting", splitting_, work / "folds.npz")
+    subsets = _search_columns(executor, problem, intake, work)
+    looking = partial(describing.describe_columns, problem)
+    column_views = executor.submit_one("Describing the columns", looking, work / "columns.npz")
+    blanks, notices = sampling.faults(executor)
 
-    ranked, finalists = _rank(executor, space, candidates, split, variants)
-    committee, parts = _pool(executor, space, ranked, finalists, variants)
-    members = {
-        MapKey(place, WHOLE_SOURCE, bool(variant)): finalists[place]
-        for variant in range(variants)
-        for place in committee.members
-    }
-    validation = _validate_and_refine(executor, space, split, members)
-    indexed = indexing.index_source(executor, space, members)
-    skills = choosing.linear_and_best_skill(ranked, finalists, split.held)
-    assembling = partial(finishing.assemble, space, members, indexed, validation, committee, skills)
-    executor.one("Forming the committee", assembling, work / "assembled")
+    folds = executor.result(split)
+    graph = _Graph(executor, replace(problem, split=split), folds, bool(request.others), work)
+    candidates = candidates_for(request, intake.features, problem.classes, without=folds.unusable)
+    finalists = graph.submit_finalists(_learners(candidates))
+    found = _votes_on(executor.result(subsets), problem, folds, {candidate.name for candidate in candidates})
+    finalists |= graph.submit_finalists(_learners(found, first=len(candidates)))
+    ranked, finalists = graph.rank(candidates := candidates + found, finalists)
 
-    step = max(1, min(DOMAINS_TO_A_TASK, len(parts) // 8))
-    tasks = {
-        str(low): partial(finishing.adapt_domains, space, parts[low:high], low) for low, high in spans(len(parts), step)
-    }
-    outcomes = [outcome for answer in executor.map("Adapting", tasks, work / "adapted") for outcome in answer]
-    findings = result.Findings(candidates, split, ranked, committee, validation, parts, outcomes, indexed)
-    rivals = [candidates[place] for place in findings.rivals[:10] if place not in committee.members]
-    error = result.target_error(findings, space)
-    aims = Aims(intake.rule, error, committee.share_spread, error.basis == "labels" or request.classes is not None)
-    taught = [part for part in parts if len(part.labeled)]
-    saving = partial(finishing.save, space, list(map(int, tasks)), taught, intake.classes, rivals, aims)
-    views |= executor.one("Describing and saving the model", saving)
-    described = result.describe(findings, space, intake, views)
+    findings, pieces = graph.assemble_and_adapt(candidates, ranked, finalists, model)
+    views = executor.result(column_views) | graph.save(findings, pieces, intake, request.classes is not None)
+    described = result.describe(findings, problem, intake, views)
     return described | {"warnings": described["warnings"] + notices, "imputed": blanks}
 
 
-def _workspace(request: Request, intake: Intake, memory: int, work: Location, model: Location) -> Workspace:
+def _sample(executor: Executor, request: Request, intake: Intake, work: Location) -> tuple[Problem, Sampling]:
     tables, classes, schema = intake.tables, len(intake.classes), intake.features.schema.compacted()
-    plan = plan_of(request, intake.features, tables["source"].count, classes, memory)
+    plan = plan_of(request, intake.features, tables["source"].count, classes, executor.backend.memory)
     width = 2 * max(schema.batch_width, classes)
     sizes = {role: sample_rows(width) for role in tables} | {"source": plan.budget.rows}
     if "target" in tables and tables["target"].domain:
         sizes["target"] = max(2000, min(MANY_DOMAINS_ROWS, SAMPLE_CELLS // width))
     sampler = Sampler(schema, sizes, work, plan.budget.parts, intake.class_sizes)
-    room = index_memory(memory, plan.fixed_memory)
-    return Workspace(request.settings, intake.features.schema, sampler, tables, classes, plan.budget, room, work, model)
+
+    limits = sampler.limits
+    if any(candidate.head.votes_with_whole_source for candidate in candidates_for(request, intake.features, 2)):
+        limits["source"] = tables["source"].count
+    for claim in intake.claims:
+        claim.prepare(executor, tables, limits)
+    sampling, room = sampler.submit(executor, tables), index_memory(executor.backend.memory, plan.fixed_memory)
+    full_schema = intake.features.schema
+    return Problem(
+        request.settings, full_schema, sampler, tables, classes, plan.budget, room, sampling.samples
+    ), sampling
 
 
-def _split(
-    executor: Executor, space: Workspace, request: Request, intake: Intake
-) -> tuple[Splitting, list[Candidate], dict[str, Any]]:
-    """The folds, the candidates with any subsets that a search finds, and what the report shows of the columns."""
-    features, named_rule = intake.features, space.settings.rule != "auto"
-    search_columns = paper_rules.search_columns if named_rule else describing.search_columns
-    tasks: Tasks = {
-        "split": partial(splitting.split, space, features.pool, intake.claims),
-        "subsets": partial(search_columns, space, features.pool if space.settings.automatic else ()),
-        "columns": partial(describing.describe_columns, space),
-    }
-    split, subsets, views = executor.map("Splitting", tasks, space.work / "looks")
-    candidates = candidates_for(request, features, space.classes, without=split.unusable)
-    names = {candidate.name for candidate in candidates}
+def _search_columns(
+    executor: Executor, problem: Problem, intake: Intake, work: Location
+) -> Output[list[tuple[str, ...]]]:
+    search_columns = describing.search_columns if problem.settings.rule == "auto" else paper_rules.search_columns
+    pool = intake.features.pool if problem.settings.automatic else ()
+    return executor.submit_one("Searching the columns", partial(search_columns, problem, pool), work / "subsets.npz")
+
+
+def _votes_on(subsets: Sequence[tuple[str, ...]], problem: Problem, folds: Folds, taken: set[str]) -> list[Candidate]:
+    """A candidate for each subset of the columns that the search found, unless its name is `taken`."""
+    votes = []
     for recipe in map(subset, subsets):
-        if recipe.name not in names and not set(recipe.inputs) & set(split.unusable):
-            vote = catalogue.small_vote(recipe, features.schema.layout(recipe.inputs), specialist=True)
-            candidates.append(replace(vote, head=SourceVoteHead()) if named_rule else vote)
-    return split, candidates, views
+        if recipe.name not in taken and not set(recipe.inputs) & set(folds.unusable):
+            vote = catalogue.small_vote(recipe, problem.full_schema.layout(recipe.inputs), specialist=True)
+            votes.append(vote if problem.settings.rule == "auto" else replace(vote, head=SourceVoteHead()))
+    return votes
 
 
-def _rank(
-    executor: Executor, space: Workspace, candidates: Sequence[Candidate], split: Splitting, variants: int
-) -> tuple[Ranking, dict[int, Candidate]]:
-    """Every candidate's evidence, ranked; and the finalists, which are fitted on each fold and embedded."""
-    settings, ranked = space.settings, None
-    runners = {place: c for place, c in enumerate(candidates) if c.head.votes_with_whole_source}
-    learners = {place: c for place, c in enumerate(candidates) if place not in runners}
-    evidence = racing.run_race(executor, space, runners, split, variants)
-    if settings.rule == "auto":
-        winners = choosing.race_order(settings, evidence, split.held)[: settings.finalists]
-    else:
-        statistics = paper_rules.statistics_of(executor, space, candidates)
-        ranked = choosing.by_named_rule(
-            settings.rule, list(evidence.values()), statistics, split.held, space.source.count
+def _learners(candidates: Sequence[Candidate], first: int = 0) -> dict[int, Candidate]:
+    """Those that are finalists without a race, by their places."""
+    return {place: c for place, c in enumerate(candidates, first) if not c.head.votes_with_whole_source}
+
+
+class _Graph:
+    """The stages after the split."""
+
+    def __init__(self, executor: Executor, problem: Problem, folds: Folds, has_target: bool, work: Location) -> None:
+        self.executor, self.problem, self.folds, self.work = executor, problem, folds, work
+        self.variants = 2 if folds.whole_domains and has_target and not problem.plain else 1
+
+    def submit_finalists(
+        self, candidates: Mapping[int, Candidate], encoders: Mapping[int, Output[Encoder]] | None = None
+    ) -> dict[int, Finalist]:
+        """Each is embedded, scored and evaluated as soon as its own maps are fitted."""
+        executor, problem, work, folds = self.executor, self.problem, self.work, self.folds.scored
+        fits = fitting.submit_fits(executor, problem, candidates, folds, self.variants, work / "maps", encoders or {})
+
+        def variants_of(place: int, fold: int) -> list[Fit]:
+            return [fits[MapKey(place, fold, bool(variant))] for variant in range(self.variants)]
+
+        whole = {place: variants_of(place, WHOLE_SOURCE) for place in candidates}
+        stand_ins = {
+            place: variants_of(place, int(self.folds.held.folds[0]))[0]
+            for place, candidate in candidates.items()
+            if candidate.is_supervised and not candidate.head.votes_with_whole_source
+        }
+        arrays = {place: work / "embeddings" / f"{place}.zarr" for place in candidates}
+        embed = {p: partial(embedding.embed, problem, whole[p][0], stand_ins.get(p), arrays[p]) for p in candidates}
+        tables = executor.submit("Embedding", embed, work / "embeddings")
+        embedded = {place: Embedding(tables[place], arrays[place]) for place in candidates}
+
+        score = {f"{p}-{f}": partial(embedding.score, problem, f, variants_of(p, f)) for p in candidates for f in folds}
+        scored = executor.submit("Scoring held-out rows", score, work / "scores")
+        scores = {place: [scored[f"{place}-{fold}"] for fold in folds] for place in candidates}
+
+        evaluate = {p: partial(evaluating.evaluate, problem, whole[p], embedded[p], scores[p]) for p in candidates}
+        evaluated = executor.submit(f"Evaluating {len(candidates)} candidates", evaluate, work / "evidence")
+        return {p: Finalist(whole[p], stand_ins.get(p), embedded[p], scores[p], evaluated[p]) for p in candidates}
+
+    def rank(
+        self, candidates: Sequence[Candidate], learners: dict[int, Finalist]
+    ) -> tuple[Ranking, dict[int, Finalist]]:
+        """Race the other candidates. Returns every candidate's evidence, ranked, and all the finalists."""
+        executor, problem, settings, held = self.executor, self.problem, self.problem.settings, self.folds.held
+        runners = {place: candidate for place, candidate in enumerate(candidates) if place not in learners}
+        evidence = racing.run_race(executor, problem, runners, self.folds, self.variants, self.work)
+        ranked, encoders = None, dict[int, Output[Encoder]]()
+        if settings.rule == "auto":
+            winners = choosing.race_order(settings, evidence, held)[: settings.finalists]
+        else:
+            dear = {place: candidate for place, candidate in runners.items() if not candidate.columns}
+            encoders = paper_rules.submit_encoders(executor, problem, dear, self.work)
+            statistics = paper_rules.statistics_of(executor, problem, candidates, encoders, self.work)
+            ranked = choosing.by_named_rule(
+                settings.rule, list(evidence.values()), statistics, held, problem.source.count
+            )
+            winners = ranked.order[:1]
+            cheap = {place: runners[place] for place in winners if place not in encoders}
+            encoders |= paper_rules.submit_encoders(executor, problem, cheap, self.work)
+
+        heads = {place: SourceVoteHead(evidence[place].k, evidence[place].indexed_rows) for place in winners}
+        voters = self.submit_finalists(
+            {place: replace(runners[place], head=heads[place]) for place in winners}, encoders
         )
-        winners = ranked.order[:1]
-    finalists = learners | {
-        place: replace(runners[place], head=SourceVoteHead(evidence[place].k, evidence[place].indexed_rows))
-        for place in winners
-    }
-    executor.map("Fitting maps", fitting.fitting_tasks(space, finalists, split.folds, variants), space.work / "fitted")
-    tasks: Tasks = {str(place): partial(embedding.embed, space, place, c) for place, c in finalists.items()}
-    tasks |= {
-        f"{place}-{fold}": partial(embedding.score, space, place, fold, variants)
-        for place in finalists
-        for fold in split.folds
-    }
-    executor.map("Embedding", tasks, space.work / "embedded")
-    tasks = {str(place): partial(evaluating.evaluate, space, place, c, variants) for place, c in finalists.items()}
-    weighed = executor.map(f"Weighing {len(finalists)} candidates", tasks, space.work / "evidence")
-    evidence = dict(zip(finalists, weighed, strict=True)) | evidence  # a runner's stays the race's
-    in_order = [evidence[place] for place in range(len(candidates))]
-    return ranked or choosing.by_evidence(settings, in_order, split.held, list(finalists)), finalists
+        evaluations = executor.results(finalist.evaluation for finalist in learners.values())
+        evidence |= {place: each.evidence for place, each in zip(learners, evaluations, strict=True) if each.evidence}
+        in_order, finalists = [evidence[place] for place in range(len(candidates))], learners | voters
+        return ranked or choosing.by_evidence(settings, in_order, held, list(finalists)), finalists
 
+    def assemble_and_adapt(
+        self, candidates: Sequence[Candidate], ranked: Ranking, finalists: Mapping[int, Finalist], model: Location
+    ) -> tuple[result.Findings, finishing.Pieces]:
+        executor, problem, work = self.executor, self.problem, self.work
+        contenders = {place: finalist.candidate for place, finalist in finalists.items()}
+        pooled, located = self._pool([(place, finalists[place]) for place in choosing.applicants(ranked, contenders)])
+        trials = self._try_domains(pooled, located)
+        committee = executor.result(pooled)
 
-def _pool(
-    executor: Executor, space: Workspace, ranked: Ranking, finalists: Mapping[int, Candidate], variants: int
-) -> tuple[pooling.Pooling, list[TargetPart]]:
-    def applicant(candidate: Candidate) -> Applicant:
-        shape = candidate.shape(space.budget.part_rows, space.classes, space.budget.effort)
-        head = candidate.head
-        return Applicant(
-            type(head).__name__, head.prior_weight, head.row_cost(shape, space.budget.effort), candidate.specialist
+        members = {
+            MapKey(place, WHOLE_SOURCE, bool(variant)): finalists[place].whole[variant]
+            for variant in range(self.variants)
+            for place in committee.members
+        }
+        refined, indexed = self._refine(members), indexing.submit_indexes(executor, problem, members, model, work)
+        best, skills = (
+            finalists[committee.members[0]],
+            choosing.linear_and_best_skill(ranked, contenders, self.folds.held),
+        )
+        given = finishing.Ingredients(
+            members, refined, indexed, trials, pooled, located, best.embedding, best.evaluation, skills
+        )
+        assembling = partial(finishing.assemble, problem, given)
+        assembled = finishing.Assembled(
+            executor.submit_one("Forming the committee", assembling, work / "classifier.npz"), model
         )
 
-    def breadth(place: int) -> tuple[bool, bool, int, int]:
-        layout = finalists[place].layout
+        parts = executor.result(located).parts
+        step = max(1, min(DOMAINS_TO_A_TASK, len(parts) // 8))
+        adapting = {
+            low: partial(finishing.adapt_domains, problem, assembled, parts[low:high])
+            for low, high in spans(len(parts), step)
+        }
+        adapted = list(executor.submit("Adapting", adapting, work / "adapters").values())
+        describing_ = partial(finishing.describe_source, problem, assembled)
+        described = executor.submit_one("Describing the source", describing_, work / "reference.npz")
+        indexing_ = partial(finishing.index_neighbors, problem, assembled)
+        neighbors = executor.submit_one("Keeping the source's neighbours", indexing_, work / "neighbors.npz")
+
+        validation = finishing.validation_of(executor.results(trials), self.folds)
+        indexes = dict(zip(indexed, executor.results(indexed.values()), strict=True))
+        outcomes = [outcome for output in adapted for outcome in executor.result(output)[1]]
+        findings = result.Findings(candidates, self.folds, ranked, committee, validation, parts, outcomes, indexes)
+        return findings, finishing.Pieces(assembled, adapted, described, neighbors, pooled)
+
+    def _pool(
+        self, applicants: Sequence[tuple[int, Finalist]]
+    ) -> tuple[Output[pooling.Pooling], Output[locating.Located]]:
+        problem, budget = self.problem, self.problem.budget
+
+        def applicant(candidate: Candidate) -> Applicant:
+            head, shape = candidate.head, candidate.shape(budget.part_rows, problem.classes, budget.effort)
+            cost = head.row_cost(shape, budget.effort)
+            return Applicant(type(head).__name__, head.prior_weight, cost, candidate.specialist)
+
+        def breadth(finalist: Finalist) -> tuple[bool, bool, int, int]:
+            layout, head = finalist.candidate.layout, finalist.candidate.head
+            columns = 0 if head.votes_with_whole_source else len(layout.indicators)
+            return layout.by_class, head.is_aligned, len(layout.names), columns
+
+        scores = {place: finalist.scores for place, finalist in applicants}
+        described = [applicant(finalist.candidate) for _, finalist in applicants]
+        pool = partial(pooling.pool, problem, scores, described, self.variants)
+        lead = max((finalist for _, finalist in applicants[: problem.settings.committee_size]), key=breadth)
+        locate = partial(locating.locate, problem, lead.whole[0], lead.stand_in)
         return (
-            layout.by_class,
-            finalists[place].head.is_aligned,
-            len(layout.names),
-            len(layout.indicators) * (not finalists[place].head.votes_with_whole_source),
+            self.executor.submit_one("Pooling", pool, self.work / "pooled.npz"),
+            self.executor.submit_one("Locating the target", locate, self.work / "located.npz"),
         )
 
-    places = choosing.applicants(ranked, finalists)
-    lead = max(places[: space.settings.committee_size], key=breadth)
-    tasks: Tasks = {
-        "pool": partial(pooling.pool, space, places, [applicant(finalists[place]) for place in places], variants),
-        "locate": partial(locating.locate, space, lead, finalists[lead]),
-    }
-    committee, parts = executor.map("Pooling", tasks, space.work / "pooled")
-    return committee, parts
+    def _try_domains(self, pooled: Output[pooling.Pooling], located: Output[locating.Located]) -> list[Output[Any]]:
+        names = list(enumerate(self.folds.held_names))
+        step = -(-len(names) // 12) if self.folds.split.kind != "rows" else len(names)
+        calls = {
+            low: partial(pooling.run_trials, self.problem, pooled, located, dict(names[low:high]))
+            for low, high in spans(len(names), step)
+        }
+        return list(self.executor.submit("Trying held-out domains", calls, self.work / "trials").values())
 
+    def _refine(self, members: Mapping[MapKey, Fit]) -> list[Output[fitting.Refined]]:
+        learning = {key: member for key, member in members.items() if member.candidate.head.learns_in_parts}
+        numbers = range(1, self.problem.budget.parts if learning else 1)
+        calls = {number: partial(fitting.refine, self.problem, number, learning) for number in numbers}
+        return list(self.executor.submit("Learning from the rest", calls, self.work / "refined").values())
 
-def _validate_and_refine(
-    executor: Executor, space: Workspace, split: Splitting, members: Mapping[MapKey, Candidate]
-) -> Validation:
-    """Run the trials, and beside them refine the members on the source's later parts."""
-    learning = {key: candidate for key, candidate in members.items() if candidate.head.learns_in_parts}
-    tasks: Tasks = {
-        f"part-{number}": partial(fitting.refine, space, number, learning)
-        for number in range(1, space.budget.parts if learning else 1)
-    }
-    names = list(enumerate(split.held_names))
-    step = -(-len(names) // 12) if split.kind != "rows" else len(names)
-    tasks |= {
-        f"domains-{low}": partial(pooling.run_trials, space, dict(names[low:high]))
-        for low, high in spans(len(names), step)
-    }
-    answers = executor.map("Trying held-out domains, and learning from the rest", tasks, space.work / "trials")
-    return Validation(tuple(trial for trials in filter(None, answers) for trial in trials), split.kind != "rows")
+    def save(
+        self, findings: result.Findings, pieces: finishing.Pieces, intake: Intake, is_update: bool
+    ) -> dict[str, Any]:
+        """Returns what the report shows of the data."""
+        committee, error = findings.committee, result.target_error(findings, self.problem)
+        rivals = [findings.candidates[place] for place in findings.rivals[:10] if place not in committee.members]
+        aims = Aims(intake.rule, error, committee.share_spread, error.basis == "labels" or is_update)
+        taught = [part for part in findings.parts if len(part.labeled)]
+        saving = partial(finishing.save_model, self.problem, pieces, taught, intake.classes, rivals, aims)
+        return self.executor.one("Saving the model", saving)

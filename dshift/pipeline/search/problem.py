@@ -1,44 +1,30 @@
-"""What every task of a `select` needs, and where each stage keeps what it made."""
+"""What every task of a `select` is given: the settings, the sampled rows, and how those are split."""
 
-import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from dshift.arrays import Array
 from dshift.deciding.basis import reserved_of
-from dshift.io import records
 from dshift.io.columns.schema import Schema
-from dshift.io.location import Location
 from dshift.io.rows import Block, Rows
 from dshift.io.table import ASKED
-from dshift.maps.candidate import FittedMap, RowsFor, SourceRows
+from dshift.maps.candidate import RowsFor, SourceRows
 from dshift.maps.heads import FitOptions
 from dshift.pipeline.execution.held import held
+from dshift.pipeline.execution.tasks import Output
 from dshift.pipeline.reading.sampling import Sampler, Samples
 from dshift.pipeline.search.budget import Budget
 from dshift.pipeline.search.folds import Folds
 from dshift.pipeline.settings import Settings
 from dshift.selection.split import watched_rows
 
-WHOLE_SOURCE = -1  # in place of a fold
-
-
-class MapKey(NamedTuple):
-    candidate: int
-    fold: int
-    aligned: bool  # whether each of the source's domains was aligned before it was fitted
-    strand: int = 0  # of a fit that several tasks share
-
-    def __str__(self) -> str:
-        fold = "all" if self.fold == WHOLE_SOURCE else self.fold
-        return f"{self.candidate}-{fold}{'-aligned' * self.aligned}" + (f"-{self.strand}" if self.strand else "")
-
 
 @dataclass(frozen=True)
-class Workspace:
+class Problem:
+    """Its methods that give rows are for tasks. A worker keeps those rows from one task to the next."""
+
     settings: Settings
     full_schema: Schema
     sampler: Sampler
@@ -46,13 +32,12 @@ class Workspace:
     classes: int
     budget: Budget
     index_memory: int  # the bytes that an index of the source may take
-    work: Location
-    model: Location
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    sampled: Output[Samples]
+    split: Output[Folds] | None = None  # the tasks that look at the sample before it is split have none
 
     @property
     def schema(self) -> Schema:
-        """Compact."""
+        """The schema of the sampled rows, in which blanks stay blank and a category is one column."""
         return self.sampler.schema
 
     @property
@@ -68,10 +53,10 @@ class Workspace:
         return FitOptions(self.budget.effort, self.settings.seed, self.settings.k, self.settings.engine)
 
     def samples(self) -> Samples:
-        return held("sample", self.token, lambda: records.load(self.sampler.file))
+        return held("sample", self.sampled.key, self.sampled.load)
 
     def sample(self, role: str) -> Block:
-        """With no rows, if the user has no such table."""
+        """The sampled rows of a table; or no rows, if the user has no such table."""
         blocks = self.samples().blocks
         block = blocks[role] if role in blocks else blocks["source"].take(slice(0))
         return block.take(slice(len(self.reserved()), None)) if role == "labeled" else block
@@ -88,14 +73,15 @@ class Workspace:
         return max(self.sample("target"), self.sample("labeled"), key=len)
 
     def folds(self) -> Folds:
-        return held("split", self.token, lambda: records.load(self.work / "folds.npz"))
+        assert self.split
+        return held("split", self.split.key, self.split.load)
 
     def sample_folds(self) -> Array:
         """For each row of the source's sample, the fold that it must not inform."""
-        return held("sample-folds", self.token, lambda: self.folds().folds_of(self.sample("source")))
+        return held("sample-folds", self.sampled.key, lambda: self.folds().folds_of(self.sample("source")))
 
     def log_prior(self) -> Array:
-        """Of the source's classes, and finite even for one that only the target has."""
+        """The log share of each class in the source. It is finite even for one that only the target has."""
         source = self.sample("source")
         assert source.weights is not None
         mass = np.bincount(source.labels, source.weights / source.weights.mean(), self.classes) + 0.1
@@ -111,15 +97,3 @@ class Workspace:
         watched = watched_rows(folds.split.originals[rows], block.labels, self.settings.seed)
         cells, target = (self.rows_for(table)(names) for table in (block, self.target().take(slice(10_000))))
         return SourceRows(cells, block.labels, weights, folds.domains[rows], watched, self.classes, target)
-
-    def fitted(self, key: MapKey) -> FittedMap:
-        return records.load(self.map_file(key))
-
-    def map_file(self, key: MapKey) -> Location:
-        return self.work / "maps" / f"{key}.npz"
-
-    def held_out_scores(self, candidate: int, fold: int) -> Location:
-        return self.work / "scores" / f"{candidate}-{fold}.zarr"
-
-    def embedding(self, candidate: int) -> Location:
-        return self.work / "embeddings" / f"{candidate}.zarr"
