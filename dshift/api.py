@@ -1,10 +1,9 @@
 """The functions behind the commands."""
 
-import inspect
 import logging
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from dshift import fronts
 from dshift.errors import InputError, as_names, listing, suggestion
@@ -15,7 +14,7 @@ from dshift.io.location import Location
 from dshift.io.storage.run_folder import RunFolder
 from dshift.kinds.cells.sheets import only_names_cells, with_targets_rows
 from dshift.model import Csv, Model, Path, history_at
-from dshift.options import OPTIONS, Options
+from dshift.options import OPTIONS, Options, taking
 from dshift.pipeline import comparing, reweighting, scoring, selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.search.request import Request
@@ -24,8 +23,6 @@ from dshift.report.page import render
 
 if TYPE_CHECKING:
     from dshift.pipeline.updating.update import Order
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _labeled(source: Any, label: Any) -> tuple[Any, str | None]:
@@ -50,8 +47,6 @@ def request_of(
     source, label = _labeled(source, label)
     if label is None:
         raise InputError("Name the source's label column with `label`, or pass the labels themselves.")
-    if "encoder" in options:  # as the flag is spelled
-        options["encoders"] = options.pop("encoder")
     if unknown := [name for name in options if name not in OPTIONS]:
         raise TypeError(
             f"select() got an unexpected keyword argument {unknown[0]!r}. {suggestion(unknown[0], OPTIONS)}"
@@ -78,15 +73,7 @@ def request_of(
     return Request(tables, settings)
 
 
-def _taking_options(function: F) -> F:
-    """Show the options of `select` in place of `**options`, to `help` and to editors."""
-    signature = inspect.signature(function)
-    *leading, _ = signature.parameters.values()
-    function.__signature__ = signature.replace(parameters=[*leading, *inspect.signature(Options).parameters.values()])  # type: ignore[attr-defined]
-    return function
-
-
-@_taking_options
+@taking(Options)
 @fronts.advising(fronts.function)
 def select(
     source: Any,

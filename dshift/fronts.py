@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 
 from dshift.errors import DshiftError
-from dshift.options import FLAGS
+from dshift.options import FLAGS, OUTPUT_OPTIONS
 
 Front = Callable[[str], str]
 
 CSV_FLAGS = ("separator", "decimal", "thousands", "encoding", "header", "no-header", "skip-rows", "missing")
 CLUSTER_FLAGS = ("workers", "memory-limit", "scheduler")
 OTHER_FLAGS = (
-    *("source", "target", "target-labeled", "label", "out", "overwrite", "keep", "probabilities", "realign"),
-    *("unassigned", "history", "embedding", "discrete", "run", "key", "rows", "accept", "explain"),
-    *("date", "exempt"),
+    *("source", "target", "target-labeled", "label", "out", "overwrite", "realign", "history", "date", "exempt"),
+    *("embedding", "discrete", "run", "key", "rows"),
+    *(name.replace("_", "-") for name in OUTPUT_OPTIONS),
 )
 _FLAGS = sorted((*FLAGS.values(), *CSV_FLAGS, *CLUSTER_FLAGS, *OTHER_FLAGS), key=len, reverse=True)
 FLAG = re.compile(rf"(?<![^ (])--({'|'.join(_FLAGS)})(?![\w-])")

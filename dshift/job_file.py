@@ -4,14 +4,14 @@ import datetime
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, create_model, model_validator
 
-from dshift.errors import InputError
+from dshift.errors import InputError, as_names
 from dshift.io.location import Location
-from dshift.options import FLAGS, LISTS, OPTIONS
+from dshift.options import FLAGS, OPTIONS, OUTPUT_OPTIONS, OutputOptions
 from dshift.pipeline.settings import Settings
 
 FORMAT = 1
@@ -48,33 +48,35 @@ class SelectTables(Section):
         return self.model_dump(include=set(OPTIONS), warnings=False)
 
 
-if TYPE_CHECKING:
-    Select = SelectTables
-else:
-    _keys = {
-        name: (
-            list[str] | str if name in LISTS else option.type,
-            Field(option.default, validation_alias=AliasChoices(name, FLAGS[name])),
-        )
-        for name, option in OPTIONS.items()
-    }
-    Select = create_model("Select", __base__=SelectTables, **_keys)
-
-
-class Predict(Section):
+class PredictTables(Section):
     input: str
     out: str
     run: str | None = None
-    keep: list[str] = []
-    probabilities: bool = False
     realign: bool = False
-    unassigned: str | None = None
     history: str | None = None
     cache: str | None = None
-    decide: str | None = None
-    accept: float | None = None
-    explain: int | None = None
     exempt: list[str] = []
+
+    def output_options(self) -> OutputOptions:
+        return OutputOptions(**self.model_dump(include=set(OUTPUT_OPTIONS), warnings=False))
+
+
+def _keys(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: (
+            list[str] | str if option.type == Sequence[str] else option.type,
+            Field(option.default, validation_alias=AliasChoices(name, FLAGS.get(name, name))),
+        )
+        for name, option in options.items()
+    }
+
+
+if TYPE_CHECKING:
+    Select = SelectTables
+    Predict = PredictTables
+else:
+    Select = create_model("Select", __base__=SelectTables, **_keys(OPTIONS))
+    Predict = create_model("Predict", __base__=PredictTables, **_keys(OUTPUT_OPTIONS))
 
 
 class Score(Section):
@@ -169,7 +171,8 @@ class Job(Section):
     def _complete(self) -> "Job":
         if not (self.ingest or self.select or self.predict or self.update):
             raise ValueError("there is nothing to do: add [[ingest]], [select], [predict] or [update]")
-        if self.score and not (self.predict and self.predict.history and self.score.key in self.predict.keep):
+        kept = as_names(self.predict.output_options().keep) if self.predict and self.predict.history else ()
+        if self.score and self.score.key not in kept:
             raise ValueError("[score] needs a [predict] that has a `history`, and keeps the key")
         if self.update and not (self.update.labelled or self.score):
             raise ValueError("[update] needs `labelled`, or a [score] before it")

@@ -21,7 +21,6 @@ from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import one_cluster
 from dshift.pipeline.ingesting import ingest
 from dshift.pipeline.nights.scoring import Joining, Outcome, learnable, score_recent
-from dshift.pipeline.output_columns import Columns
 from dshift.report.page import render
 
 log = logging.getLogger("dshift")
@@ -76,7 +75,7 @@ def _predict(
         result=result,
         table=table,
         out=Location.of(step.out),
-        columns=Columns(step.keep, step.probabilities, step.unassigned, step.decide, step.accept, step.explain),
+        output=step.output_options(),
         realign=step.realign,
         history=history_at(step.history, date),
         cache=Location.of(cache) if cache else None,

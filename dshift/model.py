@@ -30,13 +30,14 @@ from dshift.io.storage.run_folder import RunFolder, inputs_of
 from dshift.io.table import Table
 from dshift.kinds import registry
 from dshift.kinds.neighbors import nearest
+from dshift.options import OutputOptions, taking
 from dshift.pipeline import asking, checking, predicting, realigning
 from dshift.pipeline.batch_sample import BatchSample, sample_batch
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import executor_for
 from dshift.pipeline.lacking import padded, refuse_missing
 from dshift.pipeline.output_columns import NONE_ACCEPTED, Columns, none_accepted
-from dshift.pipeline.predictor import Predictor
+from dshift.pipeline.predictor import Piece, Predictor
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
 from dshift.pipeline.settings import check_count
@@ -115,35 +116,17 @@ class Model:
     @fronts.advising(fronts.function)
     def predict_proba(self, data: Any, *, csv: Csv = None) -> Array:
         """Each class's probability."""
-        table, predictor = self._open(data, csv), self._ready()
+        return np.vstack(self._by_piece(self._open(data, csv), lambda _, piece: piece.predict(Decision()).proba))
 
-        def proba(table: Table, encoded: Encoded) -> Array:
-            return np.vstack([predictor.predict(piece, Decision()).proba for piece in predictor.pieces(table, encoded)])
-
-        return np.vstack(self._by_batch(table, [], proba))
-
+    @taking(OutputOptions)
     @fronts.advising(fronts.function)
-    def predict_frame(
-        self,
-        data: Any,
-        *,
-        keep: Sequence[str] = (),
-        probabilities: bool = False,
-        unassigned: str | None = None,
-        decide: str | None = None,
-        accept: float | None = None,
-        explain: int | None = None,
-        csv: Csv = None,
-    ) -> "pd.DataFrame":
+    def predict_frame(self, data: Any, *, csv: Csv = None, **options: Any) -> "pd.DataFrame":
         """The columns in `keep`, then `prediction`, `confidence` and `supported`, on a frame's own index."""
-        table, predictor = self._open(data, csv), self._ready()
-        columns = Columns(keep, probabilities, unassigned, decide, accept, explain)
-        columns = columns.checked(self._saved, table).decided(self._saved)
+        table = self._open(data, csv)
+        columns = Columns.of(OutputOptions(**options), self._saved, table).decided(self._saved)
         for notice in columns.decision.notices:
             warnings.warn(notice, stacklevel=3)
-        parts = self._by_batch(
-            table, columns.keep, lambda *batch: pa.concat_tables(columns.labelled(predictor, *batch))
-        )
+        parts = self._by_piece(table, columns.labelled, columns.to_read(table))
         whole, promise = pa.concat_tables(parts), columns.promise
         if promise and (fault := self._breaking(table)):
             warnings.warn(f"{NONE_ACCEPTED} {fault}.", stacklevel=3)
@@ -168,7 +151,7 @@ class Model:
         """The rows in the space that source and target share. Pass `side="source"` for source rows."""
         if side not in ("source", "target"):
             raise InputError(f"side must be 'source' or 'target', not {side!r}.")
-        return np.vstack(self._by_batch(self._open(data, csv), [], partial(self._ready().transform, side=side)))
+        return np.vstack(self._by_piece(self._open(data, csv), lambda _, piece: piece.coordinates(side)))
 
     @fronts.advising(fronts.function)
     def neighbors(self, data: Any, k: int = 5, *, csv: Csv = None) -> Array:
@@ -181,26 +164,18 @@ class Model:
         if (index := self._saved.neighbors) is None:
             if not (own := self._saved.classifier.index) or own.positions is None:
                 raise InputError("This model is from a release that kept no index of its source's rows. Select again.")
-            return np.vstack(self._by_batch(self._open(data, csv), [], partial(self._ready().neighbors, k=k)))
+            return np.vstack(self._by_piece(self._open(data, csv), lambda _, piece: piece.neighbors(k)))
+        values = self._by_piece(self._open(data, csv), lambda _, piece: piece.rows_for([index.feature]))
+        return nearest(np.vstack(values), map(self._read, index.files), k)
 
-        def values(table: Table, encoded: Encoded) -> Array:
-            return self._saved.schema.take(encoded.numbers, encoded.texts, [index.feature])
-
-        return nearest(np.vstack(self._by_batch(self._open(data, csv), [], values)), map(self._read, index.files), k)
-
+    @taking(OutputOptions)
     @fronts.advising(fronts.function)
     def write_predictions(
         self,
         data: Any,
         out: Path,
         *,
-        keep: Sequence[str] = (),
-        probabilities: bool = False,
         realign: bool = False,
-        unassigned: str | None = None,
-        decide: str | None = None,
-        accept: float | None = None,
-        explain: int | None = None,
         history: Path | None = None,
         date: datetime.date | str | None = None,
         exempt: Sequence[str] = (),
@@ -209,6 +184,7 @@ class Model:
         workers: int | None = None,
         memory_limit: str | int | None = None,
         scheduler: str | None = None,
+        **options: Any,
     ) -> dict[str, Any]:
         """`dshift predict`: label any number of rows on a cluster. Returns a summary, with any warnings."""
         asked = predicting.Order(
@@ -216,7 +192,7 @@ class Model:
             result=self.result,
             table=self._table(data, "input", csv),
             out=Location.of(out),
-            columns=Columns(keep, probabilities, unassigned, decide, accept, explain),
+            output=OutputOptions(**options),
             realign=realign,
             history=history_at(history, date),
             exempt=exempt,
@@ -318,23 +294,25 @@ class Model:
             self._predictor = Predictor(self._saved.caching(self._cache), self._read, ClusterOptions(workers=1).memory)
         return self._predictor
 
-    def _by_batch(self, table: Table, others: Sequence[str], function: Callable[[Table, Encoded], T]) -> list[T]:
-        others = [*map(table.as_stored, others), *self._ready().other_columns(table)]
+    def _by_piece(self, table: Table, function: Callable[[Table, Piece], T], others: Sequence[str] = ()) -> list[T]:
+        predictor, counts = self._ready(), dict[int, ReadCounts]()
         for notice in (*table.notices, *self._saved.schema.notices(table)):
             warnings.warn(notice, stacklevel=4)
 
-        def part(table: Table, span: tuple[int, int]) -> list[tuple[T, ReadCounts]]:
-            return [
-                (function(table, each), each.counts) for each in self._ready().model.schema.read(table, span, others)
-            ]
+        def count(encoded: Encoded) -> None:
+            counts[encoded.batch.start] = encoded.counts
 
-        answers, counts = zip(*self._in_parts(table, part), strict=True)
-        total = sum(counts, ReadCounts())
+        def label(table: Table, span: tuple[int, int]) -> list[T]:
+            pieces = predictor.pieces(table, span, others, on_read=count)
+            return [function(table, piece) for piece in pieces]
+
+        answers = self._in_parts(table, label)
+        total = sum((counts[start] for start in sorted(counts)), ReadCounts())
         for notice in filter(
             None, [total.unusable_notice(table.name), total.mostly_new_notice(table.name, table.rows)]
         ):
             warnings.warn(notice, stacklevel=4)
-        return list(answers)
+        return answers
 
     def _in_parts(self, table: Table, part: Callable[[Table, tuple[int, int]], list[T]]) -> list[T]:
         if table.seekable and (table.rows <= FEW_ROWS or self._saved.schema.row_seconds):  # an encoder has threads

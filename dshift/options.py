@@ -1,15 +1,21 @@
-"""The options of `select`, each with its default and its help.
+"""The options of `select` and of `predict`, each with its default and its help.
 
 The command, the function, the estimator and the job file all take them from here.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+PREDICTION, CONFIDENCE, SUPPORTED = USUAL_OUTPUTS = ("prediction", "confidence", "supported")
+PROBABILITY, ACCEPTED, REASON = "probability_", "accepted", "reason_"
 
 
-def _option(default: Any, text: str, metavar: str | None = None) -> Any:
-    return field(default=default, metadata={"help": text, "metavar": metavar})
+def _option(default: Any, text: str, metavar: str | None = None, adds: str | None = None) -> Any:
+    """`adds` is a pattern for the names of the output columns that it adds."""
+    return field(default=default, metadata={"help": text, "metavar": metavar, "adds": adds})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +55,35 @@ class Options:
     seed: int = _option(0, "Fixes every random choice.")
 
 
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """Which columns the predictions have."""
+
+    keep: Sequence[str] = _option((), "Copy this column into the output.", "COL")
+    probabilities: bool = _option(False, "Add a column for each class's probability.", adds=f"{PROBABILITY}.*?")
+    unassigned: str | None = _option(None, "The prediction of rows that are not supported.", "TEXT")
+    decide: str | None = _option(None, "As in select. Default: the run's own.", "RULE")
+    accept: float | None = _option(
+        None, "Add `accepted`: the most rows that are together right this often.", "P", adds=ACCEPTED
+    )
+    explain: int | None = _option(None, "Add the N columns that moved each row most.", "N", adds=rf"{REASON}\d+")
+
+
+def taking(options: type) -> Callable[[F], F]:
+    """Show a function's `**options` as the fields of this class, to `help` and to editors."""
+
+    def spread(function: F) -> F:
+        signature = inspect.signature(function)
+        *leading, _ = signature.parameters.values()
+        parameters = [*leading, *inspect.signature(options).parameters.values()]
+        vars(function)["__signature__"] = signature.replace(parameters=parameters)
+        return function
+
+    return spread
+
+
+OUTPUT_OPTIONS = {option.name: option for option in fields(OutputOptions)}
+ADDED_OUTPUT = "|".join(filter(None, (option.metadata["adds"] for option in OUTPUT_OPTIONS.values())))
 OPTIONS = {option.name: option for option in fields(Options)}
 LISTS = [name for name, option in OPTIONS.items() if option.type == Sequence[str]]
 FLAGS = {name: "encoder" if name == "encoders" else name for name in OPTIONS}

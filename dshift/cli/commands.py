@@ -85,24 +85,13 @@ def predict(
             metavar="FILE", help="A .parquet, .csv or .zarr; DIR/ for Parquet parts; or for AnnData, a copy as .h5ad."
         ),
     ],
-    keep: Annotated[list[str] | None, Option(metavar="COL", help="Copy this column into the output.")] = None,
-    probabilities: Annotated[
-        bool, Option("--probabilities", help="Add a column for each class's probability.")
-    ] = False,
     realign: Annotated[bool, Option("--realign", help="Fit the target's side to this batch first.")] = False,
-    unassigned: Annotated[
-        str | None, Option(metavar="TEXT", help="The prediction of rows that are not supported.")
-    ] = None,
-    decide: Annotated[str | None, Option(metavar="RULE", help="As in select. Default: the run's own.")] = None,
-    accept: Annotated[
-        float | None, Option(metavar="P", help="Add `accepted`: the most rows that are together right this often.")
-    ] = None,
-    explain: Annotated[int | None, Option(metavar="N", help="Add the N columns that moved each row most.")] = None,
     history: HistoryFolder = None,
     date: BatchDate = None,
     exempt: Exempt = None,
     cache: Annotated[str | None, Option(metavar="DIR", help="Where encoders keep their output.")] = None,
     *,
+    output: o.Group,
     csv: o.Group,
     cluster: o.Group,
 ) -> None:
@@ -110,18 +99,13 @@ def predict(
     done = dshift.load(run).write_predictions(
         data,
         out,
-        keep=keep or (),
-        probabilities=probabilities,
         realign=realign,
-        unassigned=unassigned,
         history=history,
         date=date,
         exempt=exempt or (),
         cache=cache,
-        decide=decide,
-        accept=accept,
-        explain=explain,
         csv=csv,
+        **output,
         **cluster,
     )
     display.warn(done["warnings"])

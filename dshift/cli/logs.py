@@ -7,7 +7,7 @@ import sys
 import time
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from dshift.errors import InputError
 from dshift.io.location import without_secrets
@@ -52,9 +52,12 @@ class Lines(logging.Handler):
 
 
 class Bars(Lines):
+    """A bar for each stage. Several may be under way at once."""
+
     def __init__(self) -> None:
         super().__init__(as_json=False)
         self._progress: Progress | None = None
+        self._bars: dict[tuple[str, int], TaskID] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
         fields = vars(record)
@@ -63,19 +66,17 @@ class Bars(Lines):
             super().emit(record)
             return
         if self._progress is None:
-            columns = (
-                TextColumn("{task.description}", markup=False),
-                BarColumn(),
-                MofNCompleteColumn(),
-                TimeElapsedColumn(),
-            )
+            name = TextColumn("{task.description}", markup=False)
+            columns = name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
             self._progress = Progress(
                 *columns, console=Console(stderr=True), redirect_stdout=False, redirect_stderr=False
             )
-            self._progress.add_task(printable(fields["stage"])[:44].ljust(44), total=fields["total"])
+            self._bars = {}
             self._progress.start()
-        self._progress.update(self._progress.task_ids[0], completed=fields["done"])
-        if fields["done"] == fields["total"]:
+        if (key := (fields["stage"], fields["total"])) not in self._bars:
+            self._bars[key] = self._progress.add_task(printable(fields["stage"])[:44].ljust(44), total=fields["total"])
+        self._progress.update(self._bars[key], completed=fields["done"])
+        if self._progress.finished:
             self.close()
 
     def close(self) -> None:

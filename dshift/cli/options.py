@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import Field
 from typing import Annotated, Any
 
 from typer import Option
@@ -12,7 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 from dshift import fronts
 from dshift.cli.logs import start_log
 from dshift.errors import InputError
-from dshift.options import FLAGS, LISTS, OPTIONS
+from dshift.options import FLAGS, OPTIONS, OUTPUT_OPTIONS
 
 Group = dict[str, Any]  # the options of a group that were given
 
@@ -27,11 +28,14 @@ def _option(panel: str, name: str, kind: Any, text: str, *flags: str, **settings
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
+def _declared(panel: str, option: Field[Any]) -> inspect.Parameter:
+    kind, default = (list[str] | None, None) if option.type == Sequence[str] else (option.type, option.default)
+    flag, text = FLAGS.get(option.name, option.name.replace("_", "-")), option.metadata["help"]
+    return _option(panel, option.name, kind, text, f"--{flag}", default=default, metavar=option.metadata["metavar"])
+
+
 def _of_select(name: str) -> inspect.Parameter:
-    declared = OPTIONS[name]
-    kind, default = (list[str] | None, None) if name in LISTS else (declared.type, declared.default)
-    text, metavar = declared.metadata["help"], declared.metadata["metavar"]
-    return _option("Search", name, kind, text, f"--{FLAGS[name]}", default=default, metavar=metavar)
+    return _declared("Search", OPTIONS[name])
 
 
 _csv, _cluster = (functools.partial(_option, panel) for panel in ("Reading CSV files", "Cluster"))
@@ -39,6 +43,7 @@ GROUPS = {
     "search": [_of_select(name) for name in OPTIONS],
     "columns": [_of_select(name) for name in ("ignore", "categorical")],
     "chance": [_of_select("seed")],
+    "output": [_declared("Output", option) for option in OUTPUT_OPTIONS.values()],
     "csv": [
         _csv("separator", str, "The character between cells, or `tab`."),
         _csv("decimal", str, "The decimal mark."),

@@ -8,11 +8,9 @@ import numpy as np
 
 from dshift.adapting.fitting import SAMPLE_ROWS
 from dshift.arrays import Array, uniform
-from dshift.io import records
 from dshift.io.columns.checked import row_hashes
 from dshift.io.columns.schema import Encoded, Schema
 from dshift.io.columns.side_columns import domain_column, domains_of
-from dshift.io.location import Location
 from dshift.io.rows import Block, part_spans
 from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Batch, Table
@@ -33,10 +31,6 @@ class BatchSample:
     def joined(cls, pieces: Sequence["BatchSample"]) -> "BatchSample":
         names = {key: name for piece in pieces for key, name in piece.domain_names.items()}
         return cls(Block.in_order(piece.block for piece in pieces), names, np.concatenate([p.hashes for p in pieces]))
-
-    @classmethod
-    def load(cls, files: Sequence[Location]) -> "BatchSample":
-        return cls.joined(list(records.load_each(files)))
 
 
 @dataclass(frozen=True)
@@ -73,21 +67,9 @@ class BatchSampler:
         encoded = self.schema.read(self.table, span, self.domains, choose)
         return BatchSample.joined(list(map(self.pick, encoded)))
 
-    def save(self, span: tuple[int, int], file: Location) -> None:
-        records.save(file, self.read(span))
-
 
 def sample_batch(executor: Executor, model: FittedModel, table: Table) -> BatchSample:
     """In a pass of its own over a seekable table."""
     sampler = BatchSampler.of(model, table)
     tasks = {str(span[0]): partial(sampler.read, span) for span in part_spans(table.rows, sampler.schema.batch_width)}
     return BatchSample.joined(executor.map("Sampling the batch", tasks))
-
-
-def save_sample(executor: Executor, model: FittedModel, table: Table, folder: Location) -> list[Location]:
-    """The same for a later task, with no row passing through this process. `BatchSample.load` takes the files."""
-    sampler = BatchSampler.of(model, table)
-    files = {span: folder / f"{span[0]}.npz" for span in part_spans(table.rows, sampler.schema.batch_width)}
-    tasks = {str(span[0]): partial(sampler.save, span, file) for span, file in files.items()}
-    executor.map("Sampling the batch", tasks, folder / "done")
-    return list(files.values())

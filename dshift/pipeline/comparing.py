@@ -1,9 +1,8 @@
 """`compare`: two runs on the same labelled rows, a span of rows to a task."""
 
 import tempfile
-import uuid
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,7 +22,7 @@ from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import executor_for
 from dshift.pipeline.execution.held import held
 from dshift.pipeline.predicting import work_of
-from dshift.pipeline.predictor import Predictor
+from dshift.pipeline.predictor import ModelOnStorage, Predictor
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
 
@@ -33,17 +32,13 @@ Outcome = tuple[str, Any, int, int]  # a row's domain, its label, and each model
 
 @dataclass(frozen=True)
 class _Pair:
-    folders: tuple[Location, Location]
+    models: tuple[ModelOnStorage, ...]
     table: Table
     label: str
     domain: str | None
-    memory: int
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def count(self, span: tuple[int, int]) -> Counter[Outcome]:
-        predictors = held(
-            "bulk", self.token, lambda: [Predictor.load(folder, lambda: self.memory // 2) for folder in self.folders]
-        )
+        predictors = held("bulk", self.models, lambda: [model.load() for model in self.models])
         first, second = (self._predictions(predictor, span) for predictor in predictors)
         labels, domains = list[Any](), list[str]()
         for batch in self.table.batches(*span, BATCH_ROWS, [], [self.label, *filter(None, [self.domain])]):
@@ -57,12 +52,8 @@ class _Pair:
         )
 
     def _predictions(self, predictor: Predictor, span: tuple[int, int]) -> Array:
-        batches, decision = (
-            predictor.model.schema.read(self.table, span, predictor.other_columns(self.table)),
-            predictor.model.decision(),
-        )
-        pieces = (piece for encoded in batches for piece in predictor.pieces(self.table, encoded))
-        return np.concatenate([predictor.predict(piece, decision).codes for piece in pieces])
+        decision = predictor.model.decision()
+        return np.concatenate([piece.predict(decision).codes for piece in predictor.pieces(self.table, span)])
 
 
 def compare(folders: tuple[Location, Location], table: Table, options: ClusterOptions) -> dict[str, Any]:
@@ -80,7 +71,8 @@ def compare(folders: tuple[Location, Location], table: Table, options: ClusterOp
     ):
         executor.backend.require([*folders, *table.locations])
         rows = staged(executor, table, Location.of(scratch))
-        pair = _Pair(folders, rows, label, domain_column(rows, run.domain or other.domain), executor.backend.memory)
+        models = tuple(ModelOnStorage(folder, executor.backend.memory // 2) for folder in folders)
+        pair = _Pair(models, rows, label, domain_column(rows, run.domain or other.domain))
         spans = part_spans(rows.rows, max(run.schema.batch_width, other.schema.batch_width))
         counts = sum(
             executor.map("Comparing", {str(span[0]): partial(pair.count, span) for span in spans}), Counter[Outcome]()

@@ -37,7 +37,7 @@ def refuse_missing(model: FittedModel, table: Table, missing: tuple[str, ...]) -
             table.require(column, "the model leans on it: add it")
 
 
-class Evidence:
+class Sufficiency:
     """Whether a row has the cells that the model goes by. Without them it is labelled from the class shares alone."""
 
     def __init__(self, model: FittedModel) -> None:
@@ -52,7 +52,7 @@ class Evidence:
         self._texts = {f.name: (shares[i], seldom_blank[i]) for i, f in enumerate(features) if f.kind == "text"}
         self._words, self._is_whole = reference.words, len(features) == len(schema.features)
 
-    def is_enough(self, numbers: Array, texts: Mapping[str, Array]) -> Array:
+    def of(self, numbers: Array, texts: Mapping[str, Array]) -> Array:
         """False for a row that is wholly blank; or if over half of the model's reliance is on cells that are blank,
         of a category that the source lacks, or of words that it lacks."""
         blank, codes = np.isnan(numbers)[:, self._places], numbers[:, self._places[self._codes]]

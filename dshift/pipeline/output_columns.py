@@ -1,122 +1,139 @@
-"""The columns that `predict` writes."""
+"""The columns that `predict` writes. A new one is an option in `options.py`, and an entry of `OUTPUTS` here."""
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dshift.adapting.classifier import Prediction
 from dshift.deciding.promise import Promise
 from dshift.deciding.rules import Decision, Rule
 from dshift.errors import InputError, as_names, listing
-from dshift.io.columns.schema import Encoded
+from dshift.io.columns.classes import Classes
 from dshift.io.storage.model_file import FittedModel
 from dshift.io.table import Table
+from dshift.options import ACCEPTED, CONFIDENCE, PREDICTION, PROBABILITY, REASON, SUPPORTED, OutputOptions
 from dshift.pipeline.decision_rules import rule_for
-from dshift.pipeline.predictor import Predictor
+from dshift.pipeline.predictor import Piece
 from dshift.pipeline.settings import check_count
 
-OUTPUTS = ("prediction", "confidence", "supported")
-PROBABILITY, REASON, ACCEPTED = "probability_", "reason_", "accepted"
 MOST_REASONS = 20
 NONE_ACCEPTED = "The batch is broken, so no row is accepted."
 
 
 @dataclass(frozen=True)
 class Columns:
-    """What the user wants written."""
+    """The options of an output, made to fit one model and one table."""
 
-    keep: Sequence[str] = ()
-    probabilities: bool = False
-    unassigned: str | None = None  # the prediction of a row that is not supported
-    decide: str | None = None  # in place of the run's own rule
-    accept: float | None = None
-    explain: int | None = None
-    rule: Rule | None = None  # `decide` as `checked` read it, so that no worker opens a file of costs
-    decision: Decision = field(default_factory=Decision)  # these two are what `decided` makes of them
+    options: OutputOptions
+    classes: Classes
+    rule: Rule | None  # `options.decide`, read here so that no worker opens a file of costs
+    decision: Decision = field(default_factory=Decision)  # these two are set by `decided`
     promise: Promise | None = None
 
-    def checked(self, model: FittedModel, table: Table) -> "Columns":
-        """With the table's own spelling of each kept column, and its key first."""
-        check_count("explain", self.explain, most=MOST_REASONS)
-        if self.accept is not None and not (isinstance(self.accept, numbers.Real) and 0 < self.accept < 1):
-            raise InputError(f"--accept must be a share between 0 and 1, such as 0.9, not {self.accept!r}.")
-        asked = (table.require(name, "given to --keep") for name in as_names(self.keep))
-        names = list(dict.fromkeys([*([table.key] if table.key else []), *asked]))
-        ours = {*OUTPUTS, *self._probability_names(model), *dict(self._extras)}
-        keepable = {*table.types, *table.lists}
-        if clash := [name for name in names if name in ours or name not in keepable]:
+    @classmethod
+    def of(cls, options: OutputOptions, model: FittedModel, table: Table) -> "Columns":
+        """Check the options. Each kept column gets the table's own spelling, and its key comes first."""
+        check_count("explain", options.explain, most=MOST_REASONS)
+        if options.accept is not None and not (isinstance(options.accept, numbers.Real) and 0 < options.accept < 1):
+            raise InputError(f"--accept must be a share between 0 and 1, such as 0.9, not {options.accept!r}.")
+        asked = (table.require(name, "given to --keep") for name in as_names(options.keep))
+        kept = list(dict.fromkeys([*([table.key] if table.key else []), *asked]))
+        ours, keepable = cls(options, model.classes, None)._added, {*table.types, *table.lists}
+        if clash := [name for name in kept if name in ours or name not in keepable]:
             raise InputError(
                 f"--keep {listing(clash)} is an embedding, or has the name of an output column. Leave it out, or "
                 "rename it."
             )
-        if self.unassigned is not None and self.unassigned in map(str, model.classes.values):
-            raise InputError(f"--unassigned {self.unassigned!r} is one of the classes. Choose other text.")
-        return replace(self, keep=names, rule=rule_for(self.decide, model.classes) if self.decide else None)
+        if options.unassigned is not None and options.unassigned in map(str, model.classes.values):
+            raise InputError(f"--unassigned {options.unassigned!r} is one of the classes. Choose other text.")
+        rule = rule_for(options.decide, model.classes) if options.decide else None
+        return cls(replace(options, keep=kept), model.classes, rule)
 
     def decided(self, model: FittedModel) -> "Columns":
-        """With the cuts that this model's target calls for."""
+        """Set the cuts that this model's target calls for."""
+        accept = self.options.accept
         if model.basis is None:
-            if self.accept or self.decide not in (None, "accuracy"):
+            if accept or self.options.decide not in (None, "accuracy"):
                 raise InputError(
                     "This model is from before release 0.4, and keeps nothing of its target to set a cut by. Pass "
                     "--realign, or select again."
                 )
             return self
         decision = model.basis.decision(self.rule)
-        return replace(
-            self, decision=decision, promise=model.basis.promise(decision, self.accept) if self.accept else None
-        )
+        return replace(self, decision=decision, promise=model.basis.promise(decision, accept) if accept else None)
 
     @property
-    def _extras(self) -> list[tuple[str, pa.DataType]]:
-        reasons = [(f"{REASON}{number + 1}", pa.string()) for number in range(self.explain or 0)]
-        return [*([(ACCEPTED, pa.bool_())] if self.accept else []), *reasons]
+    def _added(self) -> dict[str, pa.DataType]:
+        return {name: kind for output in OUTPUTS for name, kind in output.types(self).items()}
 
-    def _probability_names(self, model: FittedModel) -> list[str]:
-        return [f"{PROBABILITY}{value}" for value in model.classes.values] if self.probabilities else []
+    def to_read(self, table: Table) -> list[str]:
+        """The kept columns, as `Predictor.pieces` must be asked for them."""
+        return [table.as_stored(name) for name in self.options.keep]
 
-    def schema(self, model: FittedModel, table: Table) -> pa.Schema:
-        if rounded := [name for name in self.keep if name not in table.types and name not in table.lists]:
+    def schema(self, table: Table) -> pa.Schema:
+        if rounded := [name for name in self.options.keep if name not in table.types and name not in table.lists]:
             raise InputError(
                 f"--keep {listing(rounded)} would be rounded on its way to the workers. Save the table as Parquet."
             )
-        prediction = model.classes.arrow_type if self.unassigned is None else pa.string()
-        outputs = zip(OUTPUTS, (prediction, pa.float64(), pa.bool_()), strict=True)
-        probabilities = ((name, pa.float64()) for name in self._probability_names(model))
-        return pa.schema(
-            [
-                *((name, table.stored_type(name)) for name in self.keep),
-                *outputs,
-                *probabilities,
-                *self._extras,
-            ]
-        )
+        return pa.schema({name: table.stored_type(name) for name in self.options.keep} | self._added)
 
-    def labelled(self, predictor: Predictor, table: Table, encoded: Encoded) -> Iterator[pa.Table]:
-        schema, classes, start = self.schema(predictor.model, table), predictor.model.classes, 0
-        columns = [encoded.batch.others[table.as_stored(name)] for name in self.keep]
-        for piece in predictor.pieces(table, encoded):
-            prediction = predictor.predict(piece, self.decision)
-            kept = [column.slice(start, len(prediction.codes)) for column in columns]
-            labels, start = classes.decode(prediction.codes), start + len(prediction.codes)
-            if self.unassigned is not None:
-                labels = pc.if_else(
-                    prediction.supported, pa.array(map(str, classes.values)).take(prediction.codes), self.unassigned
-                )
-            probabilities = np.ascontiguousarray(prediction.proba.T).round(6) if self.probabilities else ()
-            outputs = [labels, prediction.confidence.round(6), prediction.supported, *probabilities]
-            if self.promise:  # the cut was set in single precision
-                sure = prediction.confidence.astype(np.float32) >= self.promise.cut
-                outputs.append(sure & prediction.supported)
-            if self.explain:
-                outputs += predictor.reasons(piece, prediction, self.explain)
-            yield pa.table([*kept, *outputs], schema.names).cast(schema)
+    def labelled(self, table: Table, piece: Piece) -> pa.Table:
+        schema, prediction = self.schema(table), piece.predict(self.decision)
+        columns = [piece.cells(name) for name in self.to_read(table)]
+        for output in OUTPUTS:
+            columns += output.values(self, piece, prediction) if output.types(self) else []
+        return pa.table(columns, schema.names).cast(schema)
+
+
+class OutputColumns(NamedTuple):
+    """One column, or a family of them."""
+
+    types: Callable[[Columns], dict[str, pa.DataType]]  # by name. It is empty if they were not asked for
+    values: Callable[[Columns, Piece, Prediction], Sequence[Any]]  # an array for each
+
+
+def _labels(columns: Columns, piece: Piece, prediction: Prediction) -> list[pa.Array]:
+    if columns.options.unassigned is None:
+        return [columns.classes.decode(prediction.codes)]
+    as_text = pa.array(map(str, columns.classes.values)).take(prediction.codes)
+    return [pc.if_else(prediction.supported, as_text, columns.options.unassigned)]
+
+
+def _accepted(columns: Columns, piece: Piece, prediction: Prediction) -> list[Any]:
+    assert columns.promise
+    is_sure = prediction.confidence.astype(np.float32) >= columns.promise.cut  # the cut was set in single precision
+    return [is_sure & prediction.supported]
+
+
+OUTPUTS = [
+    OutputColumns(
+        lambda columns: {PREDICTION: columns.classes.arrow_type if columns.options.unassigned is None else pa.string()},
+        _labels,
+    ),
+    OutputColumns(
+        lambda columns: {CONFIDENCE: pa.float64(), SUPPORTED: pa.bool_()},
+        lambda columns, piece, prediction: [prediction.confidence.round(6), prediction.supported],
+    ),
+    OutputColumns(
+        lambda columns: {
+            f"{PROBABILITY}{value}": pa.float64() for value in columns.classes.values if columns.options.probabilities
+        },
+        lambda columns, piece, prediction: list(np.ascontiguousarray(prediction.proba.T).round(6)),
+    ),
+    OutputColumns(lambda columns: {ACCEPTED: pa.bool_()} if columns.options.accept else {}, _accepted),
+    OutputColumns(
+        lambda columns: {f"{REASON}{number + 1}": pa.string() for number in range(columns.options.explain or 0)},
+        lambda columns, piece, prediction: piece.reasons(prediction, columns.options.explain or 0),
+    ),
+]
 
 
 def none_accepted(predictions: pa.Table) -> pa.Table:
-    """For a broken batch, of whose rows nothing can be promised."""
+    """The predictions of a broken batch, of whose rows nothing can be promised."""
     place = predictions.schema.get_field_index(ACCEPTED)
     return predictions.set_column(place, ACCEPTED, pa.repeat(False, len(predictions)))

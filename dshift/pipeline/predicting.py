@@ -1,20 +1,12 @@
-"""`predict`: check a table, label it a part to a task, then join the parts into one output."""
+"""`predict` from end to end: refused early, labelled and checked once, and written as one output."""
 
 import hashlib
-import itertools
 import logging
-import math
-import uuid
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from dshift.arrays import spans
 from dshift.errors import InputError, UnusableBatchError
 from dshift.io import records
 from dshift.io.columns.read_counts import ReadCounts
@@ -26,94 +18,23 @@ from dshift.io.storage.run_folder import RunFolder, base_of, inputs_of
 from dshift.io.table import Table
 from dshift.kinds import registry
 from dshift.kinds.cells import h5ad_output
+from dshift.options import OutputOptions
 from dshift.pipeline import checking, realigning
-from dshift.pipeline.batch_sample import BatchSample, BatchSampler, save_sample
 from dshift.pipeline.decision_rules import rule_mark
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.execution.held import held
+from dshift.pipeline.labelling import Labelling, submit_labelling, submit_withdrawal
 from dshift.pipeline.lacking import padded
-from dshift.pipeline.output_columns import NONE_ACCEPTED, Columns, none_accepted
-from dshift.pipeline.predictor import Predictor
+from dshift.pipeline.output_columns import NONE_ACCEPTED, Columns
+from dshift.pipeline.predictor import ModelOnStorage
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.staging import staged
 from dshift.pipeline.settings import fingerprint_of, versions
 
 RECEIPT_FORMAT = 1
-PART_ROWS, PART_CELLS = 2**16, 2**22  # of the output
-MOST_PARTS = 256  # unless there are workers for more, or they would be too large
-PART_SECONDS = 10  # of encoding
-
-
-@dataclass(frozen=True)
-class _Labelling:
-    model: Location
-    files: Location  # where the model's other files are
-    table: Table
-    columns: Columns
-    memory: int
-    with_space: bool  # whether each row's place in the shared space is written too
-    cache: Location  # of what encoders give
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
-
-    def predictor(self) -> Predictor:
-        def load() -> Predictor:
-            model = model_file.load_model(self.model).caching(self.cache)
-            return Predictor(model, model_file.reader_of(self.files), lambda: self.memory)
-
-        return held("bulk", (self.token, self.model), load)
-
-    def part(self, span: tuple[int, int], out: Location, sample: Location | None) -> tuple[int, ReadCounts]:
-        """Write one part, and its share of the batch's sample. Returns its unsupported rows, and its odd cells."""
-        predictor, tables, counts = self.predictor(), list[pa.Table](), ReadCounts()
-        columns = held("columns", (self.token, self.model), lambda: self.columns.decided(predictor.model))
-        schema, sampler, picked = predictor.model.schema, BatchSampler.of(predictor.model, self.table), []
-        others = [*map(self.table.as_stored, self.columns.keep), *predictor.other_columns(self.table), *sampler.domains]
-        for encoded in schema.read(self.table, span, others):
-            labelled = pa.concat_tables(columns.labelled(predictor, self.table, encoded))
-            if self.with_space:
-                places = predictor.transform(self.table, encoded, "target")
-                labelled = labelled.append_column(
-                    h5ad_output.SPACE, pa.FixedSizeListArray.from_arrays(places.ravel(), places.shape[1])
-                )
-            tables.append(labelled)
-            picked += [sampler.pick(encoded)] if sample else []
-            counts += encoded.counts
-        whole = pa.concat_tables(tables)
-        _write_part(out, whole)
-        if sample:
-            records.save(sample, BatchSample.joined(picked))
-        return len(whole) - pc.sum(whole["supported"]).as_py(), counts
-
-    def check(
-        self, result: dict[str, Any], exempt: Sequence[str], samples: list[Location], realigned: Location | None
-    ) -> dict[str, Any]:
-        """With `realigned`, the model is first fitted to the batch, and saved there."""
-        predictor, model, sample = self.predictor(), None, BatchSample.load(samples)
-        if realigned:
-            model = realigning.realign(predictor.model, sample, self.table.rows)
-            model_file.save_model(realigned, model)
-        columns = self.columns.decided(model or predictor.model)
-        checked = checking.check(predictor, result, self.table, sample, exempt, model, columns.decision)
-        return (
-            checked
-            | {"notes": [*checked["notes"], *columns.decision.notices]}
-            | ({"promise": asdict(columns.promise)} if columns.promise else {})
-        )
-
-
-def _write_part(file: Location, part: pa.Table) -> None:
-    if file.name.endswith(".parquet"):
-        outputs.write_tables(file, part.schema, [part], len(part))
-    else:
-        outputs.write_part(file, part)
-
-
-def _withdraw(file: Location, out: Location) -> None:
-    """Copy a part, with no row accepted."""
-    part = outputs.read_back(file) if file.name.endswith(".parquet") else next(outputs.read_parts([file]))
-    _write_part(out, none_accepted(part))
+# A fingerprint lists these first, in this order, so that a finished job stays finished.
+FIRST_MARKS = ("probabilities", "unassigned", "realign", "decide", "accept", "explain", "exempt", "costs", "model")
 
 
 @dataclass(frozen=True)
@@ -124,7 +45,7 @@ class Order:
     result: dict[str, Any]
     table: Table
     out: Location
-    columns: Columns
+    output: OutputOptions
     realign: bool = False
     history: History | None = None
     changed_model: FittedModel | None = None  # one that was realigned in memory, in place of the run's
@@ -152,21 +73,13 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
     columns = _refuse_early(asked, model)
     given: dict[str, Any] = {"fingerprint": table.fingerprint(), "reading": table.reading and vars(table.reading)}
     given["url"] = str(table.location) if table.location else None
-    later: dict[str, Any] = {
-        "probabilities": columns.probabilities,
-        "unassigned": columns.unassigned,
-        "realign": asked.realign,
-    }
-    later |= {"decide": columns.decide, "accept": columns.accept, "explain": columns.explain}
-    later["exempt"] = asked.exempt or None
-    later["costs"] = rule_mark(columns.decide) or None
-    later["model"] = hashlib.sha256(records.to_bytes(model)).hexdigest() if asked.changed_model else None
-    used = [{name: value} for name, value in later.items() if value not in (None, False)]  # 0.1's jobs stay finished
-
+    used = _used_options(asked, model)
     pictures = registry.marks_beside(model.schema, table)
 
     def fingerprint_under(model_name: str, marks: Sequence[str]) -> str:
-        return fingerprint_of("predict", model_name, given["fingerprint"], table.reading, columns.keep, *used, *marks)
+        return fingerprint_of(
+            "predict", model_name, given["fingerprint"], table.reading, columns.options.keep, *used, *marks
+        )
 
     fingerprint, batch = fingerprint_under(folder.name, pictures), batch_name(given["fingerprint"], *pictures)
     beside = RunFolder(out.sibling(f".{out.name}.dshift"))
@@ -185,14 +98,14 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
         if asked.changed_model:
             model_file.save_model(scratch / "model", model)
         rows = padded(model, staged(executor, table, scratch / "input"))
-        labelling = _Labelling(
-            scratch / "model" if asked.changed_model else folder,
-            folder,
-            rows,
-            columns,
-            executor.backend.memory,
-            h5ad_output.is_h5ad(out) and not asked.as_folder,
-            asked.cache or scratch / "encoded",
+        place = scratch / "model" if asked.changed_model else folder
+        labelling = Labelling(
+            model=ModelOnStorage(place, executor.backend.memory, asked.cache or scratch / "encoded", folder),
+            table=rows,
+            columns=columns,
+            with_coordinates=h5ad_output.is_h5ad(out) and not asked.as_folder,
+            result={key: asked.result[key] for key in ("target_error", "classes")},
+            exempt=asked.exempt,
         )
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
         receipt["base"] = base_of(asked.result)
@@ -220,6 +133,14 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
         receipt |= {"check": check, "status": check["status"]}  # a finished job may be rerun for a later date
         asked.history.add_batch(noted["batch"], noted.get("model"), table.name, check, noted)
     return receipt
+
+
+def _used_options(asked: Order, model: FittedModel) -> list[dict[str, Any]]:
+    """What a fingerprint has of the options. One that is not used leaves no trace."""
+    values = dict.fromkeys(FIRST_MARKS) | vars(asked.output) | {"keep": None}
+    values |= {"realign": asked.realign, "exempt": asked.exempt, "costs": rule_mark(asked.output.decide)}
+    values["model"] = hashlib.sha256(records.to_bytes(model)).hexdigest() if asked.changed_model else None
+    return [{name: value} for name, value in values.items() if value not in (None, False, (), [])]
 
 
 def _is_kin(receipt: dict[str, Any], asked: Order) -> bool:
@@ -268,57 +189,29 @@ def _refuse_early(asked: Order, model: FittedModel) -> Columns:
         raise UnusableBatchError(f"The batch is broken, and was not labelled. {error}") from error
     if asked.realign:
         realigning.refuse_to_realign(model)
-    columns = asked.columns.checked(model, table)
+    columns = Columns.of(asked.output, model, table)
     return columns if asked.realign and model.basis is None else columns.decided(model)
-
-
-def _parts(table: Table, model: FittedModel, columns: int, slots: int) -> list[tuple[int, int]]:
-    """Enough to keep every worker busy. A row group is read from its start, so parts end where the groups do, unless
-    there would then be too few."""
-    most = min(
-        1 << (PART_CELLS // columns).bit_length(), max(64, int(PART_SECONDS / (model.schema.row_seconds + 1e-9)))
-    )
-    size = min(most, max(4096, min(table.rows // 16, PART_ROWS), table.rows // max(MOST_PARTS, 8 * slots)))
-    if table.cuts is None:
-        return list(spans(table.rows, size))
-    cuts = np.unique(table.cuts[np.searchsorted(table.cuts, [*range(0, table.rows, size), table.rows])]).tolist()
-    largest = min(most, max(2 * size, table.rows // (slots * (4 if table.location and table.location.local else 1))))
-    parts = list[tuple[int, int]]()
-    for start, stop in itertools.pairwise(cuts):
-        parts += spans(stop, math.ceil((stop - start) / math.ceil((stop - start) / largest)), start)
-    return parts
 
 
 def _check_and_label(
     executor: Executor,
     asked: Order,
     model: FittedModel,
-    labelling: _Labelling,
+    labelling: Labelling,
     identity: dict[str, Any],
     work: Location,
 ) -> dict[str, Any]:
-    table, schema = labelling.table, labelling.columns.schema(model, labelling.table)
+    table, schema = labelling.table, labelling.columns.schema(labelling.table)
     outputs.check_names(asked.out, schema.names)
-    checker = partial(labelling.check, {key: asked.result[key] for key in ("target_error", "classes")}, asked.exempt)
-    if asked.realign:
-        sample = save_sample(executor, model.caching(labelling.cache), table, work / "sample")
-        check = executor.one("Realigning", partial(checker, sample, work / "realigned"), work / "checked")
-        labelling = replace(labelling, model=work / "realigned")
-    ending, parts = "parquet" if asked.as_folder else "npz", _parts(table, model, len(schema), executor.backend.slots)
-    files = {span: work / "parts" / "{}-{}.{}".format(*span, ending) for span in parts}
-    samples = {} if asked.realign else {span: work / "sample" / "{}-{}.npz".format(*span) for span in files}
-    tasks = {file.name: partial(labelling.part, span, file, samples.get(span)) for span, file in files.items()}
-    unsupported, counts = zip(*executor.map(f"Labelling {table.rows:,} rows", tasks, work / "counts"), strict=True)
-    if not asked.realign:
-        check = executor.one("Checking the batch", partial(checker, list(samples.values()), None), work / "checked")
-    check = checking.with_history(check, asked.history, identity["batch"], model, asked.exempt)
+    ending = "parquet" if asked.as_folder else "npz"
+    parts, checked = submit_labelling(executor, labelling, model, asked.realign, ending, work)
+    check = checking.with_history(executor.result(checked), asked.history, identity["batch"], model, asked.exempt)
+    labelled = [part.by for part in parts]
     if check["status"] == "broken" and "promise" in check:
         check["promise"] |= {"share": 0.0, "note": NONE_ACCEPTED}
-        withdrawn = {span: work / "unaccepted" / file.name for span, file in files.items()}
-        executor.map(
-            "Accepting no row", {str(span): partial(_withdraw, files[span], withdrawn[span]) for span in files}
-        )
-        files = withdrawn
+        parts = submit_withdrawal(executor, parts, work / "unaccepted")
+    unsupported, counts = zip(*executor.results(labelled), strict=True)
+    executor.results(part.by for part in parts)
     logging.getLogger("dshift").info(
         "The batch is %s, with an estimated error of %.1f%%",
         check["status"],
@@ -332,10 +225,10 @@ def _check_and_label(
         "run_inputs": inputs_of(asked.result),
         "target_error": check["target_error"],
     }
-    parts_in_order, keep = list(files.values()), labelling.columns.keep
+    parts_in_order, keep = [part.file for part in parts], labelling.columns.options.keep
     if asked.as_folder:
         executor.one("Publishing the parts", partial(part_folder.publish, asked.out, parts_in_order, origin))
-    elif not labelling.with_space:
+    elif not labelling.with_coordinates:
         executor.one(
             "Writing predictions", partial(outputs.join_parts, asked.out, schema, parts_in_order, table.rows, origin)
         )

@@ -18,12 +18,10 @@ from dshift.io.storage import outputs
 from dshift.io.table import BATCH_ROWS, Batch, Table
 from dshift.io.values import canonical
 from dshift.maps.feature_map import Side
-from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
-from dshift.pipeline.execution.held import held
 from dshift.pipeline.execution.tasks import Output, load_each
 from dshift.pipeline.memory import sample_rows
-from dshift.pipeline.predictor import Predictor
+from dshift.pipeline.predictor import ModelOnStorage
 from dshift.pipeline.reading.sampling import Sampler, Samples, Sampling
 from dshift.weighting.continuous import RatioModel, fit_ratio
 from dshift.weighting.discrete import CellCounts
@@ -44,7 +42,7 @@ class RatioSpace:
 
     schema: Schema
     discrete: Sequence[str] = ()
-    model: Location | None = None  # its folder
+    model: ModelOnStorage | None = None
 
     def cells(self, table: Table, batch: Batch) -> Array:
         from pandas.util import hash_array
@@ -66,10 +64,9 @@ class RatioSpace:
         return [table.require(name, "given to --discrete") for name in self.discrete]
 
     def points(self, numbers: Array, texts: dict[str, Array], side: Side) -> Array:
-        if not (folder := self.model):
+        if not self.model:
             return numbers
-        predictor = held("bulk", folder, lambda: Predictor.load(folder, ClusterOptions().memory))
-        return predictor.model.classifier.embed(partial(self.schema.take, numbers, texts), side)
+        return self.model.predictor().classifier.embed(partial(self.schema.take, numbers, texts), side)
 
 
 def weigh_source(executor: Executor, source: Rows, target: Table, space: RatioSpace, work: Location) -> dict[str, Any]:

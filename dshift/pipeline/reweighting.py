@@ -15,6 +15,7 @@ from dshift.io.table import Table
 from dshift.pipeline.execution.attempt import do_once, refuse_changed
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.predictor import ModelOnStorage
 from dshift.pipeline.ratio import WEIGHTS, RatioSpace, weigh_source
 from dshift.pipeline.reading import survey
 from dshift.pipeline.reading.columns import Wanted, features_of, wanted_columns
@@ -43,7 +44,9 @@ def reweight(
     wanted, space = wanted_columns(source, [target], replace(settings, rule="source-margin")), None
     if discrete or under:
         space = (
-            RatioSpace(model_file.load_model(under).schema, model=under) if under else RatioSpace(Schema(()), discrete)
+            RatioSpace(model_file.load_model(under).schema, model=ModelOnStorage(under, options.memory()))
+            if under
+            else RatioSpace(Schema(()), discrete)
         )
         if wanted.label in space.spellings(source):
             raise InputError(

@@ -1,5 +1,6 @@
 """`score`: late labels joined to earlier predictions by a key, recorded in the batch's ledger, and measured."""
 
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -22,8 +23,8 @@ from dshift.io.table import Table, picked_rows
 from dshift.io.types import Meaning, meaning_of
 from dshift.io.values import canonical
 from dshift.monitoring.scoring import figures_of
+from dshift.options import ADDED_OUTPUT, PROBABILITY, USUAL_OUTPUTS
 from dshift.pipeline.matching import Late, columns_of, joined, key_hashes, label_column
-from dshift.pipeline.output_columns import ACCEPTED, OUTPUTS, PROBABILITY, REASON
 from dshift.pipeline.predicting import receipt_of
 
 Json = dict[str, Any]
@@ -90,7 +91,7 @@ class Predicted:
         return joined(pieces)
 
     def _answers(self) -> list[str]:
-        return [self.table.require(name, "which predict writes") for name in OUTPUTS[:2]]
+        return [self.table.require(name, "which predict writes") for name in USUAL_OUTPUTS[:2]]
 
     def _hashed(self, keys: pa.Array) -> Array:
         return keys.to_numpy() if self.is_hashed else key_hashes(keys, Meaning.NUMBER)
@@ -185,8 +186,8 @@ def _write_labelled(out: Location, predicted: Predicted, rows: Array, truth: pa.
 def added_columns(predictions: Table) -> list[str]:
     """The columns that `predict` wrote. They follow the kept ones, which may be named much like them."""
     names = list(predictions.types)
-    later = names[names.index(predictions.require(OUTPUTS[0], "which predict writes")) :]
-    return [*OUTPUTS, *(name for name in later if name == ACCEPTED or name.startswith((PROBABILITY, REASON)))]
+    later = names[names.index(predictions.require(USUAL_OUTPUTS[0], "which predict writes")) :]
+    return [*USUAL_OUTPUTS, *(name for name in later if re.fullmatch(ADDED_OUTPUT, name, re.DOTALL))]
 
 
 def _origin(predictions: Table, history: History | None) -> Json:

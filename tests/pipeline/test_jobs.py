@@ -124,7 +124,7 @@ def test_a_failed_replacement_leaves_the_old_run_whole(tmp_path):
 @pytest.mark.extended
 def test_the_driver_killed_at_each_stage(job_data, assert_undisturbed, tmp_path):
     job = write_job(tmp_path / "job.toml", job_data, tmp_path)
-    stages = ["Profiling", "Writing chunks", "Sampling", "Fitting", "Embedding", "Weighing", "Trying", "Adapting"]
+    stages = ["Profiling", "Writing chunks", "Sampling", "Fitting", "Embedding", "Evaluating", "Trying", "Adapting"]
     kept = {}
     for stage in [*stages, "Labelling", "Writing predictions"]:
         process = paused_in(job, stage)
@@ -168,7 +168,7 @@ def test_a_local_cluster_is_on_loopback_and_survives_a_killed_worker(job_data, a
 @pytest.mark.extended
 def test_a_signal_leaves_no_process_behind(number, send, job_data, tmp_path):
     """A terminal sends its interrupt to the workers too."""
-    process = paused_in(write_job(tmp_path / "job.toml", job_data, tmp_path), "Weighing", "--workers", 1)
+    process = paused_in(write_job(tmp_path / "job.toml", job_data, tmp_path), "Evaluating", "--workers", 1)
     children = process.children()
     send(process.pid, number)
     process.resume()

@@ -1,6 +1,7 @@
 """Writing a stream of Arrow tables as Parquet, CSV or zarr. The output appears whole, or not at all."""
 
 import contextlib
+import csv
 import json
 import re
 import tempfile
@@ -21,13 +22,11 @@ from dshift.io.storage import overwriting, part_folder
 from dshift.io.table import ARRAYS, ASKED
 from dshift.io.types import Meaning, is_number, is_text, meaning_of, plain, printed
 from dshift.io.values import guard_formulas
+from dshift.options import ADDED_OUTPUT, USUAL_OUTPUTS
 
 FORMAT = 1
 MARK, ORIGIN = "dshift_output", "dshift_origin"
 ZARR_CHUNK = 2**18
-PREDICTIONS_HEADER = re.compile(
-    rb'"prediction","confidence","supported"(,"(probability_([^"]|"")*|accepted|reason_\d+)")*\n'
-)
 
 
 def check_output(
@@ -68,12 +67,19 @@ def has_our_form(out: Location, or_a_sheet: bool = False) -> bool:
     with out.failing_to("read"), out.open() as content:
         if out.name.lower().endswith(".csv"):
             header = content.readline()
-            return or_a_sheet if ASKED.encode() in header else bool(PREDICTIONS_HEADER.search(header))
+            return or_a_sheet if ASKED.encode() in header else _names_predictions(header)
         try:
             schema = pq.read_schema(content)
         except pa.ArrowInvalid:
             return False
         return or_a_sheet if ASKED in schema.names else MARK.encode() in (schema.metadata or {})
+
+
+def _names_predictions(header: bytes) -> bool:
+    """Whether a CSV file's first line ends in the columns that `predict` writes, quoted as it quotes them."""
+    _, usual, later = header.decode(errors="replace").rpartition(",".join(f'"{name}"' for name in USUAL_OUTPUTS))
+    names = next(csv.reader([later.removeprefix(",")]), [])
+    return bool(usual and later.endswith("\n") and all(re.fullmatch(ADDED_OUTPUT, name) for name in names))
 
 
 def _is_our_store(folder: Location) -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.metadata
-import itertools
 import logging
 import queue
 import time
@@ -53,7 +52,6 @@ class DaskBackend:
         self._wait_for(options.workers or 1)
         self._watch = Watch(client, self.patience)
         self._futures, self._ended = dict[str, Future](), queue.SimpleQueue[Future]()
-        self._order = itertools.count()
         workers = client.scheduler_info(n_workers=-1)["workers"].values()
         self.slots = max(1, sum(worker["nthreads"] for worker in workers))
         shares = [(worker["memory_limit"] or options.memory()) // worker["nthreads"] for worker in workers]
@@ -114,7 +112,7 @@ class DaskBackend:
             self._watch.task_ended()  # the time with nothing to do was no stall
         inputs = [self._futures[key] for key in task.inputs if key in self._futures]  # the others have ended
         with _failures_named():
-            future = self.client.submit(_run, task, *inputs, key=task.key, priority=-next(self._order))
+            future = self.client.submit(_run, task, *inputs, key=task.key, priority=task.priority)
         future.add_done_callback(self._ended.put)
         self._futures[task.key] = future
 

@@ -91,9 +91,10 @@ class Executor:
         self._add(stage, [(output.key, calls[name], output) for name, output in outputs.items()])
         return outputs
 
-    def submit_one(self, stage: str, call: Callable[[], T], file: Location) -> Output[T]:
+    def submit_one(self, stage: str, call: Callable[[], T], file: Location, urgent: bool = False) -> Output[T]:
+        """Tasks that are ready go in the order in which they were submitted, but an `urgent` one before them all."""
         output = Output[T](_key_for(call), file)
-        self._add(stage, [(output.key, call, output)])
+        self._add(stage, [(output.key, call, output)], urgent)
         return output
 
     def results(self, outputs: Iterable[Output[T]]) -> list[T]:
@@ -125,14 +126,16 @@ class Executor:
             timings[stage.name] = round(timings[stage.name] + stage.wall_seconds, 3)
         return {"timings": timings, "stages": [stage.record() for stage in self._stages]}
 
-    def _add(self, name: str, entries: Sequence[tuple[str, Callable[[], Any], Output | None]]) -> None:
+    def _add(
+        self, name: str, entries: Sequence[tuple[str, Callable[[], Any], Output | None]], urgent: bool = False
+    ) -> None:
         if not entries:
             return
         stage, tasks = Stage(name, time.perf_counter() - self._busy_since, sorted(self._awaited)), []
         seen: dict[int, Any] = {}
         for key, call, output in entries:
             inputs = tuple(each.key for each in inputs_of(call, seen))
-            tasks.append(Task(key, call, inputs, output.file if output else None))
+            tasks.append(Task(key, call, inputs, output.file if output else None, 1 if urgent else -len(self._numbers)))
             stage.inputs.append([self._numbers[each] for each in inputs])
             self._numbers[key], self._unfinished[key] = len(self._numbers), (stage, output)
         self._stages.append(stage)

@@ -101,6 +101,7 @@ class Task:
     call: Callable[[], Any]
     inputs: tuple[str, ...]  # their tasks' keys
     file: Location | None  # with none, its answer goes to the driver alone
+    priority: int  # of two tasks that are ready, the higher goes first
 
     def __call__(self) -> Done:
         start, moved, requests.count = time.perf_counter(), _bytes_moved(), 0

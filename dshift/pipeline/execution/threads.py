@@ -26,9 +26,9 @@ class Threads:
         self._start_ready()
 
     def _start_ready(self) -> None:
-        """The earliest first. Each thread has one more in line, for when the driver is busy."""
+        """Each thread has one more in line, for when the driver is busy."""
         unfinished = {*self._waiting, *self._running.values()}
-        for task in list(self._waiting.values()):
+        for task in sorted(self._waiting.values(), key=lambda task: -task.priority):
             if len(self._running) >= 2 * self.slots:
                 return
             if unfinished.isdisjoint(task.inputs):

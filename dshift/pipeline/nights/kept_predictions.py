@@ -14,8 +14,8 @@ from dshift.io.location import Location
 from dshift.io.storage import outputs, overwriting
 from dshift.io.storage.history import History
 from dshift.io.types import Meaning, meaning_of
+from dshift.options import PROBABILITY, USUAL_OUTPUTS
 from dshift.pipeline.matching import columns_of, key_hashes
-from dshift.pipeline.output_columns import OUTPUTS, PROBABILITY
 from dshift.pipeline.scoring import Predicted, added_columns
 from dshift.pipeline.settings import fingerprint_of
 
@@ -65,7 +65,7 @@ def _copied(noted: dict[str, Any], key: str, folder: Location, stem: str) -> Loc
         return None
     if not (own_key := (table := open_table(place, "predictions")).find(key)):
         return None
-    answers = [*OUTPUTS[:2], *(name for name in added_columns(table) if name.startswith(PROBABILITY))]
+    answers = [*USUAL_OUTPUTS[:2], *(name for name in added_columns(table) if name.startswith(PROBABILITY))]
     meaning = meaning_of(table.types[own_key])
 
     def hashed(columns: dict[str, pa.Array]) -> pa.Table:

@@ -22,6 +22,7 @@ from dshift.io.table import Table
 from dshift.pipeline import selecting
 from dshift.pipeline.execution.cluster_options import ClusterOptions
 from dshift.pipeline.execution.executor import Executor
+from dshift.pipeline.predictor import ModelOnStorage
 from dshift.pipeline.search.deciding import decision_of
 from dshift.pipeline.settings import Settings, fingerprint_of
 from dshift.pipeline.updating.challenge import Answers, Challenge, judged, looks_like_noise
@@ -151,7 +152,9 @@ class Contest:
         basis = self.model.basis
         return Challenge(
             executor=self.executor,
-            trial=Trial(self.run.model(self.result["fingerprint"]), cache, self.executor.backend.memory),
+            trial=Trial(
+                ModelOnStorage(self.run.model(self.result["fingerprint"]), self.executor.backend.memory, cache)
+            ),
             settings=replace(settings, cache=cache.url),
             classes=self.model.classes.extended(list(itertools.compress(spelled, standing))),
             costs=basis.rule if basis and basis.rule.kind == "costs" else None,

@@ -1,0 +1,101 @@
+"""Tasks wait for their declared inputs, and for nothing else: on threads, and on a real Dask cluster."""
+
+import random
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster, get_task_stream
+
+import dshift
+from dshift.io.location import Location
+from dshift.pipeline.execution import executor as executors
+from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.pipeline.execution.executor import executor_for
+from tests.helpers import planted, until
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with LocalCluster(n_workers=2, threads_per_worker=1, processes=False, dashboard_address=None) as own:
+        yield own
+
+
+@pytest.fixture(params=["threads", "dask"])
+def start(request):
+    if request.param == "threads":
+        return partial(executor_for, ClusterOptions(workers=2, in_process=True), 0)
+    return partial(executor_for, ClusterOptions(scheduler=request.getfixturevalue("cluster").scheduler_address), 0)
+
+
+def total(own, inputs, log=None):
+    if log:
+        with Path(log).open("a") as file:
+            print(own, file=file)
+    return own + sum(output.load() for output in inputs)
+
+
+def once_there(path):
+    until(Path(path).exists, 30)
+    return 1
+
+
+def test_a_random_graph_gives_what_a_loop_does(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(executors, "LEAST_WINDOW", 4)
+    rng, outputs, expected = random.Random(0), [], []
+    with start() as executor:
+        for stage in range(6):
+            inputs = [rng.sample(range(len(outputs)), min(len(outputs), 3)) for _ in range(8)]
+            calls = {i: partial(total, i, [outputs[place] for place in places]) for i, places in enumerate(inputs)}
+            expected += [i + sum(expected[place] for place in places) for i, places in enumerate(inputs)]
+            outputs += executor.submit("Adding", calls, Location.of(tmp_path / str(stage))).values()
+        assert executor.results(outputs) == expected
+        assert executor.finish()["stages"][-1]["inputs"] == inputs
+
+
+def test_a_task_starts_while_the_stage_before_it_is_unfinished(start, tmp_path):
+    folder = Location.of(tmp_path)
+    with start() as executor:
+        calls = {"slow": partial(once_there, tmp_path / "later.npz"), "quick": partial(total, 2, [])}
+        first = executor.submit("Fitting", calls, folder)
+        executor.submit_one("Embedding", partial(total, 1, [first["quick"]]), folder / "later.npz")
+        assert executor.result(first["slow"]) == 1
+
+
+def test_an_output_that_was_not_declared_cannot_be_read(tmp_path):
+    with executor_for(ClusterOptions(in_process=True), 0) as executor:
+        hidden = executor.submit_one("Adding", int, Location.of(tmp_path / "one.npz"))
+        with pytest.raises(RuntimeError, match="no declared input"):
+            executor.one("Peeking", lambda: hidden.load())
+
+
+def test_the_failure_of_a_task_that_is_not_waited_for_ends_the_job(start, tmp_path):
+    with pytest.raises(ValueError, match="oops"), start() as executor:
+        executor.submit_one("Failing", partial(int, "oops"), Location.of(tmp_path / "never.npz"))
+        executor.one("Adding", int)
+        executor.finish()
+
+
+def test_a_rerun_makes_only_the_outputs_that_are_missing_or_damaged(start, tmp_path):
+    folder, log = Location.of(tmp_path), tmp_path / "log"
+    for _ in range(2):
+        log.write_text("")
+        with start() as executor:
+            first = executor.submit("Adding", {i: partial(total, i, [], log) for i in (1, 2, 4)}, folder)
+            large = executor.submit_one("Counting", partial(np.arange, 10**5), folder / "large.npz")
+            last = executor.submit_one("Summing", partial(total, 8, [*first.values(), large], log), folder / "8.npz")
+            np.testing.assert_array_equal(executor.result(last), np.arange(10**5) + 15)
+        (tmp_path / "2.npz").write_bytes(b"damaged")
+        (tmp_path / "8.npz").unlink()
+    assert log.read_text().split() == ["2", "8"]
+
+
+def test_each_candidate_is_embedded_from_its_own_fit_under_names_that_say_so(cluster, tmp_path):
+    with Client(cluster, set_as_default=False) as client, get_task_stream(client) as stream:
+        model = dshift.select(planted(400), "label", out=tmp_path / "run", scheduler=cluster.scheduler_address)
+    assert {"split", "fit", "embed", "evaluate", "pool", "save_model"} <= {t["key"].split("-")[0] for t in stream.data}
+    names = [stage["stage"] for stage in model.result["stages"] for _ in stage["seconds"]]
+    embedding = next(stage for stage in model.result["stages"] if stage["stage"] == "Embedding")
+    fits = [[task for task in inputs if names[task] == "Fitting maps"] for inputs in embedding["inputs"]]
+    assert not embedding["awaited"] and all(len(own) == 1 for own in fits) and len(np.unique(fits)) == len(fits) > 3
