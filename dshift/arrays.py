@@ -35,6 +35,12 @@ def take_rows(matrix: Array, rows: Array | slice) -> Array:
     return matrix.T.take(rows, axis=1).T if matrix.flags.f_contiguous else matrix.take(rows, axis=0)
 
 
+def blanks_as_zero(numbers: Array) -> Array:
+    """It may be the same array. `np.nan_to_num` takes five times as long, since it also looks for infinities."""
+    blank = np.isnan(numbers)
+    return np.where(blank, 0, numbers) if blank.any() else numbers
+
+
 def log_softmax(scores: Array) -> Array:
     """Class scores of shape (rows, classes) as log probabilities."""
     # NumPy reduces short rows slowly. Under eight columns, it sums either layout in the same order.

@@ -37,7 +37,7 @@ class SourceIndex:
     def embedded(self, rows: Inputs, alignment: Scale | None) -> Array:
         """`rows` are under its encoder."""
         if alignment is not None:
-            rows = Inputs(alignment(rows.numbers).astype(np.float32), rows.codes)
+            rows = Inputs(alignment.in_single_precision(rows.numbers), rows.codes)
         if self.metric:
             return self.metric(rows)
         numbers = np.nan_to_num(rows.numbers) if rows.numbers.shape[1] else np.zeros((len(rows), 1))

@@ -16,7 +16,7 @@ from dshift.learners.trees import Trees, add_leaves, bin_counts_of, binned, clas
 RATE, MANY_CLASS_RATE = 0.1, 0.15
 LARGEST_STEP = 4.0  # Newton's step is far too long for a rare class
 WINDOW_ROWS, MANY_CLASS_WINDOW_ROWS = 150_000, 50_000
-TREES_AT_ONCE = 32  # whose leaves are found together, for every row of a part
+TREES_AT_ONCE = 64  # whose leaves are found together, for every row of a part
 SMALL_ROWS = 10_000
 PATIENCE = 20  # rounds without a gain on the watched rows
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dshift.neighbors.simd import TILE_ROWS, TILE_UNITS, multiply_tile
 from dshift.arrays import Array
-from dshift.kernels import at, fast_kernel
+from dshift.kernels import at, fast_kernel, kernel
 from dshift.learners.examples import Inputs
 from dshift.stored import stored
 
@@ -23,23 +24,24 @@ class Net:
 
     def __call__(self, inputs: Inputs) -> Array:
         """Class scores of shape (rows, classes)."""
-        units, places = self.prepared(inputs)
-        for layer, (matrix, offset) in enumerate(zip(self.matrices, self.offsets, strict=True)):
-            sums = np.tile(offset, (len(units), 1))
-            if layer == 0:
-                add_vectors(self.vectors, places, sums)
-            else:
-                np.maximum(units, 0, out=units)
-            _add_products(units, matrix, sums)
-            units = sums
-        return units
+        numbers, places = self.prepared(inputs)
+        return _forward(numbers, places, self.vectors, *self._packed)[:, : len(self.offsets[-1])]
+
+    @property
+    def _packed(self) -> tuple[Array, Array]:
+        """Each layer's matrix with its offset as a last row, padded to whole tiles, in one vector; and their shapes."""
+        shapes = np.array([(len(matrix), -(-matrix.shape[1] // TILE_UNITS) * TILE_UNITS) for matrix in self.matrices])
+        layers = [np.zeros((rows + 1, units), np.float32) for rows, units in shapes]
+        for layer, matrix, offset in zip(layers, self.matrices, self.offsets, strict=True):
+            layer[:-1, : len(offset)], layer[-1, : len(offset)] = matrix, offset
+        return np.concatenate(layers, axis=None), shapes
 
     def prepared(self, inputs: Inputs) -> tuple[Array, Array]:
         """The numbers with zero for a blank, and the places of each row's vectors."""
         blank = np.isnan(inputs.numbers)
         first_blanks = len(self.vectors) - 2 * np.arange(len(self.blank_columns), 0, -1)
         places = np.hstack([inputs.codes + self.first_codes, blank[:, self.blank_columns] + first_blanks])
-        numbers = np.where(blank, np.float32(0), inputs.numbers)
+        numbers = np.where(blank, np.float32(0), inputs.numbers) if blank.any() else inputs.numbers
         return np.ascontiguousarray(numbers, np.float32), np.ascontiguousarray(places, np.int32)
 
 
@@ -75,21 +77,29 @@ def add_to_vectors(slopes: Array, places: Array, vectors: Array) -> None:
                 vectors[place, at(unit)] += slopes[at(row), at(unit)]
 
 
-@fast_kernel
-def _add_products(units: Array, matrix: Array, sums: Array) -> None:
-    """A row at a time: BLAS rounds a row by its place in the batch. Zeros, which are most units, are skipped."""
-    active = np.zeros(units.shape[1] + 4, np.uint32)
-    values = np.zeros(units.shape[1] + 4, np.float32)
-    for row in range(len(units)):
-        count = 0
-        for unit in range(units.shape[1]):
-            active[at(count)], values[at(count)] = unit, units[at(row), at(unit)]
-            count += units[at(row), at(unit)] != 0
-        for i in range(count, count + 4):
-            active[i], values[i] = 0, 0
-        for i in range(0, count, 4):
-            a, b, c, d = active[i], active[i + 1], active[i + 2], active[i + 3]
-            x, y, z, w = values[i], values[i + 1], values[i + 2], values[i + 3]
-            for out in range(sums.shape[1]):
-                j = at(out)
-                sums[at(row), j] += x * matrix[a, j] + y * matrix[b, j] + z * matrix[c, j] + w * matrix[d, j]
+@kernel
+def _forward(numbers: Array, places: Array, vectors: Array, layers: Array, shapes: Array) -> Array:
+    """A tile of rows goes through every layer while it is in cache. BLAS would round a row by its place in the batch."""
+    scores, widest = np.empty((len(numbers), shapes[-1, 1]), np.float32), shapes.max()
+    units, sums = np.zeros((TILE_ROWS, widest), np.float32), np.zeros((TILE_ROWS, widest), np.float32)
+    for start in range(0, len(numbers), TILE_ROWS):
+        count, first = min(TILE_ROWS, len(numbers) - start), 0
+        for row in range(at(count)):
+            for column in range(at(numbers.shape[1])):
+                sums[row, column] = numbers[at(start) + row, column]
+        for layer in range(len(shapes)):
+            units, sums, depth, width = sums, units, shapes[layer, 0], shapes[layer, 1]
+            for unit in range(0, width, TILE_UNITS):
+                multiply_tile(units, layers, sums, first + unit, depth, width, unit)
+            first += (depth + 1) * width
+            for row in range(at(count)):
+                for column in range(places.shape[1] if layer == 0 else 0):
+                    place = at(places[at(start) + row, column])
+                    for unit in range(at(vectors.shape[1])):
+                        sums[row, unit] += vectors[place, unit]
+                for unit in range(at(width if layer < len(shapes) - 1 else 0)):
+                    sums[row, unit] = max(sums[row, unit], np.float32(0))
+        for row in range(at(count)):
+            for unit in range(at(scores.shape[1])):
+                scores[at(start) + row, unit] = sums[row, unit]
+    return scores

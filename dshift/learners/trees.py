@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dshift.neighbors.simd import COUNTED, count_below
 from dshift.arrays import Array, spans
 from dshift.caching import cached_property
 from dshift.kernels import at, kernel
@@ -24,7 +25,7 @@ SCORED_ROWS = 2048  # at once, so that their leaves in every tree stay in cache
 @stored("trees")
 @dataclass(frozen=True)
 class Trees:
-    edges: Array  # (numeric columns, 2ⁿ - 1): between the bins, ascending and padded with infinity
+    edges: Array  # (numeric columns, at most 255): between the bins, ascending and padded with infinity
     columns: Array  # (trees, nodes): the numbers come first, then the categories
     goes_right: Array  # (trees, nodes, words) of 64 bits
     leaves: Array  # (trees, nodes + 1, outputs)
@@ -63,28 +64,24 @@ def binned(inputs: Inputs, edges: Array) -> Array:
     """Each cell's bin, of shape (rows, columns)."""
     width = inputs.numbers.shape[1]
     bins = np.empty((len(inputs), width + inputs.codes.shape[1]), np.uint16)
-    _bin_numbers(np.ascontiguousarray(inputs.numbers, np.float32), edges, bins)
+    fine = np.full((width, COUNTED * COUNTED), np.inf, np.float32)
+    fine[:, : edges.shape[1]] = edges
+    coarse = np.ascontiguousarray(fine[:, COUNTED - 1 :: COUNTED])
+    _bin_numbers(np.ascontiguousarray(inputs.numbers, np.float32), coarse, fine, bins)
     bins[:, width:] = inputs.codes
     return bins
 
 
 @kernel
-def _bin_numbers(numbers: Array, edges: Array, bins: Array) -> None:
-    """A binary search, a bit of the answer at a time. A block's rows take each step together and with no branch, so
-    that their loads overlap."""
-    values, below = np.empty(BLOCK_ROWS, np.float32), np.empty(BLOCK_ROWS, np.uint32)
-    bits = int(np.log2(edges.shape[1] + 1) + 0.5)
+def _bin_numbers(numbers: Array, coarse: Array, fine: Array, bins: Array) -> None:
+    """Two comparisons of a vector each: with the last edge of each run of edges, and then within the cell's run."""
     for start in range(0, len(numbers), BLOCK_ROWS):
-        count = min(BLOCK_ROWS, len(numbers) - start)
         for column in range(numbers.shape[1]):
-            for i in range(count):
-                values[i], below[i] = numbers[at(start + i), at(column)], 0
-            for bit in range(bits - 1, -1, -1):
-                middles = edges[column, (1 << bit) - 1 :]
-                for i in range(count):
-                    below[at(i)] |= np.uint32(middles[below[at(i)]] < values[at(i)]) << np.uint32(bit)
-            for i in range(count):
-                bins[at(start + i), at(column)] = BLANK_BIN if np.isnan(values[i]) else below[i] + 1
+            for row in range(start, min(start + BLOCK_ROWS, len(numbers))):
+                cell = numbers[at(row), at(column)]
+                run = count_below(coarse, column * COUNTED, cell)
+                below = run * COUNTED + count_below(fine, (column * COUNTED + run) * COUNTED, cell)
+                bins[at(row), at(column)] = BLANK_BIN if np.isnan(cell) else below + 1
 
 
 @kernel

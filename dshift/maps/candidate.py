@@ -61,12 +61,14 @@ class FittedMap:
 
     def of_encoded(self, inputs: Inputs, alignment: Scale | None = None) -> Array:
         if alignment is not None:
-            inputs = Inputs(alignment(inputs.numbers).astype(np.float32), inputs.codes)
+            inputs = Inputs(alignment.in_single_precision(inputs.numbers), inputs.codes)
         return log_softmax(self.head(inputs) - self.lift).astype(np.float32)
 
 
 def encoded_in_pieces(encoder: Encoder, rows: Array) -> Inputs:
     parts = [encoder(rows[low:high]) for low, high in spans(len(rows), max(256, ENCODER_CELLS // rows.shape[1]))]
+    if len(parts) == 1:
+        return parts[0]
     return Inputs(np.concatenate([part.numbers for part in parts]), np.concatenate([part.codes for part in parts]))
 
 

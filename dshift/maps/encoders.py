@@ -76,10 +76,10 @@ class ScalingEncoder:
         return Inputs(self.numbers(rows), rows[:, self.coded].astype(np.int32))
 
     def numbers(self, rows: Array) -> Array:
-        numbers = apply(
-            self.steps, rows if len(self.taken) == rows.shape[1] else rows[:, self.taken].astype(np.float64, copy=False)
-        )
-        return np.clip(numbers, -LARGEST, LARGEST).astype(np.float32, order="C")
+        *first, last = self.steps
+        assert isinstance(last, Scale)
+        taken = rows if len(self.taken) == rows.shape[1] else rows[:, self.taken]
+        return last.in_single_precision(apply(first, taken.astype(np.float64, copy=False)), LARGEST)
 
     def for_side(self, side: Side) -> "ScalingEncoder":
         return self

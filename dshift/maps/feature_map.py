@@ -6,10 +6,12 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from dshift.kernels import Scalar, at, inlined, kernel
 from dshift.arrays import Array, log_softmax
 from dshift.stored import stored
 
 Side = Literal["source", "target"]
+BLOCK_ROWS = 128
 LARGEST_COORDINATE = 1e15  # so that squared distances stay finite in float32
 
 
@@ -33,7 +35,44 @@ class Scale:
     spread: Array
 
     def __call__(self, rows: Array) -> Array:
-        return (rows - self.centre) / self.spread
+        scaled = np.subtract(rows, self.centre, dtype=np.result_type(rows, self.centre, self.spread))
+        return np.divide(scaled, self.spread, out=scaled)
+
+    def in_single_precision(self, rows: Array, limit: float = np.inf) -> Array:
+        """The scaled rows as learners take them, in one pass: within ±limit, and a row's cells side by side."""
+        centre, spread = (np.array(np.broadcast_to(part, rows.shape[1]), float) for part in (self.centre, self.spread))
+        scaled = np.empty(rows.shape, np.float32)
+        if rows.dtype == np.float32 or rows.flags.c_contiguous:
+            _scale_rows(np.ascontiguousarray(rows), centre, spread, limit, scaled)
+        else:
+            _scale_columns(np.asfortranarray(rows, np.float64).T, centre, spread, limit, scaled)
+        return scaled
+
+
+@inlined
+def _scaled(cell: Scalar, centre: float, spread: float, limit: float) -> Scalar:
+    value = (cell - centre) / spread
+    return np.float32(limit if value > limit else -limit if value < -limit else value)  # a blank stays blank
+
+
+@kernel
+def _scale_rows(rows: Array, centre: Array, spread: Array, limit: float, scaled: Array) -> None:
+    for row in range(at(len(rows))):
+        for column in range(at(rows.shape[1])):
+            scaled[row, column] = _scaled(rows[row, column], centre[column], spread[column], limit)
+
+
+@kernel
+def _scale_columns(columns: Array, centre: Array, spread: Array, limit: float, scaled: Array) -> None:
+    """A block of rows at a time, so that what is written stays in cache."""
+    block = np.empty(BLOCK_ROWS, np.float32)
+    for start in range(0, len(scaled), BLOCK_ROWS):
+        for column in range(at(len(columns))):
+            cells = columns[column, start : start + BLOCK_ROWS]
+            for i in range(at(len(cells))):
+                block[i] = _scaled(cells[i], centre[column], spread[column], limit)
+            for i in range(at(len(cells))):
+                scaled[at(start) + i, column] = block[i]
 
 
 @stored("linear")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.arrays import Array, blanks_as_zero
 from dshift.learners.examples import Inputs
 from dshift.learners.net import Net
 from dshift.learners.voting import NearestRows
@@ -29,7 +29,8 @@ class Reduction:
     axes: Array
 
     def __call__(self, numbers: Array) -> Array:
-        centred = np.nan_to_num(numbers) - self.centre
+        centred = blanks_as_zero(numbers).astype(np.float64)
+        centred -= self.centre
         along = centred @ self.axes
         apart = np.einsum("ij,ij->i", centred, centred) - np.einsum("ij,ij->i", along, along)
         return np.column_stack([along, np.sqrt(np.maximum(apart, 0))])
@@ -44,7 +45,8 @@ class Metric:
     linear: Net
 
     def __call__(self, inputs: Inputs) -> Array:
-        return self.linear(Inputs(self.reduction(inputs.numbers), inputs.codes) if self.reduction else inputs)
+        reduced = Inputs(self.reduction(inputs.numbers), inputs.codes) if self.reduction else inputs
+        return np.ascontiguousarray(self.linear(reduced))
 
     @classmethod
     def of(cls, fitted: FittedMap, source: Inputs, code_counts: Array) -> "Metric":

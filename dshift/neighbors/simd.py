@@ -12,6 +12,8 @@ from numba.core import cgutils
 
 intrinsic: Any = extending.intrinsic  # callers leave out the first argument, which numba supplies
 LANES = 32
+TILE_ROWS, TILE_UNITS = 6, 16  # their sums fill most of the registers of AVX2
+COUNTED = 16  # values that `count_below` compares at once
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
@@ -19,9 +21,9 @@ def _lanes_at(builder: Any, data: Any, offset: Any) -> Any:
     return builder.bitcast(builder.gep(data, [offset]), _VECTOR.as_pointer())
 
 
-def _broadcast(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.Constant(_VECTOR, None), value, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), LANES), None))
+def _broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(ir.FloatType(), lanes), None), value, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), lanes), None))
 
 
 def _mask_at_most(builder: Any, values: Any, bound: Any) -> Any:
@@ -78,3 +80,48 @@ def lowest_lane(_: Any, mask: Any) -> Any:
         return builder.cttz(values[0], ir.IntType(1)(1))
 
     return types.int64(types.int64), emit
+
+
+@intrinsic
+def multiply_tile(_: Any, units: Any, layer: Any, sums: Any, first: Any, depth: Any, width: Any, column: Any) -> Any:
+    """sums[:, column : column + TILE_UNITS] = units[:, :depth] @ matrix + offset, for TILE_ROWS rows.
+
+    `units` and `sums` have one shape. The matrix's rows start at layer[first], and lie `width` apart. The offset
+    follows them.
+    """
+    vector, index = ir.VectorType(ir.FloatType(), TILE_UNITS), ir.IntType(64)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        units, layer, sums = _arrays(context, builder, signature, values)
+        first, depth, width, column = values[3:]
+        starts = [builder.mul(index(row), cgutils.unpack_tuple(builder, units.shape)[1]) for row in range(TILE_ROWS)]
+
+        def vector_at(array: Any, start: Any, offset: Any) -> Any:
+            return builder.bitcast(builder.gep(array.data, [builder.add(start, offset)]), vector.as_pointer())
+
+        offset = builder.load(vector_at(layer, first, builder.mul(depth, width)), align=4)
+        totals = [cgutils.alloca_once_value(builder, offset) for _ in starts]
+        with cgutils.for_range(builder, depth) as loop:
+            weights = builder.load(vector_at(layer, first, builder.mul(loop.index, width)), align=4)
+            for start, total in zip(starts, totals, strict=True):
+                unit = builder.load(builder.gep(units.data, [builder.add(start, loop.index)]))
+                product = builder.fmul(_broadcast(builder, unit, TILE_UNITS), weights, flags=["contract"])
+                builder.store(builder.fadd(builder.load(total), product, flags=["contract"]), total)
+        for start, total in zip(starts, totals, strict=True):
+            builder.store(builder.load(total), vector_at(sums, start, column), align=4)
+        return context.get_dummy_value()
+
+    return types.void(units, layer, sums, types.intp, types.intp, types.intp, types.intp), emit
+
+
+@intrinsic
+def count_below(_: Any, values: Any, start: Any, bound: Any) -> Any:
+    """How many of values.flat[start : start + COUNTED] are below the bound."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        [array], vector = _arrays(context, builder, signature, arguments), ir.VectorType(ir.FloatType(), COUNTED)
+        lanes = builder.load(builder.bitcast(builder.gep(array.data, [arguments[1]]), vector.as_pointer()), align=4)
+        below = builder.fcmp_ordered("<", lanes, _broadcast(builder, arguments[2], COUNTED))
+        return builder.ctpop(builder.zext(builder.bitcast(below, ir.IntType(COUNTED)), ir.IntType(64)))
+
+    return types.int64(values, types.intp, types.float32), emit

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dshift.kernels import at, kernel
 from dshift.arrays import Array, scramble
 from dshift.stored import stored
 
@@ -97,9 +98,20 @@ def content_hashes(rows: Array) -> Array:
         from pandas.util import hash_array
 
         return hash_array(rows[:, 0])
-    bits = (np.nan_to_num(rows, nan=-1e300) + 0.0).view(np.uint64)
     odd = scramble(np.arange(rows.shape[1]), 0, 0) | np.uint64(1)
-    return scramble((bits ^ (bits >> np.uint64(32))) @ odd, 0, 1)
+    return scramble(_weighted_bits(np.asfortranarray(rows, np.float64).T, odd), 0, 1)
+
+
+@kernel
+def _weighted_bits(columns: Array, odd: Array) -> Array:
+    """Every blank has the same bits, and so has every zero."""
+    sums, largest = np.zeros(columns.shape[1], np.uint64), np.finfo(np.float64).max
+    for column in range(len(columns)):
+        for row in range(at(len(sums))):
+            cell = columns[at(column), row]
+            bits = np.float64(-1e300 if np.isnan(cell) else min(max(cell + 0.0, -largest), largest)).view(np.uint64)
+            sums[row] += (bits ^ (bits >> at(32))) * odd[column]
+    return sums
 
 
 def originals_of(rows: Array) -> Array:

@@ -174,8 +174,8 @@ def _values(column: pa.Array, words: pa.Array | None = None, first_word: int = 0
 
 
 def refuse_huge(numbers: Array, names: Sequence[str], table: str, start: int) -> None:
-    if (huge := np.abs(numbers) > LARGEST).any():
-        row, column = np.argwhere(huge)[0]
+    if max(-np.fmin.reduce(numbers, None, initial=0), np.fmax.reduce(numbers, None, initial=0)) > LARGEST:
+        row, column = np.argwhere(np.abs(numbers) > LARGEST)[0]
         size = "infinite" if np.isinf(numbers[row, column]) else f"beyond ±{LARGEST:g}"
         raise InputError(
             f"{table}: column {names[column]!r} is {size} in row {start + row + 1:,}. "

@@ -281,7 +281,7 @@ class Schema:
             for name, feature in rest.items():
                 self._encode(table, name, feature, encoded)
             self._mark_unusable(table, encoded)
-            if not (np.abs(numbers) <= LARGEST).all():
+            if not -LARGEST <= numbers.min(initial=0) <= numbers.max(initial=0) <= LARGEST:  # or a blank
                 self._count_blanks(table, encoded)
             yield encoded
 
