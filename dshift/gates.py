@@ -18,7 +18,7 @@ def breached(gates: Gates, result: Json, receipt: Json | None) -> list[str]:
         breaches.append(
             f"the batch is {check['status']}{', which is not among gates.status' * bool(gates.status)}{why}"
         )
-    if check and gates.status is not None:
+    if check:
         error = check["target_error"]["estimate"]
     if gates.verdict is not None and result["verdict"] not in gates.verdict:
         breaches.append(f"the verdict {result['verdict']} is not among gates.verdict")

@@ -80,7 +80,7 @@ def _predict(
         history=history_at(step.history, date),
         cache=Location.of(cache) if cache else None,
         exempt=step.exempt,
-        as_folder=part_folder.is_meant(step.out),
+        as_folder=part_folder.means_a_folder(step.out),
         monitored=job.gates.status is not None,
     )
     receipt = predicting.predict(asked, options, overwrite)

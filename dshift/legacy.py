@@ -8,7 +8,7 @@ and landmarks in place of an index of the source.
 import importlib
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -17,19 +17,20 @@ import numpy as np
 
 from dshift.adapting.baseline import Baseline
 from dshift.adapting.classifier import Classifier, TargetDomains
-from dshift.adapting.committee import ProductCommittee
+from dshift.adapting.committee import Committee
 from dshift.adapting.geometry import Geometry
 from dshift.adapting.source_index import SourceIndex
 from dshift.adapting.spaces import IndexedSpace, PlainVote
 from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, TRIED
 from dshift.adapting.trials import Trial
 from dshift.adapting.validation import Validation
-from dshift.arrays import Array
+from dshift.arrays import Array, log_softmax, normalised
+from dshift.io import records
 from dshift.io.columns.checked import checked_columns
 from dshift.io.columns.classes import Classes
 from dshift.io.columns.schema import Schema
 from dshift.io.storage.model_file import FittedModel
-from dshift.learners.voting import SourceVote
+from dshift.learners.voting import SourceVote, Voters
 from dshift.maps.alignment import SourceMoments
 from dshift.maps.candidate import FittedMap
 from dshift.maps.encoders import MapEncoder
@@ -39,6 +40,7 @@ from dshift.monitoring.reference import Reference, Usual
 from dshift.monitoring.summary import Summary
 from dshift.neighbors.index import Index, Votes, index_of
 from dshift.neighbors.inverted_file import InvertedFile
+from dshift.selection.held_out import log_ratios
 from dshift.stored import CLASS_OF_TAG, UPGRADES, stored
 
 Fields = dict[str, Any]
@@ -95,6 +97,54 @@ class LabelledSourceVote(SourceVote):
         ladder = self._labeled_index.ladder(places, [-(-k // 5), -(-k // 2), k])
         by_labels = np.mean([rung.shares for rung in ladder], axis=0)
         return votes._replace(counts=(1 - self.label_share) * votes.shares + self.label_share * by_labels)
+
+
+@stored("committee")
+@dataclass(frozen=True)
+class ProductCommittee(Committee):
+    """Of a model from before format 4. It multiplies its members' likelihood ratios, and averages the result with the
+    labels of the held-out rows that were scored most alike."""
+
+    voters: Voters | None
+
+    def pooled(self, answers: Sequence[Array]) -> Array:
+        ratios = (w * log_ratios(answer, self.log_prior) for w, answer in zip(self.weights, answers, strict=True))
+        proba = np.exp(log_softmax(sum(ratios, self.log_prior)))
+        if self.voters is None:
+            return proba
+        votes, reach = self._vote(proba)
+        # Voters that had to be sought far off, as around a rare class, speak of other rows.
+        weight = (1 - 1 / self.voters.classes) / 2 * np.exp(-(np.square(np.square(reach.astype(np.float64) / 0.7))))
+        return (1 - weight[:, None]) * proba + weight[:, None] * votes
+
+    def _vote(self, proba: Array) -> tuple[Array, Array]:
+        """The vote's shares, and how far it had to reach."""
+        assert self.voters
+        if self.voters.classes > 2 or self.voters.approximation:
+            votes = self.voters.vote(proba)
+            return votes.shares, votes.farthest
+        # Two probabilities lie on a line, where the k nearest are a run of the sorted voters.
+        places, totals = self._line
+        query = proba[:, 1].astype(np.float32)
+        starts = np.searchsorted(self._middles, query)
+        reach = np.maximum(query - places[starts], places[starts + self.voters.k - 1] - query)
+        return totals[starts], np.sqrt(2) * reach
+
+    @cached_property
+    def _middles(self) -> Array:
+        """Past each of these, the run moves on by one voter."""
+        assert self.voters
+        places = self._line[0]
+        return places[: -self.voters.k] / 2 + places[self.voters.k :] / 2
+
+    @cached_property
+    def _line(self) -> tuple[Array, Array]:
+        """The sorted places, and the vote of the run that starts at each."""
+        assert self.voters
+        points = self.voters.points.take(np.argsort(self.voters.points.coordinates[:, 1], kind="stable"))
+        assert points.weights is not None
+        sums = np.cumsum(np.vstack([np.zeros(2), np.eye(2)[points.labels] * points.weights[:, None]]), axis=0)
+        return points.coordinates[:, 1].copy(), normalised(sums[self.voters.k :] - sums[: -self.voters.k] + 1e-300)
 
 
 def _fitted_map(old: SavedModel, place: int) -> FittedMap:
@@ -280,6 +330,16 @@ UPGRADES |= {
         "Pool": "ask-pool",
     }.items()
 }
+
+
+def model_state(state: Fields) -> Fields:
+    """A pickled model's, as plain values. Earlier releases pickled its locations, and release 0.1 all its classes."""
+    if "run" in state:
+        return state
+    content = state.get("stored") or records.to_bytes({"model": converted(state["_saved"]), "files": state["_files"]})
+    cache = state.get("_cache")
+    plain = {"run": state["_run"].location.url, "cache": cache and cache.url, "result": state["result"]}
+    return plain | {"realigned": state.get("_realigned", False), "stored": content}
 
 
 def _keep_importable(former: str, content: dict[str, Any]) -> None:

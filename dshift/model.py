@@ -73,38 +73,39 @@ class Model:
         classes: The label values, in the order of `predict_proba`'s columns.
     """
 
-    _realigned = False
-    _cache: Location | None = None
-
     def __init__(self, run: Path, cache: Path | None = None) -> None:
+        result = (folder := RunFolder(Location.of(run))).selection()
+        self._take(folder, result, model_file.load_model(folder.model(result["fingerprint"])), cache)
+
+    def _take(self, run: RunFolder, result: dict[str, Any], saved: model_file.FittedModel, cache: Path | None) -> None:
+        self._run, self._folder, self._saved = run, run.model(result["fingerprint"]), saved
         self._cache = None if cache is None else Location.of(cache)
-        self._run = RunFolder(Location.of(run))
-        self.result = self._run.selection()
-        self._folder = self._run.model(self.result["fingerprint"])
-        self._saved = model_file.load_model(self._folder)
-        self.classes: Array = pa.array(self._saved.classes.values).to_numpy(zero_copy_only=False)
-        self._files: dict[str, Any] | None = None
+        self.result = result
+        self.classes: Array = pa.array(saved.classes.values).to_numpy(zero_copy_only=False)
+        self._files: dict[str, Any] | None = None  # by name, once it has been detached from its folder
         self._predictor: Predictor | None = None
+        self._realigned = False
 
     def __repr__(self) -> str:
         return f"<dshift model: {self.result['selected']['name']}, {self.result['verdict']}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """The model goes in its own versioned format, which later releases read whatever their classes are called."""
-        state = {name: value for name, value in vars(self).items() if name not in ("_saved", "_files", "_predictor")}
-        return state | {
+        return {
+            "run": self._run.location.url,
+            "cache": self._cache and self._cache.url,
+            "result": self.result,
+            "realigned": self._realigned,
             "stored": records.to_bytes(
                 {"format": model_file.FORMAT, "model": self._saved.caching(None), "files": self._files}
-            )
+            ),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "stored" in state:
-            content = records.from_bytes(state.pop("stored"), "This pickle")
-            state |= {"_saved": content["model"], "_files": content["files"], "_predictor": None}
-        else:  # release 0.1 pickled it
-            state["_saved"] = legacy.converted(state["_saved"])
-        vars(self).update(state)
+        state = legacy.model_state(state)
+        content = records.from_bytes(state["stored"], "This pickle")
+        self._take(RunFolder(Location(state["run"])), state["result"], content["model"], state["cache"])
+        self._files, self._realigned = content["files"], state["realigned"]
 
     def predict(self, data: Any, *, csv: Csv = None) -> Array:
         """The label of each row, by the run's own `decide`."""
@@ -196,7 +197,7 @@ class Model:
             realign=realign,
             history=history_at(history, date),
             exempt=exempt,
-            as_folder=part_folder.is_meant(out),
+            as_folder=part_folder.means_a_folder(out),
             changed_model=self._saved if self._realigned else None,
             cache=Location.of(cache) if cache else self._cache,
         )

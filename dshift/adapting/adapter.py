@@ -1,7 +1,6 @@
 """An adapter: all that was fitted to one domain of the target."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from dshift.adapting.refitting import REFITTED, Refit
 from dshift.adapting.strategies import LEAVE_ALONE, Adaptation
 from dshift.adapting.structure import Neighborhoods
 from dshift.arrays import Array
+from dshift.caching import cached_property
 from dshift.maps.feature_map import Linear, Scale
 from dshift.selection.target_error import TargetError
 from dshift.stored import stored

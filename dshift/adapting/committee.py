@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dshift.arrays import Array, log_softmax
+from dshift.arrays import Array
 from dshift.learners.examples import Inputs
-from dshift.learners.voting import Voters
 from dshift.maps.candidate import FittedMap, RowsFor
 from dshift.maps.feature_map import Scale, Side
-from dshift.selection.held_out import floor_of, log_ratios
+from dshift.selection.held_out import floor_of
 from dshift.selection.thin_classes import ThinClasses
 from dshift.stored import stored
 
@@ -44,22 +43,3 @@ class Committee:
         parts = (weight * np.exp(answer) for weight, answer in zip(self.weights, answers, strict=True))
         mean = sum(parts, floor) / (1 + floor.sum())
         return self.thin_classes(mean) if self.thin_classes else mean
-
-
-@stored("committee")
-@dataclass(frozen=True)
-class ProductCommittee(Committee):
-    """Of a model from before format 4. It multiplies its members' likelihood ratios, and averages the result with the
-    labels of the held-out rows that were scored most alike."""
-
-    voters: Voters | None
-
-    def pooled(self, answers: Sequence[Array]) -> Array:
-        ratios = (w * log_ratios(answer, self.log_prior) for w, answer in zip(self.weights, answers, strict=True))
-        proba = np.exp(log_softmax(sum(ratios, self.log_prior)))
-        if self.voters is None:
-            return proba
-        votes, reach = self.voters.vote_on_proba(proba)
-        # Voters that had to be sought far off, as around a rare class, speak of other rows.
-        weight = (1 - 1 / self.voters.classes) / 2 * np.exp(-(np.square(np.square(reach.astype(np.float64) / 0.7))))
-        return (1 - weight[:, None]) * proba + weight[:, None] * votes

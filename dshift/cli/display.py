@@ -55,7 +55,7 @@ def selection(result: dict[str, Any], run: str | None) -> None:
         for key in ("source_loss", "source_error", "source_margin", "target_margin", "coverage", "target_risk")
         if candidates[0][key] is not None
     ]
-    rows = [[c["name"], *(words.figure(c[key]) for key in columns), words.fate(c, result)] for c in candidates[:SHOWN]]
+    rows = [[c["name"], *(words.figure(c[key]) for key in columns), words.fate(c)] for c in candidates[:SHOWN]]
     _table(["candidate", *(key.replace("_", " ") for key in columns), ""], rows)
     if len(candidates) > SHOWN:
         say(f"… and {len(candidates) - SHOWN:,} more")

@@ -25,6 +25,7 @@ ASKED = "dshift_row"  # the column that `ask` adds
 ARRAYS = "dshift_arrays"  # the attribute that lists the columns of predictions in zarr, in their order
 SHADOWED = " (gene)"  # ends the column of a gene that an annotation is named like
 AS_STORED = "\0"  # ends the name by which a column is read as it is stored, to be copied
+MOST_VALUES = 1000  # of a category or a label
 BATCH_CELLS = 2**21
 BATCH_ROWS = 2**16
 SPARSE_BATCH_ROWS = 4096
@@ -179,6 +180,14 @@ class Table(ABC):
                 hint = "To name several columns, repeat the option."
             raise InputError(f"{self.name} has no column {name!r} ({purpose}). {hint} {self.hint}".strip())
         return spelling
+
+
+def unreadable_number(table: str, name: str, cell: str, row: int, more: str = "") -> InputError:
+    return InputError(
+        f"{table}: column {name!r} holds numbers, but row {row + 1:,} has {cell!r}. Mend the cell, or --ignore the "
+        f"column. In a CSV file, say how numbers are written with --decimal or --thousands, or pass --missing {cell!r} "
+        f"if that marks a missing cell.{more}"
+    )
 
 
 def distinct_names(names: Sequence[str], table: str, mend: str = "") -> list[str]:

@@ -58,17 +58,15 @@ def claims_on(source: Table, others: Sequence[Table], columns: list[str], option
     durations = DurationsClaim({name: cells[name] for name in offered if name in cells and name in columns})
     media = {name: _medium(cells[name]) for name in offered if name in cells and name not in dates.columns} | named
     media = {name: medium for name, medium in media.items() if medium}
-    # An earlier release set these columns aside, so a job's batches may lack them.
-    optional = [name for name in media if name not in named] if set(columns) - set(media) else []
 
     claims: list[Claim] = [claim for claim in (dates, durations) if claim.columns]
     if texts := {name: cells[name] for name, medium in media.items() if medium == TEXT}:
-        claims.append(TextClaim(texts, optional))
+        claims.append(TextClaim(texts))
     if options.encoders or user_maps:
-        claims.append(EncodersClaim(cells, media if options.encoders else {}, user_maps, optional, options))
+        claims.append(EncodersClaim(cells, media if options.encoders else {}, user_maps, options))
     if not options.encoders and (pictures := [name for name, medium in media.items() if medium == IMAGE]):
         mend = f"{listing(pictures)} holds pictures, which need an encoder. Try --encoder timm/resnet18.a1_in1k."
-        if not set(pictures) <= set(optional):
+        if set(pictures) & set(named) or set(columns) <= set(media):
             raise InputError(mend)
         claims.append(Claim(pictures, [f"Set aside: {mend}"]))
     return claims

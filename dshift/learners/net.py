@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dshift.neighbors.simd import TILE_ROWS, TILE_UNITS, multiply_tile
 from dshift.arrays import Array
 from dshift.kernels import at, fast_kernel, kernel
 from dshift.learners.examples import Inputs
+from dshift.neighbors.simd import TILE_ROWS, TILE_UNITS, multiply_tile
 from dshift.stored import stored
 
 
@@ -79,7 +79,7 @@ def add_to_vectors(slopes: Array, places: Array, vectors: Array) -> None:
 
 @kernel
 def _forward(numbers: Array, places: Array, vectors: Array, layers: Array, shapes: Array) -> Array:
-    """A tile of rows goes through every layer while it is in cache. BLAS would round a row by its place in the batch."""
+    """A tile of rows goes through every layer while it is in cache. BLAS would round a row by its place."""
     scores, widest = np.empty((len(numbers), shapes[-1, 1]), np.float32), shapes.max()
     units, sums = np.zeros((TILE_ROWS, widest), np.float32), np.zeros((TILE_ROWS, widest), np.float32)
     for start in range(0, len(numbers), TILE_ROWS):

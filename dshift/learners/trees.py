@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dshift.neighbors.simd import COUNTED, count_below
 from dshift.arrays import Array, spans
 from dshift.caching import cached_property
 from dshift.kernels import at, kernel
 from dshift.learners.examples import Inputs
 from dshift.learners.sifting import Flips
+from dshift.neighbors.simd import COUNTED, count_below
 from dshift.stored import stored
 
 BLANK_BIN = 0

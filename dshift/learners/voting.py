@@ -1,4 +1,4 @@
-"""Labelled points that vote: as a classifier of its own, and in older models on the class scores of the others."""
+"""The k-NN vote as a learner: of a sample of the source, or of all its rows."""
 
 import threading
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dshift.arrays import Array, normalised
+from dshift.arrays import Array
 from dshift.learners.examples import Inputs
 from dshift.neighbors.audit import Approximation, Audit, prepare
 from dshift.neighbors.index import Index, Points, Votes, WholeIndex
@@ -44,35 +44,6 @@ class Voters:
 
     def vote(self, places: Array) -> Votes:
         return self.index.vote(places, self.k)
-
-    def vote_on_proba(self, proba: Array) -> tuple[Array, Array]:
-        """For voters that are placed by their class probabilities: the vote's shares, and how far it had to reach.
-
-        Only a model from before format 4 has such voters.
-        """
-        if self.classes > 2 or self.approximation:
-            votes = self.vote(proba)
-            return votes.shares, votes.farthest
-        # Two probabilities lie on a line, where the k nearest are a run of the sorted voters.
-        places, totals = self._line
-        query = proba[:, 1].astype(np.float32)
-        starts = np.searchsorted(self._middles, query)
-        reach = np.maximum(query - places[starts], places[starts + self.k - 1] - query)
-        return totals[starts], np.sqrt(2) * reach
-
-    @cached_property
-    def _middles(self) -> Array:
-        """Past each of these, the run moves on by one voter."""
-        places = self._line[0]
-        return places[: -self.k] / 2 + places[self.k :] / 2
-
-    @cached_property
-    def _line(self) -> tuple[Array, Array]:
-        """The sorted places, and the vote of the run that starts at each."""
-        points = self.points.take(np.argsort(self.points.coordinates[:, 1], kind="stable"))
-        assert points.weights is not None
-        sums = np.cumsum(np.vstack([np.zeros(2), np.eye(2)[points.labels] * points.weights[:, None]]), axis=0)
-        return points.coordinates[:, 1].copy(), normalised(sums[self.k :] - sums[: -self.k] + 1e-300)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}

@@ -6,8 +6,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from dshift.kernels import Scalar, at, inlined, kernel
 from dshift.arrays import Array, log_softmax
+from dshift.kernels import Scalar, at, inlined, kernel
 from dshift.stored import stored
 
 Side = Literal["source", "target"]

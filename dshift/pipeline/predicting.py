@@ -227,7 +227,7 @@ def _check_and_label(
     }
     parts_in_order, keep = [part.file for part in parts], labelling.columns.options.keep
     if asked.as_folder:
-        executor.one("Publishing the parts", partial(part_folder.publish, asked.out, parts_in_order, origin))
+        executor.one("Publishing the parts", partial(part_folder.publish_parts, asked.out, parts_in_order, origin))
     elif not labelling.with_coordinates:
         executor.one(
             "Writing predictions", partial(outputs.join_parts, asked.out, schema, parts_in_order, table.rows, origin)

@@ -138,16 +138,8 @@ def next_step(result: dict[str, Any]) -> str:
     return f"Label the target with `dshift predict`.{check}"
 
 
-def fate(candidate: dict[str, Any], result: dict[str, Any]) -> str:
-    if candidate["score"] is None:
-        return FATES["source-loss"]
-    dropped = (
-        candidate.get("vote_error") is None
-        and result["candidates"][0].get("vote_error") is None
-        and candidate["fate"] == "survives"
-        and candidate["rows"] < result["candidates"][0]["rows"]
-    )
-    return f"dropped after {candidate['rows']:,} rows" if dropped else FATES[candidate["fate"]]
+def fate(candidate: dict[str, Any]) -> str:
+    return FATES["source-loss" if candidate["score"] is None else candidate["fate"]]
 
 
 def figure(value: float | str | None) -> str:

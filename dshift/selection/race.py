@@ -26,7 +26,7 @@ def round_sizes(first: int, rows: int) -> list[int]:
     return sizes
 
 
-def cost(indexed: int, scored: int, width: int, dimensions: int) -> float:
+def round_cost(indexed: int, scored: int, width: int, dimensions: int) -> float:
     """Of embedding and indexing so many rows of this width, and voting on the `scored` ones."""
     scan = 4e-6 + indexed * (dimensions + 16) * 3e-11
     tree = 8e-6 * 1.5 ** max(dimensions - 3, 0) if dimensions <= TREE_DIMENSIONS else scan

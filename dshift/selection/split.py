@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dshift.kernels import at, kernel
 from dshift.arrays import Array, scramble
+from dshift.kernels import at, kernel
 from dshift.stored import stored
 
 FOLDS = 3

@@ -12,13 +12,12 @@ import pyarrow.compute as pc
 
 from dshift.arrays import Array
 from dshift.errors import InputError
-from dshift.io.table import SPARSE_BATCH_ROWS, Batch, Table, batch_rows
+from dshift.io.table import MOST_VALUES, SPARSE_BATCH_ROWS, Batch, Table, batch_rows
 from dshift.io.types import Meaning, is_text, meaning_of
 from dshift.io.values import NUMBER_LIKE
 from dshift.stored import stored
 
 LARGEST = 1e50  # so that no square or product of cells overflows
-MOST_VALUES = 1000  # of a category or a label
 
 
 @stored("moments")

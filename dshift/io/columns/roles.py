@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dshift.errors import InputError, listing
-from dshift.io.columns.profile import MOST_VALUES, Profile, Values
+from dshift.io.columns.profile import Profile, Values
 from dshift.io.columns.schema import Feature, unreadable_number
+from dshift.io.table import MOST_VALUES
 from dshift.io.values import NUMBER, NUMBER_LIKE, identity_of, loosely
 
 MOST_CATEGORIES, FEW_VALUES = 50, 12

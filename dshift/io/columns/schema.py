@@ -15,7 +15,7 @@ from dshift.io.columns.derivation import Derivation, FromColumns, doing_without
 from dshift.io.columns.profile import LARGEST, refuse_huge
 from dshift.io.columns.read_counts import MOST_NAMED, ReadCounts
 from dshift.io.location import Location
-from dshift.io.table import SHADOWED, Batch, Table, batch_rows
+from dshift.io.table import SHADOWED, Batch, Table, batch_rows, unreadable_number
 from dshift.io.types import is_text, meaning_of
 from dshift.io.values import canonical, identity_of, loosely, lowered, texts_of
 from dshift.maps.encoders import BLANK, UNSEEN, Fill, Layout
@@ -33,7 +33,7 @@ class Feature:
     rare: tuple[str, ...] = ()  # the further values that a code tells apart
     derived: Derivation | None = None
     by_class: bool = False  # whether a domain's drift in it is measured class by class
-    optional: bool = False  # of a text: whether a table may lack it
+    optional: bool = False  # whether a table may lack it, as it may the texts of a model of an earlier release
     needed: bool = False  # of a text or a picture: whether a row that lacks it is unsupported
 
     @property
@@ -75,14 +75,6 @@ class Feature:
     @property
     def width(self) -> int:
         return len(self.mean)
-
-
-def unreadable_number(table: str, name: str, cell: str, row: int, more: str = "") -> InputError:
-    return InputError(
-        f"{table}: column {name!r} holds numbers, but row {row + 1:,} has {cell!r}. Mend the cell, or --ignore the "
-        f"column. In a CSV file, say how numbers are written with --decimal or --thousands, or pass --missing {cell!r} "
-        f"if that marks a missing cell.{more}"
-    )
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dshift.errors import InputError
-from dshift.io.columns.profile import MOST_VALUES
 from dshift.io.formats.arrow_columns import describe_columns, rebatch
 from dshift.io.formats.parquet import ParquetTable, stored_indexes
 from dshift.io.location import Location
-from dshift.io.table import Batch, Table, default_names
+from dshift.io.table import MOST_VALUES, Batch, Table, default_names
 from dshift.io.types import Meaning, is_text, meaning_of, plain, printed
 
 

@@ -9,9 +9,8 @@ import pyarrow as pa
 
 from dshift.arrays import spans
 from dshift.errors import InputError, listing
-from dshift.io.columns.schema import unreadable_number
 from dshift.io.location import Location
-from dshift.io.table import Batch, Table
+from dshift.io.table import Batch, Table, unreadable_number
 from dshift.io.types import is_number, is_text
 from dshift.io.values import as_floats
 

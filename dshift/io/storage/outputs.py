@@ -47,11 +47,11 @@ def check_output(
 
 def check_folder(out: Location, inputs: Iterable[Location], overwrite: bool) -> None:
     overwriting.refuse_inputs(out, inputs)
-    if out.exists() and not (out.is_folder() and part_folder.is_ours(out)):
+    if out.exists() and not (out.is_folder() and part_folder.is_our_folder(out)):
         raise InputError(
             f"{out} is a file, or a folder that holds something other than predictions. Choose another --out."
         )
-    overwriting.refuse_to_replace(out, part_folder.is_ours, overwrite)
+    overwriting.refuse_to_replace(out, part_folder.is_our_folder, overwrite)
 
 
 def check_names(out: Location, names: Sequence[str]) -> None:
@@ -141,7 +141,9 @@ def origin_of(predictions: Location) -> dict[str, Any] | None:
     if predictions.is_folder():
         root = predictions / "zarr.json"
         return (
-            root.read_json().get("attributes", {}).get(ORIGIN) if root.exists() else part_folder.origin_of(predictions)
+            root.read_json().get("attributes", {}).get(ORIGIN)
+            if root.exists()
+            else part_folder.origin_of_folder(predictions)
         )
     if not predictions.name.lower().endswith(".parquet"):
         return None

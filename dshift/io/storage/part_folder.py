@@ -17,23 +17,23 @@ RECORD, SUCCESS = "_dshift.json", "_SUCCESS"  # readers of Parquet pass over nam
 PART = re.compile(r"part-\d{6}\.parquet")
 
 
-def is_meant(out: Any) -> bool:
+def means_a_folder(out: Any) -> bool:
     """Whether this is what the user's own spelling of a path asks for."""
     location = Location.of(out)
     return not location.name.lower().endswith(".zarr") and (str(out).endswith("/") or location.is_folder())
 
 
-def is_ours(folder: Location) -> bool:
+def is_our_folder(folder: Location) -> bool:
     """Replacing it deletes it whole, so it must hold dshift's files and nothing else."""
     names = {child.name for child in folder.children()} - {".DS_Store"}
     return not names or (RECORD in names and all(name in (RECORD, SUCCESS) or PART.fullmatch(name) for name in names))
 
 
-def origin_of(folder: Location) -> dict[str, Any] | None:
+def origin_of_folder(folder: Location) -> dict[str, Any] | None:
     return (folder / RECORD).read_json()["origin"] if (folder / RECORD).exists() else None
 
 
-def publish(out: Location, parts: Sequence[Location], origin: dict[str, Any]) -> None:
+def publish_parts(out: Location, parts: Sequence[Location], origin: dict[str, Any]) -> None:
     """A local folder appears in one step. An object store has no such step, so there SUCCESS is written last.
 
     The parts stay where they are too, for a job that is killed before it has tidied up.

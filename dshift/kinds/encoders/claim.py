@@ -1,7 +1,7 @@
 """What `select` makes of encoders: it loads them, races them, and embeds what it will read with the survivors."""
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -39,12 +39,11 @@ class EncodersClaim(Claim):
         cells: Mapping[str, pa.Array],
         media: Mapping[str, str],
         user_maps: Mapping[str, str],
-        optional: Collection[str],
         options: Options,
     ) -> None:
         """`media` says what each column holds that the named encoders may read. `user_maps` has the column of each
         of the user's maps of text. `cells` are the first of all those columns."""
-        self._cells, self._media, self._user_maps, self._optional = cells, media, user_maps, optional
+        self._cells, self._media, self._user_maps = cells, media, user_maps
         self._names, self._options = list(dict.fromkeys(map(loading.spelled, options.encoders))), options
         self._kept: list[Feature] = []
         self.columns = list(media)
@@ -85,7 +84,7 @@ class EncodersClaim(Claim):
         if encoder.medium == loading.TEXT:
             tokens = [len(text.encode()) / BYTES_IN_A_TOKEN + 2 for text in texts_of(cells, "The source")]
             steps = float(np.minimum(tokens, encoder.most_steps).mean())
-        embedded = Embedded((column,), column in self._optional, encoder, steps, cache.url, verified=True)
+        embedded = Embedded((column,), False, encoder, steps, cache.url, verified=True)
         name, mean = f"{column} ({encoder.name})", (0.0,) * encoder.width
         return Feature(name, "embedding", mean, derived=embedded, needed=is_usually_filled(cells))
 

@@ -1,14 +1,14 @@
 """What `select` makes of free text: its n-grams, alone and beside the table's other columns."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dshift.io.columns.profile import MOST_VALUES
 from dshift.io.columns.schema import Feature, Schema
+from dshift.io.table import MOST_VALUES
 from dshift.io.types import is_text
 from dshift.kinds.claim import Claim, is_usually_filled
 from dshift.kinds.text.ngrams import UNSPACED, Ngrams
@@ -36,13 +36,10 @@ def _words_in(text: str) -> float:
 
 
 class TextClaim(Claim):
-    def __init__(self, cells: Mapping[str, pa.Array], optional: Collection[str]) -> None:
-        """`cells` are the first of each column of text. A later table may lack those that are `optional`."""
+    def __init__(self, cells: Mapping[str, pa.Array]) -> None:
+        """`cells` are the first of each column of text."""
         self.columns = list(cells)
-        self._features = [
-            Feature(name, "text", (), optional=name in optional, needed=is_usually_filled(column))
-            for name, column in cells.items()
-        ]
+        self._features = [Feature(name, "text", (), needed=is_usually_filled(column)) for name, column in cells.items()]
 
     def drafts(self) -> list[Feature]:
         return self._features

@@ -5,12 +5,12 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.kinds.text.ngrams import WORD, plain_text, word_hashes
 
-READ_CHARACTERS = 400
+JUDGED_CHARACTERS = 400
 
 
 def _words(texts: Array) -> tuple[Array, Array]:
     """Each word's hash, and the text that it is from. A number is no word."""
-    words = [[word for word in WORD.findall(plain_text(text[:READ_CHARACTERS])) if word.isalpha()] for text in texts]
+    words = [[word for word in WORD.findall(plain_text(text[:JUDGED_CHARACTERS])) if word.isalpha()] for text in texts]
     owners = np.repeat(np.arange(len(texts)), list(map(len, words)))
     return word_hashes([word for of_text in words for word in of_text]).astype(np.uint32), owners
 

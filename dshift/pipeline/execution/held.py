@@ -4,13 +4,13 @@ import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-T = TypeVar("T")
+Kept = TypeVar("Kept")
 
 _lock = threading.RLock()
 _slots: dict[str, tuple[Hashable, Any]] = {}
 
 
-def held(slot: str, key: Hashable, make: Callable[[], T]) -> T:
+def held(slot: str, key: Hashable, make: Callable[[], Kept]) -> Kept:
     """A slot holds one thing, so the memory that the plan counted on is all that is kept.
 
     The slots are "sample", "split", "sample-folds", "columns", and "bulk" for a model with its indexes.

@@ -8,10 +8,10 @@ from typing import Any
 
 from dshift.errors import InputError, listing
 from dshift.io.columns.classes import UNLABELED, Classes, can_label
-from dshift.io.columns.profile import MOST_VALUES, Profile, profile_span
+from dshift.io.columns.profile import Profile, profile_span
 from dshift.io.location import Location
 from dshift.io.rows import Part, part_spans
-from dshift.io.table import Table, batch_rows
+from dshift.io.table import MOST_VALUES, Table, batch_rows
 from dshift.io.values import composed, loosely
 from dshift.pipeline.execution.executor import Executor
 from dshift.pipeline.reading.columns import Wanted

@@ -124,7 +124,7 @@ def describe_source(problem: Problem, assembled: Assembled) -> tuple[Reference, 
 
 
 def index_neighbors(problem: Problem, assembled: Assembled) -> NeighborIndex | None:
-    return neighbor_index.write(problem, assembled.open(problem), assembled.folder)
+    return neighbor_index.write_neighbors(problem, assembled.open(problem), assembled.folder)
 
 
 @stored("outcome")
@@ -225,7 +225,7 @@ def save_model(
     views = _views(problem, model, target.take(slice(description.SHOWN_ROWS)), prediction)
     views |= {"decision": decision_of(basis, classes, aims.error), "importances": importances}
     views |= {"losses": losses, "highest_error": aims.error.high}
-    shown = neighbor_index.examples(problem, index, classes) if index and problem.settings.examples else []
+    shown = neighbor_index.neighbor_examples(problem, index, classes) if index and problem.settings.examples else []
     return views | {"neighbors": shown}
 
 

@@ -15,7 +15,7 @@ from dshift.pipeline.search.problem import Problem
 SHOWN = 3  # rows in the report, and neighbours of each
 
 
-def write(problem: Problem, model: Classifier, folder: Location) -> NeighborIndex | None:
+def write_neighbors(problem: Problem, model: Classifier, folder: Location) -> NeighborIndex | None:
     """In the space of the weightiest member that reads a text or a picture."""
     maps = [model.committee.maps[place] for place in np.argsort(-model.committee.weights, kind="stable")]
     name = neighbors.feature_to_index(problem.schema, (name for member in maps for name in member.inputs))
@@ -33,7 +33,7 @@ def write(problem: Problem, model: Classifier, folder: Location) -> NeighborInde
     return NeighborIndex(name, tuple(files))
 
 
-def examples(problem: Problem, index: NeighborIndex, classes: Classes) -> list[dict[str, Any]]:
+def neighbor_examples(problem: Problem, index: NeighborIndex, classes: Classes) -> list[dict[str, Any]]:
     """A few of the target's rows, each with its nearest in the source's sample."""
     role = next((role for role in ("target", "labeled") if role in problem.tables), None)
     if role is None:

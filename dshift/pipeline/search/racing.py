@@ -227,7 +227,7 @@ def run_race(
         indexes = len(fold_groups(folds.split.kind, held, size))
         dimensions = candidate.shape(size, problem.classes, 1).columns
         reading = race.READ_COST * rows * (size > problem.budget.part_rows)
-        return variants * indexes * (race.cost(size, queries // indexes, width, dimensions) + reading)
+        return variants * indexes * (race.round_cost(size, queries // indexes, width, dimensions) + reading)
 
     first = sizes[0]
     if len(runners) > settings.finalists and settings.rule == "auto":

@@ -217,7 +217,7 @@ def _members(findings: Findings) -> list[Json]:
         evidence = findings.ranked.evidence[place]
         k, audit = (indexed.vote.k, indexed.audit) if indexed else (evidence.k, evidence.audit)
         members.append(
-            {"name": candidate.name, "columns": candidate.columns, "k": k, "weight": float(weight), "label_share": 0.0}
+            {"name": candidate.name, "columns": candidate.columns, "k": k, "weight": float(weight)}
             | {"engine": audit.engine if audit else "exact", "audit": asdict(audit) if audit else None}
         )
     return members
