@@ -20,20 +20,20 @@ import pandas as pd
 import shift_tables
 
 import dshift
-from dshift.adapting import fitting
-from dshift.adapting.committee import Committee
-from dshift.adapting.refitting import Refitter
-from dshift.adapting.strategies import STRATEGIES
-from dshift.adapting.validation import Validation
-from dshift.pipeline.search import evaluating
-from dshift.selection import margins, ranking
+from dshift.adapt import choice
+from dshift.adapt.committee import Committee
+from dshift.adapt.refit import Refitter
+from dshift.adapt.strategies import STRATEGIES
+from dshift.adapt.trials import Validation
+from dshift.evidence import margins, ranking
+from dshift.search import evaluations
 
 SOURCE_ROWS, TARGET_ROWS = 8000, 3000
-real_signs, real_gains = fitting.signs_of, Validation.gains.fget
+real_signs, real_gains = choice.signs_of, Validation.gains.fget
 
 
 def with_signs(**changes):
-    return patch.object(fitting, "signs_of", lambda *args: replace(real_signs(*args), **changes))
+    return patch.object(choice, "signs_of", lambda *args: replace(real_signs(*args), **changes))
 
 
 def with_remedy(**changes):
@@ -41,7 +41,7 @@ def with_remedy(**changes):
         signs = real_signs(*args)
         return replace(signs, remedy=lambda: signs.remedy()._replace(**changes))
 
-    return patch.object(fitting, "signs_of", signs_of)
+    return patch.object(choice, "signs_of", signs_of)
 
 
 def without_step(*steps):
@@ -107,7 +107,7 @@ def scores_of(estimator, task, near_without_margin, rng):
         ):
             for name, (switch, changes) in switches(model, near_without_margin).items():
                 with switch:
-                    adapter = fitting.adapt(replace(model, **changes), sample, shown.sum()).adapter
+                    adapter = choice.adapt(replace(model, **changes), sample, shown.sum()).adapter
                 guesses = estimator.classes_[model.rows(test, adapter).corrected(adapter).argmax(axis=1)]
                 line[name] = 100 * np.mean(guesses == task.test_labels[scored])
         yield line
@@ -134,7 +134,7 @@ def ablate(data, group, case):
     def fitted():
         return dshift.ShiftClassifier(random_state=0).fit(task.X, task.y, X_target=task.shown, domains=task.domains)
 
-    with patch.object(evaluating, "margins_of", recording):
+    with patch.object(evaluations, "margins_of", recording):
         estimator = fitted()
     lines = list(scores_of(estimator, task, near_without_margin, np.random.default_rng(0)))
     cost = 0.0

@@ -12,7 +12,7 @@ from common import shifted_clusters, timed
 from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import threadpool_limits
 
-from dshift.neighbors.audit import choose_engine, prepare
+from dshift.neighbors.approximate import choose_engine, prepare
 from dshift.neighbors.index import Points, WholeIndex, index_of
 
 K = 151

@@ -16,7 +16,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
-from dshift.learners import boosting, descent
+from dshift.learners import boosting, net
 from dshift.learners.examples import Examples, Inputs
 
 TASKS = [("hotels", "resort2017", "others"), ("myo_emg", "pre_male9", "others"), ("sports", "p1", "others")]
@@ -29,7 +29,7 @@ def inputs_of(X):
 
 def learners(X, y):
     """Each takes nothing, and returns a function from rows to class scores."""
-    classes, batch = y.max() + 1, descent.batch_for(len(y))
+    classes, batch = y.max() + 1, net.batch_for(len(y))
     examples = Examples(inputs_of(X), y, np.ones(len(y), "f4"), np.zeros(len(y), bool), np.zeros(0, int), classes)
     depth = boosting.depth_for(len(y), classes)
 
@@ -44,7 +44,7 @@ def learners(X, y):
         "dshift's trees": lambda: ours(boosting.fit_trees(examples, ROUNDS, 0)),
         "LightGBM": lambda: lightgbm.fit(X, y).predict_proba,
         "scikit-learn's trees": lambda: boosted.fit(X, y).predict_proba,
-        "dshift's net": lambda: ours(descent.fit_net(examples, PASSES * len(y) // batch, 0)),
+        "dshift's net": lambda: ours(net.fit_net(examples, PASSES * len(y) // batch, 0)),
         "scikit-learn's net": lambda: (
             MLPClassifier((128, 64), batch_size=batch, max_iter=PASSES).fit(X, y).predict_proba
         ),

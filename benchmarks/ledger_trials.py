@@ -23,9 +23,8 @@ import pandas as pd
 from seaweed import environment, seaweedfs
 
 import dshift
-from dshift.io.location import Location
-from dshift.job_file import read_job
-from dshift.jobs import run_job
+from dshift.files.location import Location
+from dshift.jobs import read_job, run_job
 
 JOB = """[predict]
 run = "{root}/run"

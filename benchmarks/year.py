@@ -13,10 +13,9 @@ import numpy as np
 import pandas as pd
 
 import dshift
-from dshift.io.location import Location
-from dshift.job_file import read_job
-from dshift.jobs import run_job
-from dshift.kinds.encoders import cache
+from dshift.files.location import Location
+from dshift.jobs import read_job, run_job
+from dshift.kinds import encoder_cache
 
 JOB = """[predict]
 run = "run"
@@ -80,14 +79,14 @@ def updates(count):
 
 
 def look_ups(count):
-    store, rng, times = cache.Cache(Location.of("cache")), np.random.default_rng(0), []
+    store, rng, times = encoder_cache.Cache(Location.of("cache")), np.random.default_rng(0), []
 
     def night(keys):
         store.look_up(keys)
         store.add(keys, np.zeros((len(keys), 384)))
 
     for _ in range(count):
-        cache._known.clear()  # as in a new process
+        encoder_cache._known.clear()  # as in a new process
         times.append(cpu(night, np.unique(rng.integers(-(2**62), 2**62, size=1000))))
     print(
         f"1,000 new texts in a cache: {np.mean(times[5:15]):.3f} s about night 10, {np.mean(times[-10:]):.3f} s at last"

@@ -5,24 +5,26 @@ import numbers
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from dshift import fronts
+from dshift import advice
 from dshift.errors import InputError, as_names, listing, suggestion
-from dshift.inputs import GIVEN_LABELS, are_tables, open_table, open_tables
-from dshift.io.formats.csv_layout import csv_options
-from dshift.io.formats.joined import WiderTable
-from dshift.io.location import Location
-from dshift.io.storage.run_folder import RunFolder
-from dshift.kinds.cells.sheets import only_names_cells, with_targets_rows
+from dshift.files.location import Location
+from dshift.kinds.cells import only_names_cells, with_targets_rows
 from dshift.model import Csv, Model, Path, history_at
 from dshift.options import OPTIONS, Options, taking
-from dshift.pipeline import comparing, reweighting, scoring, selecting
-from dshift.pipeline.execution.cluster_options import ClusterOptions
-from dshift.pipeline.search.request import Request
-from dshift.pipeline.settings import Settings
 from dshift.report.page import render
+from dshift.runtime.workers import ClusterOptions
+from dshift.search import selection
+from dshift.search.plan import Request
+from dshift.serve import comparisons, scores
+from dshift.settings import Settings
+from dshift.store.runs import RunFolder
+from dshift.tables.csv_files import csv_options
+from dshift.tables.inputs import GIVEN_LABELS, are_tables, open_table, open_tables
+from dshift.tables.views import WiderTable
+from dshift.weights import ratios
 
 if TYPE_CHECKING:
-    from dshift.pipeline.updating.update import Order
+    from dshift.updates.update import Order
 
 
 def _labeled(source: Any, label: Any) -> tuple[Any, str | None]:
@@ -74,7 +76,7 @@ def request_of(
 
 
 @taking(Options)
-@fronts.advising(fronts.function)
+@advice.advising(advice.function)
 def select(
     source: Any,
     label: Any = None,
@@ -98,11 +100,11 @@ def select(
     """
     request = request_of(source, label, target, target_labeled, csv, **options)
     cluster = ClusterOptions(workers, memory_limit, scheduler)
-    selecting.select(request, RunFolder(Location.of(out)), cluster, overwrite, render)
+    selection.select(request, RunFolder(Location.of(out)), cluster, overwrite, render)
     return Model(out, request.settings.cache)
 
 
-@fronts.advising(fronts.function)
+@advice.advising(advice.function)
 def load(run: Path, *, cache: Path | None = None) -> Model:
     """Open the model that `select` saved. Nothing is unpickled; a `python:` map is imported when it is first used.
 
@@ -111,7 +113,7 @@ def load(run: Path, *, cache: Path | None = None) -> Model:
     return Model(run, cache)
 
 
-@fronts.advising(fronts.function)
+@advice.advising(advice.function)
 def score(
     predictions: Any,
     labels: Any,
@@ -127,10 +129,10 @@ def score(
     `label` is the model's own by default. `out` gets the labelled rows, ready to be the next `target_labeled`.
     """
     tables = open_table(predictions, "predictions"), open_table(labels, "labels", csv_options(csv))
-    return scoring.score(*tables, key, label, history_at(history), None if out is None else Location.of(out))
+    return scores.score(*tables, key, label, history_at(history), None if out is None else Location.of(out))
 
 
-@fronts.advising(fronts.function)
+@advice.advising(advice.function)
 def ingest(
     data: Any,
     out: Path,
@@ -144,14 +146,14 @@ def ingest(
     scheduler: str | None = None,
 ) -> None:
     """Copy a table into a checksummed zarr dataset, with `embeddings`: arrays that have a row for each of its rows."""
-    from dshift.pipeline.ingesting import ingest  # zarr is slow to import
+    from dshift.scan.ingest import ingest  # zarr is slow to import
 
     arrays = {name: open_table(array, f"embedding {name!r}") for name, array in (embeddings or {}).items()}
     table = open_table(data, "input", csv_options(csv), label)
     ingest(table, Location.of(out), label, arrays, overwrite, ClusterOptions(workers, memory_limit, scheduler))
 
 
-@fronts.advising(fronts.function)
+@advice.advising(advice.function)
 def reweight(
     source: Any,
     target: Any,
@@ -183,14 +185,14 @@ def reweight(
         under, layer = folder.model(result["fingerprint"]), result["settings"].get("layer")
     tables = open_table(source, "source", reading, label, layer), open_table(target, "target", reading, layer=layer)
     options = ClusterOptions(workers, memory_limit, scheduler)
-    return reweighting.reweight(
+    return ratios.reweight(
         *tables, settings, as_names(discrete), under, RunFolder(Location.of(out)), options, overwrite
     )
 
 
 def update_order(run: Path, labelled: Sequence[Any], source: Any, csv: Csv) -> "Order":
-    from dshift.pipeline.updating.recording import Labelled  # pandas is slow to import
-    from dshift.pipeline.updating.update import Order
+    from dshift.updates.recorder import Labelled  # pandas is slow to import
+    from dshift.updates.update import Order
 
     folder = RunFolder(Location.of(run))
     result = folder.selection()
@@ -205,7 +207,7 @@ def update_order(run: Path, labelled: Sequence[Any], source: Any, csv: Csv) -> "
     )
 
 
-@fronts.advising(fronts.function)
+@advice.advising(advice.function)
 def update(
     run: Path,
     labelled: Any,
@@ -220,7 +222,7 @@ def update(
 
     `labelled` is a table, or a list of them with the oldest first. `source` is needed if the run's own has moved.
     """
-    from dshift.pipeline.updating import update as updating
+    from dshift.updates import update as updating
 
     order = update_order(run, labelled if are_tables(labelled) else [labelled], source, csv)
     logging.getLogger("dshift").info(
@@ -229,11 +231,11 @@ def update(
     return Model(run)
 
 
-@fronts.advising(fronts.function)
+@advice.advising(advice.function)
 def rollback(run: Path) -> Model:
     """Put the run's last model but one in force again, and return it. The labels that only the last one had are set
     aside."""
-    from dshift.pipeline.updating import update as updating
+    from dshift.updates import update as updating
 
     if count := updating.rollback(RunFolder(Location.of(run)), render):
         logging.getLogger("dshift").info(
@@ -242,7 +244,7 @@ def rollback(run: Path) -> Model:
     return Model(run)
 
 
-@fronts.advising(fronts.function)
+@advice.advising(advice.function)
 def compare(
     run: Path,
     other: Path,
@@ -259,4 +261,4 @@ def compare(
     label, layer = result["settings"]["label"], result["settings"].get("layer")
     table = open_table(labelled, "labelled table", csv_options(csv), label, layer)
     folders = first.model(result["fingerprint"]), second.model(second.selection()["fingerprint"])
-    return comparing.compare(folders, table, ClusterOptions(workers, memory_limit, scheduler))
+    return comparisons.compare(folders, table, ClusterOptions(workers, memory_limit, scheduler))

@@ -1,12 +1,15 @@
-"""Small array helpers that every layer shares."""
+"""Small helpers that every layer shares."""
 
-from collections.abc import Iterator
-from typing import Any
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+T = TypeVar("T")
 
 
 def spans(stop: int, size: int, start: int = 0) -> Iterator[tuple[int, int]]:
@@ -67,3 +70,11 @@ def gaps_to(points: Array, landmarks: Array) -> Array:
     """From each point to the nearest landmark."""
     nearest = ((landmarks**2).sum(axis=1)[:, None] - 2 * landmarks @ points.T).min(axis=0)
     return np.sqrt(np.maximum(nearest + np.einsum("ij,ij->i", points, points), 0))
+
+
+class cached_property(functools.cached_property[T]):
+    """Python 3.11's own holds one lock for all of a class's instances, so threads would take turns."""
+
+    def __init__(self, func: Callable[[Any], T]) -> None:
+        super().__init__(func)
+        self.lock = contextlib.nullcontext()

@@ -13,23 +13,23 @@ from sklearn.utils.validation import (
     check_is_fitted,
 )
 
-from dshift import fronts
+from dshift import advice
 from dshift.api import request_of
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.estimator_base import IN_PROCESS, ShiftEstimator, eager, is_table, labels_of, run_in_memory, seed_of
-from dshift.inputs import GIVEN_LABELS
-from dshift.io.formats.frames import arrow_column, has_mixed_types, offers
 from dshift.model import Model
 from dshift.options import FLAGS, Options
-from dshift.pipeline import selecting
 from dshift.reweighted import ReweightedClassifier
+from dshift.search import selection
+from dshift.tables.frames import arrow_column, has_mixed_types, offers
+from dshift.tables.inputs import GIVEN_LABELS
 
 __all__ = ["ReweightedClassifier", "ShiftClassifier"]  # earlier pickles look for both here
 
 GIVEN_DOMAINS, GIVEN_WEIGHTS = "(domains)", "(sample_weight)"
 _ARGUMENTS = {"target": "X_target", "target-labeled": "X_labeled", "label": "y", "seed": "random_state"}
-_FRONT = fronts.estimator({flag: name for name, flag in FLAGS.items()} | _ARGUMENTS | {"weight": "sample_weight"})
+_FRONT = advice.estimator({flag: name for name, flag in FLAGS.items()} | _ARGUMENTS | {"weight": "sample_weight"})
 
 
 class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
@@ -96,7 +96,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         """An earlier release's pickle lacks the later parameters."""
         super().__setstate__(ShiftClassifier().get_params() | state)
 
-    @fronts.advising(_FRONT)
+    @advice.advising(_FRONT)
     def fit(
         self,
         X: Any,
@@ -155,7 +155,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
             settings["weight"], beside[GIVEN_WEIGHTS] = GIVEN_WEIGHTS, arrow_column(weights)
         with run_in_memory() as run:
             request = request_of(source, label, target, labeled, None, beside=beside, **settings)
-            selecting.select(request, run, IN_PROCESS, False, None)
+            selection.select(request, run, IN_PROCESS, False, None)
             self._model = Model(run.location.url, self.cache)
             self._model._detach()
         self.result_: dict[str, Any] = self._model.result | {
@@ -174,7 +174,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         proba = self.predict_proba(X)
         return self.classes_[self._model._decided(proba)]
 
-    @fronts.advising(_FRONT)
+    @advice.advising(_FRONT)
     def predict_frame(self, X: Any, **options: Any) -> Any:
         """As the model's: a frame with `prediction`, `confidence`, `supported`, and whatever the options add."""
         check_is_fitted(self)
@@ -184,25 +184,25 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
             frame["prediction"] = np.array([as_given.get(label, label) for label in frame["prediction"]], object)
         return frame
 
-    @fronts.advising(_FRONT)
+    @advice.advising(_FRONT)
     def predict_proba(self, X: Any) -> Array:
         check_is_fitted(self)
         return self._model.predict_proba(self._rows(X))
 
-    @fronts.advising(_FRONT)
+    @advice.advising(_FRONT)
     def transform(self, X: Any, side: Literal["source", "target"] = "target") -> Array:
         """Rows of that side under φ̂."""
         check_is_fitted(self)
         return self._model.transform(self._rows(X), side=side)
 
-    @fronts.advising(_FRONT)
+    @advice.advising(_FRONT)
     def check(self, X: Any, exempt: Sequence[str] = ()) -> dict[str, Any]:
         """The batch's `status`, its `target_error`, and the `columns` that moved, worst first."""
         check_is_fitted(self)
         X = eager(X)
         return self._model.check(X if getattr(X, "shape", (1,))[0] == 0 else self._rows(X), exempt=self._names(exempt))
 
-    @fronts.advising(_FRONT)
+    @advice.advising(_FRONT)
     def realign(self, X: Any) -> Self:
         """A copy whose target side is fitted to this batch, with no new search."""
         check_is_fitted(self)
@@ -210,7 +210,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         realigned._model = self._model.realign(self._rows(X))
         return realigned
 
-    @fronts.advising(_FRONT)
+    @advice.advising(_FRONT)
     def neighbors(self, X: Any, k: int = 5) -> Array:
         """The positions in the source of each row's `k` nearest rows."""
         check_is_fitted(self)

@@ -14,11 +14,11 @@ from sklearn.utils.validation import validate_data
 
 from dshift.arrays import Array
 from dshift.errors import InputError
-from dshift.inputs import are_tables
-from dshift.io.formats.frames import in_memory, is_frame, offers
-from dshift.io.location import Location
-from dshift.io.storage.run_folder import RunFolder
-from dshift.pipeline.execution.cluster_options import ClusterOptions
+from dshift.files.location import Location
+from dshift.runtime.workers import ClusterOptions
+from dshift.store.runs import RunFolder
+from dshift.tables.frames import in_memory, is_frame, offers
+from dshift.tables.inputs import are_tables
 
 IN_PROCESS = ClusterOptions(in_process=True)
 _NUMBERS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}

@@ -13,35 +13,35 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from dshift import fronts, legacy
+from dshift import advice
 from dshift.arrays import Array, spans
-from dshift.deciding.rules import Decision
+from dshift.decide.rules import Decision
 from dshift.errors import InputError
-from dshift.inputs import open_table
-from dshift.io import records
-from dshift.io.columns.read_counts import ReadCounts
-from dshift.io.columns.schema import Encoded
-from dshift.io.formats.csv_layout import csv_options
-from dshift.io.formats.frames import offers
-from dshift.io.location import Location
-from dshift.io.storage import model_file, part_folder
-from dshift.io.storage.history import History
-from dshift.io.storage.run_folder import RunFolder, inputs_of
-from dshift.io.table import Table
+from dshift.features.profile import ReadCounts
+from dshift.features.schema import Encoded
+from dshift.files import records
+from dshift.files.location import Location
 from dshift.kinds import registry
 from dshift.kinds.neighbors import nearest
 from dshift.options import OutputOptions, taking
-from dshift.pipeline import asking, checking, predicting, realigning
-from dshift.pipeline.batch_sample import BatchSample, sample_batch
-from dshift.pipeline.execution.cluster_options import ClusterOptions
-from dshift.pipeline.execution.executor import executor_for
-from dshift.pipeline.lacking import padded, refuse_missing
-from dshift.pipeline.output_columns import NONE_ACCEPTED, Columns, none_accepted
-from dshift.pipeline.predictor import Piece, Predictor
-from dshift.pipeline.reading import survey
-from dshift.pipeline.reading.staging import staged
-from dshift.pipeline.settings import check_count
 from dshift.report.page import render_history
+from dshift.runtime.executor import executor_for
+from dshift.runtime.workers import ClusterOptions
+from dshift.scan import survey
+from dshift.scan.staging import staged
+from dshift.serve import checks, predictions, questions
+from dshift.serve.batch import BatchSample, sample_batch
+from dshift.serve.blanks import padded, refuse_missing
+from dshift.serve.columns import NONE_ACCEPTED, Columns, none_accepted
+from dshift.serve.predictor import Piece, Predictor
+from dshift.settings import check_count
+from dshift.store import legacy, models, outputs
+from dshift.store.history import History
+from dshift.store.runs import RunFolder, inputs_of
+from dshift.tables.csv_files import csv_options
+from dshift.tables.frames import offers
+from dshift.tables.inputs import open_table
+from dshift.tables.table import Table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -75,9 +75,9 @@ class Model:
 
     def __init__(self, run: Path, cache: Path | None = None) -> None:
         result = (folder := RunFolder(Location.of(run))).selection()
-        self._take(folder, result, model_file.load_model(folder.model(result["fingerprint"])), cache)
+        self._take(folder, result, models.load_model(folder.model(result["fingerprint"])), cache)
 
-    def _take(self, run: RunFolder, result: dict[str, Any], saved: model_file.FittedModel, cache: Path | None) -> None:
+    def _take(self, run: RunFolder, result: dict[str, Any], saved: models.FittedModel, cache: Path | None) -> None:
         self._run, self._folder, self._saved = run, run.model(result["fingerprint"]), saved
         self._cache = None if cache is None else Location.of(cache)
         self.result = result
@@ -97,7 +97,7 @@ class Model:
             "result": self.result,
             "realigned": self._realigned,
             "stored": records.to_bytes(
-                {"format": model_file.FORMAT, "model": self._saved.caching(None), "files": self._files}
+                {"format": models.FORMAT, "model": self._saved.caching(None), "files": self._files}
             ),
         }
 
@@ -114,13 +114,13 @@ class Model:
     def _decided(self, proba: Array) -> Array:
         return self._saved.decision()(proba)
 
-    @fronts.advising(fronts.function)
+    @advice.advising(advice.function)
     def predict_proba(self, data: Any, *, csv: Csv = None) -> Array:
         """Each class's probability."""
         return np.vstack(self._by_piece(self._open(data, csv), lambda _, piece: piece.predict(Decision()).proba))
 
     @taking(OutputOptions)
-    @fronts.advising(fronts.function)
+    @advice.advising(advice.function)
     def predict_frame(self, data: Any, *, csv: Csv = None, **options: Any) -> "pd.DataFrame":
         """The columns in `keep`, then `prediction`, `confidence` and `supported`, on a frame's own index."""
         table = self._open(data, csv)
@@ -142,19 +142,17 @@ class Model:
         """What breaks the batch, if anything."""
         if table.seekable and table.rows < LEAST_FAULTY_ROWS:
             return None
-        findings = checking.findings_in(
-            self._saved, self.result, *self._sampled(table, ClusterOptions(in_process=True))
-        )
+        findings = checks.findings_in(self._saved, self.result, *self._sampled(table, ClusterOptions(in_process=True)))
         return next((finding.what for finding in findings if finding.status == "broken"), None)
 
-    @fronts.advising(fronts.function)
+    @advice.advising(advice.function)
     def transform(self, data: Any, *, side: Literal["source", "target"] = "target", csv: Csv = None) -> Array:
         """The rows in the space that source and target share. Pass `side="source"` for source rows."""
         if side not in ("source", "target"):
             raise InputError(f"side must be 'source' or 'target', not {side!r}.")
         return np.vstack(self._by_piece(self._open(data, csv), lambda _, piece: piece.coordinates(side)))
 
-    @fronts.advising(fronts.function)
+    @advice.advising(advice.function)
     def neighbors(self, data: Any, k: int = 5, *, csv: Csv = None) -> Array:
         """The positions in the source, from zero, of each row's `k` nearest rows, nearest first.
 
@@ -170,7 +168,7 @@ class Model:
         return nearest(np.vstack(values), map(self._read, index.files), k)
 
     @taking(OutputOptions)
-    @fronts.advising(fronts.function)
+    @advice.advising(advice.function)
     def write_predictions(
         self,
         data: Any,
@@ -188,7 +186,7 @@ class Model:
         **options: Any,
     ) -> dict[str, Any]:
         """`dshift predict`: label any number of rows on a cluster. Returns a summary, with any warnings."""
-        asked = predicting.Order(
+        asked = predictions.Order(
             run=self._run,
             result=self.result,
             table=self._table(data, "input", csv),
@@ -197,13 +195,13 @@ class Model:
             realign=realign,
             history=history_at(history, date),
             exempt=exempt,
-            as_folder=part_folder.means_a_folder(out),
+            as_folder=outputs.means_a_folder(out),
             changed_model=self._saved if self._realigned else None,
             cache=Location.of(cache) if cache else self._cache,
         )
-        return predicting.predict(asked, ClusterOptions(workers, memory_limit, scheduler))
+        return predictions.predict(asked, ClusterOptions(workers, memory_limit, scheduler))
 
-    @fronts.advising(fronts.function)
+    @advice.advising(advice.function)
     def check(
         self,
         data: Any,
@@ -218,29 +216,27 @@ class Model:
     ) -> dict[str, Any]:
         """`dshift check`: the batch's `status`, its `target_error`, and the `columns` that moved, worst first."""
         table, record = self._table(data, "batch", csv), history_at(history, date)
-        exempt = checking.exempted(exempt, self._saved, table)
+        exempt = checks.exempted(exempt, self._saved, table)
         if record:
             record.refuse_inputs([*table.locations, *map(Location.of, inputs_of(self.result))])
-        checked = checking.of_unusable(self._saved, self.result, padded(self._saved, table))
+        checked = checks.of_unusable(self._saved, self.result, padded(self._saved, table))
         if checked is None:
             rows, sample = self._sampled(table, ClusterOptions(workers, memory_limit, scheduler))
-            checked = checking.check(self._ready(), self.result, rows, sample, exempt)
+            checked = checks.check(self._ready(), self.result, rows, sample, exempt)
         if record:
-            batch = predicting.batch_name(table.fingerprint(), *registry.marks_beside(self._saved.schema, table))
-            checked = checking.with_history(checked, record, batch, self._saved, exempt)
+            batch = predictions.batch_name(table.fingerprint(), *registry.marks_beside(self._saved.schema, table))
+            checked = checks.with_history(checked, record, batch, self._saved, exempt)
             record.add_batch(batch, self.result["fingerprint"], table.name, checked)
         return checked
 
-    @fronts.advising(fronts.function)
+    @advice.advising(advice.function)
     def realign(self, data: Any, *, csv: Csv = None) -> "Model":
         """A copy that is adapted to this batch, as far as that was validated. The run is not changed."""
-        realigning.refuse_to_realign(self._saved)
+        checks.refuse_to_realign(self._saved)
         model = self._ready().model
         rows, sample = self._sampled(self._open(data, csv), ClusterOptions(in_process=True))
         copy = object.__new__(Model)
-        vars(copy).update(
-            vars(self), _saved=realigning.realign(model, sample, rows.rows), _predictor=None, _realigned=True
-        )
+        vars(copy).update(vars(self), _saved=checks.realign(model, sample, rows.rows), _predictor=None, _realigned=True)
         return copy
 
     def _sampled(self, table: Table, options: ClusterOptions) -> tuple[Table, BatchSample]:
@@ -252,7 +248,7 @@ class Model:
             table = table if table.missing else padded(self._saved, table)
             return table, sample_batch(executor, self._saved.caching(self._cache), table)
 
-    @fronts.advising(fronts.function)
+    @advice.advising(advice.function)
     def ask(
         self,
         rows: int,
@@ -264,14 +260,14 @@ class Model:
         scheduler: str | None = None,
     ) -> Array:
         """`dshift ask`: the positions, from zero, of the target rows most worth labelling. `out` gets the rows."""
-        positions = asking.rows_to_ask(self.result, self._folder, rows)
+        positions = questions.rows_to_ask(self.result, self._folder, rows)
         if out is None:  # a sheet carries a mark by which `select` knows, and positions cannot
-            warnings.warn(asking.NO_RANDOM_SAMPLE, stacklevel=3)
+            warnings.warn(questions.NO_RANDOM_SAMPLE, stacklevel=3)
         else:
-            asking.refuse_output(Location.of(out), self.result, overwrite)
+            questions.refuse_output(Location.of(out), self.result, overwrite)
             given, label = self.result["inputs"]["target"], self._saved.label
             with executor_for(ClusterOptions(workers, memory_limit, scheduler), 0) as executor:
-                executor.one("Copying rows", partial(asking.write_asked, given, label, positions, Location.of(out)))
+                executor.one("Copying rows", partial(questions.write_asked, given, label, positions, Location.of(out)))
         return positions
 
     def _open(self, data: Any, csv: Csv) -> Table:
@@ -285,7 +281,7 @@ class Model:
 
     def _detach(self) -> None:
         """Read every file, so that the run's folder is needed no more."""
-        self._files = {name: model_file.reader_of(self._folder)(name) for name in self._saved.files}
+        self._files = {name: models.reader_of(self._folder)(name) for name in self._saved.files}
 
     def _read(self, name: str) -> Any:
         return records.load(self._folder / name) if self._files is None else self._files[name]

@@ -10,18 +10,18 @@ from sklearn.utils import get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
-from dshift import fronts
+from dshift import advice
 from dshift.arrays import Array
+from dshift.candidates.user import weight_parameter
 from dshift.errors import InputError
 from dshift.estimator_base import IN_PROCESS, ShiftEstimator, eager, is_table, labels_of, run_in_memory, seed_of
-from dshift.inputs import GIVEN_LABELS, open_table
-from dshift.io.formats.frames import offers
-from dshift.io.storage.outputs import read_back
-from dshift.maps.user import weight_parameter
-from dshift.pipeline import reweighting
-from dshift.pipeline.settings import Settings
+from dshift.settings import Settings
+from dshift.store.outputs import read_back
+from dshift.tables.frames import offers
+from dshift.tables.inputs import GIVEN_LABELS, open_table
+from dshift.weights import ratios
 
-_FRONT = fronts.estimator({name: name for name in ("ignore", "categorical", "discrete")} | {"label": "y"})
+_FRONT = advice.estimator({name: name for name in ("ignore", "categorical", "discrete")} | {"label": "y"})
 
 
 def _in_memory(rows: Any) -> Any:
@@ -83,7 +83,7 @@ class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, ShiftEstimator):
         """An earlier release's pickle lacks the later parameters."""
         super().__setstate__({"ignore": (), "categorical": ()} | state)
 
-    @fronts.advising(_FRONT)
+    @advice.advising(_FRONT)
     def fit(self, X: Any, y: Any, X_target: Any = None) -> Self:
         """With no `X_target` there is no shift to correct, and every weight is one."""
         weighable = weight_parameter(self.estimator)
@@ -100,7 +100,7 @@ class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, ShiftEstimator):
             discrete, ignore, categorical = map(self._names, (self.discrete, self.ignore, self.categorical))
             settings = Settings(GIVEN_LABELS, ignore=ignore, categorical=categorical, seed=seed_of(self.random_state))
             with run_in_memory() as run:
-                self.result_ = reweighting.reweight(source, target, settings, discrete, None, run, IN_PROCESS, False)
+                self.result_ = ratios.reweight(source, target, settings, discrete, None, run, IN_PROCESS, False)
                 written = read_back(run.location / "weights.parquet")
             self.weights_, self.accepted_ = written["weight"].to_numpy(), written["accepted"].to_numpy()
         by_weights = weighable and self.method != "rejection"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from dshift.job_file import Job
+from dshift.jobs import Job
 from tests.helpers import ROOT, absent, dshift, tissue
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -12,8 +12,9 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import dshift
-from dshift.kinds.cells import axes, counts
-from dshift.maps.class_centres import ClassCentres
+from dshift.candidates.linear import ClassCentres
+from dshift.kinds import genes as axes
+from dshift.kinds import genes as counts
 from tests.helpers import CELL_TYPES, decisions, tissue
 from tests.helpers import dshift as command
 

@@ -8,12 +8,12 @@ from typer import Option
 from dshift import bounds as b
 from dshift.cli import display
 from dshift.errors import InputError
-from dshift.io.location import Location
-from dshift.io.storage.run_folder import RunFolder
+from dshift.files.location import Location
+from dshift.store.runs import RunFolder
 
 
 def _from_run(run: str) -> tuple[dict[str, Any], list[b.Bound]]:
-    from dshift.weighting.sampling import UNSUPPORTED  # late, so that `--help` needs no NumPy
+    from dshift.weights.estimators import UNSUPPORTED  # late, so that `--help` needs no NumPy
 
     result = RunFolder(Location.of(run)).result()
     if result is None:

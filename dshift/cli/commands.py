@@ -9,8 +9,8 @@ import dshift
 from dshift.cli import display
 from dshift.cli import options as o
 from dshift.errors import GateError, InputError
-from dshift.io.location import Location
-from dshift.io.storage.run_folder import RunFolder
+from dshift.files.location import Location
+from dshift.store.runs import RunFolder
 
 Run = Annotated[str, Argument(metavar="RUN", help="The folder that select wrote.")]
 Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, NumPy, zarr or AnnData.")]
@@ -63,8 +63,8 @@ def select(
     settings: dict[str, Any] = search | {"csv": csv}
     if dry_run:
         from dshift.api import request_of
-        from dshift.pipeline.execution.cluster_options import ClusterOptions
-        from dshift.pipeline.selecting import plan_ahead
+        from dshift.runtime.workers import ClusterOptions
+        from dshift.search.selection import plan_ahead
 
         request = request_of(source, label, target, labeled, **settings)
         display.plan(plan_ahead(request, ClusterOptions(**cluster))[0])
@@ -161,9 +161,9 @@ def update(
 ) -> None:
     """Learn a challenger from the source and all the late labels. It takes over if it is better on the newest."""
     from dshift.api import update_order
-    from dshift.pipeline.execution.cluster_options import ClusterOptions
-    from dshift.pipeline.updating.update import update
     from dshift.report.page import render
+    from dshift.runtime.workers import ClusterOptions
+    from dshift.updates.update import update
 
     display.say(update(update_order(run, labelled, source or None, csv), ClusterOptions(**cluster), render))
 
@@ -242,8 +242,7 @@ def run(
     cluster: o.Group,
 ) -> None:
     """Run a job file: ingest, select, predict, score, update, then its gates. A rerun does only what is missing."""
-    from dshift.job_file import read_job
-    from dshift.jobs import run_job
+    from dshift.jobs import read_job, run_job
 
     steps = read_job(Location.of(job), date.date() if date else datetime.date.today())
     display.job(steps, run_job(steps, overwrite, **cluster))

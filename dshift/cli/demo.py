@@ -60,7 +60,7 @@ def demo(
     cluster: o.Group,
 ) -> None:
     """Make a million-row shifted problem, and show what the target's unlabelled rows are worth."""
-    from dshift.pipeline.execution.executor import one_cluster
+    from dshift.runtime.executor import one_cluster
 
     display.say(STORY)
     seed = chance["seed"]

@@ -1,11 +1,58 @@
-"""The entry point, and the exit statuses."""
+"""The entry point: exit statuses, and stopping on a signal by unwinding the stack, so that clusters are closed."""
 
+import contextlib
 import io
 import logging
+import os
+import signal
 import sys
+from collections.abc import Iterator
+from types import FrameType
 
-from dshift.cli.signals import stopping_on_signals
 from dshift.errors import DshiftError
+
+STOPPING = (signal.SIGINT, signal.SIGTERM)
+REPEAT_SECONDS = 0.1
+
+
+class Signalled(BaseException):
+    """Raised wherever the main thread happens to be."""
+
+
+def _unwinding() -> bool:
+    error = sys.exception()
+    while error is not None and not isinstance(error, Signalled):
+        error = error.__context__
+    return error is not None
+
+
+@contextlib.contextmanager
+def stopping_on_signals() -> Iterator[None]:
+    """After a signal the process ends with status 128 + N, whatever a library has made of the exception."""
+    received: list[int] = []
+
+    def stop(number: int, _: FrameType | None) -> None:
+        if not received:
+            received.append(number)
+            # Python drops an exception raised in a finaliser or a gc callback, so it is raised until it takes.
+            sys.unraisablehook = lambda _: None
+            signal.signal(signal.SIGALRM, stop)
+            signal.setitimer(signal.ITIMER_REAL, REPEAT_SECONDS, REPEAT_SECONDS)
+        if not _unwinding():  # nothing may cut the closing short
+            raise Signalled
+
+    for number in STOPPING:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        if received:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            status, name = 128 + received[0], signal.Signals(received[0]).name
+            logging.getLogger("dshift").error("Stopped by %s. Rerun to resume.", name, extra={"status": status})
+            os._exit(status)  # without waiting for a thread to finish its task
+        for number in STOPPING:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 from typer.core import TyperCommand, TyperGroup
 
-from dshift import fronts
+from dshift import advice
 from dshift.cli.logs import start_log
 from dshift.errors import InputError
 from dshift.options import FLAGS, OPTIONS, OUTPUT_OPTIONS
@@ -85,7 +85,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
         for name, options in groups.items():
             values = {option.name: given.pop(option.name) for option in options}
             given[name] = {key: value for key, value in values.items() if value not in (None, [])}
-        with fronts.advising(fronts.job if "job" in given else fronts.command):
+        with advice.advising(advice.job if "job" in given else advice.command):
             command(**given)
 
     parameters = [parameter for name, parameter in declared.items() if name not in groups]

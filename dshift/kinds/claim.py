@@ -6,11 +6,11 @@ from typing import Any, Protocol, TypeVar
 import pyarrow as pa
 
 from dshift.arrays import Array
-from dshift.io.columns.schema import Feature, Schema
-from dshift.io.location import Location
-from dshift.io.rows import Block, Rows
-from dshift.io.table import Table
-from dshift.maps.candidate import Candidate
+from dshift.candidates.candidate import Candidate
+from dshift.features.rows import Block, Rows
+from dshift.features.schema import Feature, Schema
+from dshift.files.location import Location
+from dshift.tables.table import Table
 
 T = TypeVar("T")
 Limits = Mapping[str, int | Array]  # for each table, the rank below which its rows are read: one, or one for each class

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from dshift.arrays import Array, spans
-from dshift.io.columns.schema import Feature, Schema
-from dshift.io.table import Table, picked_rows
-from dshift.io.values import texts_of
-from dshift.kinds.encoders.embedded import Embedded
-from dshift.kinds.encoders.loading import IMAGE
-from dshift.kinds.images.pictures import content_of, thumbnail
-from dshift.kinds.text.ngrams import Vocabulary, in_pieces
+from dshift.features.schema import Feature, Schema
+from dshift.kinds.pretrained import IMAGE, Embedded
+from dshift.kinds.text import Vocabulary, in_pieces
+from dshift.tables.pictures import content_of, thumbnail
+from dshift.tables.table import Table, picked_rows
+from dshift.tables.values import texts_of
 
 Indexed = tuple[Array, Array]  # some source rows' positions, and their embeddings or texts
 

@@ -5,25 +5,23 @@ from typing import Any
 
 import pyarrow as pa
 
-from dshift.adapting.geometry import Geometry
-from dshift.adapting.spaces import Space
+from dshift.adapt.classifier import Space
+from dshift.adapt.source import Geometry
 from dshift.arrays import Array
+from dshift.candidates.specs import Spec
 from dshift.errors import InputError, listing
-from dshift.io.columns.schema import Schema
-from dshift.io.table import Table
-from dshift.io.types import is_number, is_text
-from dshift.kinds.cells.claim import CellsClaim
-from dshift.kinds.cells.novelty import ClassSpace
+from dshift.features.schema import Schema
+from dshift.kinds.cells import CellsClaim
 from dshift.kinds.claim import Claim
-from dshift.kinds.dates.claim import DatesClaim, DurationsClaim
-from dshift.kinds.encoders.claim import EncodersClaim
-from dshift.kinds.encoders.embedded import Embedded
-from dshift.kinds.encoders.loading import IMAGE, TEXT
-from dshift.kinds.images.marks import picture_marks
-from dshift.kinds.images.pictures import holds_pictures
-from dshift.kinds.text.claim import TextClaim, is_free_text
-from dshift.maps.specs import Spec
+from dshift.kinds.dates import DatesClaim, DurationsClaim
+from dshift.kinds.encoders import EncodersClaim
+from dshift.kinds.novelty import ClassSpace
+from dshift.kinds.pretrained import IMAGE, TEXT, Embedded
+from dshift.kinds.text import TextClaim, is_free_text
 from dshift.options import Options
+from dshift.tables.pictures import holds_pictures, picture_marks
+from dshift.tables.table import Table
+from dshift.tables.values import is_number, is_text
 
 ABSENT: dict[str, Any] = {"genes": None, "encoders": []}  # the keys of `result.json` of a kind that the tables lack
 FIRST_ROWS, FIRST_BLOBS = 2048, 64  # that tell a column's kind

@@ -1,14 +1,23 @@
-"""A small neural net as arrays. With no hidden layer, it is a linear model."""
+"""A small neural net as arrays, fitted by Adam. With no hidden layer it is logistic regression, fitted by L-BFGS."""
 
-from dataclasses import dataclass
+import itertools
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.arrays import Array, log_softmax
 from dshift.kernels import at, fast_kernel, kernel
-from dshift.learners.examples import Inputs
-from dshift.neighbors.simd import TILE_ROWS, TILE_UNITS, multiply_tile
+from dshift.learners.examples import Examples, Inputs
+from dshift.simd import TILE_ROWS, TILE_UNITS, multiply_tile
 from dshift.stored import stored
+
+HIDDEN = [128, 64]
+RATE, REFINING_RATE = 0.004, 0.001
+DECAY = 0.05
+NOISE = 0.3  # added to the standardised numbers, as another domain's would differ
+CHECKS = 12  # times that the watched rows are scored
+CATEGORY_PENALTY = 5.0
 
 
 @stored("net")
@@ -103,3 +112,126 @@ def _forward(numbers: Array, places: Array, vectors: Array, layers: Array, shape
             for unit in range(at(scores.shape[1])):
                 scores[at(start) + row, unit] = sums[row, unit]
     return scores
+
+
+def _parameters(net: Net) -> list[Array]:
+    return [*net.matrices, *net.offsets, net.vectors]
+
+
+def _flat(net: Net) -> Array:
+    return np.concatenate([part.ravel() for part in _parameters(net)])
+
+
+def _viewing(flat: Array, like: Net) -> Net:
+    """A net whose parameters are views of one vector."""
+    shapes, layers = [part.shape for part in _parameters(like)], len(like.matrices)
+    pieces = np.split(flat, list(itertools.accumulate(map(math.prod, shapes[:-1]))))
+    parts = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+    return replace(like, matrices=tuple(parts[:layers]), offsets=tuple(parts[layers:-1]), vectors=parts[-1])
+
+
+def blend_nets(first: Net, second: Net, share: float) -> Net:
+    """Of nets that were refined from one start, and so have their units in one order."""
+    return _viewing((1 - share) * _flat(first) + share * _flat(second), first)
+
+
+def _backpropagate(net: Net, numbers: Array, places: Array, labels: Array, weights: Array, slopes: Net) -> float:
+    """The weighted log loss. Its gradient goes in `slopes`."""
+    layers = [numbers]
+    for depth, (matrix, offset) in enumerate(zip(net.matrices, net.offsets, strict=True)):
+        sums = layers[-1] @ matrix
+        sums += offset
+        if depth == 0:
+            add_vectors(net.vectors, places, sums)
+        layers.append(sums if depth == len(net.matrices) - 1 else np.maximum(sums, 0, out=sums))
+    logs, truth = log_softmax(layers.pop()), (np.arange(len(labels)), labels)
+    slope = np.exp(np.maximum(logs, -30), order="C")
+    slope[truth] -= 1
+    slope *= weights[:, None]
+    for depth in reversed(range(len(net.matrices))):
+        np.matmul(layers[depth].T, slope, out=slopes.matrices[depth])
+        np.matmul(np.ones(len(slope), np.float32), slope, out=slopes.offsets[depth])
+        if depth:
+            slope = slope @ net.matrices[depth].T
+            slope *= layers[depth] > 0
+    slopes.vectors[:] = 0
+    add_to_vectors(slope, places, slopes.vectors)
+    return -float(logs[truth].astype(np.float64) @ weights)
+
+
+def batch_for(rows: int) -> int:
+    return int(np.clip(rows // 16, 32, 256))
+
+
+def fit_net(examples: Examples, steps: int, seed: int, start: Net | None = None) -> Net:
+    """Takes so many steps, on a batch each, and keeps the state that scores the watched rows best."""
+    rng = np.random.default_rng(seed)
+    learned, watched = examples.take(~examples.watched), examples.take(examples.watched)
+    first = start or _random_net(learned, rng)
+    state = _flat(first)
+    gradient, mean, square = np.zeros((3, len(state)), np.float32)
+    net, slopes, smoothed = _viewing(state, first), _viewing(gradient, first), state.copy()
+    numbers, places = net.prepared(learned.inputs)
+    weights, batch = learned.weights.astype(np.float32), batch_for(len(learned))
+    noise = NOISE * rng.standard_normal((8 * batch, numbers.shape[1]), np.float32)
+    best_loss, best, misses = math.inf, smoothed, 0
+    for step in range(1, steps + 1):
+        rows = rng.integers(len(learned), size=batch)
+        noisy = numbers[rows] + noise[(shift := rng.integers(7 * batch)) : shift + batch]
+        _backpropagate(net, noisy, places[rows], learned.labels[rows], weights[rows] / batch, slopes)
+        rate = (REFINING_RATE if start else RATE) * min(1.0, 2.1 - 2 * step / steps)
+        _adam(state, gradient, mean, square, smoothed, rate, step, max(1 / step, min(1.0, 20 / steps)))
+        if len(watched) and step * CHECKS // steps > (step - 1) * CHECKS // steps:
+            loss = watched.loss(_viewing(smoothed, first)(watched.inputs))
+            best_loss, best, misses = (loss, smoothed.copy(), 0) if loss < best_loss else (best_loss, best, misses + 1)
+            if misses == 3:
+                break
+    return _viewing(best, first)
+
+
+def _random_net(examples: Examples, rng: np.random.Generator) -> Net:
+    net = blank_net(examples.inputs, examples.code_counts, [*HIDDEN, examples.classes])
+    for matrix in net.matrices:
+        matrix[:] = rng.normal(size=matrix.shape) / math.sqrt(max(len(matrix), 1))
+    net.offsets[0][:] = rng.normal(scale=0.1, size=HIDDEN[0])
+    net.offsets[-1][:] = examples.log_prior()
+    return net
+
+
+@fast_kernel
+def _adam(
+    state: Array, gradient: Array, mean: Array, square: Array, smoothed: Array, rate: float, step: int, pull: float
+) -> None:
+    """One step with decoupled weight decay. `smoothed` follows the state by the share `pull`."""
+    size = np.float32(rate * math.sqrt(1 - 0.99**step) / (1 - 0.9**step))
+    kept, share, tiny = np.float32(1 - rate * DECAY), np.float32(pull), np.float32(1e-14)
+    for i in range(len(state)):
+        slope = gradient[i] + tiny  # so that nothing decays to a denormal, which is slow
+        mean[i] += np.float32(0.1) * (slope - mean[i])
+        square[i] += np.float32(0.01) * (slope * slope - square[i])
+        state[i] = kept * state[i] - size * mean[i] / (np.sqrt(square[i]) + np.float32(1e-5))
+        smoothed[i] += share * (state[i] - smoothed[i])
+
+
+def fit_linear(examples: Examples, penalty: float, steps: int = 40) -> Net:
+    """Multinomial logistic regression, with `penalty` on the squared coefficients of the numbers."""
+    from scipy.optimize import minimize
+
+    like = blank_net(examples.inputs, examples.code_counts, [examples.classes])
+    like.offsets[0][:] = examples.log_prior()
+    numbers, places = like.prepared(examples.inputs)
+    weights, gradient = examples.weights.astype(np.float32), _flat(like)
+    ridge = np.repeat([penalty, 1e-2, CATEGORY_PENALTY], [part.size for part in _parameters(like)])
+    # Each parameter is searched in units of its own curvature, or rare categories would take hundreds of steps.
+    mass = [weights @ numbers**2, [weights.sum()], np.bincount(places.ravel(), minlength=len(like.vectors))]
+    unit = np.sqrt(len(examples) / (np.repeat(np.concatenate(mass), examples.classes) + 10 * ridge))
+
+    def objective(scaled: Array) -> tuple[float, Array]:
+        state = scaled * unit
+        net = _viewing(state.astype(np.float32), like)
+        loss = _backpropagate(net, numbers, places, examples.labels, weights, _viewing(gradient, like))
+        return (loss + ridge @ state**2 / 2) / len(examples), (gradient + ridge * state) * unit / len(examples)
+
+    options = {"maxiter": steps, "ftol": 1e-6}
+    best = minimize(objective, _flat(like) / unit, jac=True, method="L-BFGS-B", options=options)
+    return _viewing((best.x * unit).astype(np.float32), like)

@@ -7,7 +7,7 @@ import numpy as np
 from dshift.arrays import Array, spans
 from dshift.kernels import at, kernel
 from dshift.neighbors.keys import NO_BOUND, keep_smallest, score_rows, squared_of
-from dshift.neighbors.simd import LANES, differences_within, lowest_lane
+from dshift.simd import LANES, differences_within, lowest_lane
 
 TILE_ROWS = 32 * LANES
 

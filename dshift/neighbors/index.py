@@ -1,9 +1,15 @@
-"""The one interface to every engine: labelled rows in, votes and distances out."""
+"""The one interface to every engine: labelled rows in, votes and distances out. An index that is larger than
+memory is paged in by shards. Every k that the user does not set is decided here."""
 
+import dataclasses
+import itertools
+import math
+import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,6 +22,7 @@ from dshift.stored import stored
 
 TREE_DIMENSIONS = 16  # past this, a scan beats the tree unless the rows are clustered
 QUERY_BLOCK = 512
+MOST = 255
 
 
 class Engine(Protocol):
@@ -172,3 +179,131 @@ def _tally(keys: Array, labels: Array, weights: Array | None, classes: int) -> t
                     best, most = label, key
         winner[query] = best
     return counts, winner, ends
+
+
+def build_index(blocks: Iterable[Points], classes: int, memory: int) -> Index:
+    """An exact index of the blocks that needs about `memory` bytes at most."""
+    shards = _shards(blocks, memory)
+    first, more = next(shards)
+    if not more:
+        return WholeIndex(first, classes)
+    index = ShardedIndex(classes)
+    index.add(first)
+    del first
+    for shard, _ in shards:
+        index.add(shard)
+        del shard  # before the next is gathered
+    return index
+
+
+def _shards(blocks: Iterable[Points], memory: int) -> Iterator[tuple[Points, bool]]:
+    """The blocks regrouped to fit, each group with whether another follows."""
+    held: list[Points] = []
+
+    def drain() -> Points:
+        joined = Points.join(held)
+        held.clear()
+        return joined
+
+    for block in blocks:
+        most = max(1, memory // bytes_per_row(block.coordinates.shape[1]))
+        for start, stop in spans(len(block), most):
+            if sum(map(len, held)) + stop - start > most:
+                yield drain(), True
+            held.append(block.take(slice(start, stop)))
+    yield drain(), False
+
+
+class ShardedIndex(Index):
+    def __init__(self, classes: int) -> None:
+        self.size, self.classes = 0, classes
+        self._scratch = tempfile.TemporaryDirectory(prefix="dshift-shards-")
+        self._names = itertools.count()
+        self._shards: list[tuple[type, dict[str, Any], dict[str, Any]]] = []
+
+    def add(self, points: Points) -> None:
+        points = points.in_order()
+        engine = exact_engine(np.require(points.coordinates, np.float32, ["C", "W"]))
+        rows = dataclasses.replace(points, coordinates=np.empty(0))
+        self._shards.append((type(engine), self._page_out(engine), self._page_out(rows)))
+        self.size += len(points)
+
+    def _page_out(self, record: object) -> dict[str, Any]:
+        fields = dict(vars(record))
+        for name, value in fields.items():
+            if isinstance(value, np.ndarray) and value.size:
+                path = Path(self._scratch.name, str(next(self._names)))
+                value.tofile(path)
+                fields[name] = (path, value.dtype, value.shape)
+        return fields
+
+    @staticmethod
+    def _page_in(fields: dict[str, Any]) -> dict[str, Any]:
+        """Mapped afresh for each block, so that only the pages in use count as the worker's memory."""
+        return {
+            name: np.asarray(np.memmap(value[0], value[1], "c", shape=value[2])) if isinstance(value, tuple) else value
+            for name, value in fields.items()
+        }
+
+    def neighbors(self, queries: Array, k: int) -> Neighbors:
+        keys, labels, weights = [], [], []
+        for kind, engine, rows in self._shards:
+            points = Points(**self._page_in(rows))
+            closest = kind(**self._page_in(engine)).search(queries, min(k, len(points)))
+            local = rows_of(closest)
+            keys.append(closest & ~ID_MASK | points.ranks[local])
+            labels.append(points.labels[local])
+            if points.weights is not None:
+                weights.append(points.weights[local])
+        merged = np.hstack(keys)
+        best = np.argsort(merged, axis=1)[:, :k]
+        # Once sorted, a neighbour's place in the block can stand in for its rank.
+        places = np.arange(best.size, dtype=np.uint64).reshape(best.shape)
+        return Neighbors(
+            np.take_along_axis(merged, best, axis=1) & ~ID_MASK | places,
+            np.take_along_axis(np.hstack(labels), best, axis=1).ravel(),
+            np.take_along_axis(np.hstack(weights), best, axis=1).ravel() if weights else None,
+        )
+
+
+def papers_k(rows: int) -> int:
+    """(ln n)², which the named rules use."""
+    return max(1, min(rows, math.ceil(math.log(max(rows, 1)) ** 2)))
+
+
+def k_ladder(rows: int) -> list[int]:
+    """The values that are tried for a listed candidate."""
+    top = min(1.5 * papers_k(rows), rows / 4)
+    return [k for k in (3, 7, 15, 31, 63, 127, MOST) if k <= top] or [1]
+
+
+def best_rung(ladder: Array, labels: Array, weights: Array) -> int:
+    """The place in the ladder of the largest k whose Brier score is within a standard error of the best.
+
+    A larger vote is steadier under shift, and near-duplicate rows flatter a small one. `ladder` holds each
+    k's shares of the vote. Half of the weight evens the classes, so that rare ones count.
+    """
+    balance = 1 / (np.bincount(labels)[labels] + 10)
+    weights = weights / weights.mean() * (1 + balance / balance.mean())
+    truth = labels[:, None] == np.arange(ladder.shape[2])
+    briers = np.array([weights * ((shares - truth) ** 2).sum(axis=1) for shares in ladder])
+    excess = briers - briers[briers.mean(axis=1).argmin()]
+    close = excess.mean(axis=1) <= excess.std(axis=1) / math.sqrt(len(labels)) + 1e-3
+    return int(np.flatnonzero(close)[-1])
+
+
+def k_for_all_rows(k: int, tried_on: int, rows: int) -> int:
+    """A k that was best among fewer rows, grown as the paper's would, and odd."""
+    return round(k * papers_k(rows) / papers_k(tried_on)) | 1
+
+
+def k_among_rows(places: Array, classes: int) -> int:
+    """For a vote whose shares are pooled with other maps' scores."""
+    k = math.sqrt(len(places)) / (2 if classes == 2 else 4)
+    if places.shape[1] == 1:  # a column that is looked up: its own repeats must outvote the next value's
+        k = min(k, len(places) / len(np.unique(places)) / 2 if _mostly_repeats(places) else k)
+    return int(np.clip(k, 3, 31))
+
+
+def _mostly_repeats(places: Array) -> bool:
+    return len(np.unique(places)) < len(places) / 2

@@ -7,7 +7,7 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.kernels import Scalar, at, inlined, kernel
 from dshift.neighbors.keys import NO_BOUND, keep_smallest, make_key, squared_of
-from dshift.neighbors.simd import LANES, distances_within, lowest_lane
+from dshift.simd import LANES, distances_within, lowest_lane
 
 START, STOP, CHILD = range(3)  # a node's rows, and its first child (the second follows it) or one of:
 LEAF, DUPLICATES = -1, -2

@@ -8,19 +8,17 @@ import numpy as np
 import pytest
 from sklearn import metrics
 
-from dshift.adapting import estimate
-from dshift.adapting.baseline import Baseline
-from dshift.adapting.domain_rows import DomainRows
-from dshift.adapting.strategies import LEAVE_ALONE, STRATEGIES, number_of
-from dshift.adapting.structure import holding_factors
-from dshift.adapting.trials import Trial
-from dshift.adapting.validation import Validation
+from dshift.adapt import estimate
+from dshift.adapt.adapter import DomainRows
+from dshift.adapt.source import Baseline
+from dshift.adapt.strategies import LEAVE_ALONE, STRATEGIES, holding_factors, number_of
+from dshift.adapt.trials import Trial, Validation
 from dshift.arrays import log_softmax
-from dshift.selection import verdict
-from dshift.selection.pooling import Applicant, members_of, mistake_products, weights_of
-from dshift.selection.quality import brier_scores, quality_of
-from dshift.selection.split import Split, first_rows, originals_of
-from dshift.selection.target_error import TargetError
+from dshift.evidence import verdict
+from dshift.evidence.folds import Split, first_rows, originals_of
+from dshift.evidence.quality import brier_scores, quality_of
+from dshift.evidence.verdict import TargetError
+from dshift.evidence.weights import Applicant, members_of, mistake_products, weights_of
 
 ALIGNED = number_of("aligned", None, None)
 

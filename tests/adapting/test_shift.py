@@ -6,12 +6,12 @@ import pytest
 from scipy.stats import ks_2samp
 
 import dshift
-from dshift.adapting.shift import Remedy, Signs, shift_of
-from dshift.adapting.structure import self_trained
+from dshift.adapt.shift import Remedy, Signs, shift_of
+from dshift.adapt.strategies import self_trained
 from dshift.arrays import log_softmax
+from dshift.evidence.calibration import doubt_of, expecting
+from dshift.evidence.distributions import chance_gap, column_gaps
 from dshift.report import words
-from dshift.selection.calibration import doubt_of, expecting
-from dshift.selection.gaps import chance_gap, column_gaps
 from tests.helpers import blobs, features, planted
 
 

@@ -4,10 +4,11 @@ import pytest
 from sklearn import metrics
 
 import dshift
-from dshift.deciding import figures, promise
-from dshift.deciding.rules import Rule, decision_for
+from dshift.decide import basis
+from dshift.decide import rules as promise
+from dshift.decide.rules import Rule, decision_for
 from dshift.errors import InputError
-from dshift.selection.target_error import LEVEL
+from dshift.evidence.verdict import LEVEL
 from tests import helpers
 
 
@@ -154,7 +155,7 @@ def test_the_figures_and_the_best_cut_equal_brute_force(seed):
     chances = rng.random(200).round(2)
     positive, proba = rng.random(200) < chances, np.column_stack([1 - chances, chances])
     expected = metrics.roc_auc_score(positive, chances), metrics.average_precision_score(positive, chances)
-    assert figures.ranking_figures(chances, positive) == pytest.approx(expected)
+    assert basis.ranking_figures(chances, positive) == pytest.approx(expected)
 
     def f1(called):
         return chances[called].sum() / (called.sum() + chances.sum())

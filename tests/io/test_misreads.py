@@ -11,9 +11,9 @@ import zarr
 
 import dshift
 from dshift.api import request_of
-from dshift.inputs import open_table
-from dshift.io.formats.csv_layout import CsvOptions
-from dshift.pipeline.search.request import look_ahead
+from dshift.search.plan import look_ahead
+from dshift.tables.csv_files import CsvOptions
+from dshift.tables.inputs import open_table
 from tests.helpers import blobs, features
 from tests.helpers import dshift as command
 

@@ -15,11 +15,11 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
 import dshift
-from dshift.inputs import open_table
-from dshift.io import location
-from dshift.io.location import Location
-from dshift.maps.user import Call
-from dshift.pipeline.search import budget
+from dshift.candidates.user import Call
+from dshift.files import location
+from dshift.files.location import Location
+from dshift.search import plan
+from dshift.tables.inputs import open_table
 from tests import helpers
 from tests.helpers import blobs, features
 
@@ -134,8 +134,8 @@ def test_predictions_as_a_folder_of_parts(model, tmp_path):
 
 
 def test_the_parts_hold_every_row_once_in_a_file_for_each_span(tmp_path, monkeypatch):
-    from dshift.io import rows
-    from dshift.pipeline.reading.sampling import Sampler
+    from dshift.features import rows
+    from dshift.scan.sampler import Sampler
 
     positions, files, later_part = [], set(), Sampler.later_part
 
@@ -146,7 +146,7 @@ def test_the_parts_hold_every_row_once_in_a_file_for_each_span(tmp_path, monkeyp
         return block
 
     monkeypatch.setattr(Sampler, "later_part", spying)
-    monkeypatch.setattr(budget, "MOST_PART_ROWS", 2000)
+    monkeypatch.setattr(plan, "MOST_PART_ROWS", 2000)
     monkeypatch.setattr(rows, "batch_rows", lambda _: 1024)
     result = (
         dshift.ShiftClassifier(committee=9)

@@ -17,11 +17,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dshift
-from dshift.inputs import open_table
-from dshift.io import types
-from dshift.io.columns.side_columns import domains_of, times_of, weights_of
-from dshift.io.types import Meaning, meaning_of
-from dshift.pipeline.matching import key_hashes
+from dshift.features.labels import domains_of, times_of, weights_of
+from dshift.serve.keys import key_hashes
+from dshift.tables import values
+from dshift.tables.inputs import open_table
+from dshift.tables.values import Meaning, meaning_of
 
 ROWS = 120
 ROLES = {"domain": "site", "time": "day", "weight": "weight"}
@@ -192,11 +192,11 @@ def test_every_arrow_type_is_used_or_set_aside_by_name():
     model = dshift.ShiftClassifier(budget=0.002).fit(table, "label")
     used = {line["name"] for line in model.result_["importances"]} | set(model._model._saved.schema.by_name)
     described = " ".join([*model.result_["warnings"], *(line["name"] for line in model.result_["candidates"])])
-    unusable = (types.Meaning.OTHER, types.Meaning.NOTHING)
+    unusable = (values.Meaning.OTHER, values.Meaning.NOTHING)
     for name, column in columns.items():
-        meaning = types.meaning_of(types.plain_type(column.type))
+        meaning = values.meaning_of(values.plain_type(column.type))
         assert name in used or name in described, column.type
-        assert (name in used) != (meaning in unusable) or meaning in (types.Meaning.VECTOR, types.Meaning.TIME), (
+        assert (name in used) != (meaning in unusable) or meaning in (values.Meaning.VECTOR, values.Meaning.TIME), (
             column.type
         )
     assert (model.predict(table) == table["label"].to_numpy()).all()
@@ -220,7 +220,7 @@ def test_every_arrow_type_in_every_role_works_or_is_refused_by_name(column, numb
             call()
         except dshift.errors.InputError as error:
             assert "'it'" in str(error) or "'x'" in str(error)
-    if types.is_number(types.plain_type(column.type)):
+    if values.is_number(values.plain_type(column.type)):
         assert (number_model.predict(table) == table["label"].to_numpy()).all()
 
 

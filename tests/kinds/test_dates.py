@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 
 import dshift
-from dshift.kinds.dates.parts import form_of, part_of, wall_times
+from dshift.kinds.dates import form_of, part_of, wall_times
 
 
 def events(rows, start, days, seed):

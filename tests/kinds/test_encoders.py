@@ -8,10 +8,10 @@ from PIL import Image
 
 import dshift
 from dshift.errors import InputError
-from dshift.inputs import open_table
-from dshift.kinds.encoders import race
-from dshift.kinds.images import pictures
-from dshift.kinds.images.marks import picture_marks
+from dshift.kinds import encoders
+from dshift.tables import pictures
+from dshift.tables.inputs import open_table
+from dshift.tables.pictures import picture_marks
 from tests.helpers import absent
 
 
@@ -61,11 +61,11 @@ def test_the_race_drops_what_adds_nothing_or_leaves_the_target_uncovered():
 
     def entrant(signal, shift=0):
         source, target = (rng.normal(size=(1000, 8)) + signal * labels[:, None] for _ in range(2))
-        return race.entrant_of(source, labels, np.zeros(1000, int), target[:200] + shift, 2)
+        return encoders.entrant_of(source, labels, np.zeros(1000, int), target[:200] + shift, 2)
 
     good, other, useless, stranded = entrant(0.6), entrant(0.6), entrant(0), entrant(0.8, shift=9)
-    assert race.survivors([useless, good, other, stranded], [600] * 4, last=True) == [1, 2]
-    assert race.survivors([good, good], [600, 6], last=True) == [1]
+    assert encoders.survivors([useless, good, other, stranded], [600] * 4, last=True) == [1, 2]
+    assert encoders.survivors([good, good], [600, 6], last=True) == [1]
 
 
 @pytest.mark.extended

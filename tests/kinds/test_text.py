@@ -7,7 +7,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 import dshift
 from dshift.errors import InputError
-from dshift.kinds.text import ngrams
+from dshift.kinds import text as ngrams
 from tests.kinds import maps
 
 WORDS = {"food": "bread cheese soup cake", "weather": "rain snow fog sun"}

@@ -9,11 +9,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from dshift.arrays import log_softmax
-from dshift.learners import boosting, descent, forest
+from dshift.learners import boosting, forest
+from dshift.learners import net as descent
 from dshift.learners.examples import Examples, Inputs
-from dshift.learners.sifting import Flips
-from dshift.learners.trees import binned, walk
-from dshift.learners.voting import Voters
+from dshift.learners.trees import Flips, binned, walk
+from dshift.learners.vote import Voters
 from tests.helpers import brute_force
 
 

@@ -6,8 +6,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 import dshift
-from dshift.maps import linear
-from dshift.maps.feature_map import log_softmax
+from dshift.candidates import linear
+from dshift.candidates.steps import log_softmax
 from tests.helpers import blobs, features, planted
 from tests.maps import user_maps
 

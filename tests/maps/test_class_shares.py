@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from dshift import ShiftClassifier
-from dshift.maps.class_shares import share_ratios
+from dshift.candidates.aligned_linear import share_ratios
 
 
 def gaussian_classes(rng, shares, rows=4000, width=12):

@@ -10,9 +10,8 @@ import zarr
 
 import dshift
 from dshift.errors import GateError
-from dshift.io.location import Location
-from dshift.job_file import read_job
-from dshift.jobs import run_job
+from dshift.files.location import Location
+from dshift.jobs import read_job, run_job
 from tests import helpers
 from tests.helpers import blobs, features
 

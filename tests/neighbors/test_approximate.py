@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 
 import dshift
-from dshift.neighbors import audit
-from dshift.neighbors.inverted_file import InvertedFile
+from dshift.neighbors import approximate
+from dshift.neighbors.approximate import InvertedFile
 
 
 def clusters(duplicates):
@@ -54,8 +54,8 @@ def test_cells_with_too_few_rows_still_give_k_distinct_neighbours():
 
 
 def test_auto_keeps_small_and_narrow_jobs_exact(monkeypatch):
-    assert audit.choose_engine(10**7, 4, 10**7) == audit.choose_engine(20_000, 384, 10**6) == "exact"
-    assert audit.choose_engine(10**6, 384, 10**6) == "faiss"
-    monkeypatch.setattr(audit, "faiss_installed", lambda: False)
-    assert audit.choose_engine(10**6, 384, 10**6) == "pynndescent"
-    assert audit.choose_engine(10**6, 384, 20_000) == "exact"
+    assert approximate.choose_engine(10**7, 4, 10**7) == approximate.choose_engine(20_000, 384, 10**6) == "exact"
+    assert approximate.choose_engine(10**6, 384, 10**6) == "faiss"
+    monkeypatch.setattr(approximate, "faiss_installed", lambda: False)
+    assert approximate.choose_engine(10**6, 384, 10**6) == "pynndescent"
+    assert approximate.choose_engine(10**6, 384, 20_000) == "exact"

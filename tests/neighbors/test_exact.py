@@ -5,9 +5,8 @@ from hypothesis import strategies as st
 from sklearn.neighbors import KNeighborsClassifier
 
 from dshift.neighbors.blas import BlockedSearch
-from dshift.neighbors.index import Points, WholeIndex, bytes_per_row, index_of
+from dshift.neighbors.index import Points, ShardedIndex, WholeIndex, build_index, bytes_per_row, index_of
 from dshift.neighbors.kdtree import KDTree
-from dshift.neighbors.sharded import ShardedIndex, build_index
 from tests.helpers import brute_force
 
 SHAPES = {

@@ -14,11 +14,10 @@ import zarr
 
 import dshift as api
 from dshift.errors import GateError
-from dshift.io.location import Location
-from dshift.io.storage import dataset
-from dshift.job_file import read_job
-from dshift.jobs import run_job
-from dshift.pipeline.execution.shield import shielded
+from dshift.files.location import Location
+from dshift.jobs import read_job, run_job
+from dshift.runtime.launch import shielded
+from dshift.tables import datasets
 from tests.helpers import DSHIFT, ROOT, blobs, decisions, dshift, paused_in, planted, result_of, until, write_job
 
 TODAY = datetime.date(2030, 3, 1)
@@ -205,10 +204,10 @@ def test_a_signal_waits_for_a_cluster_to_start_or_close():
 
 def test_two_copies_create_one_dataset_at_once(tmp_path):
     api.ingest(blobs(50), tmp_path / "first.zarr", label="label")
-    manifest = dataset.read_manifest(Location.of(tmp_path / "first.zarr"))
+    manifest = datasets.read_manifest(Location.of(tmp_path / "first.zarr"))
     with ThreadPoolExecutor(2) as pool:
         for i in range(20):
-            list(pool.map(dataset.create, [Location.of(tmp_path / str(i))] * 2, [manifest] * 2))
+            list(pool.map(datasets.create, [Location.of(tmp_path / str(i))] * 2, [manifest] * 2))
             assert zarr.open_group(tmp_path / str(i) / manifest.generation, mode="r")["X"].shape == (50, 4)
 
 

@@ -10,12 +10,12 @@ from distributed import Client, LocalCluster
 from sklearn.metrics import roc_auc_score
 
 import dshift
-from dshift.job_file import Select
+from dshift.candidates import heads
+from dshift.jobs import Select
 from dshift.learners import boosting
-from dshift.maps import heads
 from dshift.options import FLAGS, OPTIONS
-from dshift.pipeline.search import budget
 from dshift.report import words
+from dshift.search import plan
 from tests import helpers
 from tests.helpers import blobs, decisions, features, paused_in, planted, result_of, sites
 
@@ -121,7 +121,7 @@ def test_the_users_classifier_is_a_map_and_is_not_pickled(beside, tmp_path, monk
 
 
 def test_parts_workers_and_chunks_do_not_change_the_result(tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "MOST_PART_ROWS", 3000)
+    monkeypatch.setattr(plan, "MOST_PART_ROWS", 3000)
     source, target = sites(2000, [0, 1, -1, 2]), blobs(500, seed=7, shift=1.5)
     source.to_parquet(tmp_path / "s.parquet", row_group_size=701)
     given = {"target": target, "domain": "site"}
@@ -133,7 +133,7 @@ def test_parts_workers_and_chunks_do_not_change_the_result(tmp_path, monkeypatch
 
 
 def test_the_trees_of_a_source_in_parts_are_fitted_in_strands_and_keep_them_all(tmp_path, monkeypatch):
-    monkeypatch.setattr(budget, "MOST_PART_ROWS", 2000)
+    monkeypatch.setattr(plan, "MOST_PART_ROWS", 2000)
     monkeypatch.setattr(heads.TreesHead, "strands", lambda *_: 3)  # as on a far larger table
     fits, fit = [], boosting.fit_trees
     monkeypatch.setattr(boosting, "fit_trees", lambda *given: fits.append((given[-1], fit(*given))) or fits[-1][1])
@@ -182,10 +182,10 @@ def test_the_default_search_resumes_after_kills_of_its_driver_and_of_a_worker(tm
 def test_each_candidates_index_is_built_on_a_worker_from_its_zarr_embedding(engine, tmp_path, monkeypatch):
     from distributed import get_worker
 
-    from dshift.io.storage import embeddings
-    from dshift.pipeline.search import source_points
+    from dshift.files import embeddings
+    from dshift.search import points
 
-    read, built, real_read, real_prepare = set(), [], embeddings.read, source_points.prepare
+    read, built, real_read, real_prepare = set(), [], embeddings.read, points.prepare
 
     def reading(location, *rows):
         read.add((get_worker().name is not None, location.parent.name))
@@ -196,8 +196,8 @@ def test_each_candidates_index_is_built_on_a_worker_from_its_zarr_embedding(engi
         return real_prepare(name, *rest)
 
     monkeypatch.setattr(embeddings, "read", reading)
-    monkeypatch.setattr(source_points, "prepare", preparing)
-    monkeypatch.setattr(budget, "MOST_PART_ROWS", 2000)  # so that the source is larger than its sample
+    monkeypatch.setattr(points, "prepare", preparing)
+    monkeypatch.setattr(plan, "MOST_PART_ROWS", 2000)  # so that the source is larger than its sample
     table = planted(3000)
     source = table[["label"]].assign(
         good=list(table[["f0", "f1"]].to_numpy()), bad=list(table[["f3", "f4"]].to_numpy())

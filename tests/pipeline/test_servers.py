@@ -13,7 +13,7 @@ import zarr
 
 import dshift as api
 from benchmarks.seaweed import environment, seaweedfs
-from dshift.inputs import open_table
+from dshift.tables.inputs import open_table
 from tests.helpers import ROOT, blobs, dshift, free_port, listening, need, paused_in, until, write_job
 
 pytestmark = pytest.mark.extended

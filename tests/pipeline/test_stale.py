@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import dshift
-from dshift.io.location import Location
-from dshift.kinds.encoders import cache
-from dshift.maps.user import resolve
-from dshift.pipeline.output_columns import Columns
+from dshift.candidates.user import resolve
+from dshift.files.location import Location
+from dshift.kinds import encoder_cache
+from dshift.serve.columns import Columns
 
 MAP = """import numpy as np
 def embed(texts):
@@ -60,14 +60,16 @@ def test_costs_are_read_once_and_their_url_keeps_no_secret(tmp_path):
 
 
 def test_a_cache_of_many_shards_answers_as_a_dict_from_few_files(tmp_path, monkeypatch):
-    rng, plain, store, opened = np.random.default_rng(0), {}, cache.Cache(Location.of(tmp_path)), []
+    rng, plain, store, opened = np.random.default_rng(0), {}, encoder_cache.Cache(Location.of(tmp_path)), []
     asked = np.arange(-500, 500)
     for _ in range(40):
         keys = np.unique(rng.integers(-500, 500, size=20))
         store.add(keys, np.column_stack([keys, -keys]))
         plain |= {key: [key, -key] for key in keys.tolist()}
         assert store.holds(asked).tolist() == [key in plain for key in asked.tolist()]
-    cache._known.clear()
-    monkeypatch.setattr(cache.records, "load", lambda file, load=cache.records.load: opened.append(file) or load(file))
+    encoder_cache._known.clear()
+    monkeypatch.setattr(
+        encoder_cache.records, "load", lambda file, load=encoder_cache.records.load: opened.append(file) or load(file)
+    )
     rows, pieces = store.look_up(asked)
     assert dict(zip(asked[rows].tolist(), np.concatenate(pieces).tolist(), strict=True)) == plain and len(opened) < 12

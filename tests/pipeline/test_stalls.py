@@ -11,11 +11,11 @@ import pytest
 from distributed import LocalCluster
 
 from dshift.errors import ClusterError, DamagedError, StorageError
-from dshift.io import retrying
-from dshift.io.location import Location, without_secrets
-from dshift.pipeline.execution import cluster
-from dshift.pipeline.execution.cluster_options import ClusterOptions
-from dshift.pipeline.execution.executor import executor_for
+from dshift.files import location
+from dshift.files.location import Location, without_secrets
+from dshift.runtime import cluster
+from dshift.runtime.executor import executor_for
+from dshift.runtime.workers import ClusterOptions
 from tests.helpers import ROOT, blobs, dshift, free_port, until
 
 LOOPBACK = {
@@ -84,7 +84,7 @@ def test_a_restarted_worker_is_reported(tmp_path, warnings_logged):
 
 
 def test_a_task_is_tried_again_only_after_a_failure_that_may_pass(monkeypatch):
-    monkeypatch.setattr(retrying, "PAUSES", (0, 0))
+    monkeypatch.setattr(location, "PAUSES", (0, 0))
 
     def failing(*errors):
         waiting = list(errors)

@@ -9,10 +9,10 @@ import pytest
 from distributed import Client, LocalCluster, get_task_stream
 
 import dshift
-from dshift.io.location import Location
-from dshift.pipeline.execution import executor as executors
-from dshift.pipeline.execution.cluster_options import ClusterOptions
-from dshift.pipeline.execution.executor import executor_for
+from dshift.files.location import Location
+from dshift.runtime import executor as executors
+from dshift.runtime.executor import executor_for
+from dshift.runtime.workers import ClusterOptions
 from tests.helpers import planted, until
 
 

@@ -7,7 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import dshift
-from dshift.selection.target_error import exact_interval
+from dshift.evidence.verdict import exact_interval
 from tests.helpers import blobs, features, figure1, planted
 
 

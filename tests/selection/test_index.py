@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 import dshift
 from dshift.neighbors.kdtree import KDTree
-from dshift.pipeline.search.budget import Budget
+from dshift.search.plan import Budget
 from tests.helpers import blobs, features
 
 

@@ -15,10 +15,9 @@ import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 import dshift
-from dshift.io.location import Location
-from dshift.job_file import read_job
-from dshift.jobs import run_job
-from dshift.kinds.encoders.cache import LOOSE_SHARDS, Cache
+from dshift.files.location import Location
+from dshift.jobs import read_job, run_job
+from dshift.kinds.encoder_cache import LOOSE_SHARDS, Cache
 from tests.helpers import tissue
 
 JOB = """[select]

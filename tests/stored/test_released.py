@@ -12,10 +12,9 @@ import pandas as pd
 import pytest
 
 import dshift
-from dshift.io.location import Location
-from dshift.job_file import read_job
-from dshift.jobs import run_job
-from dshift.kinds.encoders.cache import Cache
+from dshift.files.location import Location
+from dshift.jobs import read_job, run_job
+from dshift.kinds.encoder_cache import Cache
 
 HERE = Path(__file__).parent
 

@@ -11,12 +11,11 @@ import pandas as pd
 import pytest
 
 import dshift
-from dshift.io.location import Location
-from dshift.io.storage.ledger import Ledger, Reason
-from dshift.job_file import read_job
-from dshift.jobs import run_job
-from dshift.pipeline import predicting
-from dshift.pipeline.updating import update as updating
+from dshift.files.location import Location
+from dshift.jobs import read_job, run_job
+from dshift.serve import predictions
+from dshift.store.ledger import Ledger, Reason
+from dshift.updates import update as updating
 from tests import helpers
 
 JOB = """
@@ -246,7 +245,7 @@ def test_a_night_that_was_killed_before_its_receipt_ends_after_an_update(here, m
     customers(1).drop(columns="label").to_csv("2030-01-01.csv", index=False)
     job = read_job(Location.of("job.toml"), datetime.date(2030, 1, 1))
     with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
-        patched.setattr(predicting, "versions", lambda: 1 / 0)
+        patched.setattr(predictions, "versions", lambda: 1 / 0)
         run_job(job)
     assert Path("predictions/2030-01-01.parquet").exists()
     model = dshift.update("run", customers(2, "b", 600))

@@ -11,12 +11,11 @@ import pytest
 from sklearn import metrics
 
 import dshift
-from dshift.deciding.comparing import Outcomes, paired
-from dshift.deciding.rules import Rule
-from dshift.io.location import Location
-from dshift.io.storage import run_folder
-from dshift.job_file import read_job
-from dshift.jobs import run_job
+from dshift.decide.comparison import Outcomes, paired
+from dshift.decide.rules import Rule
+from dshift.files.location import Location
+from dshift.jobs import read_job, run_job
+from dshift.store import runs
 from tests import helpers
 
 
@@ -99,7 +98,7 @@ def test_a_source_that_has_moved_and_other_bad_input(tmp_path):
 
 
 def test_a_run_keeps_a_stated_number_of_earlier_models(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_folder, "EARLIER_MODELS", 2)
+    monkeypatch.setattr(runs, "EARLIER_MODELS", 2)
     given = {"candidates": "columns:a", "k": 3, "out": tmp_path, "overwrite": True}
     names = [dshift.select(rows_of(100, seed), "label", **given).result["fingerprint"] for seed in range(4)]
     assert {folder.name for folder in (tmp_path / "models").iterdir()} == set(names[1:])

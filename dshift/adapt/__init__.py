@@ -1,0 +1,1 @@
+"""Naming a target's shift, and adapting to it."""

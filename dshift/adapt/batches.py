@@ -1,0 +1,84 @@
+"""A saved classifier meets a later batch: its error on that batch, and adapters fitted afresh to it."""
+
+from collections.abc import Callable
+from dataclasses import astuple, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dshift.adapt.choice import SAMPLE_ROWS, Labeled, adapt
+from dshift.adapt.classifier import NO_DOMAIN, UNKNOWN, Classifier, TargetDomains, some_rows
+from dshift.arrays import Array, groups_of
+from dshift.candidates.alignment import LEAST_ROWS
+from dshift.candidates.candidate import RowsFor
+from dshift.decide.basis import excess_error
+from dshift.evidence.verdict import TargetError, mean_error
+
+MOST_ESTIMATED = 10  # of a batch's domains, the largest
+ESTIMATE_ROWS = 2000
+
+
+def domains_in(keys: Array | None, rows: int) -> list[tuple[int, Array]]:
+    """The key and the rows of each domain that is large enough to adapt to, largest first; or all rows as one."""
+    if keys is None:
+        return [(NO_DOMAIN, np.arange(rows))]
+    groups = sorted(groups_of(keys), key=len, reverse=True)
+    large = [(int(keys[group[0]]), group) for group in groups if len(group) >= LEAST_ROWS or len(groups) == 1]
+    return large or [(NO_DOMAIN, np.arange(rows))]
+
+
+def realigned(
+    model: Classifier,
+    rows_for: RowsFor,
+    keys: Array | None,
+    total_rows: int,
+    labeled_for: Callable[[int, Array], Labeled | None],
+) -> Classifier:
+    """`labeled_for` takes a domain's key and its rows."""
+    encoded = model.geometry.encoded(rows_for)
+    domains = [(key, rows[:SAMPLE_ROWS]) for key, rows in domains_in(keys, len(encoded))]
+    adapters = tuple(
+        adapt(model, some_rows(rows_for, rows), total_rows, labeled_for(key, rows)).adapter for key, rows in domains
+    )
+    routes = TargetDomains.of([key for key, _ in domains], [encoded[rows] for _, rows in domains], encoded.shape[1])
+    if keys is None or NO_DOMAIN in model.domains.keys:
+        return replace(model, domains=routes, adapters=adapters)
+    if NO_DOMAIN in routes.keys:
+        return model if np.isin(keys, model.domains.keys).any() else replace(model, domains=routes, adapters=adapters)
+    # A known domain with too few rows in this batch keeps its adapter.
+    kept = np.flatnonzero(~np.isin(model.domains.keys, routes.keys))
+    both = (np.concatenate([new, old[kept]]) for new, old in zip(astuple(routes), astuple(model.domains), strict=True))
+    return replace(model, domains=TargetDomains(*both), adapters=(*adapters, *(model.adapters[i] for i in kept)))
+
+
+class Outlook(NamedTuple):
+    """What to expect of a batch's predictions."""
+
+    error: TargetError
+    strangers: float  # the share of rows whose domain has no adapter
+    proba: Array  # of a random few of its rows
+
+
+def outlook_of(model: Classifier, rows_for: RowsFor, keys: Array | None, total_rows: int, unchanged: bool) -> Outlook:
+    """A stale adapter is confident and wrong, so its own confidence is no guide. Its predictions are judged by one
+    that is fitted to this very batch. If the batch is `unchanged`, the target's labels still speak for it."""
+    places, errors, sizes = model.domains.places(model.geometry, rows_for, keys), [], []
+    grouping = places if keys is None and len(model.adapters) > 1 else keys
+    for _, rows in domains_in(grouping, len(places))[:MOST_ESTIMATED]:
+        sample, adapter = some_rows(rows_for, rows[:ESTIMATE_ROWS]), model.adapter_at(places[rows[0]])
+        prediction = model.predict(sample, None if keys is None else keys[rows[:ESTIMATE_ROWS]])
+        if unchanged and adapter.measured:
+            error, doubt = adapter.measured
+            excess = 1 - prediction.confidence.mean() - doubt
+        else:
+            fresh = adapt(model, sample, total_rows)
+            error, excess = fresh.error, excess_error(fresh.proba, prediction.codes)
+        errors.append(error.moved(float(excess)))
+        sizes.append(len(rows))
+    strangers = float(np.mean(places == UNKNOWN)) if model.adapters else 0.0
+    return Outlook(mean_error(errors, sizes), strangers, sample_proba(model, rows_for, keys))
+
+
+def sample_proba(model: Classifier, rows_for: RowsFor, keys: Array | None) -> Array:
+    first = slice(max(500, min(2 * SAMPLE_ROWS, 2**19 // len(model.prior))))
+    return model.predict(some_rows(rows_for, first), None if keys is None else keys[first]).proba

@@ -1,0 +1,85 @@
+"""The error to expect on a target that has no labels, and its range."""
+
+import numpy as np
+
+from dshift.adapt.strategies import LEAVE_ALONE
+from dshift.adapt.trials import Validation
+from dshift.arrays import Array
+from dshift.evidence.verdict import LEVEL, TargetError, Z
+
+LEAST_SPREAD = 0.027  # a few domains can agree by luck
+PRIOR_DOMAINS = 4  # that are taken to have missed by nothing, so that two or three real ones cannot swing the estimate
+UNSEEN_REACH = 0.07  # the labels can move while the columns do not
+CONTESTED_REACH, UNCOVERED_REACH = 0.1, 0.05  # for each share of the rows
+SURPRISE = 1.5  # a shift makes a model worse than it thinks by so much more than it makes it better
+
+
+def from_source_alone(validation: Validation, doubt: float, guessing_error: float) -> TargetError:
+    """`doubt` is the model's own, on held-out rows."""
+    weights, errors = validation.weights, validation.column("errors")[:, LEAVE_ALONE]
+    error = float(weights @ errors)
+    if validation.has_domains:
+        note = (
+            f"The mean error on {len(errors)} held-out domains of the source, with a {LEVEL:.0%} range from "
+            "their spread. It holds if the target is one more domain like them."
+        )
+        reach = _reach(errors, weights)
+        return _within(error, reach, reach, "domains", note)
+    rows = validation.column("rows").sum()
+    noise = Z * np.sqrt((error * (1 - error) + 1 / rows) / rows)
+    note = (
+        "Not checked on any other domain: this is the error on held-out source rows, or the model's doubt of them if "
+        "that is greater. A shift could leave the model no better than guessing, so the range reaches that far."
+    )
+    estimate = max(error, doubt)
+    high = max(estimate + noise + SURPRISE * UNSEEN_REACH, guessing_error)
+    return _within(estimate, estimate - error + noise, high - estimate, "assumption", note)
+
+
+def from_domains(validation: Validation, number: int, doubt: float, discord: float, rows: int) -> TargetError:
+    """The model's doubt under strategy `number`, corrected by how far that missed on the held-out domains.
+
+    `discord` is how much more the committee's members disagree on the target than on held-out source rows.
+    """
+    misses, weights = validation.misses(number), validation.weights
+    miss = _weighted_median(misses, weights) * len(misses) / (len(misses) + PRIOR_DOMAINS)
+    error = float(np.clip(doubt + miss + discord, doubt / 4, 1))
+    reach = np.hypot(_reach(misses, weights), _noise(error, rows)) + discord
+    note = (
+        f"The model's confidence on the target, corrected by how far that missed on {len(misses)} held-out domains "
+        f"of the source, with a {LEVEL:.0%} range from the spread of those misses."
+    )
+    return _within(error, reach, reach, "domains", note)
+
+
+def from_target_alone(doubt: float, discord: float, contested: float, uncovered: float, rows: int) -> TargetError:
+    """Members that agree on the source and not on the target cannot all be right there, so their `discord` adds to the
+    model's doubt. It widens the range too. So do the shares of the rows whose class depends on the kind of shift, and
+    that lie far from the source."""
+    error = min(1.0, doubt + discord)
+    moved = discord + CONTESTED_REACH * contested + UNCOVERED_REACH * uncovered
+    reach = np.hypot(UNSEEN_REACH, _noise(error, rows)) + moved
+    note = (
+        "Not checked on any other domain: this is the model's confidence on the target, with a range that is wider "
+        "where more has moved. The true error can lie outside it. Target labels, or --domain, would check it."
+    )
+    return _within(error, reach, SURPRISE * reach, "assumption", note)
+
+
+def _noise(error: float, rows: int) -> float:
+    return float(Z * np.sqrt(error * (1 - error) / rows))
+
+
+def _weighted_median(values: Array, weights: Array) -> float:
+    order = np.argsort(values)
+    return float(np.interp(0.5, np.cumsum(weights[order]) - weights[order] / 2, values[order]))
+
+
+def _reach(values: Array, weights: Array) -> float:
+    """Half the width of a normal range for one more value."""
+    spread = np.sqrt(weights @ (values - weights @ values) ** 2 + LEAST_SPREAD**2)
+    return float(Z * spread * np.sqrt(1 + weights @ weights))
+
+
+def _within(error: float, below: float, above: float, basis: str, note: str) -> TargetError:
+    return TargetError(error, float(max(0.0, error - below)), float(min(1.0, error + above)), basis, note)

@@ -1,1 +1,0 @@
-"""Fitting a committee to each domain of a target, and deciding how. Arrays in, arrays out."""

@@ -1,0 +1,1 @@
+"""A candidate is some columns, an encoder and a head."""

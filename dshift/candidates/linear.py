@@ -1,0 +1,139 @@
+"""The linear fits that several maps share: leading axes, discriminants, and where each class lies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dshift.arrays import Array, log_softmax
+from dshift.candidates.steps import Linear
+from dshift.stored import stored
+
+SHRINKAGE = 0.5  # of the covariance within a class, towards a sphere
+FEW_ROWS = 5  # a class with so many rows in a domain counts for half in its offset
+ROUNDS = 3
+
+
+def covariance(rows: Array, weights: Array | None = None) -> Array:
+    centred = rows - np.average(rows, axis=0, weights=weights)
+    if weights is not None:
+        centred *= np.sqrt(weights / weights.mean())[:, None]
+    return centred.T @ centred / len(rows)
+
+
+def principal_axes(domains: Sequence[Array], size: int) -> Array:
+    """The axes along which the domains vary most within themselves, widest first."""
+    return np.linalg.eigh(sum(map(covariance, domains), np.zeros(1)))[1][:, ::-1][:, :size].copy()
+
+
+def leading_axes(rows: Array, size: int) -> Array:
+    """Nearly the principal axes, by subspace iteration, which is far quicker for wide rows."""
+    centred = (rows - rows.mean(axis=0)).astype(np.float32)
+    basis = np.random.default_rng(0).standard_normal((rows.shape[1], min(size + 10, rows.shape[1])), np.float32)
+    for _ in range(3):
+        basis = np.linalg.qr(centred.T @ (centred @ basis))[0]
+    return basis @ principal_axes([(centred @ basis).astype(np.float64)], size)
+
+
+def matrix_power(symmetric: Array, power: float) -> Array:
+    values, vectors = np.linalg.eigh(symmetric)
+    return vectors * np.maximum(values, 1e-12) ** power @ vectors.T
+
+
+def domain_gap(source: Array, weights: Array | None, target: Array) -> Array:
+    """A matrix that is large along the directions in which the domains' means or covariances differ."""
+    means = target.mean(axis=0) - np.average(source, axis=0, weights=weights)
+    spreads = covariance(target) - covariance(source, weights)
+    return np.outer(means, means) + matrix_power(spreads @ spreads, 0.5)
+
+
+def class_moments(rows: Array, membership: Array) -> tuple[Array, Array, Array]:
+    """Each class's mass and sum of rows, and the rows' second moment. Moments of two tables add."""
+    return membership.sum(axis=0), membership.T @ rows, (rows * membership.sum(axis=1)[:, None]).T @ rows
+
+
+def within_class(mass: Array, sums: Array, second: Array, shrinkage: float) -> Array:
+    scatter = (second - sums.T / np.maximum(mass, 1e-12) @ sums) / mass.sum()
+    return scatter + (shrinkage * np.trace(scatter) / len(scatter) + 1e-6) * np.eye(len(scatter))
+
+
+def discriminant(means: Array, within: Array, shares: Array) -> Linear:
+    """Class scores for Gaussian classes with one covariance."""
+    matrix = np.linalg.solve(within, means.T)
+    return Linear(matrix, np.log(shares) - (means.T * matrix).sum(axis=0) / 2)
+
+
+def logistic(rows: Array, membership: Array, penalty: float, start: Linear | None = None, steps: int = 60) -> Linear:
+    """Multinomial logistic regression. `membership` holds each row's weight in its class's column."""
+    from scipy.optimize import minimize
+
+    # Class-major and single precision: the sums over classes then run along whole rows.
+    design = np.vstack([rows.T, np.ones(len(rows))]).astype(np.float32)
+    wanted, total = membership.T.astype(np.float32, order="C"), membership.sum()
+    weights = wanted.sum(axis=0)
+    ridge = np.append(np.full(rows.shape[1], penalty), 1e-2)
+
+    def objective(flat: Array) -> tuple[float, Array]:
+        coefficients = flat.reshape(len(wanted), -1)
+        logs = log_softmax((coefficients.astype(np.float32) @ design).T).T
+        loss = (ridge * coefficients**2).sum() / 2 - (wanted * logs).sum(dtype=np.float64)
+        slope = (np.exp(np.maximum(logs, -30)) * weights - wanted) @ design.T + ridge * coefficients
+        return loss / total, slope.ravel() / total
+
+    first = np.zeros((len(wanted), len(design))) if start is None else np.vstack([start.matrix, start.offset]).T
+    best = minimize(objective, first.ravel(), jac=True, method="L-BFGS-B", options={"maxiter": steps, "ftol": 1e-6})
+    solution = best.x.reshape(first.shape).T
+    return Linear(solution[:-1].copy(), solution[-1].copy())
+
+
+def surest(log_proba: Array, share: float) -> tuple[Array, Array]:
+    """That share of the rows guessed to be in each class, and those guesses."""
+    guesses = log_proba.argmax(axis=1)
+    order = np.lexsort((np.partition(log_proba, -2, axis=1)[:, -2], guesses))
+    sizes = np.bincount(guesses, minlength=log_proba.shape[1])
+    place = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    rows = order[place < share * sizes[guesses[order]]]
+    return rows, guesses[rows]
+
+
+def class_statistics(numbers: Array, labels: Array, weights: Array, classes: int) -> tuple[Array, Array, Array]:
+    """Each class's mass and mean, and the shrunk covariance within a class."""
+    mass, sums, second = class_moments(numbers, (labels[:, None] == np.arange(classes)) * weights[:, None])
+    return mass, sums / np.maximum(mass, 1e-12)[:, None], within_class(mass, sums, second, SHRINKAGE)
+
+
+@stored("class-centres")
+@dataclass(frozen=True)
+class ClassCentres:
+    means: Array  # (classes that the source has, columns)
+    whitener: Array
+    scores: Linear
+
+    @classmethod
+    def of(cls, numbers: Array, labels: Array) -> "ClassCentres":
+        present, codes = np.unique(labels, return_inverse=True)
+        numbers = np.nan_to_num(numbers).astype(np.float64)
+        mass, means, within = class_statistics(numbers, codes, np.ones(len(codes)), len(present))
+        return cls(means, matrix_power(within, -0.5), discriminant(means, within, mass / mass.sum()))
+
+    def offset(self, numbers: Array) -> Array:
+        """How far a domain lies from the source, judged class by class, so that its class shares do not matter."""
+        numbers = np.nan_to_num(numbers).astype(np.float64)
+        offset = np.zeros(numbers.shape[1])
+        for _ in range(ROUNDS):
+            proba = np.exp(log_softmax(self.scores(numbers - offset)))
+            sizes = proba.sum(axis=0)
+            moves = (proba.T @ numbers - sizes[:, None] * self.means) / (sizes[:, None] + 1e-9)
+            offset = self._common_move(moves, sizes / (sizes + FEW_ROWS))
+        return offset
+
+    def _common_move(self, moves: Array, weights: Array) -> Array:
+        """A class that moved unlike the rest counts less, as it may be a new one. Staying put counts as one class, so
+        a domain of one class is moved half way."""
+        common = np.zeros(moves.shape[1])
+        for _ in range(10):
+            gaps = np.linalg.norm((moves - common) @ self.whitener, axis=1) + 1e-9
+            pulls = weights / np.maximum(gaps, np.average(gaps, weights=weights))
+            pulls *= weights.sum() / pulls.sum()
+            common = pulls @ moves / (pulls.sum() + 1)
+        return common

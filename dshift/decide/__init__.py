@@ -1,0 +1,1 @@
+"""From probabilities to decisions: cuts, promises and comparisons."""

@@ -1,0 +1,133 @@
+"""What `--decide` and `--accept` ask for, and the cuts that meet it on the target."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.errors import InputError
+from dshift.evidence.verdict import LEVEL
+from dshift.stored import stored
+
+FORMS = "accuracy, balanced, f1:CLASS, recall:CLASS=0.8, precision:CLASS=0.9 or costs:FILE"
+SAMPLE_WORTH = 300  # in labels: what the probabilities of the target's rows count for together
+CUTS = 50  # that labels test
+NOTHING = 2.0  # a cut that no confidence reaches
+
+
+@stored("decision-rule")
+@dataclass(frozen=True)
+class Rule:
+    kind: str = "accuracy"
+    subject: str = ""  # a class's name, or the file of costs
+    goal: float = 0.0
+    code: int = 0  # these two are filled in once the classes are known
+    costs: Array | None = None  # (true class, predicted class)
+
+    @classmethod
+    def parse(cls, text: str) -> "Rule":
+        kind, _, subject = str(text).partition(":")
+        if text in ("accuracy", "balanced") or (kind in ("f1", "costs") and subject):
+            return cls(kind, subject)
+        name, _, goal = subject.rpartition("=")
+        if kind in ("recall", "precision") and name and goal.replace(".", "", 1).isdecimal() and 0 < float(goal) <= 1:
+            return cls(kind, name, float(goal))
+        raise InputError(f"--decide {text!r} is not a RULE. Write {FORMS}, with a goal above 0 and at most 1.")
+
+
+@dataclass(frozen=True)
+class Decision:
+    costs: Array | None = None  # with these, the class of least expected cost
+    code: int = 0
+    cut: float | None = None  # with this, the class `code` from that probability up, and else the likeliest other
+    notices: Sequence[str] = ()
+
+    def __call__(self, proba: Array) -> Array:
+        if self.costs is not None:
+            return np.einsum("rt,tp->rp", proba, self.costs).argmin(axis=1)
+        if self.cut is None:
+            return proba.argmax(axis=1)
+        others = np.where(np.arange(proba.shape[1]) == self.code, -1, proba).argmax(axis=1)
+        return np.where(proba[:, self.code] >= self.cut, self.code, others)
+
+
+def decision_for(rule: Rule, proba: Array, labeled_proba: Array, labels: Array) -> Decision:
+    """`proba` is of a sample of the target, each of whose rows counts for every class by its probability."""
+    if rule.kind in ("accuracy", "costs"):
+        return Decision(rule.costs)
+    weights = np.r_[np.full(len(proba), SAMPLE_WORTH / len(proba)), np.ones(len(labels))]
+    truths = np.vstack([proba, np.arange(proba.shape[1]) == labels[:, None]]) * weights[:, None]
+    if rule.kind == "balanced":
+        return Decision((1 - np.eye(proba.shape[1])) / (truths.sum(axis=0)[:, None] + 1e-9))
+    cuts, level = np.unique(-np.r_[proba[:, rule.code], labeled_proba[:, rule.code]], return_inverse=True)
+    hits, called = np.cumsum(np.bincount(level, truths[:, rule.code])), np.cumsum(np.bincount(level, weights))
+    notices = []
+    if rule.kind == "f1":
+        best = int(np.argmax(hits / (called + hits[-1])))
+    elif rule.kind == "recall":
+        best = int(np.argmax(hits >= rule.goal * hits[-1]))
+    else:
+        precisions = np.where(called >= 1, hits / called, 0)  # on less than one label's worth, it is noise
+        best = int(np.flatnonzero(precisions >= min(rule.goal, precisions.max()))[-1])
+        if precisions[best] < rule.goal:
+            notices.append(
+                f"A precision of {rule.goal:.0%} for {rule.subject!r} cannot be reached. The cut is set for the best "
+                f"that can: {precisions[best]:.0%}, at a recall of {hits[best] / hits[-1]:.1%}."
+            )
+    # Half way to the next row, so that rounding moves no row across.
+    return Decision(None, rule.code, -float(cuts[best : best + 2].mean()), notices)
+
+
+@dataclass(frozen=True)
+class Promise:
+    accuracy: float
+    cut: float
+    share: float  # of the target's sample, that it accepts
+    basis: str  # "guarantee" or "estimate"
+    note: str
+
+
+def expected_accuracies(confidence: Array, inflation: float, calibrated: Array | None = None) -> tuple[Array, Array]:
+    """The confidences, highest first, and how right the rows down to each should be. The model is taken to be
+    wrong `inflation` times as often as it expects."""
+    order = np.argsort(-confidence, kind="stable")
+    doubts = 1 - (confidence if calibrated is None else calibrated)[order]
+    return confidence[order], 1 - inflation * np.cumsum(doubts) / np.arange(1, len(order) + 1)
+
+
+def estimated_cut(confidence: Array, accuracy: float, inflation: float, calibrated: Array | None = None) -> float:
+    """`calibrated` is each row's chance of being right before any shift, if that is not its confidence."""
+    ordered, expected = expected_accuracies(confidence, inflation, calibrated)
+    ends_ties = np.append(ordered[1:] < ordered[:-1], True)
+    kept = np.flatnonzero((expected >= accuracy) & ends_ties)
+    return NOTHING if not len(kept) else 0.0 if kept[-1] == len(ordered) - 1 else float(ordered[kept[-1]])
+
+
+def certified_cut(confidence: Array, labeled_confidence: Array, right: Array, accuracy: float) -> float:
+    """The promise is broken with a chance of at most 1 - LEVEL, if the labelled rows are a random sample that the
+    model never saw.
+
+    The cuts and their order are fixed by the unlabelled `confidence`, from the one that is likeliest to pass. Each is
+    tested by the binomial tail, and the first failure ends it, so no correction for testing many is needed.
+    """
+    from scipy.special import bdtr
+
+    ordered, expected = expected_accuracies(confidence, 1.0)
+    places = np.unique(np.linspace(0, len(ordered) - 1, CUTS + 1).astype(int)[1:])
+    rows = (places + 1) / len(ordered) * len(right)
+    spread = np.sqrt(accuracy * (1 - accuracy) * rows)
+    margins = ((expected[places] - accuracy) * rows - 1.3 * spread) / np.sqrt((1 - expected[places]) * rows + 1)
+    passed = NOTHING
+    for cut in ordered[places[margins.argmax() :]].tolist():
+        accepted = labeled_confidence >= cut
+        if not accepted.any() or bdtr(np.sum(accepted & ~right), accepted.sum(), 1 - accuracy) > 1 - LEVEL:
+            break
+        passed = cut
+    return passed
+
+
+def labels_needed(accuracy: float, share: float) -> int:
+    """To certify about this share of the rows, if those are wrong half as often as the promise allows."""
+    return 50 * math.ceil((1.3 * math.sqrt(accuracy) + 0.6) ** 2 * 4 / (1 - accuracy) / max(share, 0.05) / 50)

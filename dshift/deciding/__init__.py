@@ -1,1 +1,0 @@
-"""From probabilities to decisions: cuts, rows to accept, class shares and reasons. Arrays in, plain values out."""

@@ -1,0 +1,1 @@
+"""From a table's columns to the features, labels and rows that maps read."""

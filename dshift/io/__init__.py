@@ -1,1 +1,0 @@
-"""Users' files in; datasets, runs, models and predictions out."""

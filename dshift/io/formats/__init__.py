@@ -1,1 +1,0 @@
-"""Reading each kind of file, frame and array as a `Table`."""

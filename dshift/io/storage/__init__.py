@@ -1,1 +1,0 @@
-"""What dshift writes: datasets, runs, models, predictions and histories."""

@@ -1,1 +1,0 @@
-"""Single cells: AnnData files, genes, and types that the source lacks."""

@@ -1,1 +1,0 @@
-"""Dates and times: their hour, weekday and season, and the gaps between them."""

@@ -1,1 +1,0 @@
-"""Pictures, as bytes, paths or a folder."""

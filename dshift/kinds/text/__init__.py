@@ -1,1 +1,0 @@
-"""Free text, by its word and character n-grams."""

@@ -1,1 +1,0 @@
-"""Feature maps, and the recipes that fit them. Arrays in, arrays out."""

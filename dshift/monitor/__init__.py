@@ -1,0 +1,1 @@
+"""Telling a broken batch from an ordinary new one."""

@@ -1,0 +1,161 @@
+"""What has happened to one column of a batch, and to what share of its rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.candidates.encoders import UNSEEN
+from dshift.monitor.reference import LEVELS, Envelope, Usual, filled_cells, spread_of
+
+# A new batch may go further than any that is known: so far, and no further.
+ODDS = 3  # times the odds of a blank, or of one value
+REACH = 1.5  # times the column's spread; or times the gap between the known batches, if that is wider
+SHRINKING = 4  # times less spread
+NEARLY_ALL, USUAL_VALUE = 0.95, 0.25  # of the rows
+LOSSES = ("blank", "stuck", "recoded")  # the faults that no adapting can undo
+
+
+class Fault(NamedTuple):
+    kind: str
+    share: float  # of the rows, that it has touched
+    words: str
+    natural: bool = False  # whether another part of the population could well look so. It then breaks no batch
+    in_target: bool = False  # whether the model's target had it too
+
+
+def excess(share: float, most: float, rows: int, odds: float = 1) -> float:
+    """The share of rows that must be at fault for so many to show something. Zero if chance could explain it."""
+    limit = odds * most / (odds * most + 1 - most)
+    return (
+        float((share - most) / (1 - most))
+        if share > limit + 3 * np.sqrt(limit * (1 - limit) / rows) + 2 / rows
+        else 0.0
+    )
+
+
+@dataclass(frozen=True)
+class Column:
+    """Of a batch, beside what is usual for it."""
+
+    cells: Array
+    categories: Sequence[str]
+    usual: Usual
+    place: int
+
+    @property
+    def envelope(self) -> Envelope:
+        return self.usual.envelopes[self.place]
+
+    @cached_property
+    def filled(self) -> Array:
+        return filled_cells(self.cells, bool(self.categories))
+
+    def worst_fault(self, follows_calendar: bool) -> Fault | None:
+        """Of those that touch about as many rows, the plainest."""
+        faults = [self._blank()]
+        if len(self.filled) and not follows_calendar:
+            of_values = (self._recoded, self._stuck) if self.categories else (self._stuck, self._moved, self._shrunk)
+            share_filled = len(self.filled) / len(self.cells)
+            faults += [fault._replace(share=fault.share * share_filled) for fault in (test() for test in of_values)]
+        most = max(fault.share for fault in faults)
+        if not most:
+            return None
+        fault = next(fault for fault in faults if fault.share >= 0.8 * most)
+        return fault if fault.kind in LOSSES else fault._replace(natural=self._keeps_its_values(fault.share))
+
+    def _blank(self) -> Fault:
+        share, usual = 1 - len(self.filled) / len(self.cells), self.usual.summary.blank[self.place]
+        usually = "" if np.isnan(usual) else f", against {usual:.0%} as a rule"
+        touched = excess(share, self.envelope.blank, len(self.cells), ODDS)
+        return Fault("blank", touched, f"is blank in {share:.0%} of rows{usually}")
+
+    def _recoded(self) -> Fault:
+        share = float(np.mean(self.filled == UNSEEN))
+        touched = excess(share, self.envelope.most_share_of(UNSEEN), len(self.filled), ODDS)
+        return Fault("recoded", touched, f"has values that the source lacks in {share:.0%} of rows")
+
+    def _stuck(self) -> Fault:
+        values, counts = np.unique(self.filled, return_counts=True)
+        commonest = np.argsort(-counts)[:3]
+        values, shares = values[commonest], counts[commonest] / len(self.filled)
+        usual = [self.envelope.most_share_of(value) for value in values]
+        heaps = np.array(
+            [excess(share, most, len(self.filled), ODDS) for share, most in zip(shares, usual, strict=True)]
+        )
+        value, share = values[worst := heaps.argmax()], shares[worst]
+        shown = repr(("", "an unseen value", *self.categories)[int(value)]) if self.categories else f"{value:.6g}"
+        # A default makes one heap. Rows that come in groups make several, and a usual value may just be more usual.
+        is_one_of_several = np.sum(heaps >= heaps[worst] / 3) > 1
+        is_usual = usual[worst] >= USUAL_VALUE or (value in self.envelope.values and self._is_mostly_one_value)
+        natural = bool(share < NEARLY_ALL and (is_one_of_several or is_usual))
+        return Fault("stuck", float(heaps[worst]), f"is stuck at {shown} in {share:.0%} of rows", natural)
+
+    @property
+    def _is_mostly_one_value(self) -> bool:
+        return bool(self.usual.summary.varied[self.place] < 0.5)
+
+    def _keeps_its_values(self, touched: float) -> bool:
+        """Whether it is such as a flag, whose odd values have only become commoner or rarer."""
+        if not len(self.envelope.low):
+            return False
+        low, high = self.envelope.low[0], self.envelope.high[-1]
+        beyond = np.mean((self.filled < low) | (self.filled > high))
+        has_its_range = self.usual.summary.typical[self.place] in self.filled and 2 * np.ptp(self.filled) > high - low
+        return bool(self._is_mostly_one_value and has_its_range and beyond < touched / 2)
+
+    def _moved(self) -> Fault:
+        low, high, summary = self.envelope.low, self.envelope.high, self.usual.summary
+        if not len(low):
+            return Fault("shifted", 0.0, "")
+        usual_mean, usual_spread = summary.mean[self.place], summary.spread[self.place]
+        reach = REACH * np.maximum(usual_spread, high - low)
+        below, above = self._outside(low - reach, high + reach)
+        if not (share := min(1.0, below + above)):
+            return Fault("shifted", 0.0, "")
+        (mean, spread), side = spread_of(self.filled), "below" if below > above else "above"
+        if share < 0.6 or not usual_spread:
+            return Fault("shifted", share, f"is far {side} its usual range in at least {share:.0%} of rows")
+        if not 1 / 2 < spread / usual_spread < 2:
+            return self._resized(share)
+        gap, means = _figure(abs(mean - usual_mean) / usual_spread), f"{mean:.4g}, against {usual_mean:.4g}"
+        return Fault("shifted", share, f"is {gap} deviations {side} its usual mean: {means}")
+
+    def _outside(self, low: Array, high: Array) -> tuple[float, float]:
+        """The shares of rows that lie too low and too high, if the quantiles should lie within these limits."""
+        rows = len(self.filled)
+        below, above = np.searchsorted(self.filled, low) / rows, 1 - np.searchsorted(self.filled, high, "right") / rows
+        return (
+            max(excess(share, level, rows) for share, level in zip(below, LEVELS, strict=True)),
+            max(excess(share, 1 - level, rows) for share, level in zip(above, LEVELS, strict=True)),
+        )
+
+    def _shrunk(self) -> Fault:
+        # A column that seldom varies may well not do so in a small batch.
+        enough = len(self.filled) * np.nan_to_num(self.usual.summary.varied[self.place], nan=1) >= 20
+        shrunk = enough and SHRINKING * self.filled.std() < self.envelope.least_spread
+        return self._resized(1.0) if shrunk else Fault("spread", 0.0, "")
+
+    def _resized(self, share: float) -> Fault:
+        (mean, spread), summary = spread_of(self.filled), self.usual.summary
+        ratio = spread / summary.spread[self.place]
+        if abs(mean / (ratio + 1e-300) - summary.mean[self.place]) < 1.5 * summary.spread[self.place]:
+            return Fault("rescaled", share, f"is {_figure(ratio)} times its usual size")
+        return Fault("spread", share, f"has {_figure(ratio)} times its usual spread")
+
+    def beyond_the_source(self) -> Fault | None:
+        """No fault of the feed, but rows about which the model can only guess."""
+        low, high = self.envelope.low, self.envelope.high
+        if not (len(low) and len(self.filled)):
+            return None
+        share = float(np.mean((self.filled < low[0]) | (self.filled > high[-1])))
+        touched = excess(share, 2 * LEVELS[0], len(self.filled))
+        return Fault("shifted", touched, f"is outside its usual range in {share:.0%} of rows") if touched else None
+
+
+def _figure(value: float) -> str:
+    """To two figures, and never as a power of ten."""
+    return np.format_float_positional(value, precision=2, fractional=False, trim="-")

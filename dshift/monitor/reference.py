@@ -1,0 +1,187 @@
+"""What a model keeps to check batches against: each column's summary, and the furthest that it went in any batch
+that the model knows. No one odd value can move these."""
+
+import calendar
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from dshift.arrays import Array, groups_of
+from dshift.candidates.encoders import BLANK, mean_and_variance
+from dshift.candidates.linear import leading_axes
+from dshift.candidates.recipes import usable_spread
+from dshift.stored import stored
+
+CLIPPED = 0.025  # of a number's cells at each end, before its mean and spread are taken
+LEVELS = np.array([0.002, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 0.998])
+COMMON = 0.01  # of a batch's cells: a value that is rarer than this is not kept
+OTHER_SHARES, PARTS = 2, 4
+SMALLEST = 8
+SHUFFLED_COLUMNS = 48
+CALENDAR_WORDS = {
+    name.casefold()
+    for names in (calendar.month_name, calendar.month_abbr, calendar.day_name, calendar.day_abbr)
+    for name in names
+}
+
+
+def filled_cells(column: Array, is_category: bool) -> Array:
+    """In order. The column is compact: NaN or code 0 where blank."""
+    return np.sort(column[column != BLANK] if is_category else column[~np.isnan(column)])
+
+
+def quantiles_of(ordered: Array, levels: Array) -> Array:
+    return ordered[np.rint(levels * (len(ordered) - 1)).astype(int)]
+
+
+def spread_of(ordered: Array) -> tuple[float, float]:
+    """The mean and the deviation, with the ends drawn in; but not of a column that varies only at its ends."""
+    low, high = quantiles_of(ordered, np.array([CLIPPED, 1 - CLIPPED]))
+    clipped = np.clip(ordered, low, high) if low < high else ordered
+    return float(clipped.mean()), float(clipped.std())
+
+
+@stored("column-summary")
+@dataclass(frozen=True)
+class Summary:
+    """Each array has an entry for each column, and NaN where that is not known."""
+
+    rows: int
+    blank: Array  # the share of cells
+    varied: Array  # the share of filled cells that differ from the commonest value
+    typical: Array  # that value
+    mean: Array
+    spread: Array
+    shares: dict[int, Array]  # of each code among the filled cells, for the columns that are categories
+
+    @classmethod
+    def of(cls, cells: Array, code_counts: Array) -> "Summary":
+        blank, varied, typical, mean, spread = np.full((5, cells.shape[1]), np.nan)
+        shares = {}
+        for i, column in enumerate(cells.T):
+            filled = filled_cells(column, bool(code_counts[i]))
+            blank[i] = 1 - len(filled) / len(column)
+            if not len(filled):
+                continue
+            values, counts = np.unique(filled, return_counts=True)
+            varied[i], typical[i] = 1 - counts.max() / len(filled), values[counts.argmax()]
+            if code_counts[i]:
+                shares[i] = np.bincount(filled.astype(int), minlength=code_counts[i]) / len(filled)
+            else:
+                mean[i], spread[i] = spread_of(filled)
+        return cls(len(cells), blank, varied, typical, mean, spread, shares)
+
+
+@stored("envelope")
+@dataclass(frozen=True)
+class Envelope:
+    blank: float  # the largest share of blank cells
+    lone: float  # the largest share of filled cells that had categories, or one number, which no other batch had
+    values: Array  # that were common in some batch
+    shares: Array  # the largest of each, among the filled cells
+    low: Array  # these two are the least and the greatest quantile at each of LEVELS. A category has none
+    high: Array
+    least_spread: float
+
+    @classmethod
+    def of(cls, batches: Sequence[Array], is_category: bool) -> "Envelope":
+        """From the column's cells in each batch."""
+        filled = [filled_cells(column, is_category) for column in batches]
+        blank = max(1 - len(cells) / len(column) for cells, column in zip(filled, batches, strict=True))
+        filled, nothing = [cells for cells in filled if len(cells)], np.zeros(0)
+        if not filled:
+            return cls(blank, 1.0, nothing, nothing, nothing, nothing, 0.0)
+        heaps = _heaps(filled, is_category)
+        if is_category:
+            return cls(blank, *heaps, nothing, nothing, 0.0)
+        quantiles = np.array([quantiles_of(cells, LEVELS) for cells in filled])
+        least_spread = min(spread_of(cells)[1] for cells in filled)
+        return cls(blank, *heaps, quantiles.min(axis=0), quantiles.max(axis=0), least_spread)
+
+    def most_share_of(self, value: float) -> float:
+        return max(COMMON, self.lone, *self.shares[self.values == value].tolist())
+
+
+def _heaps(batches: Sequence[Array], is_category: bool) -> tuple[float, Array, Array]:
+    counted = [np.unique(cells, return_counts=True) for cells in batches]
+    values, places, holders = np.unique(
+        np.concatenate([distinct for distinct, _ in counted]), return_inverse=True, return_counts=True
+    )
+    shares = np.concatenate([counts / counts.sum() for _, counts in counted])
+    most = np.zeros(len(values))
+    np.maximum.at(most, places, shares)
+    by_batch = np.split(shares * (holders[places] == 1), np.cumsum([len(counts) for _, counts in counted])[:-1])
+    lone = max(float(part.sum() if is_category else part.max()) for part in by_batch) if len(batches) > 1 else 0.0
+    return lone, values[most > COMMON], most[most > COMMON]
+
+
+def stand_ins(numbers: Array, labels: Array, size: int, seed: int) -> Iterator[Array]:
+    """The places of at most `size` rows each: the classes in other shares, and parts of the population."""
+    rng = np.random.default_rng(seed)
+    chosen = []
+    for _ in range(OTHER_SHARES):
+        chances = rng.gamma(1, size=labels.max() + 1)[labels]
+        chosen.append(rng.random(len(labels)) * chances.max() < chances)
+    if width := numbers.shape[1]:
+        mean, variance = mean_and_variance(numbers)
+        standard = np.arcsinh(np.nan_to_num((numbers - mean) / usable_spread(np.sqrt(variance))))
+        axes = leading_axes(standard, 3)
+        for turn in range(PARTS):  # along a column, or along a leading axis
+            height = standard @ axes[:, rng.integers(axes.shape[1])] if turn % 2 else standard[:, rng.integers(width)]
+            height = rng.choice([-1, 1]) * height / (height.std() or 1) + 0.7 * rng.normal(size=len(labels))
+            chosen.append(height >= np.quantile(height, 0.6))
+    return (np.flatnonzero(flags)[:size] for flags in chosen if flags.sum() >= SMALLEST)
+
+
+@stored("usual")
+@dataclass(frozen=True)
+class Usual:
+    summary: Summary  # of all the rows
+    envelopes: tuple[Envelope, ...]  # for each column
+
+    @classmethod
+    def of(cls, cells: Array, batches: Sequence[Array], code_counts: Array) -> "Usual":
+        """`batches` are the parts of those rows, each of which could have come as one batch."""
+        envelopes = (
+            Envelope.of([batch[:, i] for batch in batches or [cells]], bool(codes))
+            for i, codes in enumerate(code_counts)
+        )
+        return cls(Summary.of(cells, code_counts), tuple(envelopes))
+
+
+@stored("batch-reference")
+@dataclass(frozen=True)
+class Reference:
+    names: tuple[str, ...]
+    code_counts: Array
+    source: Usual
+    target: Usual | None
+    reliance: Array  # of the model on each column, from 0 to 1
+    basis: str  # "domains", "stand-ins", or "moments" where only each column's mean and deviation were kept
+    calendar: tuple[str, ...] = ()  # the columns that follow it, or are for another reason checked only for blanks
+    # The largest share of repeated rows in a domain, the domains' usual size, and the rows that were looked at.
+    repeats: tuple[float, int, int] | None = None
+    domains: dict[str, float] = field(default_factory=dict)  # the share of each that a batch is expected to hold
+    # For each text that is read by its words alone: their hashes, and the least share of them that is usual.
+    words: dict[str, tuple[Array, float]] = field(default_factory=dict)
+
+    @property
+    def usuals(self) -> list[Usual]:
+        return [self.source, *filter(None, [self.target])]
+
+
+def follows_the_calendar(column: Array, categories: Sequence[str]) -> bool:
+    """Whether it names months or weekdays; or, in the order of time, stays the same for many rows on end."""
+    if categories and set(categories) <= CALENDAR_WORDS:
+        return True
+    shares = np.unique(column := np.nan_to_num(column), return_counts=True)[1] / len(column)
+    return bool(np.mean(column[1:] != column[:-1]) < (1 - shares @ shares) / 10)
+
+
+def worth_shuffling(cells: Array, labels: Array) -> Array:
+    """To see how much a model leans on them. In a wide table, the columns whose means differ most between classes."""
+    cells = np.nan_to_num(cells)
+    centred = (cells - cells.mean(axis=0)) / (cells.std(axis=0) + 1e-12)
+    between = sum(len(rows) * centred[rows].mean(axis=0) ** 2 for rows in groups_of(labels))
+    return np.sort(np.argsort(-between, kind="stable")[:SHUFFLED_COLUMNS])

@@ -1,1 +1,0 @@
-"""Where and how tasks run: threads or a cluster, checkpoints, and attempts that resume."""

@@ -1,1 +1,0 @@
-"""The passes over a table that come before any work on it."""

@@ -1,0 +1,1 @@
+"""The passes over a table: staging, profiling, sampling and copying it."""

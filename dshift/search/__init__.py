@@ -1,0 +1,1 @@
+"""`select`: its plan, its task graph and its tasks."""

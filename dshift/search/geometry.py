@@ -1,0 +1,138 @@
+"""Where the source and each domain of the target lie, in the columns that the committee will read."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dshift.adapt import refit
+from dshift.adapt.batches import domains_in
+from dshift.adapt.choice import SAMPLE_ROWS
+from dshift.adapt.classifier import IndexedSpace, PlainVote, Space, TargetDomains
+from dshift.adapt.refit import Refitter
+from dshift.adapt.source import SOURCE_SAMPLE_CELLS, SOURCE_SAMPLE_ROWS, Geometry, SourceSample
+from dshift.adapt.strategies import STRATEGIES, TRIED
+from dshift.arrays import Array
+from dshift.candidates import catalogue
+from dshift.candidates.candidate import Candidate, SourceRows
+from dshift.candidates.encoders import Encoder, Layout, fit_encoder
+from dshift.evidence.folds import first_rows
+from dshift.evidence.margins import spread_of
+from dshift.kinds import registry
+from dshift.neighbors.index import index_of
+from dshift.runtime.workers import sample_rows
+from dshift.search.evaluations import unseen_rows
+from dshift.search.fits import Fit
+from dshift.search.problem import Problem
+from dshift.stored import stored
+
+
+@stored("target-part")
+@dataclass(frozen=True)
+class TargetPart:
+    """One domain of the target."""
+
+    key: int
+    name: str
+    share: float  # of the target's rows
+    rows: Array  # places in the target's sample
+    labeled: Array  # and among its labelled rows
+
+
+@stored("located")
+@dataclass(frozen=True)
+class Located:
+    geometry: Geometry
+    space: Space
+    routes: TargetDomains
+    refitter: Refitter | None
+    sample: SourceSample
+    strategies: tuple[int, ...]
+    parts: list[TargetPart]
+
+
+def locate(problem: Problem, whole: Fit, stand_in: Fit | None) -> Located:
+    """`whole` is of the likely member that reads the most, and `stand_in` is as `embed` takes it."""
+    lead = whole.candidate
+    layout = lead.layout
+    source = _first_rows(problem, layout, max(1000, min(5000, 2**20 // max(len(layout.code_counts), 1))))
+    encoders = _encoders(problem, whole, source)
+    encoded = encoders[0].for_side("source").numbers(source.rows)
+    geometry = Geometry(layout.names, encoders, lead.moments_of(encoded, source))
+    if problem.plain:
+        where: Space = PlainVote((_radius(problem, encoders[0], layout),))
+    else:
+        special = registry.space_of(geometry, encoded, source.labels, problem.classes)
+        where = special or IndexedSpace(gives_scores=not lead.head.votes_with_whole_source)
+    parts, routes = _target_parts(problem, geometry)
+    has_structure = bool(parts) and problem.classes <= catalogue.MOST_TREE_CLASSES
+    strategies = tuple(
+        i for i in TRIED if where.suits(STRATEGIES[i]) and (has_structure or not STRATEGIES[i].structure)
+    )
+    sample = _source_sample(problem, lead, encoders[0], stand_in)
+    return Located(geometry, where, routes, _refitter(problem, lead), sample, strategies, parts)
+
+
+def _source_sample(problem: Problem, lead: Candidate, encoder: Encoder, stand_in: Fit | None) -> SourceSample:
+    layout, source = lead.layout, problem.sample("source")
+    assert source.weights is not None
+    rows = np.arange(len(source))
+    if stand_in:
+        rows, fitted = unseen_rows(problem, stand_in)
+        encoder = fitted.encoder
+    size = max(500, min(SOURCE_SAMPLE_ROWS, SOURCE_SAMPLE_CELLS // lead.shape(len(rows), problem.classes, 1).columns))
+    rows, weights = first_rows(rows, size, source.labels, source.weights)
+    inputs = encoder.for_side("source")(problem.rows_for(source.take(rows))(layout.names))
+    return SourceSample(inputs.numbers, inputs.codes, layout.code_counts[encoder.coded], source.labels[rows], weights)
+
+
+def _first_rows(problem: Problem, layout: Layout, size: int) -> SourceRows:
+    source = problem.sample("source")
+    assert source.weights is not None
+    return problem.source_rows(layout.names, *first_rows(np.arange(len(source)), size, source.labels, source.weights))
+
+
+def _encoders(problem: Problem, whole: Fit, source: SourceRows) -> tuple[Encoder, ...]:
+    lead = whole.candidate
+    if lead.head.votes_with_whole_source or source.rows.dtype == object:
+        return (whole.load().encoder,)
+    is_embedding = all(problem.schema.by_name[name].kind == "embedding" for name in lead.layout.names)
+    scalings = ["centred"] if is_embedding else catalogue.scalings_of(lead.layout)
+    return tuple(fit_encoder(scaling, lead.layout, source.rows) for scaling in scalings)
+
+
+def _radius(problem: Problem, encoder: Encoder, layout: Layout) -> float:
+    """Within which a row finds the source, going by how far every fourth source row lies from the others."""
+    block = problem.sample("source").take(slice(sample_rows(problem.full_schema.batch_width)))
+    points, gaps = encoder.for_side("source").numbers(problem.rows_for(block)(layout.names)), []
+    for quarter in range(min(4, len(points)) if len(points) < 2000 else 1):
+        scored = np.arange(len(points)) % 4 == quarter
+        gaps.append(index_of(points[~scored], block.labels[~scored], problem.classes).vote(points[scored], 1).nearest)
+    return max(1.5 * float(np.quantile(np.concatenate(gaps), 0.99)), 0.25 * spread_of(points))
+
+
+def _refitter(problem: Problem, lead: Candidate) -> Refitter | None:
+    """No trial validates a refit, so a source that has real domains to validate on gets none."""
+    if problem.folds().split.kind != "rows":
+        return None
+    width = len(lead.layout.indicators)
+    suits = 0 < width <= refit.MOST_COLUMNS and problem.classes <= catalogue.MOST_TREE_CLASSES
+    if not suits or lead.head.votes_with_whole_source or lead.layout.by_class or lead.is_supervised:
+        return None
+    source = _first_rows(problem, lead.layout, min(refit.SOURCE_ROWS, refit.SOURCE_CELLS // width))
+    return Refitter.of(lead.layout, source.rows, source.labels, source.weights, problem.classes)
+
+
+def _target_parts(problem: Problem, geometry: Geometry) -> tuple[list[TargetPart], TargetDomains]:
+    target, labeled, names = problem.target(), problem.sample("labeled"), problem.samples().domain_names
+    domains = dict(domains_in(target.domains, len(target)) if len(target) else [])
+    most = max(1000, min(SAMPLE_ROWS, 2**21 // max(problem.schema.batch_width, problem.classes)))
+    encoded = [geometry.encoded(problem.rows_for(target.take(rows[:most]))) for rows in domains.values()]
+    routes = TargetDomains.of(list(domains), encoded, len(geometry.source.mean))
+    places = np.zeros(0)
+    if len(labeled):
+        places = routes.places(geometry, problem.rows_for(labeled), labeled.domains if len(domains) > 1 else None)
+    parts = [
+        TargetPart(key, names.get(key, ""), len(rows) / len(target), rows[:most], np.flatnonzero(places == place))
+        for place, (key, rows) in enumerate(domains.items())
+    ]
+    return parts, routes

@@ -1,0 +1,94 @@
+"""A search's features and classes, from profiles of the source and of the target's labels."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dshift.decide.rules import Rule
+from dshift.errors import InputError, listing
+from dshift.features.labels import Classes, domain_column
+from dshift.features.rows import Rows
+from dshift.features.schema import Feature, Schema
+from dshift.files.location import Location
+from dshift.kinds import registry
+from dshift.kinds.claim import Claim
+from dshift.runtime.executor import Executor
+from dshift.scan import survey
+from dshift.scan.columns import Features, features_of
+from dshift.scan.survey import telling_columns
+from dshift.search.plan import Request
+from dshift.serve.columns import rule_for
+from dshift.tables.table import ASKED
+from dshift.tables.values import TOTAL
+
+
+@dataclass(frozen=True)
+class Intake:
+    features: Features
+    tables: dict[str, Rows]
+    classes: Classes
+    class_sizes: list[int]  # in the source
+    notices: list[str]
+    claims: list[Claim]
+    described: dict[str, Any]  # what was made of each kind of column
+    rule: Rule  # for decisions
+
+
+def take_in(executor: Executor, request: Request, load: int, work: Location) -> Intake:
+    wanted = request.wanted
+    source, seed, label = request.source, request.settings.seed, wanted.label or ""
+    profile, parts = survey.profiled(executor, source, wanted, load, work / "profile")
+    counts = survey.label_counts(source, label, profile)
+    classes, notices = Classes.of(counts, source.typed), survey.label_notices(source, label, counts)
+    if request.classes:
+        classes, notices = survey.with_target_classes(request.classes, source, counts)[0], []
+    if len(classes) < 2:
+        raise InputError(
+            f"The label {label!r} of {source.name} has only one class, {next(iter(counts))!r}. Two or more are needed."
+        )
+    if lone := [value for value, count in counts.items() if count == 1]:
+        if totals := [value for value in lone if TOTAL.fullmatch(str(value).strip())]:
+            raise InputError(f"One row of {source.name} has the label {totals[0]!r}. Remove that row of totals.")
+        notices.append(f"The classes {listing(lone)} have one source row each. Remove any that is a slip.")
+    tables = {}
+    if labeled := request.tables.get("labeled"):
+        of_labels = replace(wanted, label=labeled.require(label, "the label"), columns=[], categorical=[])
+        label_profile, label_parts = survey.profiled(executor, labeled, of_labels, load, work / "labeled-profile")
+        label_counts = survey.label_counts(labeled, of_labels.label or "", label_profile)
+        classes, new = survey.with_target_classes(classes, labeled, label_counts)
+        notices += new + survey.label_notices(labeled, of_labels.label or "", label_counts)
+        if labeled.find(ASKED):
+            notices.append(
+                "The target's labels were chosen by `ask`. They are no random sample, so target_error is biased, "
+                "most likely upward."
+            )
+        tables["labeled"] = Rows(
+            labeled,
+            label_parts,
+            label_profile.rows,
+            seed,
+            of_labels.label,
+            classes,
+            domain=domain_column(labeled, request.settings.domain),
+        )
+    if target := request.tables.get("target"):
+        survey.refuse_empty(target)
+        tables["target"] = replace(
+            Rows.unlabeled(target, load, seed), domain=domain_column(target, request.settings.domain)
+        )
+    tables["source"] = Rows(
+        source, parts, profile.rows, seed, label, classes, None, wanted.weight, wanted.domain, wanted.time
+    )
+    sizes = np.bincount(classes.code_of(list(counts)), list(counts.values()), len(classes)).astype(int).tolist()
+    rule = request.rule or rule_for(request.settings.decide, classes)
+    derived, described = list[Feature](), dict(registry.ABSENT)
+    for claim in wanted.claims:
+        features, keys = claim.fit(executor, tables, sizes, work)
+        derived, described = derived + features, described | keys
+
+    def telling(numbers: Schema) -> dict[str, float]:
+        return telling_columns(executor, tables["source"], numbers, len(classes), work / "telling")
+
+    chosen = features_of(source, wanted, profile, request.settings, derived=derived, telling=telling)
+    return Intake(chosen, tables, classes, sizes, chosen.notices + notices, wanted.claims, described, rule)

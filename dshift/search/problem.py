@@ -1,0 +1,190 @@
+"""What every task of a `select` is given: the settings, the sampled rows, and how those are split."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dshift.adapt.batches import domains_in
+from dshift.arrays import Array, scramble
+from dshift.candidates.alignment import SourceMoments, align
+from dshift.candidates.candidate import RowsFor, SourceRows
+from dshift.candidates.encoders import Encoder
+from dshift.candidates.heads import FitOptions
+from dshift.decide.basis import reserved_of
+from dshift.evidence.folds import NEVER, HeldOutRows, Split, content_hashes, period_of, watched_rows
+from dshift.evidence.margins import PROBE_ROWS
+from dshift.features.rows import Block, Rows
+from dshift.features.schema import Schema
+from dshift.learners.examples import Inputs
+from dshift.runtime.tasks import Output, held
+from dshift.scan.sampler import Sampler, Samples
+from dshift.search.plan import Budget
+from dshift.settings import Settings
+from dshift.stored import stored
+from dshift.tables.table import ASKED
+
+UNSAMPLED = -1  # the code of a domain that the sample lacks
+
+
+def domain_marks(block: Block, period_starts: Array) -> Array:
+    """A number that is the same for the rows of one domain. With a time too, each domain's every period is one."""
+    keys = np.zeros(len(block), np.int64) if block.domains is None else block.domains
+    return keys * 16 + (0 if block.times is None else period_of(block.times, period_starts) + 1)
+
+
+def content_of(block: Block) -> Array:
+    """What tells a row from the others."""
+    return block.numbers if block.numbers.shape[1] or not block.texts else next(iter(block.texts.values()))[:, None]
+
+
+def _looked_up(keys: Array, known: Array, values: Array, default: int) -> Array:
+    order = np.argsort(known)
+    nearest = order[np.minimum(np.searchsorted(known, keys, sorter=order), len(known) - 1)]
+    return np.where(known[nearest] == keys, values[nearest], default)
+
+
+@stored("folds")
+@dataclass(frozen=True)
+class Folds:
+    split: Split  # these two are of the sample's rows
+    domains: Array
+    held: HeldOutRows
+    period_starts: Array
+    marks: Array  # of each domain
+    held_marks: Array  # of each held-out row: its rank, or the hash of its content if the source repeats rows
+    has_repeats: bool
+    whole_domains: bool  # whether each is a population like a target, which can be aligned and scored on its own
+    held_names: list[str]  # of the held-out rows' domains
+    target_labels: Array  # of its labelled rows
+    unusable: list[str]  # columns that stand in for the domain, or mean something else in the target
+    notices: list[str]
+
+    @property
+    def scored(self) -> list[int]:
+        """The folds that have rows to score."""
+        return np.unique(self.held.folds).tolist()
+
+    def domains_of(self, block: Block) -> Array:
+        if len(self.marks) == 1:
+            return np.zeros(len(block), int)
+        return _looked_up(domain_marks(block, self.period_starts), self.marks, np.arange(len(self.marks)), UNSAMPLED)
+
+    def folds_of(self, block: Block) -> Array:
+        """The fold that these rows must not inform. If the source repeats rows, the block needs every column."""
+        if self.split.kind == "rows":
+            return _looked_up(row_marks(block, self.has_repeats), self.held_marks, self.held.folds, NEVER)
+        by_domain = self.split.folds[np.unique(self.domains, return_index=True)[1]]
+        return np.append(by_domain, self.split.count)[self.domains_of(block)]  # an unsampled one may be the latest
+
+
+def row_marks(block: Block, by_content: bool) -> Array:
+    return content_hashes(content_of(block)) if by_content else scramble(block.ranks, 0, 0)
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Its methods that give rows are for tasks. A worker keeps those rows from one task to the next."""
+
+    settings: Settings
+    full_schema: Schema
+    sampler: Sampler
+    tables: dict[str, Rows]
+    classes: int
+    budget: Budget
+    index_memory: int  # the bytes that an index of the source may take
+    sampled: Output[Samples]
+    split: Output[Folds] | None = None  # the tasks that look at the sample before it is split have none
+
+    @property
+    def schema(self) -> Schema:
+        """The schema of the sampled rows, in which blanks stay blank and a category is one column."""
+        return self.sampler.schema
+
+    @property
+    def source(self) -> Rows:
+        return self.tables["source"]
+
+    @property
+    def plain(self) -> bool:
+        return self.settings.is_plain("labeled" in self.tables)
+
+    @property
+    def options(self) -> FitOptions:
+        return FitOptions(self.budget.effort, self.settings.seed, self.settings.k, self.settings.engine)
+
+    def samples(self) -> Samples:
+        return held("sample", self.sampled.key, self.sampled.load)
+
+    def sample(self, role: str) -> Block:
+        """The sampled rows of a table; or no rows, if the user has no such table."""
+        blocks = self.samples().blocks
+        block = blocks[role] if role in blocks else blocks["source"].take(slice(0))
+        return block.take(slice(len(self.reserved()), None)) if role == "labeled" else block
+
+    def reserved(self) -> Block:
+        """The target's labelled rows that nothing is fitted on, so that they can back a guarantee."""
+        blocks = self.samples().blocks
+        if "labeled" not in blocks or self.plain or self.tables["labeled"].table.find(ASKED):
+            return blocks["source"].take(slice(0))
+        return blocks["labeled"].take(slice(reserved_of(len(blocks["labeled"]))))
+
+    def target(self) -> Block:
+        """The target's rows that may be looked at: the unlabelled ones, unless the labelled ones are more."""
+        return max(self.sample("target"), self.sample("labeled"), key=len)
+
+    def folds(self) -> Folds:
+        assert self.split
+        return held("split", self.split.key, self.split.load)
+
+    def sample_folds(self) -> Array:
+        """For each row of the source's sample, the fold that it must not inform."""
+        return held("sample-folds", self.sampled.key, lambda: self.folds().folds_of(self.sample("source")))
+
+    def log_prior(self) -> Array:
+        """The log share of each class in the source. It is finite even for one that only the target has."""
+        source = self.sample("source")
+        assert source.weights is not None
+        mass = np.bincount(source.labels, source.weights / source.weights.mean(), self.classes) + 0.1
+        return np.log(mass / mass.sum())
+
+    def rows_for(self, block: Block) -> RowsFor:
+        return partial(self.schema.take, block.numbers, block.texts)
+
+    def source_rows(self, names: tuple[str, ...], rows: Array, weights: Array) -> SourceRows:
+        """These rows of the source's sample, as a candidate on these columns learns from them."""
+        source, folds = self.sample("source"), self.folds()
+        block = source if len(rows) == len(source) else source.take(rows)
+        watched = watched_rows(folds.split.originals[rows], block.labels, self.settings.seed)
+        cells, target = (self.rows_for(table)(names) for table in (block, self.target().take(slice(10_000))))
+        return SourceRows(cells, block.labels, weights, folds.domains[rows], watched, self.classes, target)
+
+
+class Probes(NamedTuple):
+    block: Block  # the unlabelled rows, then the labelled ones
+    unlabeled: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Probes":
+        target, labeled = problem.target(), problem.sample("labeled")
+        if not len(target):
+            return cls(target, 0)
+        largest = target.take(domains_in(target.domains, len(target))[0][1][:PROBE_ROWS])
+        return cls(Block.joined([largest, labeled]) if len(labeled) else largest, len(largest))
+
+    def encoded(
+        self, problem: Problem, encoder: Encoder, inputs: tuple[str, ...], moments: SourceMoments
+    ) -> list[Inputs]:
+        """Left alone, and aligned. There must be some rows."""
+        alone = encoder(problem.rows_for(self.block)(inputs))
+        aligned = moments.alignment(alone.numbers[: self.unlabeled])(alone.numbers).astype(np.float32)
+        if (domains := self.block.domains) is not None and (others := np.flatnonzero(domains != domains[0])).size:
+            numbers = alone.numbers[others]
+            align(numbers, domains[others], moments.alignments(numbers, domains[others]))
+            aligned[others] = numbers
+        return [alone, Inputs(aligned, alone.codes)]
+
+    def split(self, answers: Array) -> list[Array]:
+        """Those of the unlabelled rows, and of the labelled ones."""
+        return np.split(answers, [self.unlabeled])

@@ -1,0 +1,1 @@
+"""The commands that use a finished model: predict, check, score, compare and ask."""

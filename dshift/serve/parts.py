@@ -1,0 +1,166 @@
+"""The task graph of a `predict`: label each part of a table, and meanwhile check a sample of it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dshift.arrays import spans
+from dshift.features.profile import ReadCounts
+from dshift.features.schema import Encoded
+from dshift.files import records
+from dshift.files.location import Location
+from dshift.kinds import h5ad_output
+from dshift.runtime.executor import Executor
+from dshift.runtime.tasks import Output, held
+from dshift.serve import checks
+from dshift.serve.batch import BatchSample, BatchSampler
+from dshift.serve.columns import Columns, none_accepted
+from dshift.serve.predictor import ModelOnStorage
+from dshift.store import models, outputs
+from dshift.store.models import FittedModel
+from dshift.tables.table import Table
+
+PART_ROWS, PART_CELLS = 2**16, 2**22  # of the output
+MOST_PARTS = 256  # unless there are workers for more, or they would be too large
+PART_SECONDS = 10  # of encoding
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Written:
+    """A file that a task writes beside its output."""
+
+    file: Location
+    by: Output[Any]
+
+
+@dataclass(frozen=True)
+class Labelling:
+    model: ModelOnStorage
+    table: Table
+    columns: Columns
+    with_coordinates: bool  # whether each row's place in the shared space is written too
+    result: dict[str, Any]  # what the check needs of the run's
+    exempt: Sequence[str]
+    realigned_by: Output[checks.Check] | None = None  # the task that saves the model, if it is not the run's
+
+    def label(self, span: Span, out: Location, sample: Location | None) -> tuple[int, ReadCounts]:
+        """Write one part, and its share of the batch's sample. Returns its unsupported rows, and its odd cells."""
+        predictor, tables, counts, picked = self.model.predictor(), [], list[ReadCounts](), list[BatchSample]()
+        columns = held("columns", self.model, lambda: self.columns.decided(predictor.model))
+        sampler = BatchSampler.of(predictor.model, self.table)
+
+        def on_read(encoded: Encoded) -> None:
+            counts.append(encoded.counts)
+            picked.extend([sampler.pick(encoded)] if sample else [])
+
+        others = [*columns.to_read(self.table), *sampler.domains]
+        for piece in predictor.pieces(self.table, span, others, on_read=on_read):
+            tables.append(columns.labelled(self.table, piece))
+            if self.with_coordinates:
+                points = piece.coordinates("target")
+                lists = pa.FixedSizeListArray.from_arrays(points.ravel(), points.shape[1])
+                tables[-1] = tables[-1].append_column(h5ad_output.SPACE, lists)
+        _write_part(out, whole := pa.concat_tables(tables))
+        if sample:
+            records.save(sample, BatchSample.joined(picked))
+        return len(whole) - pc.sum(whole["supported"]).as_py(), sum(counts, ReadCounts())
+
+    def sample(self, span: Span, file: Location) -> None:
+        records.save(file, BatchSampler.of(self.model.predictor().model, self.table).read(span))
+
+    def check(self, samples: Sequence[Written], realigned: Location | None = None) -> checks.Check:
+        """With `realigned`, the model is first fitted to the batch, and saved there."""
+        predictor, model = self.model.predictor(), None
+        sample = BatchSample.joined(list(records.load_each([written.file for written in samples])))
+        if realigned:
+            model = checks.realign(predictor.model, sample, self.table.rows)
+            models.save_model(realigned, model)
+        columns = self.columns.decided(model or predictor.model)
+        checked = checks.check(predictor, self.result, self.table, sample, self.exempt, model, columns.decision)
+        checked["notes"] = [*checked["notes"], *columns.decision.notices]
+        return checked | ({"promise": asdict(columns.promise)} if columns.promise else {})
+
+
+def submit_labelling(
+    executor: Executor, labelling: Labelling, model: FittedModel, realign: bool, ending: str, work: Location
+) -> tuple[list[Written], Output[checks.Check]]:
+    """Returns the parts in their order, as files of this ending, and the batch's check.
+
+    A part is sampled as it is labelled. The last few are sampled ahead, at the price of reading them twice, so that the
+    check runs beside them. To be realigned, the model needs the whole sample first.
+    """
+    table, slots = labelling.table, executor.backend.slots
+    spans_by_name = {"{}-{}".format(*span): span for span in _parts(table, model, labelling.columns, slots)}
+    names = list(spans_by_name)
+    ahead = names if realign else names[len(names) - min(slots, len(names) // 8) :]
+    samples = {name: work / "sample" / f"{name}.npz" for name in names}
+    parts = {name: work / "parts" / f"{name}.{ending}" for name in names}
+
+    calls = {name: partial(labelling.sample, spans_by_name[name], samples[name]) for name in ahead}
+    sampled: dict[str, Output[Any]] = executor.submit("Sampling the batch", calls, work / "sampled")
+    if realign:
+        realigning_ = partial(labelling.check, [Written(samples[n], sampled[n]) for n in names], work / "realigned")
+        checked = executor.submit_one("Realigning", realigning_, work / "checked.npz")
+        stored = labelling.model
+        changed = replace(stored, folder=work / "realigned", files=stored.files or stored.folder)
+        labelling = replace(labelling, model=changed, realigned_by=checked)
+
+    # A part that was not sampled has another checkpoint, since a rerun on other workers may need its sample.
+    labels = {
+        name + "-alone" * (name in ahead): partial(
+            labelling.label, span, parts[name], None if name in ahead else samples[name]
+        )
+        for name, span in spans_by_name.items()
+    }
+    labelled = dict(
+        zip(names, executor.submit(f"Labelling {table.rows:,} rows", labels, work / "counts").values(), strict=True)
+    )
+    if not realign:
+        checking_ = partial(labelling.check, [Written(samples[n], sampled.get(n, labelled[n])) for n in names])
+        checked = executor.submit_one("Checking the batch", checking_, work / "checked.npz", urgent=True)
+    return [Written(parts[name], labelled[name]) for name in names], checked
+
+
+def _parts(table: Table, model: FittedModel, columns: Columns, slots: int) -> list[Span]:
+    """Enough to keep every worker busy. A row group is read from its start, so parts end where the groups do, unless
+    there would then be too few."""
+    by_memory = 1 << (PART_CELLS // len(columns.schema(table))).bit_length()
+    most = min(by_memory, max(64, int(PART_SECONDS / (model.schema.row_seconds + 1e-9))))
+    size = min(most, max(4096, min(table.rows // 16, PART_ROWS), table.rows // max(MOST_PARTS, 8 * slots)))
+    if table.cuts is None:
+        return list(spans(table.rows, size))
+    cuts = np.unique(table.cuts[np.searchsorted(table.cuts, [*range(0, table.rows, size), table.rows])]).tolist()
+    largest = min(most, max(2 * size, table.rows // (slots * (4 if table.location and table.location.local else 1))))
+    parts = list[Span]()
+    for start, stop in itertools.pairwise(cuts):
+        parts += spans(stop, math.ceil((stop - start) / math.ceil((stop - start) / largest)), start)
+    return parts
+
+
+def submit_withdrawal(executor: Executor, parts: Sequence[Written], folder: Location) -> list[Written]:
+    """Copy the parts, with no row accepted."""
+    calls = {part.file.name: partial(withdraw, part, folder / part.file.name) for part in parts}
+    done = executor.submit("Accepting no row", calls, folder / "done")
+    return [Written(folder / name, output) for name, output in done.items()]
+
+
+def withdraw(part: Written, out: Location) -> None:
+    rows = (
+        outputs.read_back(part.file) if part.file.name.endswith(".parquet") else next(outputs.read_parts([part.file]))
+    )
+    _write_part(out, none_accepted(rows))
+
+
+def _write_part(file: Location, part: pa.Table) -> None:
+    if file.name.endswith(".parquet"):
+        outputs.write_tables(file, part.schema, [part], len(part))
+    else:
+        outputs.write_part(file, part)

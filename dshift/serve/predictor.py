@@ -1,0 +1,126 @@
+"""A saved model made ready to label rows, and the one loop by which every command reads a table for it."""
+
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from dshift.adapt.classifier import Prediction, some_rows
+from dshift.arrays import Array, spans
+from dshift.candidates.candidate import RowsFor
+from dshift.candidates.steps import Side
+from dshift.decide.rules import Decision
+from dshift.features.labels import domain_column, domain_key, domains_of
+from dshift.features.schema import Encoded
+from dshift.files.location import Location
+from dshift.runtime.tasks import held
+from dshift.runtime.workers import index_memory, streaming_memory
+from dshift.serve.blanks import Sufficiency
+from dshift.serve.reasons import reasons_of
+from dshift.store import models
+from dshift.store.models import FittedModel, Reader
+from dshift.tables.table import Batch, Table
+
+SCORE_CELLS = 2**20  # rows times classes at once
+
+
+class Predictor:
+    def __init__(self, model: FittedModel, read: Reader, memory_limit: Callable[[], int]) -> None:
+        self.model, adapters = model, model.classifier.adapters
+        self.classifier = models.opened(
+            model.classifier, read, lambda: index_memory(memory_limit(), streaming_memory(model.schema))
+        )
+        self.sufficiency = Sufficiency(model)
+        corrected = any(adapter.corrections for adapter in adapters)
+        self._step = max(256, SCORE_CELLS // max(len(model.classes), len(adapters), 256 if corrected else 32))
+
+    def keys_for(self, table: Table, keys: Array | None, rows: int) -> Array | None:
+        """The keys of the rows' domains: their own; or else the table's, if it was one of a repeated --target."""
+        if (
+            keys is None
+            and len(self.classifier.adapters) > 1
+            and domain_key(table.name) in self.classifier.domains.keys
+        ):
+            return np.full(rows, domain_key(table.name))
+        return keys
+
+    def pieces(
+        self,
+        table: Table,
+        span: tuple[int, int],
+        others: Sequence[str] = (),
+        choose: Callable[[Batch], Array] | None = None,
+        on_read: Callable[[Encoded], None] = lambda _: None,
+    ) -> Iterator["Piece"]:
+        """Read a span of rows, in pieces that fit in memory however many classes there are.
+
+        `others` are columns to read beside the features. `choose` picks the wanted rows of each batch that is read, and
+        `on_read` is shown all of it.
+        """
+        column = domain_column(table, self.model.domain) if self.classifier.adapters else None
+        known = set(self.classifier.domains.keys.tolist())
+        for encoded in self.model.schema.read(table, span, [*others, *filter(None, [column])], choose):
+            on_read(encoded)
+            batch, chosen = encoded.batch, choose(encoded.batch) if choose else None
+            keys = self.keys_for(table, domains_of(table, batch, column, known)[0] if column else None, len(batch))
+            for low, high in spans(len(batch if chosen is None else chosen), self._step):
+                yield Piece(self, encoded, slice(low, high) if chosen is None else chosen[low:high], keys)
+
+
+class Piece:
+    """Some rows of a batch, with all that the model can say of them."""
+
+    def __init__(self, predictor: Predictor, encoded: Encoded, rows: Array | slice, keys: Array | None) -> None:
+        self._predictor, self._encoded, self._rows = predictor, encoded, rows
+        self.numbers, self.texts = encoded.numbers[rows], {name: text[rows] for name, text in encoded.texts.items()}
+        self.keys = None if keys is None else keys[rows]
+
+    @property
+    def positions(self) -> Array:
+        """The rows' positions in the table."""
+        return self._encoded.batch.start + np.arange(len(self._encoded.batch))[self._rows]
+
+    def cells(self, column: str) -> pa.Array:
+        """The rows' cells in one of the `others`."""
+        cells = self._encoded.batch.others[column]
+        return cells[self._rows] if isinstance(self._rows, slice) else cells.take(self._rows)
+
+    @property
+    def rows_for(self) -> RowsFor:
+        return some_rows(partial(self._predictor.model.schema.take, self.numbers, self.texts), slice(None))
+
+    def predict(self, decision: Decision) -> Prediction:
+        _, proba, is_near = self._predictor.classifier.predict(self.rows_for, self.keys)
+        has_enough = self._encoded.usable[self._rows] & self._predictor.sufficiency.of(self.numbers, self.texts)
+        return Prediction(decision(proba), proba, is_near & has_enough)
+
+    def reasons(self, prediction: Prediction, count: int) -> list[list[str | None]]:
+        model, classifier = self._predictor.model, self._predictor.classifier
+        return reasons_of(model, classifier, self.numbers, self.texts, self.keys, prediction, count)
+
+    def coordinates(self, side: Side) -> Array:
+        return self._predictor.classifier.embed(self.rows_for, side, self.keys)
+
+    def neighbors(self, k: int) -> Array:
+        return self._predictor.classifier.neighbors(self.rows_for, k, self.keys)
+
+
+@dataclass(frozen=True)
+class ModelOnStorage:
+    """What a task is sent in place of a model. Its worker loads that once."""
+
+    folder: Location
+    memory: int  # that its indexes may take
+    cache: Location | None = None  # of what its encoders give
+    files: Location | None = None  # the folder of its source rows, if it is a changed copy of the model there
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def load(self) -> Predictor:
+        model = models.load_model(self.folder).caching(self.cache)
+        return Predictor(model, models.reader_of(self.files or self.folder), lambda: self.memory)
+
+    def predictor(self) -> Predictor:
+        return held("bulk", self, self.load)

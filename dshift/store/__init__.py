@@ -1,0 +1,1 @@
+"""What dshift writes for its user: runs, models, ledgers, histories and predictions."""

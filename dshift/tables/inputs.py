@@ -1,0 +1,141 @@
+"""From whatever the user names or passes to a table."""
+
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dshift.errors import InputError
+from dshift.files.location import Location
+from dshift.tables.anndata_table import anndata_table, is_anndata_store
+from dshift.tables.csv_files import CsvOptions, CsvTable
+from dshift.tables.frames import DaskFrameTable, FrameTable, arrow_column, has_mixed_types, in_memory, is_frame, offers
+from dshift.tables.matrices import Arrays, ArrowColumn, InMemory, MatrixTable, by_rows, open_numpy
+from dshift.tables.parquet import ParquetTable, starts_as_parquet
+from dshift.tables.pictures import PictureFolder, pictures_in
+from dshift.tables.table import Table
+from dshift.tables.values import is_text
+from dshift.tables.views import StackedTable
+
+UNREAD_ENDINGS = (
+    *("xls", "xlsx", "xlsm", "ods", "json", "jsonl", "ndjson", "pkl", "pickle", "feather", "arrow", "orc", "avro"),
+    *("h5", "hdf5", "nc", "mat", "loom", "rds", "rdata", "sav", "dta", "sas7bdat", "sqlite"),
+)
+GIVEN_LABELS = "(label)"  # the column that holds labels passed beside the rows
+
+
+def open_table(
+    data: Any, role: str, csv: CsvOptions | None = None, label: str | None = None, layer: str | None = None
+) -> Table:
+    """`data` is a path or URL, a frame, an array, an AnnData, or a pair of rows and labels to call `label`."""
+    if isinstance(data, Table):
+        return data
+    if isinstance(data, str | os.PathLike | Location):
+        table = _from_storage(location := Location.of(data), csv or CsvOptions(), layer, label)
+        table.stamp = None if table.content else location.stamp()  # a dataset is never changed in place
+        return table
+    data, labels = data if isinstance(data, tuple) else (data, None)
+    if labels is not None and isinstance(data, str | os.PathLike):
+        raise InputError(f"The labels of {data} must be one of its columns. Pass that column's name as `label`.")
+    return _from_memory(data, labels, label or GIVEN_LABELS, f"the {role}", layer)
+
+
+def are_tables(data: Any) -> bool:
+    """Whether it is a list of tables, and not of rows."""
+
+    def is_table(item: Any) -> bool:
+        if isinstance(item, tuple):
+            return not np.isscalar(item[0])
+        return (
+            isinstance(item, str | os.PathLike | Table)
+            or getattr(item, "ndim", 0) == 2
+            or is_frame(item)
+            or offers(item, "obsm")
+        )
+
+    return isinstance(data, list) and bool(data) and all(map(is_table, data))
+
+
+def open_tables(
+    data: Any, role: str, csv: CsvOptions, label: str | None, ignored: Sequence[str], layer: str | None
+) -> Table:
+    """As `open_table`, but a list of paths or frames is stacked, and remembers which row came from which."""
+    if not are_tables(data):
+        return open_table(data, role, csv, label, layer)
+    if len(data) == 1:
+        return open_table(data[0], role, csv, label, layer)
+    return StackedTable([open_table(item, f"{role} {i}", csv, label, layer) for i, item in enumerate(data, 1)], ignored)
+
+
+def _label_column(labels: Any) -> Any:
+    labels = np.asarray(labels)
+    if labels.ndim == 0 or labels.size != len(labels):
+        raise InputError(f"The labels must be a column's name, or one value for each row; not of shape {labels.shape}.")
+    return arrow_column(labels.ravel())
+
+
+def _from_storage(location: Location, csv: CsvOptions, layer: str | None, label: str | None) -> Table:
+    if not location.exists():
+        raise InputError(f"{location} does not exist. Check the path.")
+    suffix = location.name.lower().rpartition(".")[2]
+    if location.is_folder():
+        if suffix != "zarr" and not any((location / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
+            pictures = [] if suffix == "parquet" else pictures_in(location)
+            return PictureFolder(location, pictures, label or "label") if pictures else ParquetTable(location)
+        if is_anndata_store(location):
+            return anndata_table(location, str(location), layer)
+        from dshift.tables.datasets import open_zarr  # zarr is slow to import
+
+        return open_zarr(location)
+    if suffix in ("parquet", "pq", "parq"):
+        return ParquetTable(location)
+    if suffix in ("npy", "npz"):
+        return MatrixTable(functools.partial(open_numpy, location), str(location), location)
+    if suffix == "h5ad":
+        return anndata_table(location, str(location), layer)
+    if suffix in UNREAD_ENDINGS:
+        raise InputError(f"dshift does not read .{suffix} files such as {location}. Export it as CSV or Parquet.")
+    return ParquetTable(location) if suffix != "csv" and starts_as_parquet(location) else CsvTable(location, csv)
+
+
+def _from_memory(data: Any, labels: Any, label: str, name: str, layer: str | None) -> Table:
+    data, beside = in_memory(data), {} if labels is None else {label: _label_column(labels)}
+    if offers(data, "obsm"):
+        return anndata_table(data, name, layer, beside)
+    if offers(data, "map_partitions"):
+        if not beside:
+            return DaskFrameTable(data, name)
+        data = data.compute()  # the labels are in memory, and only their order ties them to the rows
+    if is_frame(data) or isinstance(data, dict):
+        table: Table = FrameTable(data, name, beside)
+    else:
+        matrix = by_rows(data if hasattr(data, "shape") else np.asarray(data))
+        columns = {key: ArrowColumn(column) for key, column in beside.items()}
+        table = MatrixTable(InMemory(Arrays(matrix, None, columns, sparse=hasattr(matrix, "format"))), name, None)
+    table.mixed |= {label} if beside and is_text(beside[label].type) and has_mixed_types(np.ravel(labels)) else set()
+    return table
+
+
+def record_of(table: Table) -> dict[str, Any]:
+    """What a result keeps of an input."""
+    return {
+        "name": table.name,
+        "fingerprint": table.fingerprint(),
+        "reading": table.reading and vars(table.reading),
+        "url": str(table.location) if table.location else None,
+        **({"parts": [record_of(part) for part in table.parts]} if isinstance(table, StackedTable) else {}),
+    }
+
+
+def reopened(record: dict[str, Any], mend: str, label: str | None = None, layer: str | None = None) -> list[Table]:
+    """The parts of an input that `record_of` described. `mend` is what to do if they are not there as they were."""
+    tables = []
+    for part in record.get("parts", [record]):
+        if not part["url"] or not Location.of(part["url"]).exists():
+            raise InputError(f"{part['name']} {'is gone' if part['url'] else 'was in memory'}. {mend}")
+        tables.append(open_table(part["url"], "", CsvOptions(**part["reading"] or {}), label, layer))
+        if tables[-1].fingerprint() != part["fingerprint"]:
+            raise InputError(f"{part['name']} has changed since the run. {mend}")
+    return tables

@@ -1,0 +1,1 @@
+"""Learning from late labels: `update`, `rollback`, and what a job does with its recent batches."""

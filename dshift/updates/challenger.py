@@ -1,0 +1,223 @@
+"""From the late labels to a challenger, and to whether it beats the champion on the newest rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dshift.arrays import Array, uniform
+from dshift.decide.comparison import MEASURES, Outcomes, Skill, paired, skill_of
+from dshift.decide.rules import Decision, Rule
+from dshift.evidence.folds import LEAST_OF_A_CLASS
+from dshift.evidence.quality import brier_scores
+from dshift.features.labels import UNLABELED, Classes
+from dshift.features.rows import Block, part_spans
+from dshift.files import records
+from dshift.files.location import Location
+from dshift.learners.examples import Inputs
+from dshift.runtime.executor import Executor
+from dshift.search.plan import Request
+from dshift.serve.predictor import ModelOnStorage
+from dshift.settings import Settings
+from dshift.tables.table import Batch, Table
+from dshift.tables.views import ORIGIN, StackedTable
+from dshift.updates import recency
+from dshift.updates.copies import Gathered, ThinnedTable
+from dshift.updates.marks import class_hashes
+
+SAMPLED_ROWS, SAMPLED_CELLS = 20_000, 2**21  # of the source, and of the labels, for choosing how the older rows count
+SKILLED_Z, NOISE_SLOPE = 3.0, 0.3
+NONE = np.zeros(0, bool)
+
+
+@dataclass(frozen=True)
+class Trial:
+    champion: ModelOnStorage
+
+    def answers(
+        self, folder: Location | None, table: Table, rows: Array, classes: Classes
+    ) -> tuple[Array, Array, Array]:
+        """A model's probabilities and predictions for the rows at these positions, and their labels, by `classes`."""
+        predictor = replace(self.champion, folder=folder or self.champion.folder).predictor()
+        model, label = predictor.model, table.require(predictor.model.label, "the label")
+        own = np.array(classes.code_of(model.classes.values))
+        pieces, decision = [], model.decision()
+
+        def choose(batch: Batch) -> Array:
+            return rows[(batch.start <= rows) & (rows < batch.start + len(batch))] - batch.start
+
+        for piece in predictor.pieces(table, (0, int(rows[-1]) + 1), [label], choose):
+            prediction = piece.predict(decision)
+            proba = np.zeros((len(prediction.codes), len(classes)), np.float32)
+            proba[:, own] = prediction.proba
+            pieces.append((proba, own[prediction.codes], classes.encode(table.exact_values(piece.cells(label)))))
+        proba, codes, labels = map(np.concatenate, zip(*pieces, strict=True))
+        return proba, codes, labels
+
+    def sample(
+        self, table: Table, span: tuple[int, int], share: float, always: Array, classes: Classes, file: Location
+    ) -> None:
+        """Save a random share of the labelled rows, weighted to undo that; and those at `always`, at weight zero."""
+        predictor, blocks = self.champion.predictor(), []
+        label = table.require(predictor.model.label, "the label")
+
+        def choose(batch: Batch) -> Array:
+            positions, labels = (
+                batch.start + np.arange(len(batch)),
+                classes.encode(table.exact_values(batch.others[label])),
+            )
+            return np.flatnonzero(
+                ((uniform(positions, 0, 11) < share) | np.isin(positions, always)) & (labels != UNLABELED)
+            )
+
+        for piece in predictor.pieces(table, span, [label], choose):
+            numbers, positions = piece.numbers, piece.positions
+            if piece.texts:  # trees read no text, but they can read what the champion makes of it
+                numbers = np.hstack([numbers, piece.predict(Decision()).proba])
+            labels = classes.encode(table.exact_values(piece.cells(label)))
+            weights = np.where(np.isin(positions, always), 0, 1 / min(share, 1))
+            blocks.append(Block(uniform(positions, 0, 12), positions, numbers, {}, labels, weights))
+        records.save(file, blocks)
+
+    def losses(self, files: Sequence[tuple[int, Location]], rates: Array) -> Array:
+        """Under one schedule, on the sampled rows of weight zero. Each file comes with the number of its part."""
+        blocks = zip(files, records.load_each([file for _, file in files]), strict=True)
+        sample = Block.in_order(
+            replace(block, domains=np.full(len(block), part)) for (part, _), of_file in blocks for block in of_file
+        )
+        features = self.champion.predictor().model.schema.features
+        counts = np.zeros(sample.numbers.shape[1], int)
+        known = [len(f.categories) + 2 if f.kind == "code" else 0 for f in features for _ in f.mean]
+        counts[: len(known)] = known
+        inputs = Inputs(
+            sample.numbers[:, counts == 0].astype(np.float32, "C"), sample.numbers[:, counts > 0].astype(np.int32, "C")
+        )
+        assert sample.weights is not None
+        return recency.losses(
+            inputs, counts[counts > 0], sample.labels, sample.weights * rates[sample.domains], sample.weights == 0
+        )
+
+
+class Answers(NamedTuple):
+    proba: Array
+    codes: Array
+    labels: Array
+
+    @property
+    def skill(self) -> Skill:
+        return skill_of(self.proba, self.labels)
+
+
+@dataclass(frozen=True)
+class Challenge:
+    executor: Executor
+    trial: Trial
+    settings: Settings
+    classes: Classes  # of the champion and of every label that stands
+    costs: Rule | None  # the champion's rule, if that came from a file
+    source_sizes: dict[Any, int]  # of the source's classes
+    sources: Sequence[Table]
+    corrected: Sequence[Array]  # for each of those, the rows whose labels the ledger replaces
+    rows: Gathered
+    work: Location
+
+    def answers(self, model: Location | None, chosen: Array) -> Answers:
+        """Of the model in this folder, or of the champion, on the chosen rows."""
+        tasks = {
+            str(i): partial(self.trial.answers, model, table, np.flatnonzero(flags), self.classes)
+            for i, (table, flags) in enumerate(zip(self.rows.tables, self.rows.by_table(chosen), strict=True))
+            if flags.any()
+        }
+        return Answers(*map(np.concatenate, zip(*self.executor.map("Labelling the newest rows", tasks), strict=True)))
+
+    def _thinned(self, table: Table, rates: Array, dropped: Array) -> Table:
+        first, settings = self.sources[0], self.settings
+        # The champion's own columns were asked for already. Any other may be blank, unless it is a gene.
+        spare = (*settings.ignore, *first.annotations, *(() if first.partial_overlap else first.types))
+        defaults = dict.fromkeys((*spare, *filter(None, [settings.time])))
+        defaults |= {name: value for name, value in ((settings.domain, table.name), (settings.weight, 1.0)) if name}
+        defaults = {spelling: value for name, value in defaults.items() if (spelling := first.find(name))}
+        return ThinnedTable(
+            table, [*first.types, *first.embeddings], defaults, settings.label or "", self.classes, rates, dropped
+        )
+
+    @cached_property
+    def _all(self) -> Array:
+        return np.ones(len(self.classes))
+
+    def schedule(self, held_out: Array, scored: Array, width: int) -> Array:
+        """The rate at which to keep the rows of the source, and of each table. The held-out rows have no say."""
+        rows, room = self.rows, max(2000, min(SAMPLED_ROWS, SAMPLED_CELLS // max(width, 1)))
+        parts = [(0, table, room / sum(source.rows for source in self.sources), np.arange(0)) for table in self.sources]
+        dropped, to_score = rows.by_table(held_out | ~rows.standing), rows.by_table(scored)
+        for i, table in enumerate(rows.tables):
+            size = room / 2 / (len(rows.tables) if rows.ages[i] else np.sum(rows.ages == 0))
+            parts.append(
+                (i + 1, self._thinned(table, self._all, dropped[i]), size / table.rows, np.flatnonzero(to_score[i]))
+            )
+        tasks, files = dict[str, Any](), list[tuple[int, Location]]()
+        for part, table, share, always in parts:
+            for span in part_spans(table.rows, width):
+                files.append((part, self.work / "samples" / f"{len(files)}.npz"))
+                tasks[str(len(tasks))] = partial(
+                    self.trial.sample, table, span, share, always, self.classes, files[-1][1]
+                )
+        self.executor.map("Sampling", tasks)
+        choices = recency.schedules(rows.ages)
+        tasks = {str(i): partial(self.trial.losses, files, rates) for i, rates in enumerate(choices)}
+        return choices[recency.choose(self.executor.map("Weighing the older rows", tasks))]
+
+    def request(self, rates: Array, held_out: Array, has_target: bool) -> Request:
+        """For the challenger's `select`. Its target, if the run had one, is the newest rows without their labels."""
+        rows, newest = self.rows, int(np.sum(self.rows.ages == 0))
+        in_full = np.repeat(rates[1:] == 1, [table.rows for table in rows.tables]) & rows.standing
+        recent = [np.sum(rows.marks.labels[in_full] == label) for label in class_hashes(self.classes.values)]
+        floors = np.zeros(len(self.classes))  # so that no class is forgotten
+        for code, size in zip(self.classes.code_of(list(self.source_sizes)), self.source_sizes.values(), strict=True):
+            floors[code] = LEAST_OF_A_CLASS / max(size, 1) if recent[code] < LEAST_OF_A_CLASS else 0
+        parts = [
+            self._thinned(table, np.maximum(floors, rates[0]), corrected)
+            for table, corrected in zip(self.sources, self.corrected, strict=True)
+            if rates[0] or floors.any()
+        ]
+        sets = [
+            self._thinned(table, self._all * rate, dropped)
+            for table, rate, dropped in zip(
+                rows.tables, rates[1:], rows.by_table(held_out | ~rows.standing), strict=True
+            )
+            if rate
+        ]
+        tables = {"source": self._stacked([*parts, *sets])}
+        if has_target:
+            tables["target"] = self._stacked([self._thinned(table, self._all, NONE) for table in rows.tables[-newest:]])
+        if self.settings.rule == "target-risk":
+            tables["labeled"] = self._stacked(sets[-newest:])
+        return Request(tables, self.settings, self.classes, self.costs)
+
+    def _stacked(self, parts: Sequence[Table]) -> Table:
+        stacked = StackedTable(parts, self.settings.ignore)
+        if len(self.sources) == 1:  # else each table was a domain, and so is each set
+            del stacked.types[ORIGIN]
+        return stacked
+
+
+def looks_like_noise(champion: Answers) -> bool:
+    """To the champion, that is. So does a real change in what the labels mean."""
+    return champion.skill.z < SKILLED_Z and champion.skill.slope < NOISE_SLOPE
+
+
+def judged(rule: Rule, champion: Answers, challenger: Answers) -> dict[str, Any]:
+    """It `wins` if it decides better, has probabilities that are no worse, and clearly knows something."""
+    figures = paired(rule, Outcomes.of(champion.labels, challenger.codes, champion.codes, np.ones(len(champion.codes))))
+    briers = [float(brier_scores(answers.proba, answers.labels).mean()) for answers in (challenger, champion)]
+    skilled = challenger.skill.z >= SKILLED_Z
+    return {
+        "measure": MEASURES[rule.kind],
+        "rows": figures["rows"],
+        "challenger": figures["run"],
+        "champion": figures["other"],
+        "skilled": skilled,
+        "wins": skilled and figures["difference"] > 0 and briers[0] <= briers[1],
+    }

@@ -1,0 +1,1 @@
+"""Correcting covariate shift by reweighting and rejection sampling."""
