@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.decide import rules as promise
-from dshift.decide.rules import Decision, Promise, Rule, decision_for
+from dshift.decide.rules import Decision, Promise, Rule, certified_cut, decision_for, estimated_cut, labels_needed
 from dshift.evidence.calibration import tempered
 from dshift.evidence.verdict import LEVEL, TargetError, Z
 from dshift.stored import stored
@@ -55,14 +54,14 @@ class Basis:
         confidence = confidence * supported
         if self.labeled_proba is None or self.labels is None:
             calibrated = confidence_of(tempered(self.proba, self.temperature), decision(self.proba)) * supported
-            cut, basis = promise.estimated_cut(confidence, accuracy, self.inflation, calibrated), "estimate"
-            needed = max(RESERVED_FROM, 2 * promise.labels_needed(accuracy, float(np.mean(confidence >= cut))))
+            cut, basis = estimated_cut(confidence, accuracy, self.inflation, calibrated), "estimate"
+            needed = max(RESERVED_FROM, 2 * labels_needed(accuracy, float(np.mean(confidence >= cut))))
             note = f"This is an estimate. About {needed:,} random target labels would make it a guarantee."
         else:
             guesses, basis = decision(self.labeled_proba), "guarantee"
             rows = slice(None) if self.labeled_supported is None else self.labeled_supported
             sureness = confidence_of(self.labeled_proba, guesses)[rows]
-            cut = promise.certified_cut(confidence, sureness, (guesses == self.labels)[rows], accuracy)
+            cut = certified_cut(confidence, sureness, (guesses == self.labels)[rows], accuracy)
             note = (
                 f"This is a guarantee at {LEVEL:.0%} confidence, from {len(self.labels):,} labels that played no part "
                 "in fitting, for rows that are drawn as those were."

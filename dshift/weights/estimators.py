@@ -22,6 +22,19 @@ DISJOINT, UNSUPPORTED = 0.99, 0.02  # of the target's mass outside the source: r
 _FOLDS, _ACCEPTANCE = 1, 2
 
 
+@stored("ratio-estimate")
+@dataclass(frozen=True)
+class Estimate:
+    """What either estimator of the ratio knows before any row is sampled."""
+
+    method: str
+    weight_ratio: float
+    ceiling: float  # the weight that is accepted for certain; none is larger
+    unsupported_mass: float
+    source_cells: Array  # histograms, for total variation
+    target_cells: Array
+
+
 @stored("cell-counts")
 @dataclass(frozen=True)
 class CellCounts:
@@ -229,16 +242,3 @@ class Tally:
     def effective_rows(self) -> float:
         """Kish's: how many unweighted rows would give a mean as precise."""
         return self.weight**2 / self.squared_weight if self.squared_weight else 0.0
-
-
-@stored("ratio-estimate")
-@dataclass(frozen=True)
-class Estimate:
-    """What either estimator of the ratio knows before any row is sampled."""
-
-    method: str
-    weight_ratio: float
-    ceiling: float  # the weight that is accepted for certain; none is larger
-    unsupported_mass: float
-    source_cells: Array  # histograms, for total variation
-    target_cells: Array

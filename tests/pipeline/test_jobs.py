@@ -243,8 +243,8 @@ def test_results_depend_on_neither_chunks_nor_workers_nor_shards(rule, tmp_path,
     given = {"target": target, "candidates": "columns:f0,f1", "rule": rule, "exhaustive": True}
     spread = api.select(tmp_path / "s.parquet", "label", workers=3, out=tmp_path / "spread", **given)
     expected = spread.predict_proba(target)
-    for module in ("search.stages", "predictor"):
-        monkeypatch.setattr(f"dshift.pipeline.{module}.index_memory", lambda *_: 500_000)
+    for module in ("search.graph", "serve.predictor"):
+        monkeypatch.setattr(f"dshift.{module}.index_memory", lambda *_: 500_000)
     sharded = api.select(source, "label", out=tmp_path / "sharded", **given)
     assert decisions(result_of(tmp_path / "sharded")) == decisions(spread.result)
     assert (sharded.predict_proba(target) == expected).all()
