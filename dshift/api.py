@@ -10,7 +10,7 @@ from dshift.errors import InputError, as_names, listing, suggestion
 from dshift.files.location import Location
 from dshift.kinds.cells import only_names_cells, with_targets_rows
 from dshift.model import Csv, Model, Path, history_at
-from dshift.options import OPTIONS, Options, taking
+from dshift.options import OPTIONS, Options, documented
 from dshift.report.page import render
 from dshift.runtime.workers import ClusterOptions
 from dshift.search import selection
@@ -75,7 +75,7 @@ def request_of(
     return Request(tables, settings)
 
 
-@taking(Options)
+@documented(Options)
 @advice.advising(advice.function)
 def select(
     source: Any,
@@ -91,12 +91,16 @@ def select(
     scheduler: str | None = None,
     **options: Any,
 ) -> Model:
-    """Pick the feature map under which source and target line up, and save the model in the folder `out`.
+    """Learn to classify the target from the source, save the model in a folder, and return it.
 
     Each table is a path, a URL, a frame, an array or an AnnData; or a list of those, each of which is one domain.
-    `label` is a column's name, or the labels themselves; `target_labeled` has that column too, or is a pair of rows
-    and labels. `csv` holds the reader options, such as `{"separator": ";"}`. The other arguments are the options of
-    `dshift select`.
+
+    Args:
+        source: The labelled rows.
+        label: The name of their label's column, or the labels themselves.
+        out: The folder for the model, its result and its report.
+        target: Unlabelled rows of the population that is to be classified.
+        target_labeled: Labelled ones: a table with the label's column, or a pair of rows and labels.
     """
     request = request_of(source, label, target, target_labeled, csv, **options)
     cluster = ClusterOptions(workers, memory_limit, scheduler)
@@ -108,11 +112,14 @@ def select(
 def load(run: Path, *, cache: Path | None = None) -> Model:
     """Open the model that `select` saved. Nothing is unpickled; a `python:` map is imported when it is first used.
 
-    Its encoders, if it has any, keep their output in the folder `cache`.
+    Args:
+        run: The folder that `select` wrote.
+        cache: A folder in which its encoders, if it has any, keep their output.
     """
     return Model(run, cache)
 
 
+@documented()
 @advice.advising(advice.function)
 def score(
     predictions: Any,
@@ -124,14 +131,21 @@ def score(
     out: Path | None = None,
     csv: Csv = None,
 ) -> dict[str, Any]:
-    """Join late labels to earlier predictions by the column `key`, and say how good those were.
+    """Join late labels to earlier predictions, and return figures of how good those were.
 
-    `label` is the model's own by default. `out` gets the labelled rows, ready to be the next `target_labeled`.
+    Args:
+        predictions: What `predict` wrote, with the key kept.
+        labels: A table with the key and the true label of some of those rows.
+        key: The column that both tables have.
+        label: The labels' column. Default: the model's label.
+        history: A history to add the labels to. The figures then cover all that the batch has had.
+        out: A file for the labelled rows, ready for `update`.
     """
     tables = open_table(predictions, "predictions"), open_table(labels, "labels", csv_options(csv))
     return scores.score(*tables, key, label, history_at(history), None if out is None else Location.of(out))
 
 
+@documented()
 @advice.advising(advice.function)
 def ingest(
     data: Any,
@@ -145,7 +159,13 @@ def ingest(
     memory_limit: str | int | None = None,
     scheduler: str | None = None,
 ) -> None:
-    """Copy a table into a checksummed zarr dataset, with `embeddings`: arrays that have a row for each of its rows."""
+    """Copy a table into a checksummed zarr dataset, chunked by column.
+
+    Args:
+        out: The dataset's folder, which ends in .zarr.
+        label: A column whose values are to be kept as they are typed.
+        embeddings: Arrays to store beside the rows, by name. Each has a row for each of the table's.
+    """
     from dshift.scan.ingest import ingest  # zarr is slow to import
 
     arrays = {name: open_table(array, f"embedding {name!r}") for name, array in (embeddings or {}).items()}
@@ -153,6 +173,7 @@ def ingest(
     ingest(table, Location.of(out), label, arrays, overwrite, ClusterOptions(workers, memory_limit, scheduler))
 
 
+@documented(Options)
 @advice.advising(advice.function)
 def reweight(
     source: Any,
@@ -171,10 +192,15 @@ def reweight(
     memory_limit: str | int | None = None,
     scheduler: str | None = None,
 ) -> dict[str, Any]:
-    """Write each source row's weight and accept flag to `out/weights.parquet`, and return `out/result.json`.
+    """Weight and sample the source so that it looks like the target. Returns the content of `out/result.json`.
 
-    The ratio p_target / p_source is counted in the cells of the `discrete` columns, or else estimated by a
-    classifier: in every column, or under the φ̂ of `run`.
+    Args:
+        source: The labelled rows.
+        target: Unlabelled rows of the population to match.
+        label: The name of the source's label column, or the labels themselves.
+        out: The folder for `weights.parquet`, which has each source row's weight and accept flag.
+        discrete: Columns in whose cells the ratio p_target / p_source is counted. By default a classifier estimates it.
+        run: A run under whose selected map the ratio is estimated. By default it is in every column.
     """
     source, label = _labeled(source, label)
     settings = Settings(label, ignore=as_names(ignore), categorical=as_names(categorical), seed=seed)
@@ -207,6 +233,7 @@ def update_order(run: Path, labelled: Sequence[Any], source: Any, csv: Csv) -> "
     )
 
 
+@documented()
 @advice.advising(advice.function)
 def update(
     run: Path,
@@ -220,7 +247,10 @@ def update(
 ) -> Model:
     """Learn a challenger from the run's source and all its late labels, and return the model that is then in force.
 
-    `labelled` is a table, or a list of them with the oldest first. `source` is needed if the run's own has moved.
+    Args:
+        run: The folder that `select` wrote.
+        labelled: A table of rows with their late labels; or a list of tables, oldest first.
+        source: The run's source, if that has moved.
     """
     from dshift.updates import update as updating
 
@@ -233,8 +263,11 @@ def update(
 
 @advice.advising(advice.function)
 def rollback(run: Path) -> Model:
-    """Put the run's last model but one in force again, and return it. The labels that only the last one had are set
-    aside."""
+    """Put the run's last model but one in force again, and return it. The labels that only the last had are set aside.
+
+    Args:
+        run: The folder that `select` wrote.
+    """
     from dshift.updates import update as updating
 
     if count := updating.rollback(RunFolder(Location.of(run)), render):
@@ -244,6 +277,7 @@ def rollback(run: Path) -> Model:
     return Model(run)
 
 
+@documented()
 @advice.advising(advice.function)
 def compare(
     run: Path,
@@ -255,7 +289,13 @@ def compare(
     memory_limit: str | int | None = None,
     scheduler: str | None = None,
 ) -> dict[str, Any]:
-    """Score two runs on the same labelled rows, by the first one's `decide`. `better` is "run", "other" or None."""
+    """Score two runs on the same labelled rows. In the figures that it returns, `better` is "run", "other" or None.
+
+    Args:
+        run: The run by whose `decide` both are judged.
+        other: The other run.
+        labelled: Labelled rows that neither has learned from.
+    """
     first, second = (RunFolder(Location.of(folder)) for folder in (run, other))
     result = first.selection()
     label, layer = result["settings"]["label"], result["settings"].get("layer")

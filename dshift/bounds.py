@@ -58,25 +58,46 @@ def _rows(name: str, value: float, formula: str, assumes: str) -> Bound:
 
 
 def distance_dimension_finite(candidates: int) -> Bound:
-    """Of any finite Φ: shattering d comparisons takes 2^d maps."""
+    """The distance dimension of any finite Φ: shattering d comparisons takes 2^d maps.
+
+    Args:
+        candidates: How many maps there are.
+    """
     _check(1, math.inf, candidates=candidates)
     return Bound("distance dimension of a finite Φ", math.log2(candidates), "log₂|Φ|", "nothing")
 
 
 def distance_dimension_subsets(columns: int, size: int) -> Bound:
-    """Of Cor_{D,K} ([BRC] Theorem 2)."""
+    """The distance dimension of Cor_{D,K} ([BRC] Theorem 2).
+
+    Args:
+        columns: D, the number of columns.
+        size: K, the columns that a map keeps.
+    """
     _check(1, columns, size=size)
     return Bound("distance dimension of Cor(D,K)", size * math.log2(columns), "K·log₂D", "nothing")
 
 
 def distance_dimension_linear(columns: int) -> Bound:
-    """Of Proj_{D,K}, for every K ([BRC] Theorem 2)."""
+    """The distance dimension of Proj_{D,K}, for every K ([BRC] Theorem 2).
+
+    Args:
+        columns: D, the number of columns.
+    """
     _check(1, math.inf, columns=columns)
     return Bound("distance dimension of Proj(D,K)", columns**2, "D²", "Euclidean distance")
 
 
 def target_labels(dimension: float, source_rows: int, epsilon: float, delta: float, constant: float = 1.0) -> Bound:
-    """Labels with which Algorithm 1 comes within ε of the Bayes risk ([BRC] Theorem 7), up to an unknown constant."""
+    """Labels with which Algorithm 1 comes within ε of the Bayes risk ([BRC] Theorem 7), up to an unknown constant.
+
+    Args:
+        dimension: The distance dimension of the class of maps.
+        source_rows: How many labelled source rows there are.
+        epsilon: The excess that is allowed.
+        delta: The chance that the bound may fail.
+        constant: What to take for the unknown constant.
+    """
     _check(0, math.inf, dimension=dimension, constant=constant)
     _check(1, math.inf, source_rows=source_rows)
     _check(1e-12, 1, ends=False, epsilon=epsilon, delta=delta)
@@ -90,7 +111,13 @@ def target_labels(dimension: float, source_rows: int, epsilon: float, delta: flo
 
 
 def target_labels_finite(candidates: int, epsilon: float, delta: float) -> Bound:
-    """Labels with which Algorithm 1 comes within ε of the best candidate, by Hoeffding and a union bound."""
+    """Labels with which Algorithm 1 comes within ε of the best candidate, by Hoeffding and a union bound.
+
+    Args:
+        candidates: How many maps there are.
+        epsilon: The excess that is allowed.
+        delta: The chance that the bound may fail.
+    """
     _check(1, math.inf, candidates=candidates)
     _check(1e-12, 1, ends=False, epsilon=epsilon, delta=delta)
     return _rows(
@@ -102,7 +129,12 @@ def target_labels_finite(candidates: int, epsilon: float, delta: float) -> Bound
 
 
 def error_by_weight_ratio(source_error: float, weight_ratio: float) -> Bound:
-    """[PGL] Theorem 1."""
+    """The most that the target's error can be, given the weight ratio ([PGL] Theorem 1).
+
+    Args:
+        source_error: The classifier's error on the source.
+        weight_ratio: w, the most that p_target / p_source can be.
+    """
     _check(0, 1, source_error=source_error)
     _check(1, math.inf, weight_ratio=weight_ratio)
     value = weight_ratio * source_error if math.isfinite(weight_ratio) else math.inf
@@ -111,7 +143,12 @@ def error_by_weight_ratio(source_error: float, weight_ratio: float) -> Bound:
 
 
 def error_by_total_variation(source_error: float, total_variation: float) -> Bound:
-    """[PGL] equation 7, as printed. It holds with d in place of 2d."""
+    """The most that the target's error can be, by [PGL] equation 7 as printed. It holds with d in place of 2d.
+
+    Args:
+        source_error: The classifier's error on the source.
+        total_variation: d, the total variation distance between the domains.
+    """
     _check(0, 1, source_error=source_error, total_variation=total_variation)
     value = source_error + 2 * total_variation
     assumes = f"{_COVARIATE_SHIFT}. The 2 can be dropped, which gives {source_error + total_variation:.4g}"
@@ -119,7 +156,12 @@ def error_by_total_variation(source_error: float, total_variation: float) -> Bou
 
 
 def discrepancy(source_errors: Sequence[float], target_errors: Sequence[float]) -> Bound:
-    """The largest gap between a candidate's errors in the two domains ([PGL] Definition 4)."""
+    """The largest gap between a candidate's errors in the two domains ([PGL] Definition 4).
+
+    Args:
+        source_errors: Each candidate's error on the source.
+        target_errors: Each one's error on the target, in the same order.
+    """
     if not len(source_errors) or len(source_errors) != len(target_errors):
         raise InputError("discrepancy needs a source error and a target error for each candidate.")
     for error in (*source_errors, *target_errors):
@@ -130,7 +172,14 @@ def discrepancy(source_errors: Sequence[float], target_errors: Sequence[float]) 
 
 
 def estimation_rows(cells: int, weight_ratio: float, epsilon: float, delta: float) -> Bound:
-    """m₁: rows of each domain after which accepted rows are within ε of the target ([PGL] Lemma 1)."""
+    """m₁: rows of each domain after which accepted rows are within ε of the target ([PGL] Lemma 1).
+
+    Args:
+        cells: How many values a row can take.
+        weight_ratio: w, the most that p_target / p_source can be.
+        epsilon: The excess that is allowed.
+        delta: The chance that the bound may fail.
+    """
     _check(1, math.inf, cells=cells, weight_ratio=weight_ratio)
     _check(1e-12, 1, ends=False, epsilon=epsilon, delta=delta)
     return _rows(
@@ -142,7 +191,13 @@ def estimation_rows(cells: int, weight_ratio: float, epsilon: float, delta: floa
 
 
 def rejection_rows(accepted_rows: int, weight_ratio: float, delta: float) -> Bound:
-    """m₂: source rows from which so many are accepted, with probability 1 − δ/4 ([PGL] section 4.1)."""
+    """m₂: source rows from which so many are accepted, with probability 1 − δ/4 ([PGL] section 4.1).
+
+    Args:
+        accepted_rows: How many rows must be accepted.
+        weight_ratio: w, the most that p_target / p_source can be.
+        delta: The chance that the bound may fail.
+    """
     _check(1, math.inf, accepted_rows=accepted_rows, weight_ratio=weight_ratio)
     _check(0, 1, ends=False, delta=delta)
     tail = math.log(4 / delta)
@@ -156,7 +211,12 @@ def rejection_rows(accepted_rows: int, weight_ratio: float, delta: float) -> Bou
 
 
 def chebyshev_support(deviation: float, epsilon: float) -> Bound:
-    """The width of a range about the mean that holds all but ε/2 of a distribution ([PGL] section 4.1)."""
+    """The width of a range about the mean that holds all but ε/2 of a distribution ([PGL] section 4.1).
+
+    Args:
+        deviation: The distribution's standard deviation.
+        epsilon: The excess that is allowed.
+    """
     _check(0, math.inf, deviation=deviation)
     _check(1e-12, 1, ends=False, epsilon=epsilon)
     return _rows(

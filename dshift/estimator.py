@@ -19,7 +19,7 @@ from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.estimator_base import IN_PROCESS, ShiftEstimator, eager, is_table, labels_of, run_in_memory, seed_of
 from dshift.model import Model
-from dshift.options import FLAGS, Options
+from dshift.options import FLAGS, Options, OutputOptions, documented
 from dshift.reweighted import ReweightedClassifier
 from dshift.search import selection
 from dshift.tables.frames import arrow_column, has_mixed_types, offers
@@ -32,15 +32,23 @@ _ARGUMENTS = {"target": "X_target", "target-labeled": "X_labeled", "label": "y",
 _FRONT = advice.estimator({flag: name for name, flag in FLAGS.items()} | _ARGUMENTS | {"weight": "sample_weight"})
 
 
+@documented(Options)
 class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
-    """k-NN under the feature map that best lines a source up with its target.
+    """A committee of learners that is fitted to a source, and adapted to a target where the evidence allows.
 
-    After Bhattacharjee, Rittler and Chaudhuri, "Beyond Discrepancy: A Closer Look at the Theory of
-    Distribution Shift". The parameters are the options of `dshift select`, with `random_state` for `--seed`.
+    It runs the tasks of `dshift select` on threads, and writes no file. After Bhattacharjee, Rittler and Chaudhuri,
+    "Beyond Discrepancy: A Closer Look at the Theory of Distribution Shift".
+
+    Example:
+        model = ShiftClassifier(random_state=0).fit(X, y, X_target=U, domains=sites)
+        model.predict(U), model.result_["verdict"]
 
     Attributes:
         classes_: The label values.
         result_: What `dshift select` writes to `result.json`: the verdict, the candidates, the warnings.
+
+    Args:
+        random_state: Fixes every random choice.
     """
 
     def __init__(
@@ -107,10 +115,16 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         domains: Any = None,
         sample_weight: Any = None,
     ) -> Self:
-        """`X` and `y` are the source, with a domain and a weight for each row if you have them.
+        """Learn from the source, and adapt to the target.
 
-        `y` may name a column of `X`. `X_target` is unlabelled target rows, and `X_labeled` and `y_labeled` are
-        labelled ones.
+        Args:
+            X: The source's rows: a frame, an array, a path or an AnnData.
+            y: Their labels, or the name of the column of `X` that has them.
+            X_target: Unlabelled rows of the target.
+            X_labeled: Labelled rows of the target.
+            y_labeled: Their labels.
+            domains: Each source row's site, subject or period.
+            sample_weight: How much each source row counts.
         """
         if (X_labeled is None) != (y_labeled is None) and not (isinstance(y, str) and y_labeled is None):
             raise InputError("X_labeled and y_labeled go together. Pass both, or neither.")
@@ -171,12 +185,22 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         return self
 
     def predict(self, X: Any) -> Array:
+        """Return each row's label, by `decide`.
+
+        Args:
+            X: The rows, in the columns that it was fitted on.
+        """
         proba = self.predict_proba(X)
         return self.classes_[self._model._decided(proba)]
 
+    @documented(OutputOptions)
     @advice.advising(_FRONT)
     def predict_frame(self, X: Any, **options: Any) -> Any:
-        """As the model's: a frame with `prediction`, `confidence`, `supported`, and whatever the options add."""
+        """Return a pandas frame of `prediction`, `confidence` and `supported`, and whatever the options add.
+
+        Args:
+            X: The rows, in the columns that it was fitted on.
+        """
         check_is_fitted(self)
         frame = self._model.predict_frame(self._rows(X), **options)
         if has_mixed_types(self.classes_):  # the model knows them as text
@@ -186,25 +210,44 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
 
     @advice.advising(_FRONT)
     def predict_proba(self, X: Any) -> Array:
+        """Return each row's probability of each class, in the order of `classes_`.
+
+        Args:
+            X: The rows, in the columns that it was fitted on.
+        """
         check_is_fitted(self)
         return self._model.predict_proba(self._rows(X))
 
     @advice.advising(_FRONT)
     def transform(self, X: Any, side: Literal["source", "target"] = "target") -> Array:
-        """Rows of that side under φ̂."""
+        """Return the rows' coordinates in the space that the source and the target share.
+
+        Args:
+            X: The rows, in the columns that it was fitted on.
+            side: "source" for rows of the source, which are never adapted.
+        """
         check_is_fitted(self)
         return self._model.transform(self._rows(X), side=side)
 
+    @documented()
     @advice.advising(_FRONT)
     def check(self, X: Any, exempt: Sequence[str] = ()) -> dict[str, Any]:
-        """The batch's `status`, its `target_error`, and the `columns` that moved, worst first."""
+        """Return the batch's `status`, its estimated `target_error`, and the `columns` that moved, worst first.
+
+        Args:
+            X: The rows, in the columns that it was fitted on.
+        """
         check_is_fitted(self)
         X = eager(X)
         return self._model.check(X if getattr(X, "shape", (1,))[0] == 0 else self._rows(X), exempt=self._names(exempt))
 
     @advice.advising(_FRONT)
     def realign(self, X: Any) -> Self:
-        """A copy whose target side is fitted to this batch, with no new search."""
+        """Return a copy that is adapted to this batch, where the evidence allows. Nothing is searched again.
+
+        Args:
+            X: The rows, in the columns that it was fitted on.
+        """
         check_is_fitted(self)
         realigned = copy.copy(self)
         realigned._model = self._model.realign(self._rows(X))
@@ -212,15 +255,31 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
 
     @advice.advising(_FRONT)
     def neighbors(self, X: Any, k: int = 5) -> Array:
-        """The positions in the source of each row's `k` nearest rows."""
+        """Return the positions in the source of each row's nearest rows, nearest first.
+
+        Args:
+            X: The rows, in the columns that it was fitted on.
+            k: How many to find for each row.
+        """
         check_is_fitted(self)
         return self._model.neighbors(self._rows(X), k)
 
     def fit_transform(self, X: Any, y: Any = None, **fit_params: Any) -> Array:
-        """`X` is the source, so it goes through the source's side."""
+        """Fit, and return the source's own coordinates.
+
+        Args:
+            X: The source's rows.
+            y: Their labels.
+            fit_params: As `fit` takes them.
+        """
         return self.fit(X, y, **fit_params).transform(X, side="source")
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
+        """Return a name for each column that `transform` gives.
+
+        Args:
+            input_features: Not used.
+        """
         check_is_fitted(self)
         width = self.result_.get("dimensions") or self.result_["candidates"][0]["dimensions"]
         return np.array([f"shiftclassifier{i}" for i in range(width)], object)

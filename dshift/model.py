@@ -23,7 +23,7 @@ from dshift.files import records
 from dshift.files.location import Location
 from dshift.kinds import registry
 from dshift.kinds.neighbors import nearest
-from dshift.options import OutputOptions, taking
+from dshift.options import OutputOptions, documented
 from dshift.report.page import render_history
 from dshift.runtime.executor import executor_for
 from dshift.runtime.workers import ClusterOptions
@@ -107,22 +107,24 @@ class Model:
         self._take(RunFolder(Location(state["run"])), state["result"], content["model"], state["cache"])
         self._files, self._realigned = content["files"], state["realigned"]
 
+    @documented()
     def predict(self, data: Any, *, csv: Csv = None) -> Array:
-        """The label of each row, by the run's own `decide`."""
+        """Return each row's label, by the run's own `decide`."""
         return self.classes[self._decided(self.predict_proba(data, csv=csv))]
 
     def _decided(self, proba: Array) -> Array:
         return self._saved.decision()(proba)
 
+    @documented()
     @advice.advising(advice.function)
     def predict_proba(self, data: Any, *, csv: Csv = None) -> Array:
-        """Each class's probability."""
+        """Return each row's probability of each class, in the order of `classes`."""
         return np.vstack(self._by_piece(self._open(data, csv), lambda _, piece: piece.predict(Decision()).proba))
 
-    @taking(OutputOptions)
+    @documented(OutputOptions)
     @advice.advising(advice.function)
     def predict_frame(self, data: Any, *, csv: Csv = None, **options: Any) -> "pd.DataFrame":
-        """The columns in `keep`, then `prediction`, `confidence` and `supported`, on a frame's own index."""
+        """Return a pandas frame of `prediction`, `confidence` and `supported`, and whatever the options add."""
         table = self._open(data, csv)
         columns = Columns.of(OutputOptions(**options), self._saved, table).decided(self._saved)
         for notice in columns.decision.notices:
@@ -145,19 +147,28 @@ class Model:
         findings = checks.findings_in(self._saved, self.result, *self._sampled(table, ClusterOptions(in_process=True)))
         return next((finding.what for finding in findings if finding.status == "broken"), None)
 
+    @documented()
     @advice.advising(advice.function)
     def transform(self, data: Any, *, side: Literal["source", "target"] = "target", csv: Csv = None) -> Array:
-        """The rows in the space that source and target share. Pass `side="source"` for source rows."""
+        """Return the rows' coordinates in the space that the source and the target share.
+
+        Args:
+            side: "source" for rows of the source, which are never adapted.
+        """
         if side not in ("source", "target"):
             raise InputError(f"side must be 'source' or 'target', not {side!r}.")
         return np.vstack(self._by_piece(self._open(data, csv), lambda _, piece: piece.coordinates(side)))
 
+    @documented()
     @advice.advising(advice.function)
     def neighbors(self, data: Any, k: int = 5, *, csv: Csv = None) -> Array:
-        """The positions in the source, from zero, of each row's `k` nearest rows, nearest first.
+        """Return the positions in the source, from zero, of each row's nearest rows, nearest first.
 
         Nearness is by the row's text or picture if the model reads one, and otherwise in the selected map's embedding.
         Of a large source, only the rows that the budget indexed can be found.
+
+        Args:
+            k: How many to find for each row.
         """
         check_count("k", k)
         if (index := self._saved.neighbors) is None:
@@ -167,7 +178,7 @@ class Model:
         values = self._by_piece(self._open(data, csv), lambda _, piece: piece.rows_for([index.feature]))
         return nearest(np.vstack(values), map(self._read, index.files), k)
 
-    @taking(OutputOptions)
+    @documented(OutputOptions)
     @advice.advising(advice.function)
     def write_predictions(
         self,
@@ -185,7 +196,13 @@ class Model:
         scheduler: str | None = None,
         **options: Any,
     ) -> dict[str, Any]:
-        """`dshift predict`: label any number of rows on a cluster. Returns a summary, with any warnings."""
+        """Label any number of rows into a file, as `dshift predict` does. Returns the batch's `status` and any warnings.
+
+        Args:
+            out: A .parquet, .csv or .zarr; a folder, ending in /, for Parquet parts; or for AnnData, a copy as .h5ad.
+            realign: Adapt the model to this batch first. The run is not changed.
+            cache: A folder in which encoders keep their output.
+        """
         asked = predictions.Order(
             run=self._run,
             result=self.result,
@@ -201,6 +218,7 @@ class Model:
         )
         return predictions.predict(asked, ClusterOptions(workers, memory_limit, scheduler))
 
+    @documented()
     @advice.advising(advice.function)
     def check(
         self,
@@ -214,7 +232,7 @@ class Model:
         memory_limit: str | int | None = None,
         scheduler: str | None = None,
     ) -> dict[str, Any]:
-        """`dshift check`: the batch's `status`, its `target_error`, and the `columns` that moved, worst first."""
+        """Return the batch's `status`, its estimated `target_error`, and the `columns` that moved, worst first."""
         table, record = self._table(data, "batch", csv), history_at(history, date)
         exempt = checks.exempted(exempt, self._saved, table)
         if record:
@@ -229,9 +247,10 @@ class Model:
             record.add_batch(batch, self.result["fingerprint"], table.name, checked)
         return checked
 
+    @documented()
     @advice.advising(advice.function)
     def realign(self, data: Any, *, csv: Csv = None) -> "Model":
-        """A copy that is adapted to this batch, as far as that was validated. The run is not changed."""
+        """Return a copy that is adapted to this batch, where the evidence allows. The run is not changed."""
         checks.refuse_to_realign(self._saved)
         model = self._ready().model
         rows, sample = self._sampled(self._open(data, csv), ClusterOptions(in_process=True))
@@ -248,6 +267,7 @@ class Model:
             table = table if table.missing else padded(self._saved, table)
             return table, sample_batch(executor, self._saved.caching(self._cache), table)
 
+    @documented()
     @advice.advising(advice.function)
     def ask(
         self,
@@ -259,7 +279,13 @@ class Model:
         memory_limit: str | int | None = None,
         scheduler: str | None = None,
     ) -> Array:
-        """`dshift ask`: the positions, from zero, of the target rows most worth labelling. `out` gets the rows."""
+        """Return the positions, from zero, of the target's rows that are most worth labelling.
+
+        Args:
+            rows: How many you can label.
+            out: A CSV file to copy them to, with a blank column for the labels.
+            overwrite: Replace an earlier such file.
+        """
         positions = questions.rows_to_ask(self.result, self._folder, rows)
         if out is None:  # a sheet carries a mark by which `select` knows, and positions cannot
             warnings.warn(questions.NO_RANDOM_SAMPLE, stacklevel=3)

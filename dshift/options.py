@@ -69,17 +69,36 @@ class OutputOptions:
     explain: int | None = _option(None, "Add the N columns that moved each row most.", "N", adds=rf"{REASON}\d+")
 
 
-def taking(options: type) -> Callable[[F], F]:
-    """Show a function's `**options` as the fields of this class, to `help` and to editors."""
+SHARED_PARAMETERS = {
+    "data": "The rows: a path, a URL, a frame, an array or an AnnData.",
+    "csv": 'How to read CSV files, such as `{"separator": ";"}`.',
+    "history": "A folder in which to record the batch, and to draw a page of all its batches.",
+    "date": "The batch's date in the history. Default: today.",
+    "exempt": "Columns that are known to move, and are not checked.",
+    "overwrite": "Replace a finished result of other inputs.",
+    "workers": "Worker processes to start, or to wait for. Default: one per core, unless the job is small.",
+    "memory_limit": "The memory of each worker, such as '4GiB'.",
+    "scheduler": "The address of a Dask cluster to join. Default: DASK_SCHEDULER_ADDRESS.",
+}
 
-    def spread(function: F) -> F:
-        signature = inspect.signature(function)
-        *leading, _ = signature.parameters.values()
-        parameters = [*leading, *inspect.signature(options).parameters.values()]
-        vars(function)["__signature__"] = signature.replace(parameters=parameters)
+
+def documented(options: type | None = None) -> Callable[[F], F]:
+    """Complete a public function for `help`. Its `**options` show as the fields of `options`, and its docstring, which
+    ends in its Args if it has any, gains those and the parameters that many functions share."""
+
+    def complete(function: F) -> F:
+        signature, text = inspect.signature(function), inspect.getdoc(function) or ""
+        parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        if options and len(parameters) < len(signature.parameters):
+            parameters += inspect.signature(options).parameters.values()
+            vars(function)["__signature__"] = signature.replace(parameters=parameters)
+        known = SHARED_PARAMETERS | {each.name: each.metadata["help"] for each in (fields(options) if options else ())}
+        lacking = [each.name for each in parameters if each.name in known and f"\n    {each.name}:" not in text]
+        lines = [f"    {name}: {known[name]}" for name in lacking]
+        function.__doc__ = "\n".join([text, *([] if "\nArgs:" in text else ["", "Args:"]), *lines])
         return function
 
-    return spread
+    return complete
 
 
 OUTPUT_OPTIONS = {option.name: option for option in fields(OutputOptions)}

@@ -54,7 +54,9 @@ class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, ShiftEstimator):
             "auto" takes weights where the classifier's `fit` has them.
         discrete: Names or positions of the columns in whose cells to count. By default a classifier
             estimates the ratio in every column.
-        ignore, categorical: Columns that the ratio leaves out, and that it takes as categories.
+        ignore: Columns that the ratio leaves out.
+        categorical: Columns of numbers that it takes as categories.
+        random_state: Fixes every random choice.
 
     Attributes:
         estimator_: The trained classifier.
@@ -85,7 +87,13 @@ class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, ShiftEstimator):
 
     @advice.advising(_FRONT)
     def fit(self, X: Any, y: Any, X_target: Any = None) -> Self:
-        """With no `X_target` there is no shift to correct, and every weight is one."""
+        """Estimate the ratio p_target / p_source, and train the classifier by it.
+
+        Args:
+            X: The source's rows, as a frame or an array.
+            y: Their labels.
+            X_target: Unlabelled rows of the target. With none there is no shift to correct, and every weight is one.
+        """
         weighable = weight_parameter(self.estimator)
         if self.method not in ("auto", "rejection", "weights") or (self.method == "weights" and not weighable):
             raise InputError(
@@ -118,14 +126,29 @@ class ReweightedClassifier(MetaEstimatorMixin, ClassifierMixin, ShiftEstimator):
         return getattr(self.estimator_, method)(X[names] if by_name else X)
 
     def predict(self, X: Any) -> Array:
+        """Return the trained classifier's labels.
+
+        Args:
+            X: The rows, in the columns that it was fitted on.
+        """
         return self._call("predict", X)
 
     @_wrapped_has("predict_proba")
     def predict_proba(self, X: Any) -> Array:
+        """Return the trained classifier's probabilities.
+
+        Args:
+            X: The rows, in the columns that it was fitted on.
+        """
         return self._call("predict_proba", X)
 
     @_wrapped_has("decision_function")
     def decision_function(self, X: Any) -> Array:
+        """Return the trained classifier's scores.
+
+        Args:
+            X: The rows, in the columns that it was fitted on.
+        """
         return self._call("decision_function", X)
 
     def __sklearn_tags__(self) -> Any:

@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import inspect
 import os
 import re
 import shlex
@@ -12,7 +13,9 @@ from pathlib import Path
 
 import pytest
 
+import dshift as api
 from dshift.jobs import Job
+from dshift.model import Model
 from tests.helpers import ROOT, absent, dshift, tissue
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -69,3 +72,18 @@ def test_the_theorems_are_drawn(tmp_path):
     argv = [sys.executable, ROOT / "benchmarks" / "theorems.py", "--seeds", "1", "--out", tmp_path / "figure.png"]
     printed = subprocess.run(argv, capture_output=True, text=True, check=True).stdout
     assert "needs-unlabeled 1/1" in printed and "needs-labels 1/1" in printed and (tmp_path / "figure.png").exists()
+
+
+def test_every_public_parameter_is_documented():
+    classes = api.ShiftClassifier, api.ReweightedClassifier, Model
+    named = [getattr(api, name) for name in api.__all__ if name != "bounds"]
+    named += [each for each in vars(api.bounds).values() if getattr(each, "__module__", "") == "dshift.bounds"]
+    named += [each for kind in classes for each in vars(kind).values() if inspect.isfunction(each)]
+    public = [each for each in named if not each.__name__.startswith("_") and each is not api.bounds.Bound]
+    lacking = [
+        f"{each.__qualname__}({name})"
+        for each in public
+        for name in inspect.signature(each).parameters
+        if name != "self" and not re.search(rf"^ +{name}: \S", each.__doc__ or "", re.MULTILINE)
+    ]
+    assert len(public) > 40 and not lacking
