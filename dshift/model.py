@@ -196,7 +196,7 @@ class Model:
         scheduler: str | None = None,
         **options: Any,
     ) -> dict[str, Any]:
-        """Label any number of rows into a file, as `dshift predict` does. Returns the batch's `status` and any warnings.
+        """Label any number of rows into a file, as `dshift predict` does. Returns its `status` and any warnings.
 
         Args:
             out: A .parquet, .csv or .zarr; a folder, ending in /, for Parquet parts; or for AnnData, a copy as .h5ad.

@@ -216,7 +216,7 @@ import gc, signal, sys
 from dshift.cli.main import main
 
 def once(*_):
-    if callable(signal.getsignal(signal.SIGTERM)) and sys._getframe(1).f_globals["__name__"].startswith(("dshift.files", "dshift.tables", "dshift.store")):
+    if callable(signal.getsignal(signal.SIGTERM)) and sys._getframe(1).f_globals["__name__"].startswith("dshift.f"):
         gc.callbacks.remove(once)
         signal.raise_signal(signal.SIGTERM)
 
