@@ -86,7 +86,7 @@ def attempt(job, proxy, kill_at, options):
 
 def finished_tasks(done):
     """The checkpoints that were written. Only those are looked for before they are."""
-    sought = {key for method, key, _ in done if method == "HEAD" and key.endswith(".npz") and "/work/" in key}
+    sought = {key for method, key, _ in done if method == "HEAD" and key.endswith(".out") and "/work/" in key}
     return {key for method, key, status in done if method == "PUT" and status == 200} & sought
 
 

@@ -163,6 +163,10 @@ class Location:
         return "://" not in self.url
 
     @property
+    def in_memory(self) -> bool:
+        return self.url.startswith("memory://")
+
+    @property
     def options(self) -> dict[str, Any]:
         # A cached listing would hide what other workers have written.
         return {"use_listings_cache": False} if self.url.partition("://")[0] in OBJECT_STORES else {}
@@ -236,9 +240,12 @@ class Location:
         except ValueError as error:
             raise DamagedError(f"{self} is corrupt ({error}). Restore it, or remove it and rerun.") from error
 
-    def write(self, content: bytes) -> None:
-        with self.writing() as path:
-            path.write_bytes(content)
+    def write(self, *content: bytes) -> None:
+        if self.in_memory:
+            self._ask("write", lambda: self.fs.pipe_file(self.url, b"".join(content)))
+            return
+        with self.writing() as path, path.open("wb") as file:
+            file.writelines(content)
 
     def write_json(self, value: Any) -> None:
         self.write(json.dumps(value, indent=2, allow_nan=False, ensure_ascii=False).encode() + b"\n")

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -35,14 +36,35 @@ def from_bytes(content: bytes, name: str) -> Any:
     return _rebuild(json.loads(arrays["tree"].tobytes()), arrays, name)
 
 
+def pack(value: Any) -> bytes:
+    """As `to_bytes`, for scratch files that only this release reads: a line of JSON, and then the arrays' own bytes.
+
+    NumPy's archive takes ten times as long for a record of many small arrays.
+    """
+    arrays: dict[int, tuple[str, Array]] = {}
+    tree, layout, buffers = _flatten(value, arrays), {}, []
+    for name, array in arrays.values():
+        order: Any = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+        layout[name] = array.dtype.str, array.shape, order
+        buffers.append(array.ravel(order).view(np.uint8).data)
+    return b"".join([json.dumps([tree, layout]).encode(), b"\n", *buffers])
+
+
+def unpack(content: bytes, name: str) -> Any:
+    start, arrays = content.index(b"\n") + 1, {}
+    tree, layout = json.loads(content[:start])
+    for key, (kind, shape, order) in layout.items():
+        cells = np.frombuffer(content, kind, math.prod(shape), start)
+        arrays[key], start = cells.copy().reshape(shape, order=order), start + cells.nbytes
+    return _rebuild(tree, arrays, name)
+
+
 def save(location: Location, value: Any) -> None:
     write(location, to_bytes(value))
 
 
 def write(location: Location, content: bytes) -> None:
-    with location.writing() as path, path.open("wb") as file:
-        file.write(content)
-        file.write(checksum(content))
+    location.write(content, checksum(content))
 
 
 def load(location: Location) -> Any:
@@ -64,13 +86,13 @@ def save_many(location: Location, values: Iterable[Any]) -> list[int]:
     """In one file. Returns where each starts, and where the last ends, for `load_range`."""
     offsets = [0]
     with location.writing() as path, path.open("wb") as file:
-        for content in map(to_bytes, values):
+        for content in map(pack, values):
             offsets.append(offsets[-1] + file.write(content) + file.write(checksum(content)))
     return offsets
 
 
 def load_range(location: Location, start: int, stop: int) -> Any:
-    return from_bytes(read(location, start, stop), str(location))
+    return unpack(read(location, start, stop), str(location))
 
 
 def load_each(files: Sequence[Location]) -> Iterator[Any]:
@@ -89,6 +111,8 @@ def parts_of(value: Any) -> Iterator[Any]:
 
 
 def _flatten(value: Any, arrays: dict[int, tuple[str, Array]]) -> Any:
+    if type(value) in (str, float, int, bool):
+        return value
     if isinstance(value, np.ndarray):
         if value.dtype == object:
             return {"text": value.tolist(), "shape": value.shape}
@@ -107,6 +131,8 @@ def _flatten(value: Any, arrays: dict[int, tuple[str, Array]]) -> Any:
 
 def _rebuild(node: Any, arrays: dict[str, Array], file: str) -> Any:
     match node:
+        case str() | float() | int():
+            return node
         case list():
             return [_rebuild(item, arrays, file) for item in node]
         case {"tuple": items}:

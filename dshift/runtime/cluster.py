@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
+import psutil
 from distributed import Client, Future, KilledWorker, Security
 from distributed.client import ClosedClientError
 from distributed.comm import CommClosedError
@@ -92,8 +93,18 @@ def _thread_pools() -> ThreadpoolController:
 
 def _run(task: Task, *inputs: Done) -> Done:
     """Dask waits for the `inputs`. The task reads their outputs from storage."""
+    moved = _bytes_moved()
     with _thread_pools().limit(limits=1):  # BLAS rounds otherwise on more threads, and a joined worker may have them
-        return task()
+        answer, cost = task()
+    return Done(answer, cost._replace(bytes=_bytes_moved() - moved))
+
+
+def _bytes_moved() -> int:
+    try:
+        counters = psutil.Process().io_counters()
+        return counters.read_chars + counters.write_chars
+    except (AttributeError, OSError, psutil.Error):  # only Linux has them, and some sandboxes hide them
+        return 0
 
 
 class DaskBackend:

@@ -27,6 +27,7 @@ K = TypeVar("K")
 log = logging.getLogger("dshift")
 
 SMALL_CELLS = 2_000_000  # below this, starting workers takes longer than the work
+ENDING = ".out"  # of each task's output
 LEAST_WINDOW = 128  # of tasks that the backend has at once. It keeps the scheduler flat however many there are
 
 
@@ -127,13 +128,13 @@ class Executor:
 
     def submit(self, stage: str, calls: Mapping[K, Callable[[], T]], folder: Location) -> dict[K, Output[T]]:
         """Start these calls, without waiting. Each one's output is a file in the folder, named for its key."""
-        outputs = {name: Output[T](_key_for(call), folder / f"{name}.npz") for name, call in calls.items()}
+        outputs = {name: Output[T](_key_for(call), folder / f"{name}{ENDING}") for name, call in calls.items()}
         self._add(stage, [(output.key, calls[name], output) for name, output in outputs.items()])
         return outputs
 
-    def submit_one(self, stage: str, call: Callable[[], T], file: Location, urgent: bool = False) -> Output[T]:
+    def submit_one(self, stage: str, call: Callable[[], T], stem: Location, urgent: bool = False) -> Output[T]:
         """Tasks that are ready go in the order in which they were submitted, but an `urgent` one before them all."""
-        output = Output[T](_key_for(call), file)
+        output = Output[T](_key_for(call), Location(stem.url + ENDING))
         self._add(stage, [(output.key, call, output)], urgent)
         return output
 

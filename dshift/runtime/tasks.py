@@ -14,8 +14,6 @@ from functools import partial
 from types import MethodType
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import psutil
-
 from dshift.arrays import spans
 from dshift.errors import DamagedError
 from dshift.files import records
@@ -44,7 +42,7 @@ class Output(Generic[T]):
 
     def read(self) -> T:
         """With no check that it is an input. The driver calls this, once it has waited."""
-        return records.from_bytes(self.content, str(self.file)) if self.content else records.load(self.file)
+        return records.unpack(self.content or records.read(self.file), self.file.name)
 
 
 def load_each(outputs: Sequence[Output[T]]) -> Iterator[T]:
@@ -57,7 +55,7 @@ def load_each(outputs: Sequence[Output[T]]) -> Iterator[T]:
 
 def read_each(outputs: Sequence[Output[T]]) -> Iterator[T]:
     """In order. Reading a few ahead hides the storage's latency."""
-    if len(outputs) == 1 or all(output.content or output.file.local for output in outputs):
+    if len(outputs) == 1 or all(output.content or output.file.local or output.file.in_memory for output in outputs):
         yield from map(Output.read, outputs)
         return
     with ThreadPoolExecutor(16) as pool:
@@ -91,7 +89,7 @@ class Cost(NamedTuple):
 
     seconds: float
     requests: int  # to storage
-    bytes: int  # that its process read and wrote meanwhile, where the system counts them
+    bytes: int = 0  # that its worker read and wrote meanwhile, where the system counts them
 
 
 class Done(NamedTuple):
@@ -108,13 +106,13 @@ class Task:
     priority: int  # of two tasks that are ready, the higher goes first
 
     def __call__(self) -> Done:
-        start, moved, requests.count = time.perf_counter(), _bytes_moved(), 0
+        start, requests.count = time.perf_counter(), 0
         token = _declared.set(frozenset(self.inputs))
         try:
             answer = retried(partial(_checkpointed, self.call, self.file) if self.file else self.call)
         finally:
             _declared.reset(token)
-        return Done(answer, Cost(round(time.perf_counter() - start, 3), requests.count, _bytes_moved() - moved))
+        return Done(answer, Cost(round(time.perf_counter() - start, 3), requests.count))
 
 
 def _checkpointed(call: Callable[[], Any], file: Location) -> bytes | None:
@@ -125,16 +123,8 @@ def _checkpointed(call: Callable[[], Any], file: Location) -> bytes | None:
         except DamagedError as error:
             logging.getLogger("dshift").warning("%s Computing it again.", error)
     if content is None:
-        records.write(file, content := records.to_bytes(call()))
+        records.write(file, content := records.pack(call()))
     return content if len(content) <= CARRIED_BYTES else None
-
-
-def _bytes_moved() -> int:
-    try:
-        counters = psutil.Process().io_counters()
-        return counters.read_chars + counters.write_chars
-    except (AttributeError, OSError, psutil.Error):  # only Linux has them, and some sandboxes hide them
-        return 0
 
 
 def held(slot: str, key: Hashable, make: Callable[[], Kept]) -> Kept:

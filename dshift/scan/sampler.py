@@ -71,7 +71,7 @@ class Sampler:
         calls = {name: partial(self.deal, role, tables[role], part) for name, (role, part) in parts.items()}
         outputs = executor.submit("Sampling", calls, self.folder / "dealt")
         dealt = {role: [outputs[name] for name in parts if parts[name][0] == role] for role in sorted(tables)}
-        merged = executor.submit_one("Merging the sample", partial(self.merge, dealt), self.folder / "sample.npz")
+        merged = executor.submit_one("Merging the sample", partial(self.merge, dealt), self.folder / "sample")
         return Sampling(merged, tables, dealt)
 
     def later_part(self, number: int, samples: Samples) -> Block:

@@ -54,10 +54,10 @@ def search(executor: Executor, request: Request, intake: Intake, work: Location,
     """Saves the model in the folder `model`, and returns what `result.json` says of it."""
     problem, sampling = _sample(executor, request, intake, work)
     splitting_ = partial(splits.split, problem, intake.features.pool, intake.claims)
-    split = executor.submit_one("Splitting", splitting_, work / "folds.npz")
+    split = executor.submit_one("Splitting", splitting_, work / "folds")
     subsets = _search_columns(executor, problem, intake, work)
     looking = partial(splits.describe_columns, problem)
-    column_views = executor.submit_one("Describing the columns", looking, work / "columns.npz")
+    column_views = executor.submit_one("Describing the columns", looking, work / "columns")
     blanks, notices = sampling.faults(executor)
 
     folds = executor.result(split)
@@ -100,7 +100,7 @@ def _search_columns(
 ) -> Output[list[tuple[str, ...]]]:
     search_columns = splits.search_columns if problem.settings.rule == "auto" else paper_rules.search_columns
     pool = intake.features.pool if problem.settings.automatic else ()
-    return executor.submit_one("Searching the columns", partial(search_columns, problem, pool), work / "subsets.npz")
+    return executor.submit_one("Searching the columns", partial(search_columns, problem, pool), work / "subsets")
 
 
 def _votes_on(subsets: Sequence[tuple[str, ...]], problem: Problem, folds: Folds, taken: set[str]) -> list[Candidate]:
@@ -210,7 +210,7 @@ class _Graph:
         )
         assembling = partial(assembly.assemble, problem, given)
         assembled = assembly.Assembled(
-            executor.submit_one("Forming the committee", assembling, work / "classifier.npz"), model
+            executor.submit_one("Forming the committee", assembling, work / "classifier"), model
         )
 
         parts = executor.result(located).parts
@@ -221,9 +221,9 @@ class _Graph:
         }
         adapted = list(executor.submit("Adapting", adapting, work / "adapters").values())
         describing_ = partial(assembly.describe_source, problem, assembled)
-        described = executor.submit_one("Describing the source", describing_, work / "reference.npz")
+        described = executor.submit_one("Describing the source", describing_, work / "reference")
         indexing_ = partial(assembly.index_neighbors, problem, assembled)
-        neighbors = executor.submit_one("Keeping the source's neighbours", indexing_, work / "neighbors.npz")
+        neighbors = executor.submit_one("Keeping the source's neighbours", indexing_, work / "neighbors")
 
         validation = assembly.validation_of(executor.results(trials), self.folds)
         indexes = dict(zip(indexed, executor.results(indexed.values()), strict=True))
@@ -252,8 +252,8 @@ class _Graph:
         lead = max((finalist for _, finalist in applicants[: problem.settings.committee_size]), key=breadth)
         locate = partial(geometry.locate, problem, lead.whole[0], lead.stand_in)
         return (
-            self.executor.submit_one("Pooling", pool, self.work / "pooled.npz"),
-            self.executor.submit_one("Locating the target", locate, self.work / "located.npz"),
+            self.executor.submit_one("Pooling", pool, self.work / "pooled"),
+            self.executor.submit_one("Locating the target", locate, self.work / "located"),
         )
 
     def _try_domains(self, pooled: Output[reducer.Pooling], located: Output[geometry.Located]) -> list[Output[Any]]:

@@ -108,7 +108,7 @@ def submit_labelling(
     sampled: dict[str, Output[Any]] = executor.submit("Sampling the batch", calls, work / "sampled")
     if realign:
         realigning_ = partial(labelling.check, [Written(samples[n], sampled[n]) for n in names], work / "realigned")
-        checked = executor.submit_one("Realigning", realigning_, work / "checked.npz")
+        checked = executor.submit_one("Realigning", realigning_, work / "checked")
         stored = labelling.model
         changed = replace(stored, folder=work / "realigned", files=stored.files or stored.folder)
         labelling = replace(labelling, model=changed, realigned_by=checked)
@@ -125,7 +125,7 @@ def submit_labelling(
     )
     if not realign:
         checking_ = partial(labelling.check, [Written(samples[n], sampled.get(n, labelled[n])) for n in names])
-        checked = executor.submit_one("Checking the batch", checking_, work / "checked.npz", urgent=True)
+        checked = executor.submit_one("Checking the batch", checking_, work / "checked", urgent=True)
     return [Written(parts[name], labelled[name]) for name in names], checked
 
 

@@ -99,7 +99,7 @@ def weigh_source(executor: Executor, source: Rows, target: Table, space: RatioSp
     else:
         sampling = _sample(executor, tables, space, work)
         fitting = partial(fit_classifier, space, source.seed, sampling.samples)
-        fitted = executor.submit_one("Estimating the ratio", fitting, work / "ratio.npz")
+        fitted = executor.submit_one("Estimating the ratio", fitting, work / "ratio")
         warnings = sampling.faults(executor)[1]
     estimate = executor.result(fitted)[1]
     if estimate.unsupported_mass >= DISJOINT:
@@ -152,7 +152,7 @@ def _by_counts(executor: Executor, tables: dict[str, Rows], space: RatioSpace, w
     }
     counted = list(executor.submit("Counting cells", tasks, work / "cells").values())
     summing = partial(sum_cells, tables["source"].table, space, counted)
-    return executor.submit_one("Estimating the ratio", summing, work / "ratio.npz")
+    return executor.submit_one("Estimating the ratio", summing, work / "ratio")
 
 
 def sum_cells(source: Table, space: RatioSpace, counted: Sequence[Output[CellCounts]]) -> Fitted:

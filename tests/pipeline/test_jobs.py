@@ -131,7 +131,7 @@ def test_the_driver_killed_at_each_stage(job_data, assert_undisturbed, tmp_path)
         process.wait()
         if stage == "Trying":
             assert "unfinished (running, or killed): " in dshift("status", tmp_path / "run").stdout
-            kept = {path: path.stat().st_mtime_ns for path in (tmp_path / "run").glob("work/*/evidence/*.npz")}
+            kept = {path: path.stat().st_mtime_ns for path in (tmp_path / "run").glob("work/*/evidence/*.out")}
             next(iter(kept)).write_bytes(b"damaged")
         if stage == "Adapting":  # of the finished tasks, only the damaged one ran again
             damaged, *others = (path.stat().st_mtime_ns == stamp for path, stamp in kept.items())

@@ -158,10 +158,10 @@ def test_the_default_search_resumes_after_kills_of_its_driver_and_of_a_worker(tm
         process.kill()
         process.wait()
         if stage == "Embedding":
-            maps = {path: path.stat().st_mtime_ns for path in run.glob("work/*/maps/*.npz")}
+            maps = {path: path.stat().st_mtime_ns for path in run.glob("work/*/maps/*.out")}
     assert maps and maps == {path: path.stat().st_mtime_ns for path in maps}  # each was fitted once
-    assert len(maps := list(run.glob("work/*/maps/*.npz"))) >= 20
-    assert len(list(run.glob("work/*/scores/*.npz"))) == 3 * len(maps) // 4
+    assert len(maps := list(run.glob("work/*/maps/*.out"))) >= 20
+    assert len(list(run.glob("work/*/scores/*.out"))) == 3 * len(maps) // 4
     assert len(list(run.glob("work/*/embeddings/*.zarr"))) == len(maps) // 4
     process = paused_in(job, "Trying", "--workers", 1)
     next(child for child in process.children() if "spawn_main" in " ".join(child.cmdline())).kill()

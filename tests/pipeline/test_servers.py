@@ -181,7 +181,7 @@ def test_a_job_on_s3_resumes_there(bucket, job_data, assert_undisturbed, tmp_pat
     process.kill()
     process.wait()
     assert "unfinished" in dshift("status", "s3://bucket/out/run").stdout
-    kept = {path: bucket.modified(path) for path in bucket.glob("bucket/out/run/work/*/evidence/*.npz")}
+    kept = {path: bucket.modified(path) for path in bucket.glob("bucket/out/run/work/*/evidence/*.out")}
     process = paused_in(job, "Adapting", "--workers", 2)
     assert len(kept) > 3 and {path: bucket.modified(path) for path in kept} == kept
     process.resume()

@@ -57,22 +57,22 @@ def test_a_random_graph_gives_what_a_loop_does(start, tmp_path, monkeypatch):
 def test_a_task_starts_while_the_stage_before_it_is_unfinished(start, tmp_path):
     folder = Location.of(tmp_path)
     with start() as executor:
-        calls = {"slow": partial(once_there, tmp_path / "later.npz"), "quick": partial(total, 2, [])}
+        calls = {"slow": partial(once_there, tmp_path / "later.out"), "quick": partial(total, 2, [])}
         first = executor.submit("Fitting", calls, folder)
-        executor.submit_one("Embedding", partial(total, 1, [first["quick"]]), folder / "later.npz")
+        executor.submit_one("Embedding", partial(total, 1, [first["quick"]]), folder / "later")
         assert executor.result(first["slow"]) == 1
 
 
 def test_an_output_that_was_not_declared_cannot_be_read(tmp_path):
     with executor_for(ClusterOptions(in_process=True), 0) as executor:
-        hidden = executor.submit_one("Adding", int, Location.of(tmp_path / "one.npz"))
+        hidden = executor.submit_one("Adding", int, Location.of(tmp_path / "one"))
         with pytest.raises(RuntimeError, match="no declared input"):
             executor.one("Peeking", lambda: hidden.load())
 
 
 def test_the_failure_of_a_task_that_is_not_waited_for_ends_the_job(start, tmp_path):
     with pytest.raises(ValueError, match="oops"), start() as executor:
-        executor.submit_one("Failing", partial(int, "oops"), Location.of(tmp_path / "never.npz"))
+        executor.submit_one("Failing", partial(int, "oops"), Location.of(tmp_path / "never"))
         executor.one("Adding", int)
         executor.finish()
 
@@ -83,11 +83,11 @@ def test_a_rerun_makes_only_the_outputs_that_are_missing_or_damaged(start, tmp_p
         log.write_text("")
         with start() as executor:
             first = executor.submit("Adding", {i: partial(total, i, [], log) for i in (1, 2, 4)}, folder)
-            large = executor.submit_one("Counting", partial(np.arange, 10**5), folder / "large.npz")
-            last = executor.submit_one("Summing", partial(total, 8, [*first.values(), large], log), folder / "8.npz")
+            large = executor.submit_one("Counting", partial(np.arange, 10**5), folder / "large")
+            last = executor.submit_one("Summing", partial(total, 8, [*first.values(), large], log), folder / "8")
             np.testing.assert_array_equal(executor.result(last), np.arange(10**5) + 15)
-        (tmp_path / "2.npz").write_bytes(b"damaged")
-        (tmp_path / "8.npz").unlink()
+        (tmp_path / "2.out").write_bytes(b"damaged")
+        (tmp_path / "8.out").unlink()
     assert log.read_text().split() == ["2", "8"]
 
 
