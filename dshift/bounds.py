@@ -2,7 +2,7 @@
 
 [BRC] Bhattacharjee, Rittler and Chaudhuri, "Beyond Discrepancy".
 [PGL] Pagnoni, Gramatovici and Liu, "PAC Learning Guarantees Under Covariate Shift".
-docs/bounds.md checks the derivations, and says where a printed formula needs correcting.
+docs/papers.md checks the derivations, and says where a printed formula needs correcting.
 """
 
 import math

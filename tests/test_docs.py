@@ -25,7 +25,7 @@ BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
 def pages_with_examples():
     for page in PAGES[1:]:
         if BLOCK.search(page.read_text()):
-            slow = page.name in ("nightly.md", "single-cell.md", "text-and-pictures.md")
+            slow = page.name in ("tutorial.md", "single-cell.md", "text-and-pictures.md")
             yield pytest.param(page, id=page.name, marks=[pytest.mark.extended] if slow else [])
 
 
@@ -69,8 +69,8 @@ def test_ci_calls_the_readmes_test_command():
 
 @pytest.mark.extended
 def test_the_theorems_are_drawn(tmp_path):
-    argv = [sys.executable, ROOT / "benchmarks" / "theorems.py", "--seeds", "1", "--out", tmp_path / "figure.png"]
-    printed = subprocess.run(argv, capture_output=True, text=True, check=True).stdout
+    argv = [sys.executable, "-m", "benchmarks.accuracy.theorems", "--seeds", "1", "--out", tmp_path / "figure.png"]
+    printed = subprocess.run(argv, capture_output=True, text=True, check=True, cwd=ROOT).stdout
     assert "needs-unlabeled 1/1" in printed and "needs-labels 1/1" in printed and (tmp_path / "figure.png").exists()
 
 

@@ -12,7 +12,7 @@ import pytest
 import zarr
 
 import dshift as api
-from benchmarks.seaweed import environment, seaweedfs
+from benchmarks.faults.seaweed import environment, seaweedfs
 from dshift.tables.inputs import open_table
 from tests.helpers import ROOT, blobs, dshift, free_port, listening, need, paused_in, until, write_job
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import shift_tables
-from domain_accuracy import LABELS, pooled
-from domain_tables import brier, lightgbm
+from benchmarks.accuracy import shift_tables
+from benchmarks.accuracy.domain_accuracy import LABELS, pooled
+from benchmarks.accuracy.domain_tables import brier, lightgbm
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression

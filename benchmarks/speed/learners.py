@@ -7,9 +7,9 @@ import argparse
 import warnings
 from pathlib import Path
 
-import domain_tables
+from benchmarks.accuracy import domain_tables
 import numpy as np
-from common import timed
+from benchmarks.common import timed
 from lightgbm import LGBMClassifier
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.neural_network import MLPClassifier

@@ -3,7 +3,7 @@
 import argparse
 
 import numpy as np
-from common import shifted_clusters, timed
+from benchmarks.common import shifted_clusters, timed
 from pykdtree.kdtree import KDTree
 from scipy.spatial import cKDTree
 from sklearn.neighbors import KNeighborsClassifier

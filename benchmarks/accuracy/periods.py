@@ -12,7 +12,7 @@ import warnings
 from pathlib import Path
 
 import pandas as pd
-from domain_tables import brier, lightgbm
+from benchmarks.accuracy.domain_tables import brier, lightgbm
 
 import dshift
 

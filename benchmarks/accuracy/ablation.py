@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import domain_tables
+from benchmarks.accuracy import domain_tables
 import numpy as np
-import pairs
+from benchmarks.accuracy import pairs
 import pandas as pd
-import shift_tables
+from benchmarks.accuracy import shift_tables
 
 import dshift
 from dshift.adapt import choice

@@ -4,7 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
-from default_path import tables
+from benchmarks.speed.default_path import tables
 
 import dshift
 

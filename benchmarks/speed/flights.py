@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import command, seconds_of, timed
+from benchmarks.common import command, seconds_of, timed
 
 K = 201
 FOUR_COLUMNS = [
@@ -50,7 +50,7 @@ def predict(data, scratch):
     print(f"select, {len(FOUR_COLUMNS)} candidates: {seconds:.1f} s, {result['selected']['name']}")
     ours = seconds_of(command("predict", scratch / "four", data / "q2.parquet", "--out", scratch / "ours.parquet"))
     columns = ",".join(result["selected"]["columns"])
-    theirs = seconds_of([sys.executable, __file__, data, "--peer", columns, scratch / "theirs.parquet"])
+    theirs = seconds_of([sys.executable, "-m", __spec__.name, data, "--peer", columns, scratch / "theirs.parquet"])
     same = np.mean(np.equal(*(pd.read_parquet(scratch / f"{n}.parquet").prediction for n in ("ours", "theirs"))))
     print(f"predict: {ours:.1f} s; scikit-learn {theirs:.1f} s, {theirs / ours:.1f}x; the same label on {same:.3%}")
 

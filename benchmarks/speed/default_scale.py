@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import command, report, seconds_of
+from benchmarks.common import command, report, seconds_of
 
 SMALL_WORKERS = ("--workers", 2, "--memory-limit", "1GiB")
 

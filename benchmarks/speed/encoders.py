@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import command, seconds_of
+from benchmarks.common import command, seconds_of
 
 ENCODERS = [
     "sentence-transformers/all-MiniLM-L6-v2",

@@ -5,10 +5,10 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-import pairs
+from benchmarks.accuracy import pairs
 import pandas as pd
 import skada
-from common import timed
+from benchmarks.common import timed
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler

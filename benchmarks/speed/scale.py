@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import command, seconds_of, shifted_clusters, timed, watched
+from benchmarks.common import command, seconds_of, shifted_clusters, timed, watched
 
 from dshift.neighbors.index import index_of
 

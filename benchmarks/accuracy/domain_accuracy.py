@@ -4,10 +4,10 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-import domain_tables
+from benchmarks.accuracy import domain_tables
 import numpy as np
 import pandas as pd
-from domain_tables import brier, catboost, lightgbm
+from benchmarks.accuracy.domain_tables import brier, catboost, lightgbm
 
 import dshift
 

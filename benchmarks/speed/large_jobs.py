@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 from pathlib import Path
@@ -17,8 +18,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import command, report
-from replay import replay, speed_ups
+from benchmarks.common import command, report
+from benchmarks.speed.replay import replay, speed_ups
 
 GROUP_ROWS = 125_000
 
@@ -64,7 +65,19 @@ def planned_tasks(source, target, copies):
     return re.search(r"Tasks.* ([\d,]+)", plan)[1]
 
 
-def job(folder, rows, columns, workers):
+def share_right(predictions, target):
+    said = pq.read_table(predictions)["prediction"].to_numpy()[:GROUP_ROWS]
+    return np.mean(said == pq.ParquetFile(target).read_row_group(0, ["label"])["label"].to_numpy()[: len(said)])
+
+
+def peer(folder, source, target, workers):
+    argv = [sys.executable, "-m", "benchmarks.speed.dask_peer", "--workers", str(workers)]
+    report("LightGBM on Dask, fit", [*argv, "fit", source, folder / "peer.pkl"], workers)
+    report("LightGBM on Dask, predict", [*argv, "predict", folder / "peer.pkl", target, folder / "peer"], workers)
+    print(f"  {share_right(folder / 'peer' / 'part.0.parquet', target):.1%} right")
+
+
+def job(folder, rows, columns, workers, with_peer):
     source, target, run, out = (folder / name for name in ("source.parquet", "target.parquet", "run", "out"))
     write_rows(source, rows, columns, range(6))
     write_rows(target, rows, columns, range(6, 8))
@@ -72,13 +85,14 @@ def job(folder, rows, columns, workers):
     measured(f"select, {rows:,} x {columns}", command("select", *given), workers, rows, run, run / "result.json")
     planned = [planned_tasks(source, target, copies) for copies in (1, 10**9 // rows)]
     print(f"  planned: {planned[0]} tasks, and {planned[1]} for a billion rows")
+    if with_peer:
+        peer(folder, source, target, workers)
     source.unlink()
     (folder / "job.toml").write_text(f'[predict]\nrun = "{run}"\ninput = "{target}"\nout = "{out}/parts/"')
     measured("predict", command("run", folder / "job.toml"), workers, rows, out, out / "parts.json")
-    said = pq.read_table(out / "parts" / "part-000000.parquet")["prediction"].to_numpy()[:GROUP_ROWS]
-    truth = pq.ParquetFile(target).read_row_group(0, ["label"])["label"].to_numpy()[: len(said)]
+    right = share_right(out / "parts" / "part-000000.parquet", target)
     learned = json.loads((run / "result.json").read_text())["budget"]["rows"]
-    print(f"  {np.mean(said == truth):.1%} right, having learned from {learned:,} rows")
+    print(f"  {right:.1%} right, having learned from {learned:,} rows")
 
 
 if __name__ == "__main__":
@@ -86,9 +100,10 @@ if __name__ == "__main__":
     parser.add_argument("millions", type=float, help="of rows, in the source and in the target")
     parser.add_argument("columns", type=int)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--peer", action="store_true", help="also run LightGBM's Dask mode on as many workers")
     parser.add_argument("--keep", type=Path, help="leave the files in this new folder")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        job(Path(scratch), round(1e6 * args.millions), args.columns, args.workers)
+        job(Path(scratch), round(1e6 * args.millions), args.columns, args.workers, args.peer)
         if args.keep:
             shutil.move(scratch, args.keep)

@@ -12,12 +12,12 @@ import anndata
 import h5py
 import numpy as np
 import pandas as pd
-from common import command, report, seconds_of, watched
+from benchmarks.common import command, report, seconds_of, watched
 from scipy import sparse
 
 GENES, TYPES, BLOCK = 20_000, 30, 10_000
 WORKERS = ("--workers", 2, "--memory-limit", "2GiB")
-PEER = [sys.executable, Path(__file__).with_name("cell_peers.py")]
+PEER = [sys.executable, "-m", "benchmarks.accuracy.cell_peers"]
 
 
 def profiles(rng):

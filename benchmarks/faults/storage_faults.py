@@ -20,9 +20,9 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pandas as pd
-from common import command
-from flaky_proxy import FlakyProxy
-from seaweed import environment, seaweedfs
+from benchmarks.common import command
+from benchmarks.faults.flaky_proxy import FlakyProxy
+from benchmarks.faults.seaweed import environment, seaweedfs
 
 JOB = """
 [select]

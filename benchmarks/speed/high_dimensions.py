@@ -8,7 +8,7 @@ import argparse
 
 import faiss
 import numpy as np
-from common import shifted_clusters, timed
+from benchmarks.common import shifted_clusters, timed
 from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import threadpool_limits
 

@@ -20,7 +20,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pandas as pd
-from seaweed import environment, seaweedfs
+from benchmarks.faults.seaweed import environment, seaweedfs
 
 import dshift
 from dshift.files.location import Location

@@ -11,8 +11,8 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pandas as pd
-from cell_peers import with_celltypist, with_celltypist_voting, with_harmony
-from common import timed
+from benchmarks.accuracy.cell_peers import with_celltypist, with_celltypist_voting, with_harmony
+from benchmarks.common import timed
 from sklearn.metrics import f1_score
 
 import dshift
