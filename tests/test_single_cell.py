@@ -13,8 +13,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import dshift
 from dshift.candidates.linear import ClassCentres
-from dshift.kinds import genes as axes
-from dshift.kinds import genes as counts
+from dshift.kinds.genes import LEVELLING, LIBRARY_SIZE, GeneAxes, variable_genes
 from tests.helpers import CELL_TYPES, decisions, tissue
 from tests.helpers import dshift as command
 
@@ -47,23 +46,23 @@ def select(tmp_path):
 
 def test_the_genes_axes_are_the_plain_recipe():
     X = REFERENCE.X.toarray().astype(float)
-    logs = np.log1p(counts.LIBRARY_SIZE * X / X.sum(axis=1, keepdims=True))
-    weighted = logs * (logs.std(axis=0) + np.median(logs.std(axis=0)) / 2) ** -axes.LEVELLING
+    logs = np.log1p(LIBRARY_SIZE * X / X.sum(axis=1, keepdims=True))
+    weighted = logs * (logs.std(axis=0) + np.median(logs.std(axis=0)) / 2) ** -LEVELLING
     unit = weighted / np.linalg.norm(weighted, axis=1, keepdims=True)
     expected = unit @ np.linalg.svd(unit, full_matrices=False)[2][:100].T
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
-    found = axes.GeneAxes.fit(REFERENCE.X, CODES, list(REFERENCE.var_names), "counts", 0)(
+    found = GeneAxes.fit(REFERENCE.X, CODES, list(REFERENCE.var_names), "counts", 0)(
         REFERENCE.X, "counts", np.arange(300), by_cell=True
     )
     np.testing.assert_allclose(np.abs(found[:, :4]), np.abs(expected[:, :4]), atol=0.02)
 
 
 def test_markers_are_among_the_variable_genes(monkeypatch):
-    monkeypatch.setattr(counts, "MOST_GENES", 60)
-    monkeypatch.setattr(counts, "MOST_MARKERS", 48)
+    monkeypatch.setattr("dshift.kinds.genes.MOST_GENES", 60)
+    monkeypatch.setattr("dshift.kinds.genes.MOST_MARKERS", 48)
     means = REFERENCE.to_df().groupby(REFERENCE.obs.cell_type).mean()
     is_marker = (means.max() > 3 * means.min()).to_numpy()
-    assert is_marker.mean() < 0.4 and is_marker[counts.variable_genes(REFERENCE.X, CODES, "counts")].mean() > 0.85
+    assert is_marker.mean() < 0.4 and is_marker[variable_genes(REFERENCE.X, CODES, "counts")].mean() > 0.85
 
 
 def test_an_offset_is_found_whatever_the_classes_shares():

@@ -13,13 +13,11 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.accuracy import domain_tables
 import numpy as np
-from benchmarks.accuracy import pairs
 import pandas as pd
-from benchmarks.accuracy import shift_tables
 
 import dshift
+from benchmarks.accuracy import domain_tables, pairs, shift_tables
 from dshift.adapt import choice
 from dshift.adapt.committee import Committee
 from dshift.adapt.refit import Refitter

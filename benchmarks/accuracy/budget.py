@@ -4,9 +4,8 @@ import argparse
 import time
 from pathlib import Path
 
-from benchmarks.speed.default_path import tables
-
 import dshift
+from benchmarks.speed.default_path import tables
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

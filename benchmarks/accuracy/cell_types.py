@@ -11,11 +11,11 @@ from pathlib import Path
 import anndata
 import numpy as np
 import pandas as pd
-from benchmarks.accuracy.cell_peers import with_celltypist, with_celltypist_voting, with_harmony
-from benchmarks.common import timed
 from sklearn.metrics import f1_score
 
 import dshift
+from benchmarks.accuracy.cell_peers import with_celltypist, with_celltypist_voting, with_harmony
+from benchmarks.common import timed
 
 
 def with_dshift(reference, query):

@@ -4,12 +4,12 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from benchmarks.accuracy import domain_tables
 import numpy as np
 import pandas as pd
-from benchmarks.accuracy.domain_tables import brier, catboost, lightgbm
 
 import dshift
+from benchmarks.accuracy import domain_tables
+from benchmarks.accuracy.domain_tables import brier, catboost, lightgbm
 
 LABELS = 100
 

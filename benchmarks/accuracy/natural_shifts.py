@@ -8,9 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from benchmarks.accuracy import shift_tables
-from benchmarks.accuracy.domain_accuracy import LABELS, pooled
-from benchmarks.accuracy.domain_tables import brier, lightgbm
 from sklearn.ensemble import ExtraTreesClassifier
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -18,6 +15,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import dshift
+from benchmarks.accuracy import shift_tables
+from benchmarks.accuracy.domain_accuracy import LABELS, pooled
+from benchmarks.accuracy.domain_tables import brier, lightgbm
 
 
 def plain_average(task):

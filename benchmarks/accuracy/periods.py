@@ -12,9 +12,9 @@ import warnings
 from pathlib import Path
 
 import pandas as pd
-from benchmarks.accuracy.domain_tables import brier, lightgbm
 
 import dshift
+from benchmarks.accuracy.domain_tables import brier, lightgbm
 
 SOURCE_PERIODS = {"hotels": 12, "nba_shots": 2, "noaa_rain": 2}
 BROKEN_AS_PUBLISHED = {("nba_shots", 2021)}  # its coordinates are a tenth of their size. Nobody learns from it

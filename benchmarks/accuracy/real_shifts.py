@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from benchmarks.accuracy import pairs
 import pandas as pd
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
@@ -15,6 +14,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import StandardScaler
 
 import dshift
+from benchmarks.accuracy import pairs
 
 LABELS = 25
 REGIMES = ("source only", "unlabeled", "25 labels")

@@ -5,14 +5,14 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from benchmarks.accuracy import pairs
 import pandas as pd
 import skada
-from benchmarks.common import timed
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
+from benchmarks.accuracy import pairs
+from benchmarks.common import timed
 from dshift import ReweightedClassifier
 
 ROWS = 5000  # skada's kernel methods are quadratic

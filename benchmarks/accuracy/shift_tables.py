@@ -5,6 +5,7 @@ Every third table, by name, is set aside: it may judge a design, and must never 
 
 import numpy as np
 import pandas as pd
+
 from benchmarks.accuracy.domain_tables import Split
 
 SOURCE_ROWS, TARGET_ROWS = 3000, 2000

@@ -20,9 +20,9 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pandas as pd
-from benchmarks.faults.seaweed import environment, seaweedfs
 
 import dshift
+from benchmarks.faults.seaweed import environment, seaweedfs
 from dshift.files.location import Location
 from dshift.jobs import read_job, run_job
 

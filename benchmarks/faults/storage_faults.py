@@ -20,6 +20,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pandas as pd
+
 from benchmarks.common import command
 from benchmarks.faults.flaky_proxy import FlakyProxy
 from benchmarks.faults.seaweed import environment, seaweedfs

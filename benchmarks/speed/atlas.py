@@ -12,8 +12,9 @@ import anndata
 import h5py
 import numpy as np
 import pandas as pd
-from benchmarks.common import command, report, seconds_of, watched
 from scipy import sparse
+
+from benchmarks.common import command, report, seconds_of, watched
 
 GENES, TYPES, BLOCK = 20_000, 30, 10_000
 WORKERS = ("--workers", 2, "--memory-limit", "2GiB")

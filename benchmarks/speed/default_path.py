@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from benchmarks.common import command, seconds_of
 
 import dshift
+from benchmarks.common import command, seconds_of
 
 TARGETS = {"hotels": "resort2017", "sports": "p1"}
 LEAST_LABELLED = 1_000_000

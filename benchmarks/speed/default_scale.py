@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+
 from benchmarks.common import command, report, seconds_of
 
 SMALL_WORKERS = ("--workers", 2, "--memory-limit", "1GiB")

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import fsspec
 import pyarrow.parquet as pq
+
 from benchmarks.common import command
 from benchmarks.faults.flaky_proxy import FlakyProxy
-from benchmarks.speed.large_jobs import write_rows
 from benchmarks.faults.seaweed import environment, seaweedfs
+from benchmarks.speed.large_jobs import write_rows
 
 ROWS, COLUMNS, READ = 1_000_000, 32, 8
 

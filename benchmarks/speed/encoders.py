@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+
 from benchmarks.common import command, seconds_of
 
 ENCODERS = [

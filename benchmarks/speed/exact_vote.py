@@ -3,12 +3,12 @@
 import argparse
 
 import numpy as np
-from benchmarks.common import shifted_clusters, timed
 from pykdtree.kdtree import KDTree
 from scipy.spatial import cKDTree
 from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import threadpool_limits
 
+from benchmarks.common import shifted_clusters, timed
 from dshift.neighbors.index import index_of
 
 K = 150

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+
 from benchmarks.common import command, seconds_of, timed
 
 K = 201

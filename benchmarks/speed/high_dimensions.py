@@ -8,10 +8,10 @@ import argparse
 
 import faiss
 import numpy as np
-from benchmarks.common import shifted_clusters, timed
 from sklearn.neighbors import KNeighborsClassifier
 from threadpoolctl import threadpool_limits
 
+from benchmarks.common import shifted_clusters, timed
 from dshift.neighbors.approximate import choose_engine, prepare
 from dshift.neighbors.index import Points, WholeIndex, index_of
 

@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
 from benchmarks.common import command, report
 from benchmarks.speed.replay import replay, speed_ups
 

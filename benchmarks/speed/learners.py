@@ -7,15 +7,15 @@ import argparse
 import warnings
 from pathlib import Path
 
-from benchmarks.accuracy import domain_tables
 import numpy as np
-from benchmarks.common import timed
 from lightgbm import LGBMClassifier
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
+from benchmarks.accuracy import domain_tables
+from benchmarks.common import timed
 from dshift.learners import boosting, net
 from dshift.learners.examples import Examples, Inputs
 

@@ -5,8 +5,7 @@ from sklearn import metrics
 
 import dshift
 from dshift.decide import basis
-from dshift.decide import rules as promise
-from dshift.decide.rules import Rule, decision_for
+from dshift.decide.rules import Rule, certified_cut, decision_for
 from dshift.errors import InputError
 from dshift.evidence.verdict import LEVEL
 from tests import helpers
@@ -132,7 +131,7 @@ def test_the_guarantee_is_broken_no_more_often_than_it_says(labels, overconfiden
     truly = 1 - np.minimum(overconfidence * (1 - confidence), 0.5)
     for _ in range(300):
         rows = rng.integers(2000, size=labels)
-        kept = confidence >= promise.certified_cut(confidence, confidence[rows], rng.random(labels) < truly[rows], 0.9)
+        kept = confidence >= certified_cut(confidence, confidence[rows], rng.random(labels) < truly[rows], 0.9)
         broken, accepted = broken + (kept.any() and truly[kept].mean() < 0.9), accepted + kept.mean()
     assert broken / 300 <= 1 - LEVEL and (overconfidence > 1 or accepted / 300 > 0.4)
 

@@ -83,7 +83,7 @@ def test_damaged_work_is_named_once_and_then_done_again(tmp_path, monkeypatch):
         patched.setattr("dshift.search.race.run_race", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             dshift.select(table, "label", out=tmp_path / "run", **given)
-    flip(sample := next(tmp_path.rglob("sample.npz")))
+    flip(sample := next(tmp_path.rglob("sample.out")))
     with pytest.raises(StorageError, match=re.escape(str(sample))):
         dshift.select(table, "label", out=tmp_path / "run", **given)
     resumed, fresh = (dshift.select(table, "label", out=tmp_path / name, **given) for name in ("run", "fresh"))

@@ -7,7 +7,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 import dshift
 from dshift.errors import InputError
-from dshift.kinds import text as ngrams
+from dshift.kinds.text import BUCKETS, counted
 from tests.kinds import maps
 
 WORDS = {"food": "bread cheese soup cake", "weather": "rain snow fog sun"}
@@ -68,12 +68,12 @@ def test_a_script_without_spaces():
 
 def test_the_counts_equal_scikit_learns():
     texts = notes(30).text.to_numpy()
-    counts = ngrams.counted(texts)
+    counts = counted(texts)
     theirs = (
         CountVectorizer(token_pattern=r"\w+", ngram_range=(1, 2)).fit_transform(texts),
         CountVectorizer(analyzer="char", ngram_range=(3, 5)).fit_transform(" " + texts + " "),
     )
-    for ours, expected in zip((counts[:, : ngrams.BUCKETS], counts[:, ngrams.BUCKETS :]), theirs, strict=True):
+    for ours, expected in zip((counts[:, :BUCKETS], counts[:, BUCKETS:]), theirs, strict=True):
         for row in range(len(texts)):
             assert Counter(np.exp(ours[[row]].data - 1).round()) == Counter(expected[row].data)
 

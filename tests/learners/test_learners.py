@@ -10,10 +10,11 @@ from sklearn.metrics import log_loss
 
 from dshift.arrays import log_softmax
 from dshift.learners import boosting, forest
-from dshift.learners import net as descent
 from dshift.learners.examples import Examples, Inputs
+from dshift.learners.net import fit_linear, fit_net
 from dshift.learners.trees import Flips, binned, walk
 from dshift.learners.vote import Voters
+from dshift.store.legacy import ProductCommittee
 from tests.helpers import brute_force
 
 
@@ -36,7 +37,7 @@ def test_they_learn_blanks_and_categories_as_well_as_scikit_learns_trees(classes
     peer = HistGradientBoostingClassifier(categorical_features=[4], random_state=0).fit(known_rows, known.labels)
     mark = log_loss(new.labels, peer.predict_proba(new_rows))
     assert new.loss(boosting.fit_trees(known, 300, 0)(new.inputs)) < 1.15 * mark
-    assert new.loss(descent.fit_net(known, 1500, 0)(new.inputs)) < 1.15 * mark
+    assert new.loss(fit_net(known, 1500, 0)(new.inputs)) < 1.15 * mark
 
 
 @pytest.mark.parametrize(("classes", "count"), [(2, 3), (3, 50), (2, 2100), (3, 600)])
@@ -81,7 +82,7 @@ def test_a_numbers_bin_is_its_place_among_the_edges(count):
 
 def test_the_compiled_net_equals_matrix_products():
     known = examples(800, 3)
-    net = descent.fit_net(known, 100, 0)
+    net = fit_net(known, 100, 0)
     numbers, places = net.prepared(known.inputs)
     units = numbers @ net.matrices[0] + net.offsets[0] + net.vectors[places].sum(axis=1)
     for matrix, offset in zip(net.matrices[1:], net.offsets[1:], strict=True):
@@ -97,7 +98,7 @@ def test_the_linear_head_is_weighted_logistic_regression():
         known, inputs=Inputs(numbers, known.inputs.codes[:, :0]), code_counts=np.zeros(0, int), weights=weights
     )
     peer = LogisticRegression(C=1 / 3).fit(numbers, known.labels, weights)
-    found = np.exp(log_softmax(descent.fit_linear(known, 3.0)(known.inputs)))
+    found = np.exp(log_softmax(fit_linear(known, 3.0)(known.inputs)))
     np.testing.assert_allclose(found, peer.predict_proba(numbers), atol=0.01)
 
 
@@ -118,11 +119,14 @@ def test_learning_from_further_parts_gives_a_better_model_of_the_same_size():
 @pytest.mark.parametrize("classes", [2, 4])
 def test_strands_join_into_their_mean_which_is_as_good_as_one_long_fit(classes):
     known, new = examples(8000, classes), examples(4000, classes, seed=1)
-    strands = [boosting.fit_trees(known, 300, seed, strands=3) for seed in range(3)]
-    joined = boosting.join_strands(strands)
-    assert len(joined.leaves) <= 300
-    np.testing.assert_allclose(joined(new.inputs), np.mean([each(new.inputs) for each in strands], axis=0), atol=1e-4)
-    assert new.loss(joined(new.inputs)) < 1.05 * new.loss(boosting.fit_trees(known, 300, 0)(new.inputs))
+    strands = [[boosting.fit_trees(known, 300, 3 * draw + seed, strands=3) for seed in range(3)] for draw in range(4)]
+    joined = [boosting.join_strands(of_draw) for of_draw in strands]
+    assert len(joined[0].leaves) <= 300
+    mean = np.mean([strand(new.inputs) for strand in strands[0]], axis=0)
+    np.testing.assert_allclose(joined[0](new.inputs), mean, atol=1e-4)
+    long = [boosting.fit_trees(known, 300, draw) for draw in range(4)]  # one draw varies by 2%, and with the processor
+    losses = [np.mean([new.loss(trees(new.inputs)) for trees in fits]) for fits in (joined, long)]
+    assert losses[0] < 1.06 * losses[1]
 
 
 @pytest.mark.parametrize("k", [1, 20, 300])
@@ -134,7 +138,9 @@ def test_the_vote_along_a_line_equals_brute_force(k):
         rng.integers(2, size=300),
         rng.random(300),
     )
-    shares, reach = Voters.of(places, labels, weights, 2, k).vote_on_proba(queries)
+    shares, reach = ProductCommittee((), np.empty(0), np.zeros(2), Voters.of(places, labels, weights, 2, k))._vote(
+        queries
+    )
     counts, _, _, farthest = brute_force(places, labels, queries, k, 2, weights)
     np.testing.assert_allclose(shares, counts / counts.sum(axis=1, keepdims=True), atol=1e-5)
     np.testing.assert_allclose(reach, farthest, atol=1e-5)

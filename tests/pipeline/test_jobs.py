@@ -79,7 +79,8 @@ def test_dates_and_variables_in_paths(tmp_path, monkeypatch):
     job = job_of(
         tmp_path, '[predict]\nrun="${NOT_SET:-r}"\ninput="${SITE}/{date-1}"\nout="{date:%Y/%m}.csv"\nkeep=["{date}"]'
     )
-    assert list(job.predict.model_dump().values())[:4] == ["{date}/2030-02-28", "2030/03.csv", "r", ["{date}"]]
+    expected = {"input": "{date}/2030-02-28", "out": "2030/03.csv", "run": "r", "keep": ["{date}"]}
+    assert job.predict.model_dump(include=set(expected)) == expected
 
 
 @pytest.mark.parametrize("gate", ['verdict = ["decided-by-labels"]', "max_error = 0.001"])

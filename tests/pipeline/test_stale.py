@@ -10,6 +10,7 @@ import dshift
 from dshift.candidates.user import resolve
 from dshift.files.location import Location
 from dshift.kinds import encoder_cache
+from dshift.options import OutputOptions
 from dshift.serve.columns import Columns
 
 MAP = """import numpy as np
@@ -54,7 +55,8 @@ def test_costs_are_read_once_and_their_url_keeps_no_secret(tmp_path):
     (costs := Location.of("memory://me:SECRET@costs/costs.csv")).write(b"true,False,True\nFalse,0,1\nTrue,50,0\n")
     model = dshift.select(table, "label", candidates="columns:a", decide=f"costs:{costs.url}", out=tmp_path)
     assert not any(b"SECRET" in file.read_bytes() for file in tmp_path.rglob("*.*"))
-    columns = Columns(decide=f"costs:{costs.url}").checked(model._saved, model._table(table, "input", None))
+    options = OutputOptions(decide=f"costs:{costs.url}")
+    columns = Columns.of(options, model._saved, model._table(table, "input", None))
     costs.remove()
     assert columns.decided(model._saved).decision.costs.tolist() == [[0, 1], [50, 0]]
 
