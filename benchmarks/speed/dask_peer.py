@@ -14,8 +14,9 @@ from lightgbm import DaskLGBMClassifier
 
 def fit(source, model):
     table = dd.read_parquet(source)
-    X = table.drop(columns=["label", "site"], errors="ignore")
-    fitted = DaskLGBMClassifier(reg_lambda=1, verbose=-1).fit(X, table["label"])
+    # Dask would cut a plain choice of columns into other partitions than the labels, which LightGBM refuses.
+    X = table.map_partitions(lambda part: part.drop(columns=["label", "site"], errors="ignore"))
+    fitted = DaskLGBMClassifier(reg_lambda=1, verbose=-1).fit(X, table.map_partitions(lambda part: part["label"]))
     Path(model).write_bytes(pickle.dumps((fitted, list(X.columns))))
 
 

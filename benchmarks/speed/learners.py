@@ -6,6 +6,7 @@ Each peer is given the same rounds and depth, or the same layers and passes. DAT
 import argparse
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from lightgbm import LGBMClassifier
@@ -18,6 +19,7 @@ from benchmarks.accuracy import domain_tables
 from benchmarks.common import timed
 from dshift.learners import boosting, net
 from dshift.learners.examples import Examples, Inputs
+from dshift.learners.trees import Flips
 
 TASKS = [("hotels", "resort2017", "others"), ("myo_emg", "pre_male9", "others"), ("sports", "p1", "others")]
 ROWS, ROUNDS, PASSES = 50_000, 100, 10
@@ -66,5 +68,8 @@ if __name__ == "__main__":
             with threadpool_limits(1):
                 fitting, scorer = timed(fit)
                 scoring, scores = timed(scorer, X[ROWS:])
+            if name == "dshift's trees":
+                with patch.object(Flips, "operations", lambda *_: np.inf):
+                    name += f" (without sets of bits, they score in {timed(scorer, X[ROWS:])[0]:.3f} s)"
             right = np.mean(scores.argmax(axis=1) == task.y[ROWS:])
             print(f"{named[0]}, {name}: {right:.1%} right; fit {fitting:.2f} s; score {scoring:.3f} s", flush=True)

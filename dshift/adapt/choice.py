@@ -172,7 +172,7 @@ def _without_labels(
     by_domains = validation.speaks_for(skew_of(sample.alone, model.prior))
     proven, weights = validation.proven()
     if total_rows >= LARGE_ROWS:  # each strategy costs time
-        proven, weights = proven[:1], np.ones(1)
+        proven, weights = np.array([_quickest_like(int(proven[0]), validation.gains)]), np.ones(1)
     adapter = alone
 
     if shift.kind != NONE and by_domains and proven[0] != LEAVE_ALONE:
@@ -196,6 +196,15 @@ def _without_labels(
     if model.adapting == "always" and not adapter.aligns:
         return _for_drift(model, sample, signs), Shift(shift.kind), False
     return adapter, shift, by_domains
+
+
+def _quickest_like(number: int, gains: Array) -> int:
+    """Half aligning asks two committees. Where aligning wholly did as well on the source's domains, one will do."""
+    scaling, prior, structure = STRATEGIES[number]
+    if scaling != "mixed" or structure:
+        return number
+    whole = number_of("aligned", prior, None)
+    return whole if gains[whole] > max(0, gains[number] - CLOSE) else number
 
 
 def _aligning(model: Classifier, sample: DomainRows, signs: Signs) -> Adapter:

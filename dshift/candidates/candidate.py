@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -107,8 +108,8 @@ class Candidate:
         head = self.head.fit(self._examples(encoder, inputs, source, lift), options)
         return FittedMap(self.name, self.layout.names, encoder, moments, head, lift)
 
-    def refine(self, fitted: FittedMap, source: SourceRows, options: FitOptions, each_domain_aligned: bool) -> Scorer:
-        """The head, once it has learned from another part of the source."""
+    def refine(self, fitted: FittedMap, source: SourceRows, options: FitOptions, each_domain_aligned: bool) -> Any:
+        """What the head learns from another part of the source."""
         inputs = fitted.for_side("source").encoded(source.rows)
         if each_domain_aligned:
             fitted.source.align_each(inputs.numbers, source.domains)

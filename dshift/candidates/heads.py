@@ -71,12 +71,12 @@ class Head(ABC):
         [only] = strands
         return only
 
-    def refine(self, fitted: Any, examples: Examples, options: FitOptions) -> Scorer:
-        """A copy that has learned from another part of the source."""
+    def refine(self, fitted: Any, examples: Examples, options: FitOptions) -> Any:
+        """What changes in it when it learns from another part of the source."""
         raise NotImplementedError
 
     def blend(self, first: Any, second: Any, share: float) -> Scorer:
-        """A weighted mean of two copies, in which the second has this share."""
+        """A weighted mean of a fitted head and what `refine` gave, which has this share."""
         raise NotImplementedError
 
 
@@ -96,7 +96,7 @@ class TreesHead(Head):
     def join(self, strands: Sequence[Any]) -> Scorer:
         return boosting.join_strands(strands)
 
-    def refine(self, fitted: Any, examples: Examples, options: FitOptions) -> Scorer:
+    def refine(self, fitted: Any, examples: Examples, options: FitOptions) -> Any:
         return boosting.refit_leaves(fitted, examples)
 
     def blend(self, first: Any, second: Any, share: float) -> Scorer:

@@ -1,6 +1,8 @@
 """The entry point: exit statuses, and stopping on a signal by unwinding the stack, so that clusters are closed."""
 
+import atexit
 import contextlib
+import gc
 import io
 import logging
 import os
@@ -56,6 +58,8 @@ def stopping_on_signals() -> Iterator[None]:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # or a fifth of a short command goes to searching what it has just imported for cycles
+    atexit.register(gc.freeze)
     log = logging.getLogger("dshift")
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell is no reason to fail
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)

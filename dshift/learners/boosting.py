@@ -8,7 +8,7 @@ import numpy as np
 
 from dshift.arrays import Array, spans
 from dshift.kernels import Scalar, at, fast_kernel, inlined, kernel
-from dshift.learners.examples import Examples
+from dshift.learners.examples import LEAST_SCORE, Examples, below_largest
 from dshift.learners.trees import Trees, add_leaves, bin_counts_of, binned, class_scores, walk
 from dshift.simd import QUAD, add_quad, whole_quads
 
@@ -256,20 +256,20 @@ def join_strands(strands: Sequence[Trees]) -> Trees:
     return replace(strands[0], columns=columns, goes_right=goes_right, leaves=leaves / len(strands))
 
 
-def refit_leaves(trees: Trees, examples: Examples) -> Trees:
-    """The same splits, with leaves boosted afresh on other rows."""
+def refit_leaves(trees: Trees, examples: Examples) -> Array:
+    """Leaves for the same splits, boosted afresh on other rows."""
     bins, leaves = binned(examples.inputs, trees.edges), np.empty_like(trees.leaves)
     outputs, (labels, weights) = np.tile(trees.base, (len(examples), 1)), _targets(examples)
     for first, stop in spans(len(leaves), TREES_AT_ONCE):
         for tree, leaf_of_row in enumerate(trees.leaves_of(bins, first, stop), first):
             leaves[tree] = _leaf_values(leaf_of_row, leaves.shape[1], _shares(outputs), labels, weights)
             add_leaves(leaf_of_row[None], leaves[tree, None], outputs)
-    return replace(trees, leaves=leaves)
+    return leaves
 
 
-def blend_trees(first: Trees, second: Trees, share: float) -> Trees:
-    """Of trees that share their splits."""
-    return replace(first, leaves=first.leaves + share * (second.leaves - first.leaves))
+def blend_trees(trees: Trees, leaves: Array, share: float) -> Trees:
+    """With other values for their leaves."""
+    return replace(trees, leaves=trees.leaves + share * (leaves - trees.leaves))
 
 
 def _edges(numbers: Array, count: int) -> Array:
@@ -305,22 +305,9 @@ def _shares(outputs: Array) -> Array:
         shares = np.clip(outputs, -30, 30)
         np.exp(np.negative(shares, out=shares), out=shares)
         return np.reciprocal(np.add(shares, 1, out=shares), out=shares)
-    shares = _below_largest(outputs)
+    shares = below_largest(outputs, LEAST_SCORE)
     np.exp(shares, out=shares)
     return np.divide(shares, shares.sum(axis=1, keepdims=True), out=shares)
-
-
-@kernel
-def _below_largest(outputs: Array) -> Array:
-    """Each row less its largest, and at least -30. NumPy is slow to find the largest of a short row."""
-    gaps = np.empty(outputs.shape, np.float32)
-    for row in range(at(len(outputs))):
-        largest = outputs[row, 0]
-        for output in range(at(outputs.shape[1])):
-            largest = max(largest, outputs[row, output])
-        for output in range(at(outputs.shape[1])):
-            gaps[row, output] = max(outputs[row, output] - largest, np.float32(-30))
-    return gaps
 
 
 @inlined

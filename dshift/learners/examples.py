@@ -5,6 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array, log_softmax
+from dshift.kernels import at, kernel
+
+LEAST_SCORE = -30.0  # below a row's largest. Lower ones would lead to denormal numbers, which are slow
 
 
 @dataclass(frozen=True)
@@ -51,3 +54,16 @@ class Examples:
     def loss(self, scores: Array) -> float:
         """The mean log loss of class scores for these rows."""
         return -float(np.average(log_softmax(scores)[np.arange(len(self)), self.labels], weights=self.weights))
+
+
+@kernel
+def below_largest(scores: Array, least: float) -> Array:
+    """Each row less its largest, and no less than `least`. NumPy is slow to find the largest of a short row."""
+    gaps = np.empty(scores.shape, np.float32)
+    for row in range(at(len(scores))):
+        largest = scores[row, 0]
+        for column in range(at(scores.shape[1])):
+            largest = max(largest, scores[row, column])
+        for column in range(at(scores.shape[1])):
+            gaps[row, column] = max(scores[row, column] - largest, np.float32(least))
+    return gaps

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.kernels import at, kernel
+from dshift.kernels import Scalar, at, fast_kernel, inlined, kernel
 from dshift.learners.examples import Examples, Inputs
 from dshift.stored import stored
 
@@ -71,7 +71,7 @@ def _cells(inputs: Inputs) -> Array:
     return np.ascontiguousarray(np.hstack([np.nan_to_num(inputs.numbers), inputs.codes], dtype=np.float32))
 
 
-@kernel
+@fast_kernel
 def _grow(
     cells: Array,
     numeric: int,
@@ -84,42 +84,40 @@ def _grow(
     seed: int,
 ) -> tuple[Array, Array, Array, Array]:
     """One tree, as a `Forest` holds it. `cells` is (columns, rows), and its first `numeric` columns are ordered."""
-    np.random.seed(seed)
+    state = np.full(1, seed, np.uint64)
     most = 2 * (len(labels) // least_rows) + 1
     columns, bounds = np.zeros(most, np.int32), np.zeros((most, 2), np.float32)
     children, shares = np.empty(most, np.int32), np.empty((most // 2 + 1, classes), np.float32)
     rows, spare = np.arange(len(labels)).astype(np.uint32), np.empty(len(labels), np.uint32)
     spans, offered = np.empty((most, 2), np.int64), offered.copy()
-    values, totals, rights = np.empty(JUDGED_ROWS, np.float32), np.empty(classes), np.empty(classes)
+    judged, class_ends = np.empty(JUDGED_ROWS, np.uint32), np.empty(classes, np.int64)
+    values, judged_weights = np.empty(JUDGED_ROWS, np.float32), np.empty(JUDGED_ROWS, np.float32)
+    totals, rights = np.empty(classes), np.empty(classes)
     spans[0, 0], spans[0, 1], node, nodes, leaves = 0, len(labels), 0, 1, 0
     while node < nodes:
         start, stop = spans[node, 0], spans[node, 1]
-        judged = rows[start : min(stop, start + JUDGED_ROWS)]
+        size = min(stop - start, JUDGED_ROWS)
         _weigh_classes(rows[start:stop], labels, weights, totals)
         best_purity, tried = -1.0, 0
         if stop - start >= 2 * least_rows and totals.max() < totals.sum():
-            _weigh_classes(judged, labels, weights, totals)
+            _sort_by_class(rows[start : start + size], labels, judged, class_ends)
+            _weigh_classes(judged[:size], labels, weights, totals)
+            for i in range(at(size)):
+                judged_weights[i] = weights[judged[i]]
             for turn in range(len(offered)):  # drawn without replacement
-                drawn = turn + np.random.randint(len(offered) - turn)
+                drawn = turn + int(_uniform(state) * (len(offered) - turn))
                 offered[turn], offered[drawn] = offered[drawn], offered[turn]
                 column = offered[turn]
-                least, largest = np.float32(np.inf), np.float32(-np.inf)
-                for i in range(len(judged)):
-                    value = values[at(i)] = cells[at(column), judged[at(i)]]
-                    least, largest = min(least, value), max(largest, value)
+                least, largest = _gather(cells, at(column), judged, size, values)
                 if least == largest:
                     continue
-                low, high = np.float32(least + np.random.random() * (largest - least)), np.float32(np.inf)
+                low, high = np.float32(least + _uniform(state) * (largest - least)), np.float32(np.inf)
                 if column >= numeric:
-                    high = values[np.random.randint(len(judged))]
+                    high = values[int(_uniform(state) * size)]
                     low = high - np.float32(1)
-                rights[:], count = 0, 0
-                for i in range(len(judged)):
-                    goes_right = (low < values[at(i)]) & (values[at(i)] <= high)
-                    rights[at(labels[judged[at(i)]])] += weights[judged[at(i)]] * goes_right
-                    count += goes_right
+                count = _weigh_right(values, judged_weights, class_ends, low, high, rights)
                 purity = _purity(rights, totals)
-                if purity > best_purity and min(count, len(judged) - count) >= least_rows:
+                if purity > best_purity and min(count, size - count) >= least_rows:
                     best_purity, columns[node], bounds[node, 0], bounds[node, 1] = purity, column, low, high
                 tried += 1
                 if tried == tries:
@@ -137,14 +135,59 @@ def _grow(
     return columns[:nodes], bounds[:nodes], children[:nodes], shares[:leaves]
 
 
-@kernel
+@inlined
+def _uniform(state: Array) -> float:
+    """By Knuth's linear congruence. Most nodes are so small that numba's own generator would take longer than they."""
+    state[0] = state[0] * at(6364136223846793005) + at(1442695040888963407)
+    return np.int64(state[0] >> at(32)) * 2.0**-32
+
+
+@inlined
+def _sort_by_class(rows: Array, labels: Array, in_order: Array, class_ends: Array) -> None:
+    """So that each class's weight on one side of a split is a plain sum, which takes a vector at a time."""
+    class_ends[:] = 0
+    for row in rows:
+        class_ends[at(labels[row])] += 1
+    first = 0
+    for label in range(len(class_ends)):
+        class_ends[label], first = first, first + class_ends[label]
+    for row in rows:
+        in_order[at(class_ends[at(labels[row])])] = row
+        class_ends[at(labels[row])] += 1
+
+
+@inlined
+def _gather(cells: Array, column: Scalar, rows: Array, size: int, values: Array) -> tuple[Scalar, Scalar]:
+    """Returns the least of the values, and the largest."""
+    least, largest = np.float32(np.inf), np.float32(-np.inf)
+    for i in range(at(size)):
+        value = values[i] = cells[column, rows[i]]
+        least, largest = min(least, value), max(largest, value)
+    return least, largest
+
+
+@inlined
+def _weigh_right(values: Array, weights: Array, class_ends: Array, low: Scalar, high: Scalar, rights: Array) -> int:
+    """Each class's weight on the right. Returns how many rows go there."""
+    count, first = 0, at(0)
+    for label in range(len(rights)):
+        total = np.float32(0)
+        for i in range(first, at(class_ends[label])):
+            goes_right = (low < values[i]) & (values[i] <= high)
+            total += weights[i] * goes_right
+            count += goes_right
+        rights[label], first = total, at(class_ends[label])
+    return count
+
+
+@inlined
 def _weigh_classes(rows: Array, labels: Array, weights: Array, totals: Array) -> None:
     totals[:] = 0
     for row in rows:
         totals[at(labels[row])] += weights[row]
 
 
-@kernel
+@inlined
 def _purity(rights: Array, totals: Array) -> float:
     """Greater where the two sides' Gini impurity is less."""
     on_left = on_right = left = right = 0.0

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dshift.arrays import Array, log_softmax
+from dshift.arrays import Array
 from dshift.kernels import at, fast_kernel, kernel
-from dshift.learners.examples import Examples, Inputs
+from dshift.learners.examples import LEAST_SCORE, Examples, Inputs, below_largest
 from dshift.simd import TILE_ROWS, TILE_UNITS, multiply_tile
 from dshift.stored import stored
 
@@ -18,6 +18,7 @@ DECAY = 0.05
 NOISE = 0.3  # added to the standardised numbers, as another domain's would differ
 CHECKS = 12  # times that the watched rows are scored
 CATEGORY_PENALTY = 5.0
+Layers = tuple[Array, ...]
 
 
 @stored("net")
@@ -137,26 +138,67 @@ def blend_nets(first: Net, second: Net, share: float) -> Net:
 
 def _backpropagate(net: Net, numbers: Array, places: Array, labels: Array, weights: Array, slopes: Net) -> float:
     """The weighted log loss. Its gradient goes in `slopes`."""
+    *layers, scores = _activations(net.matrices, net.offsets, net.vectors, numbers, places)
+    slope = np.maximum(scores, LEAST_SCORE)
+    loss = _slope_of_loss(scores, np.exp(slope, out=slope), labels, weights)  # NumPy's exp is several times as fast
+    _pass_back(net.matrices, tuple(layers), places, slope, slopes.matrices, slopes.offsets, slopes.vectors)
+    return loss
+
+
+@fast_kernel
+def _activations(matrices: Layers, offsets: Layers, vectors: Array, numbers: Array, places: Array) -> list[Array]:
+    """What each layer is given, and last each row's class scores less its largest."""
     layers = [numbers]
-    for depth, (matrix, offset) in enumerate(zip(net.matrices, net.offsets, strict=True)):
-        sums = layers[-1] @ matrix
-        sums += offset
+    for depth in range(len(matrices)):
+        sums, offset = layers[-1] @ matrices[depth], offsets[depth]
         if depth == 0:
-            add_vectors(net.vectors, places, sums)
-        layers.append(sums if depth == len(net.matrices) - 1 else np.maximum(sums, 0, out=sums))
-    logs, truth = log_softmax(layers.pop()), (np.arange(len(labels)), labels)
-    slope = np.exp(np.maximum(logs, -30), order="C")
-    slope[truth] -= 1
-    slope *= weights[:, None]
-    for depth in reversed(range(len(net.matrices))):
-        np.matmul(layers[depth].T, slope, out=slopes.matrices[depth])
-        np.matmul(np.ones(len(slope), np.float32), slope, out=slopes.offsets[depth])
+            add_vectors(vectors, places, sums)
+        floor = np.float32(0 if depth < len(matrices) - 1 else -np.inf)
+        for row in range(at(len(sums))):
+            for unit in range(at(len(offset))):
+                sums[row, unit] = max(sums[row, unit] + offset[unit], floor)
+        layers.append(sums)
+    layers[-1] = below_largest(layers[-1], -np.inf)
+    return layers
+
+
+@fast_kernel
+def _slope_of_loss(scores: Array, odds: Array, labels: Array, weights: Array) -> float:
+    """`odds` are the exponentials of the scores, and become the loss's slope in each. Returns the loss."""
+    loss = 0.0
+    for row in range(at(len(odds))):
+        total = np.float32(0)
+        for label in range(at(odds.shape[1])):
+            total += odds[row, label]
+        for label in range(at(odds.shape[1])):
+            odds[row, label] *= weights[row] / total
+        odds[row, labels[row]] -= weights[row]
+        loss += weights[row] * (np.log(total) - scores[row, labels[row]])
+    return loss
+
+
+@fast_kernel
+def _pass_back(
+    matrices: Layers,
+    layers: Layers,
+    places: Array,
+    slope: Array,
+    of_matrices: Layers,
+    of_offsets: Layers,
+    of_vectors: Array,
+) -> None:
+    """From the slope in the class scores to that in each parameter."""
+    for depth in range(len(matrices) - 1, -1, -1):
+        given, of_offset = layers[depth], of_offsets[depth]
+        np.dot(given.T, slope, of_matrices[depth])
+        np.dot(np.ones(len(slope), np.float32), slope, of_offset)
         if depth:
-            slope = slope @ net.matrices[depth].T
-            slope *= layers[depth] > 0
-    slopes.vectors[:] = 0
-    add_to_vectors(slope, places, slopes.vectors)
-    return -float(logs[truth].astype(np.float64) @ weights)
+            slope = slope @ matrices[depth].T
+            for row in range(at(len(slope))):
+                for unit in range(at(slope.shape[1])):
+                    slope[row, unit] *= given[row, unit] > 0
+    of_vectors[:] = 0
+    add_to_vectors(slope, places, of_vectors)
 
 
 def batch_for(rows: int) -> int:

@@ -247,7 +247,7 @@ def executor_for(options: ClusterOptions, cells: int) -> Iterator[Executor]:
     """`cells` is the job's size, by which a small one is kept in this process unless a cluster is asked for."""
     with contextlib.ExitStack() as private:
         if options.in_process or (cells < SMALL_CELLS and not options.asked_for):
-            import scipy.optimize  # noqa: F401 - its own BLAS must be loaded to be limited
+            import scipy.linalg  # noqa: F401 - its own BLAS must be loaded to be limited
 
             private.callback(release)
             private.enter_context(threadpool_limits(1))  # the tasks are the parallelism, here as on a cluster

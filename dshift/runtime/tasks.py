@@ -22,6 +22,7 @@ from dshift.stored import TAG_OF_CLASS
 
 T = TypeVar("T", covariant=True)
 CARRIED_BYTES = 2**16  # an output so small also goes to the driver, and with later tasks
+FEW_READS = 4
 _declared: ContextVar[frozenset[str] | None] = ContextVar("declared", default=None)
 Kept = TypeVar("Kept")
 
@@ -55,7 +56,7 @@ def load_each(outputs: Sequence[Output[T]]) -> Iterator[T]:
 
 def read_each(outputs: Sequence[Output[T]]) -> Iterator[T]:
     """In order. Reading a few ahead hides the storage's latency."""
-    if len(outputs) == 1 or all(output.content or output.file.local or output.file.in_memory for output in outputs):
+    if sum(not output.content for output in outputs) <= FEW_READS:
         yield from map(Output.read, outputs)
         return
     with ThreadPoolExecutor(16) as pool:

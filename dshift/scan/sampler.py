@@ -39,6 +39,10 @@ class Samples:
     times_are_dates: bool
     slices: Sequence[Piece] = ()  # of the source's later parts, in the table's order
 
+    def widened(self) -> "Samples":
+        """As they are worked on. They are stored in single precision where that loses nothing."""
+        return replace(self, blocks={role: _widened(block) for role, block in self.blocks.items()})
+
 
 @dataclass(frozen=True)
 class Sampler:
@@ -122,7 +126,7 @@ class Sampler:
             pieces = self._load([of_span[0] for of_span in dealt[role]])
             names |= {key: name for piece in pieces for key, name in piece.domain_names.items()}
             are_dates |= any(piece.times_are_dates for piece in pieces)
-            blocks[role] = _widened(Block.in_order(piece.blocks[role] for piece in pieces))
+            blocks[role] = Block.in_order(piece.blocks[role] for piece in pieces)
         source = blocks["source"]
         if len(source) < 2:
             raise InputError(

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtri
 
 from dshift.arrays import Array
 from dshift.errors import InputError, listing
@@ -115,6 +114,8 @@ def telling_columns(
     executor: Executor, source: Rows, numbers: Schema, classes: int, keep: Location
 ) -> dict[str, float]:
     """Those whose means differ between the classes by more than chance allows, each with its χ²."""
+    from scipy.special import chdtri
+
     tasks = {str(part.start): partial(_class_sums, source, numbers, classes, part) for part in source.parts}
     sums = np.sum(executor.map("Looking through the columns", tasks, keep), axis=0)
     sums, counts = sums[sums[:, -1] > 0, :-1], sums[sums[:, -1] > 0, -1:]

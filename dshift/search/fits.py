@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dshift.arrays import Array
 from dshift.candidates.candidate import Candidate, FittedMap, SourceRows
 from dshift.candidates.encoders import Encoder
-from dshift.candidates.heads import FitOptions, Scorer
+from dshift.candidates.heads import FitOptions
 from dshift.evidence.folds import first_rows
 from dshift.files.location import Location
 from dshift.runtime.executor import Executor
@@ -44,10 +44,10 @@ class Fit:
 
 
 class Refined(NamedTuple):
-    """A map's head, as it is after learning from one more part of the source."""
+    """What the maps' heads have learned from one more part of the source."""
 
     rows: int
-    heads: dict[str, Scorer]  # by each map's key
+    heads: dict[str, Any]  # by each map's key
 
 
 def submit_fits(

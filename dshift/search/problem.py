@@ -115,7 +115,7 @@ class Problem:
         return FitOptions(self.budget.effort, self.settings.seed, self.settings.k, self.settings.engine)
 
     def samples(self) -> Samples:
-        return held("sample", self.sampled.key, self.sampled.load)
+        return held("sample", self.sampled.key, lambda: self.sampled.load().widened())
 
     def sample(self, role: str) -> Block:
         """The sampled rows of a table; or no rows, if the user has no such table."""

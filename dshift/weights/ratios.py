@@ -174,7 +174,7 @@ def _sample(executor: Executor, tables: dict[str, Rows], space: RatioSpace, work
 
 
 def fit_classifier(space: RatioSpace, seed: int, samples: Output[Samples]) -> Fitted:
-    blocks = samples.load().blocks
+    blocks = samples.load().widened().blocks
     source, target = blocks["source"], blocks["target"]
     points = space.points(source.numbers, source.texts, "source"), space.points(target.numbers, target.texts, "target")
     return fit_ratio(*points, halves(source.positions, seed), target.ranks % 2, seed)
@@ -184,7 +184,7 @@ def _apart(space: RatioSpace, samples: Output[Samples]) -> list[str]:
     """The columns in which the two samples overlap least."""
     from scipy.stats import ks_2samp
 
-    blocks, names = samples.load().blocks, [f.name for f in space.schema.features if f.width]
+    blocks, names = samples.load().widened().blocks, [f.name for f in space.schema.features if f.width]
     source, target = blocks["source"].numbers[:2000], blocks["target"].numbers[:2000]
     gaps = ks_2samp(source, target, method="asymp").statistic
     # A category's columns are shares, whose gaps add up.

@@ -77,17 +77,15 @@ def test_a_later_format_is_refused(tmp_path):
         dshift.load(tmp_path)
 
 
-def test_damaged_work_is_named_once_and_then_done_again(tmp_path, monkeypatch):
+def test_damaged_work_is_named_and_done_again(tmp_path, monkeypatch, caplog):
     table, given = blobs(300), {"candidates": "subsets:2"}
     with monkeypatch.context() as patched:
         patched.setattr("dshift.search.race.run_race", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             dshift.select(table, "label", out=tmp_path / "run", **given)
     flip(sample := next(tmp_path.rglob("sample.out")))
-    with pytest.raises(StorageError, match=re.escape(str(sample))):
-        dshift.select(table, "label", out=tmp_path / "run", **given)
     resumed, fresh = (dshift.select(table, "label", out=tmp_path / name, **given) for name in ("run", "fresh"))
-    assert decisions(resumed.result) == decisions(fresh.result)
+    assert decisions(resumed.result) == decisions(fresh.result) and str(sample) in caplog.text
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
