@@ -215,13 +215,14 @@ class Scores(Viewed):
 
     def _fit_scores(self, sample: Sample, rows: Array | slice) -> Linear:
         view = self.view(sample)
-        source, membership = view.source[rows], _membership(sample, rows)
+        source, labels = view.source[rows], sample.labels[rows]
+        weights = None if sample.weights is None else sample.weights[rows]
         if self.head == "logits":
-            return logistic(source, membership, _penalty(source))
-        mass, sums, second = class_moments(source, membership)
+            return logistic(source, labels, sample.classes, _penalty(source), weights)
+        mass, sums, second = class_moments(source, _membership(sample, rows))
         within = within_class(mass, sums, second, SHRINKAGE) + domain_gap(view.source, view.like_target, view.target)
         axes = discriminant(sums / np.maximum(mass, 1e-12)[:, None], within, np.ones(sample.classes)).matrix
-        calibration = logistic(source @ axes, membership, penalty=1.0, steps=30)
+        calibration = logistic(source @ axes, labels, sample.classes, 1.0, weights, steps=30)
         return Linear(axes @ calibration.matrix, calibration.offset)
 
     def _target_side(self, sample: Sample, scores: Linear) -> Chain:

@@ -7,6 +7,8 @@ import numpy as np
 
 from dshift.arrays import Array, log_softmax
 from dshift.candidates.steps import Linear
+from dshift.learners.examples import Examples, Inputs
+from dshift.learners.net import fit_linear
 from dshift.stored import stored
 
 SHRINKAGE = 0.5  # of the covariance within a class, towards a sphere
@@ -63,27 +65,15 @@ def discriminant(means: Array, within: Array, shares: Array) -> Linear:
     return Linear(matrix, np.log(shares) - (means.T * matrix).sum(axis=0) / 2)
 
 
-def logistic(rows: Array, membership: Array, penalty: float, start: Linear | None = None, steps: int = 60) -> Linear:
-    """Multinomial logistic regression. `membership` holds each row's weight in its class's column."""
-    from scipy.optimize import minimize
-
-    # Class-major and single precision: the sums over classes then run along whole rows.
-    design = np.vstack([rows.T, np.ones(len(rows))]).astype(np.float32)
-    wanted, total = membership.T.astype(np.float32, order="C"), membership.sum()
-    weights = wanted.sum(axis=0)
-    ridge = np.append(np.full(rows.shape[1], penalty), 1e-2)
-
-    def objective(flat: Array) -> tuple[float, Array]:
-        coefficients = flat.reshape(len(wanted), -1)
-        logs = log_softmax((coefficients.astype(np.float32) @ design).T).T
-        loss = (ridge * coefficients**2).sum() / 2 - (wanted * logs).sum(dtype=np.float64)
-        slope = (np.exp(np.maximum(logs, -30)) * weights - wanted) @ design.T + ridge * coefficients
-        return loss / total, slope.ravel() / total
-
-    first = np.zeros((len(wanted), len(design))) if start is None else np.vstack([start.matrix, start.offset]).T
-    best = minimize(objective, first.ravel(), jac=True, method="L-BFGS-B", options={"maxiter": steps, "ftol": 1e-6})
-    solution = best.x.reshape(first.shape).T
-    return Linear(solution[:-1].copy(), solution[-1].copy())
+def logistic(
+    rows: Array, labels: Array, classes: int, penalty: float, weights: Array | None = None, steps: int = 60
+) -> Linear:
+    """Multinomial logistic regression, as a step of a map."""
+    inputs = Inputs(rows.astype(np.float32), np.zeros((len(rows), 0), np.int32))
+    weights = np.ones(len(rows)) if weights is None else weights
+    examples = Examples(inputs, labels, weights, np.zeros(len(rows), bool), np.zeros(0, int), classes)
+    net = fit_linear(examples, penalty, steps)
+    return Linear(net.matrices[0].astype(np.float64), net.offsets[0].astype(np.float64))
 
 
 def surest(log_proba: Array, share: float) -> tuple[Array, Array]:

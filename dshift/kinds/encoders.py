@@ -65,7 +65,7 @@ def entrant_of(source: Array, labels: Array, domains: Array, target: Array, clas
     log_prior = log_prior_of(labels, np.ones(len(labels)), classes)
     log_proba, usual, gaps = np.tile(log_prior, (len(labels), 1)), [], []
     for fitted, scored in split.pairs():
-        scores = logistic(source[fitted] / spread, np.eye(classes)[labels[fitted]], source.shape[1] / 4, steps=30)
+        scores = logistic(source[fitted] / spread, labels[fitted], classes, source.shape[1] / 4, steps=30)
         learned = log_prior_of(labels[fitted], np.ones(len(fitted)), classes)
         log_proba[scored] = log_softmax(log_ratios(log_softmax(scores(source[scored] / spread)), learned) + log_prior)
         usual.append(gaps_to(source[scored[:TARGET_ROWS]], source[fitted[:1000]]))

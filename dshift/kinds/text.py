@@ -182,6 +182,7 @@ class Ngrams(Recipe):
 
 
 def _logistic(design: Any, labels: Array, weights: Array, classes: int) -> Array:
+    """As `fit_linear`, for a sparse design, which its kernels cannot read."""
     from scipy.optimize import minimize
 
     truth, transposed = (np.arange(len(labels)), labels), design.T.tocsr()

@@ -5,7 +5,7 @@ import itertools
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
@@ -43,6 +43,11 @@ BATCH_CELLS = 2**21
 BATCH_ROWS = 2**16
 SPARSE_BATCH_ROWS = 4096
 BYTES_SEEN = 64  # the first cells, which say whether bytes are text
+# The attributes of a `Table` that say what it holds, and so hold for any view of it.
+DESCRIPTION = (
+    *("name", "rows", "types", "embeddings", "lists", "extensions", "categories", "mixed", "annotations", "key"),
+    *("notices", "notation", "typed", "reading", "partial_overlap", "gene_values", "layer"),
+)
 
 
 def batch_rows(width: int) -> int:
@@ -93,6 +98,18 @@ class Table(ABC):
     copied_from: list[Location] | None = None
     cuts: Array | None = None  # the rows at which reading can start with no waste, if not at any; and the last
     seekable = True  # if not, `rows` is an estimate, and the table must be staged before work is spread
+
+    def describe_like(self, table: "Table", columns: Collection[str] | None = None) -> None:
+        """For a view of that table, or of some of its columns. Where its rows are stored is no part of this."""
+        vars(self).update({name: getattr(table, name) for name in DESCRIPTION})
+        self.copied_from = table.origins
+        if columns is not None:
+            self.types, self.embeddings, self.lists, self.extensions = (
+                {name: value for name, value in described.items() if name in columns}
+                for described in (table.types, table.embeddings, table.lists, table.extensions)
+            )
+            self.annotations = table.annotations.intersection(columns)
+            self.key = table.key if table.key in columns else None
 
     @abstractmethod
     def batches(

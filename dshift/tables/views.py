@@ -15,9 +15,6 @@ from dshift.tables.table import Batch, Table, unreadable_number
 from dshift.tables.values import as_floats, is_number, is_text
 
 ORIGIN = "(table)"  # the column that says which table a row came from
-DESCRIPTION = ("name", "rows", "lists", "extensions", "categories", "mixed", "notices", "notation", "location")
-MORE = ("annotations", "key", "partial_overlap", "gene_values", "layer", "typed", "reading", "cuts", "seekable")
-SHARED = ("name", "categories", "mixed", "notation", "partial_overlap", "typed", "layer", "gene_values")
 
 
 class StackedTable(Table):
@@ -176,11 +173,9 @@ class WiderTable(Table):
             if len(column) != table.rows:
                 raise InputError(f"{table.name} has {table.rows:,} rows, but `{name.strip('()')}` has {len(column):,}.")
         self._table, self._columns = table, columns
-        self.key, self.partial_overlap, self.notices = table.key, table.partial_overlap, table.notices
-        self.typed, self.notation, self.layer = table.typed, table.notation, table.layer
-        self.name, self.rows, self.embeddings = table.name, table.rows, table.embeddings
+        self.describe_like(table)
         self.types = table.types | {name: column.type for name, column in columns.items()}
-        self.annotations, self.categories = table.annotations | set(columns), table.categories
+        self.annotations |= set(columns)
 
     def batches(
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
@@ -202,8 +197,9 @@ class WiderTable(Table):
 class PaddedTable(Table):
     def __init__(self, table: Table, widths: Mapping[str, int | None]) -> None:
         """`widths` has the width of each missing embedding, and None for any other missing column."""
-        vars(self).update({name: getattr(table, name) for name in (*DESCRIPTION, *MORE)})
-        self._table, self._widths, self.missing, self.copied_from = table, widths, tuple(widths), table.origins
+        self.describe_like(table)
+        self.location, self.cuts, self.seekable = table.location, table.cuts, table.seekable
+        self._table, self._widths, self.missing = table, widths, tuple(widths)
         self.types = table.types | {name: pa.null() for name, width in widths.items() if not width}
         self.embeddings = table.embeddings | {name: width for name, width in widths.items() if width}
 
@@ -226,16 +222,11 @@ class PickedTable(Table):
         self, table: Table, columns: Iterable[str], rows: Array, beside: Mapping[str, pa.Array] | None = None
     ) -> None:
         """`rows` ascend. `beside` has more columns for those rows, which take the place of any of their names."""
-        vars(self).update({name: getattr(table, name) for name in SHARED})
         self.whole, self._rows, self._beside = table, rows, dict(beside or {})
-        names = set(columns) - set(map(table.find, self._beside))
-        self.types, self.embeddings, self.lists, self.extensions = (
-            {name: value for name, value in described.items() if name in names}
-            for described in (table.types, table.embeddings, table.lists, table.extensions)
-        )
+        self.describe_like(table, set(columns) - set(map(table.find, self._beside)))
         self.types |= {name: column.type for name, column in self._beside.items()}
-        self.annotations = (table.annotations & names) | set(self._beside)
-        self.rows, self.key, self.copied_from = len(rows), table.key if table.key in names else None, table.origins
+        self.annotations |= set(self._beside)
+        self.rows = len(rows)
 
     def batches(
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]

@@ -27,7 +27,6 @@ from dshift.updates.marks import Marks
 
 DATASET = "rows.zarr"
 Record = dict[str, Any]
-SHARED = ("rows", "lists", "categories", "notation", "location", "key", "partial_overlap", "typed", "layer", "stamp")
 FEW_ENTRIES = 8  # of one age, which stay apart
 SMALL_ENTRY = 2**16  # rows. A larger one is read where it lies
 PART_BYTES = 2**27
@@ -105,13 +104,10 @@ class ThinnedTable(Table):
     ) -> None:
         """Of `columns`, those that the table lacks are left out unless they have `defaults`. A row is kept at its
         class's rate, unless it is `dropped`."""
-        vars(self).update({name: getattr(table, name) for name in SHARED})
-        present = {table.find(name) for name in columns}
+        self.describe_like(table, set(filter(None, map(table.find, columns))))
+        self.location, self.stamp, self.notices = table.location, table.stamp, ()
         self._defaults = {name: pa.scalar(value) for name, value in defaults.items() if not table.find(name)}
-        self.name, self.annotations, self.copied_from = table.name, table.annotations, table.origins
-        self.types = {name: kind for name, kind in table.types.items() if name in present}
         self.types |= {name: value.type for name, value in self._defaults.items()}
-        self.embeddings = {name: width for name, width in table.embeddings.items() if name in present}
         self._table, self._label, self._classes, self._rates = table, table.require(label, "the label"), classes, rates
         self._dropped = np.packbits(dropped)
 

@@ -124,9 +124,7 @@ Odds = LogisticOdds | NeighborOdds
 def _fit(method: str, points: Array, domains: Array) -> Odds:
     if method == "k-NN":
         return NeighborOdds(points.astype(np.float32), domains.astype(np.int32), math.ceil(math.sqrt(len(points))))
-    return LogisticOdds(
-        method, logistic(_expand(method, points), np.eye(2)[domains], 1 + points.shape[1] / 2, steps=200)
-    )
+    return LogisticOdds(method, logistic(_expand(method, points), domains, 2, 1 + points.shape[1] / 2, steps=200))
 
 
 @stored("ratio-model")

@@ -43,7 +43,7 @@ def test_projections_have_entries_within_one_and_include_pca(tmp_path):
 def test_logistic_and_discriminant_equal_scikit_learns():
     source = blobs(600)
     X, y = features(source).to_numpy() / 3 + np.random.default_rng(0).normal(size=(600, 4)), source.label
-    ours = np.exp(log_softmax(linear.logistic(X, np.eye(3)[y], 1.0)(X)))
+    ours = np.exp(log_softmax(linear.logistic(X, y.to_numpy(), 3, 1.0)(X)))
     np.testing.assert_allclose(ours, LogisticRegression(tol=1e-8).fit(X, y).predict_proba(X), atol=0.01)
     mass, sums, second = linear.class_moments(X, np.eye(3)[y])
     scores = linear.discriminant(sums / mass[:, None], linear.within_class(mass, sums, second, 0), mass / 600)
