@@ -74,7 +74,7 @@ def switches(model, near_without_margin):
 
 
 def rows_for(model, table):
-    numbers = model._by_batch(model._open(table, None), [], lambda _, encoded: encoded.numbers)
+    numbers = model._by_piece(model._open(table, None), lambda _, piece: piece.numbers)
     return partial(model._saved.schema.take, np.vstack(numbers), {})
 
 

@@ -115,7 +115,10 @@ class Table(ABC):
     def batches(
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
-        """Rows [start, stop) in batches of exactly `size`, but for the last."""
+        """Rows [start, stop) in batches of exactly `size`, but for the last.
+
+        The columns in `numbers` come as one matrix, and the `others` each as an array. See `as_stored` for their names.
+        """
 
     def sparse_batches(
         self, span: tuple[int, int], size: int, names: Sequence[str], others: Sequence[str]
@@ -240,7 +243,8 @@ def picked_rows(table: Table, names: Sequence[str], positions: Array) -> pa.Tabl
 
 
 def describe_columns(table: Table, schema: pa.Schema, first_rows: Callable[[str], pa.Array]) -> None:
-    """Set the table's types and embeddings. Lists are an embedding if they have one length in a column's first rows."""
+    """Set the table's types and embeddings. `first_rows` gives a column's first few thousand cells, and is asked only
+    about lists and bytes. Lists are an embedding if those have one length."""
     table.types, table.embeddings, table.lists = {}, {}, {}
     table.extensions = {field.name: field.type for field in schema if is_named(field.type)}
     for name, kind in zip(distinct_names(schema.names, table.name), map(plain_type, schema.types), strict=True):
