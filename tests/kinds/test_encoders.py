@@ -76,7 +76,7 @@ def test_pictures_on_workers_with_one_unreadable(tmp_path):
     labels = np.arange(40) % 2
     cells = [saved(Image.fromarray(rng.integers(256, size=(4 + 60 * y, 4 + 60 * y), dtype="u1"))) for y in labels]
     source, given = pd.DataFrame({"photo": cells, "label": labels}), {"encoders": "timm/resnet18.a1_in1k"}
-    model = dshift.select(source, "label", target=source[:6], out=tmp_path / "run", workers=1, **given)
+    model = dshift.select(source, "label", target=source[:6], out=tmp_path / "run", workers=1, examples=True, **given)
     assert len(model.result["encoders"][0]["revision"]) == 40 and "data:image/jpeg" in str(model.result["views"])
     with pytest.warns(UserWarning, match="unreadable 'photo'.* row 3"):
         frame = model.predict_frame(pd.DataFrame({"photo": [*cells[:2], b"\x89PNG cut short"]}))

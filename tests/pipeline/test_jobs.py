@@ -222,6 +222,7 @@ def once(*_):
         signal.raise_signal(signal.SIGTERM)
 
 gc.set_threshold(10)
+gc.set_threshold = lambda _: None  # main would make collections rare
 gc.callbacks.append(once)
 main()
 """
