@@ -129,6 +129,7 @@ def score(
     label: str | None = None,
     history: Path | None = None,
     out: Path | None = None,
+    by: str | Sequence[str] = (),
     csv: Csv = None,
 ) -> dict[str, Any]:
     """Join late labels to earlier predictions, and return figures of how good those were.
@@ -140,9 +141,12 @@ def score(
         label: The labels' column. Default: the model's label.
         history: A history to add the labels to. The figures then cover all that the batch has had.
         out: A file for the labelled rows, ready for `update`.
+        by: Columns of the predictions, the labels or the batch, for each of whose values the figures are given too.
     """
     tables = open_table(predictions, "predictions"), open_table(labels, "labels", csv_options(csv))
-    return scores.score(*tables, key, label, history_at(history), None if out is None else Location.of(out))
+    return scores.score(
+        *tables, key, label, history_at(history), None if out is None else Location.of(out), as_names(by)
+    )
 
 
 @documented()

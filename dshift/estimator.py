@@ -27,7 +27,7 @@ from dshift.tables.inputs import GIVEN_LABELS
 
 __all__ = ["ReweightedClassifier", "ShiftClassifier"]  # earlier pickles look for both here
 
-GIVEN_DOMAINS, GIVEN_WEIGHTS = "(domains)", "(sample_weight)"
+GIVEN_WEIGHTS = "(sample_weight)"
 _ARGUMENTS = {"target": "X_target", "target-labeled": "X_labeled", "label": "y", "seed": "random_state"}
 _FRONT = advice.estimator({flag: name for name, flag in FLAGS.items()} | _ARGUMENTS | {"weight": "sample_weight"})
 
@@ -57,6 +57,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         *,
         domain: str | None = Options.domain,
         time: str | None = Options.time,
+        group: str | None = Options.group,
         layer: str | None = Options.layer,
         ignore: Sequence[str] = Options.ignore,
         categorical: Sequence[str] = Options.categorical,
@@ -80,6 +81,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         self.candidates = candidates
         self.domain = domain
         self.time = time
+        self.group = group
         self.layer = layer
         self.ignore = ignore
         self.categorical = categorical
@@ -114,6 +116,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         y_labeled: Any = None,
         domains: Any = None,
         sample_weight: Any = None,
+        groups: Any = None,
     ) -> Self:
         """Learn from the source, and adapt to the target.
 
@@ -125,6 +128,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
             y_labeled: Their labels.
             domains: Each source row's site, subject or period.
             sample_weight: How much each source row counts.
+            groups: Each source row's customer or patient, whose rows are held out together.
         """
         if (X_labeled is None) != (y_labeled is None) and not (isinstance(y, str) and y_labeled is None):
             raise InputError("X_labeled and y_labeled go together. Pass both, or neither.")
@@ -142,18 +146,19 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         settings["seed"] = seed_of(settings.pop("random_state"))
         settings |= {option: self._names(settings[option]) for option in ("ignore", "categorical", "text", "image")}
         settings |= {
-            option: self._names([settings[option]])[0] for option in ("domain", "time") if settings[option] is not None
+            option: self._names([settings[option]])[0]
+            for option in ("domain", "time", "group")
+            if settings[option] is not None
         }
         beside = {}
-        if domains is not None:
-            if self.domain is not None:
-                raise InputError("Give the domains once: as the parameter `domain`, or as `domains` in fit.")
-            settings["domain"], beside[GIVEN_DOMAINS] = (
-                GIVEN_DOMAINS,
-                arrow_column(
-                    domains if offers(domains, "iloc") and domains.ndim == 1 else column_or_1d(eager(domains))
-                ),
-            )
+        for option, values in (("domain", domains), ("group", groups)):
+            if values is None:
+                continue
+            if settings[option] is not None:
+                raise InputError(f"Give the {option}s once: as the parameter `{option}`, or as `{option}s` in fit.")
+            is_series = offers(values, "iloc") and values.ndim == 1
+            settings[option] = f"({option}s)"
+            beside[settings[option]] = arrow_column(values if is_series else column_or_1d(eager(values)))
         if isinstance(sample_weight, numbers.Number) and not isinstance(y, str):  # as scikit-learn allows
             sample_weight = np.full(len(y), sample_weight)
         if sample_weight is not None:

@@ -107,6 +107,7 @@ class Score(Section):
     label: str | None = None
     date: str | None = None  # of the labels' batch, where keys recur: a date, or a column of the labels
     days: int = Field(default=60, ge=0)  # how far back the batches go that the labels may be of
+    by: str | list[str] = []
 
 
 class Update(Section):
@@ -399,7 +400,7 @@ def _has_come(path: str) -> bool:
 
 def _score(job: Job, step: Score, history: History) -> Outcome:
     labels = open_table(step.labels, "labels", csv_options(job.csv.model_dump())) if _has_come(step.labels) else None
-    outcome = score_recent(history, labels, Joining(step.key, step.label, step.date, step.days))
+    outcome = score_recent(history, labels, Joining(step.key, step.label, step.date, step.days, as_names(step.by)))
     for warning in dict.fromkeys(outcome.warnings):
         log.warning("%s", advice.job(warning))
     return outcome

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from dshift import advice
 from dshift.arrays import Array, spans
+from dshift.decide.queue import queue_of
 from dshift.decide.rules import Decision
 from dshift.errors import InputError
 from dshift.features.profile import ReadCounts
@@ -32,7 +33,7 @@ from dshift.scan.staging import staged
 from dshift.serve import checks, predictions, questions
 from dshift.serve.batch import BatchSample, sample_batch
 from dshift.serve.blanks import padded, refuse_missing
-from dshift.serve.columns import NONE_ACCEPTED, Columns, none_accepted
+from dshift.serve.columns import NONE_ACCEPTED, Columns, none_accepted, priorities_in, queued
 from dshift.serve.predictor import Piece, Predictor
 from dshift.settings import check_count
 from dshift.store import legacy, models, outputs
@@ -134,6 +135,8 @@ class Model:
         if promise and (fault := self._breaking(table)):
             warnings.warn(f"{NONE_ACCEPTED} {fault}.", stacklevel=3)
             whole, promise = none_accepted(whole), replace(promise, share=0.0, note=NONE_ACCEPTED)
+        if columns.options.review:
+            whole = queued(whole, 0, queue_of([priorities_in(whole)], columns.options.review))
         frame = whole.to_pandas(integer_object_nulls=True)
         rows = data.obs if offers(data, "obsm") else data
         frame = frame.set_axis(rows.index) if offers(rows, "set_axis") else frame

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 PREDICTION, CONFIDENCE, SUPPORTED = USUAL_OUTPUTS = ("prediction", "confidence", "supported")
-PROBABILITY, ACCEPTED, REASON = "probability_", "accepted", "reason_"
+PROBABILITY, ACCEPTED, REASON, EFFECT = "probability_", "accepted", "reason_", "effect_"
+REVIEW, REVIEW_WEIGHT = "review", "review_weight"
 
 
 def _option(default: Any, text: str, metavar: str | None = None, adds: str | None = None) -> Any:
@@ -22,6 +23,7 @@ def _option(default: Any, text: str, metavar: str | None = None, adds: str | Non
 class Options:
     domain: str | None = _option(None, "The column that tells sites, subjects or batches apart.", "COL")
     time: str | None = _option(None, "A date or number to cut into periods, which are validated forwards.", "COL")
+    group: str | None = _option(None, "The id of rows that belong together, such as one customer's.", "COL")
     weight: str | None = _option(None, "The column that says how much each source row counts.", "COL")
     layer: str | None = _option(None, "Read an AnnData's genes from this layer, or from `raw`, and not from X.", "NAME")
     ignore: Sequence[str] = _option((), "Leave this column out.", "COL")
@@ -66,7 +68,16 @@ class OutputOptions:
     accept: float | None = _option(
         None, "Add `accepted`: the most rows that are together right this often.", "P", adds=ACCEPTED
     )
-    explain: int | None = _option(None, "Add the N columns that moved each row most.", "N", adds=rf"{REASON}\d+")
+    per_class: bool = _option(False, "Make --accept hold among the rows that are predicted as each class.")
+    review: int | None = _option(
+        None,
+        "Add `review`, true for N rows to look at, and `review_weight`: how many rows each stands for.",
+        "N",
+        adds=f"{REVIEW}|{REVIEW_WEIGHT}",
+    )
+    explain: int | None = _option(
+        None, "Add the N cells or words that moved each row most.", "N", adds=rf"{REASON}\d+|{EFFECT}\d+"
+    )
 
 
 SHARED_PARAMETERS = {

@@ -39,7 +39,7 @@ class Settings(Options):
     def __post_init__(self) -> None:
         for name in LISTS:
             object.__setattr__(self, name, as_names(getattr(self, name)))
-        for name in ("domain", "time", "weight", "layer"):
+        for name in ("domain", "time", "group", "weight", "layer"):
             if not isinstance(getattr(self, name), str | None):
                 raise InputError(f"--{name} must be one name, not a {type(getattr(self, name)).__name__}.")
         if self.cache is not None:
@@ -107,7 +107,7 @@ class Settings(Options):
 
     def marks(self) -> dict[str, Any]:
         """For a fingerprint. An option that 0.1 lacked counts only if it is used, so that its runs stay finished."""
-        later = ("domain", "time", "weight", "budget", "layer", "text", "image", "encoders")
+        later = ("domain", "time", "group", "weight", "budget", "layer", "text", "image", "encoders")
         unused = {
             name for name in (*later, "decide", "adapt", "examples") if getattr(self, name) == getattr(Options, name)
         }

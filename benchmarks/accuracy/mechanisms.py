@@ -35,7 +35,7 @@ def with_labels(estimator, task):
     model, classes = estimator._model._ready().model.classifier, estimator.classes_
     known = np.flatnonzero(np.isin(task.shown_labels[:LABELS], classes))
     sample, test = (rows_for(estimator._model, rows) for rows in (task.shown, task.test))
-    labeled = (lambda inputs: sample(inputs)[known]), np.searchsorted(classes, task.shown_labels[known])
+    labeled = choice.Labeled(lambda inputs: sample(inputs)[known], np.searchsorted(classes, task.shown_labels[known]))
     fit_each, fitted = corrections._fit_each, {}
 
     def parts(without, turns, *args):

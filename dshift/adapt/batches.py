@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dshift.adapt.choice import SAMPLE_ROWS, Labeled, adapt
+from dshift.adapt.choice import SAMPLE_ROWS, Adapted, Labeled, adapt
 from dshift.adapt.classifier import NO_DOMAIN, UNKNOWN, Classifier, TargetDomains, some_rows
-from dshift.arrays import Array, groups_of
+from dshift.adapt.shift import CLASS_SHARES
+from dshift.adapt.strategies import holding_factors
+from dshift.arrays import Array, groups_of, normalised
 from dshift.candidates.alignment import LEAST_ROWS
 from dshift.candidates.candidate import RowsFor
 from dshift.decide.basis import excess_error
@@ -54,15 +56,17 @@ def realigned(
 class Outlook(NamedTuple):
     """What to expect of a batch's predictions."""
 
-    error: TargetError
+    error: TargetError  # of the classes that are likeliest by `truth`
     strangers: float  # the share of rows whose domain has no adapter
     proba: Array  # of a random few of its rows
+    truth: Array  # the same, at the batch's own class shares if those are all that has moved
 
 
 def outlook_of(model: Classifier, rows_for: RowsFor, keys: Array | None, total_rows: int, unchanged: bool) -> Outlook:
     """A stale adapter is confident and wrong, so its own confidence is no guide. Its predictions are judged by one
     that is fitted to this very batch. If the batch is `unchanged`, the target's labels still speak for it."""
     places, errors, sizes = model.domains.places(model.geometry, rows_for, keys), [], []
+    with_other_shares = list[Adapted]()
     grouping = places if keys is None and len(model.adapters) > 1 else keys
     for _, rows in domains_in(grouping, len(places))[:MOST_ESTIMATED]:
         sample, adapter = some_rows(rows_for, rows[:ESTIMATE_ROWS]), model.adapter_at(places[rows[0]])
@@ -73,10 +77,16 @@ def outlook_of(model: Classifier, rows_for: RowsFor, keys: Array | None, total_r
         else:
             fresh = adapt(model, sample, total_rows)
             error, excess = fresh.error, excess_error(fresh.proba, prediction.codes)
+            with_other_shares += [fresh] * (fresh.shift.kind == CLASS_SHARES)
         errors.append(error.moved(float(excess)))
         sizes.append(len(rows))
     strangers = float(np.mean(places == UNKNOWN)) if model.adapters else 0.0
-    return Outlook(mean_error(errors, sizes), strangers, sample_proba(model, rows_for, keys))
+    proba = sample_proba(model, rows_for, keys)
+    if 2 * len(with_other_shares) <= len(errors):
+        return Outlook(mean_error(errors, sizes), strangers, proba, proba)
+    shares = np.vstack([fresh.proba for fresh in with_other_shares]).mean(axis=0, dtype=np.float64)
+    error = mean_error([fresh.error for fresh in with_other_shares], [len(fresh.proba) for fresh in with_other_shares])
+    return Outlook(error, strangers, proba, normalised(proba * holding_factors(proba + 1e-12, shares)))
 
 
 def sample_proba(model: Classifier, rows_for: RowsFor, keys: Array | None) -> Array:

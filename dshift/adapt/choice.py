@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,7 @@ from dshift.arrays import Array
 from dshift.candidates.alignment import LEAST_ROWS
 from dshift.candidates.candidate import RowsFor
 from dshift.evidence.calibration import doubt_of, temperature_for, tempered
+from dshift.evidence.folds import label_folds
 from dshift.evidence.verdict import DISAGREEMENT, TargetError, from_labels
 from dshift.evidence.weights import LARGE_ROWS
 
@@ -38,7 +40,12 @@ CLOSE = 0.005
 SAMPLE_ROWS = 4000  # of a target's domain
 CALIBRATION_TRUST = 1 / 3  # how far the source's calibration is taken to hold on a target that has moved
 CLUSTER_STEPS = ("self-trained", "smoothed")  # of which the first that suits the model is taken
-Labeled = tuple[RowsFor, Array]
+
+
+class Labeled(NamedTuple):
+    rows_for: RowsFor
+    labels: Array
+    groups: Array | None = None
 
 
 def corrected_by(
@@ -49,6 +56,7 @@ def corrected_by(
     by_domains: bool,
     labeled: DomainRows,
     labels: Array,
+    groups: Array | None,
 ) -> tuple[Adapter, Array]:
     """`unlabeled` is what would be done without labels, and `others` the strategies that may be taken in its place.
 
@@ -66,7 +74,7 @@ def corrected_by(
         adapter = choose(known)
         return labeled.uncorrected(adapter), sample.uncorrected(adapter)
 
-    corrections, cross_validated = fit_corrections(uncorrected, labels, model.sample)
+    corrections, cross_validated = fit_corrections(uncorrected, labels, label_folds(labels, groups), model.sample)
     adapter = replace(choose(np.arange(len(labels))), corrections=corrections)
     return adapter, cross_validated.argmax(axis=1) != labels
 
@@ -129,13 +137,15 @@ def adapt(model: Classifier, rows_for: RowsFor, total_rows: int, labeled: Labele
             sample.adapter = replace(sample.adapter, refit=None)  # naming the shift may have needed one
         elif shift.kind != NONE:
             _refit(model, sample)
-        rows = model.rows(labeled[0], sample.adapter)
+        rows = model.rows(labeled.rows_for, sample.adapter)
         others = model.strategies if _may_adapt(model, sample) else []
-        adapter, mistakes = corrected_by(model, sample, adapter, others, by_domains, rows, labeled[1])
-        error = from_labels(mistakes, doubt_of(sample.corrected(adapter)))
+        adapter, mistakes = corrected_by(
+            model, sample, adapter, others, by_domains, rows, labeled.labels, labeled.groups
+        )
+        error = from_labels(mistakes, labeled.groups, doubt_of(sample.corrected(adapter)))
     else:
-        mistakes = model.space.predict(model.rows(labeled[0], adapter))[0].argmax(axis=1) != labeled[1]
-        error = from_labels(mistakes)
+        mistakes = model.space.predict(model.rows(labeled.rows_for, adapter))[0].argmax(axis=1) != labeled.labels
+        error = from_labels(mistakes, labeled.groups)
 
     if model.can_adapt and (model.adapting != "never" or labeled is not None):
         adapter = replace(adapter, calibration=temperature_for(sample.corrected(adapter), error.estimate))
@@ -182,7 +192,7 @@ def _without_labels(
     elif shift.kind == CLASS_SHARES:
         # They are trusted as far as they explain the gap. They suit calibrated probabilities, and are applied before
         # the temperature is.
-        explained = 1 - signs.gap_at_shares / signs.gap
+        explained = 1 - (signs.gap_at_shares / signs.gap) ** 2
         factors = share_factors(model, sample) ** (explained * model.baseline.temperature)
         adapter = replace(alone, adaptations=(Adaptation(number_of(None, "estimated", None), factors, None, None),))
         by_domains = False

@@ -12,7 +12,7 @@ from dshift.arrays import Array, log_softmax, normalised
 from dshift.candidates.catalogue import MOST_TREE_CLASSES
 from dshift.candidates.heads import Scorer
 from dshift.candidates.steps import Linear
-from dshift.evidence.folds import LABEL_FOLDS, label_folds
+from dshift.evidence.folds import LABEL_FOLDS
 from dshift.evidence.weights import mistake_products, weights_near
 from dshift.learners import boosting, forest, net
 from dshift.learners.examples import Examples, Inputs
@@ -216,16 +216,19 @@ def _fit_each(labeled: Uncorrected, labels: Array, sample: Uncorrected, source: 
 
 
 def fit_corrections(
-    uncorrected: Callable[[Array], tuple[Uncorrected, Uncorrected]], labels: Array, source: SourceSample | None
+    uncorrected: Callable[[Array], tuple[Uncorrected, Uncorrected]],
+    labels: Array,
+    folds: Array,
+    source: SourceSample | None,
 ) -> tuple[Corrections, Array]:
     """`uncorrected` gives the labelled rows and the sample, adapted as some of the labels would have them.
 
     Also returns each labelled row's probabilities when all that is chosen and fitted without its fold.
     """
-    (labeled, sample), folds = uncorrected(np.arange(len(labels))), label_folds(labels)
+    labeled, sample = uncorrected(np.arange(len(labels)))
     parts = _fit_each(labeled, labels, sample, source)
     held_out = np.array([labeled.unadapted] * len(parts))
-    for fold in range(min(LABEL_FOLDS, len(labels)) if len(labels) > 1 else 0):
+    for fold in range(folds.max() + 1 if folds.any() else 0):
         known, hidden = np.flatnonzero(folds != fold), np.flatnonzero(folds == fold)
         labeled, sample = uncorrected(known)
         fitted = _fit_each(labeled.take(known), labels[known], sample, source)

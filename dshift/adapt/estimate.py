@@ -14,8 +14,8 @@ CONTESTED_REACH, UNCOVERED_REACH = 0.1, 0.05  # for each share of the rows
 SURPRISE = 1.5  # a shift makes a model worse than it thinks by so much more than it makes it better
 
 
-def from_source_alone(validation: Validation, doubt: float, guessing_error: float) -> TargetError:
-    """`doubt` is the model's own, on held-out rows."""
+def from_source_alone(validation: Validation, doubt: float, guessing_error: float, row_worth: float) -> TargetError:
+    """`doubt` is the model's own, on held-out rows. Each of those is worth so many independent rows."""
     weights, errors = validation.weights, validation.column("errors")[:, LEAVE_ALONE]
     error = float(weights @ errors)
     if validation.has_domains:
@@ -25,7 +25,7 @@ def from_source_alone(validation: Validation, doubt: float, guessing_error: floa
         )
         reach = _reach(errors, weights)
         return _within(error, reach, reach, "domains", note)
-    rows = validation.column("rows").sum()
+    rows = row_worth * validation.column("rows").sum()
     noise = Z * np.sqrt((error * (1 - error) + 1 / rows) / rows)
     note = (
         "Not checked on any other domain: this is the error on held-out source rows, or the model's doubt of them if "

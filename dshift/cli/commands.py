@@ -143,11 +143,14 @@ def score(
     label: Annotated[str | None, Option(metavar="COL", help="The labels' column. Default: the model's label.")] = None,
     history: HistoryFolder = None,
     out: Annotated[str | None, Option(metavar="FILE", help="Write the labelled rows, for update.")] = None,
+    by: Annotated[list[str] | None, Option(metavar="COL", help="Also give the figures for each of its values.")] = None,
     *,
     csv: o.Group,
 ) -> None:
     """Join late labels to earlier predictions, and say how good those were."""
-    display.score(dshift.score(predictions, labels, key=key, label=label, history=history, out=out, csv=csv))
+    display.score(
+        dshift.score(predictions, labels, key=key, label=label, history=history, out=out, by=by or (), csv=csv)
+    )
 
 
 @o.with_groups

@@ -34,7 +34,7 @@ def warn(warnings: Iterable[str]) -> None:
 def _table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for header in headers:
-        table.add_column(header, overflow="fold")
+        table.add_column(Text(printable(header)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=None if sys.stdout.isatty() else 200).print(table)
@@ -65,9 +65,8 @@ def selection(result: dict[str, Any], run: str | None) -> None:
     say(f"Verdict: {result['verdict']}. {result['verdict_reason']}", f"Next: {words.next_step(result)}")
     if result.get("genes"):
         say(words.genes(result["genes"]))
-    quality = result.get("quality")
-    if quality:
-        say(f"Held-out source rows: {words.quality(quality)}")
+    if result.get("quality"):
+        say(f"Held-out source rows: {words.quality(result)}")
     if rare := words.rare_class(result):
         say(rare)
     if result.get("shift"):
@@ -107,20 +106,46 @@ def score(scored: dict[str, Any]) -> None:
         [
             str(line["label"]),
             f"{line['rows']:,}",
-            words.percent(line["recall"]),
-            words.percent(line["precision"]),
+            *(_with_range(line, key) for key in ("recall", "precision")),
             *(words.figure(line[key]) for key in ("f1", "auc", "average_precision")),
         ]
         for line in scored["classes"]
     ]
     _table(["class", "rows", "recall", "precision", "F1", "AUC", "average precision"], rows)
-    error, calibration = scored["error"], scored["calibration"]
-    say("", f"Accuracy: {scored['accuracy']:.1%}. Always guessing the commonest class: {scored['baseline']:.1%}.")
-    estimated = f" Estimated at the time: {words.error_range(scored['estimated'])}." if scored["estimated"] else ""
-    say(f"Error: {words.error_range(error | {'estimate': error['value']})}.{estimated}")
-    say(
-        f"Calibration: the mean confidence was {calibration['confidence']:.1%}, and is off by "
-        f"{100 * calibration['gap']:.1f} points."
+    if error := scored["error"]:
+        say("", f"Accuracy: {scored['accuracy']:.1%}. Always guessing the commonest class: {scored['baseline']:.1%}.")
+        estimated = f" Estimated at the time: {words.error_range(scored['estimated'])}." if scored["estimated"] else ""
+        say(f"Error: {words.error_range(error | {'estimate': error['value']})}.{estimated}")
+        say(
+            f"Calibration: the mean confidence was {scored['calibration']['confidence']:.1%}, and is off by "
+            f"{100 * scored['calibration']['gap']:.1f} points."
+        )
+    for column, slices in scored["by"].items():
+        _slices(column, slices, scored["classes"])
+
+
+def _with_range(line: dict[str, Any], key: str) -> str:
+    if line[key] is None:
+        return words.percent(None)
+    return words.error_range(dict(zip(("estimate", "low", "high"), [line[key], *line["ranges"][key]], strict=True)))
+
+
+def _slices(column: str, slices: Sequence[dict[str, Any]], classes: Sequence[dict[str, Any]]) -> None:
+    """With the rarest class's own figures, since accuracy says least of that one."""
+    rare = min(range(len(classes)), key=lambda code: classes[code]["rows"] or float("inf"))
+    rows = [
+        [
+            "(blank)" if line["value"] is None else str(line["value"]),
+            f"{line['rows']:,}",
+            words.error_range(line["error"] | {"estimate": line["error"]["value"]}) if line["error"] else "–",
+            *(_with_range(line["classes"][rare], key) for key in ("recall", "precision")),
+            "clearly worse" * bool(line["worse"]),
+        ]
+        for line in slices
+    ]
+    say("")
+    _table(
+        [column, "rows", "error", *(f"{key} of {classes[rare]['label']}" for key in ("recall", "precision")), ""], rows
     )
 
 

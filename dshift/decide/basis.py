@@ -2,19 +2,30 @@
 expect. A row's answer then never depends on its batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.decide.rules import Decision, Promise, Rule, certified_cut, decision_for, estimated_cut, labels_needed
+from dshift.decide.rules import (
+    NOTHING,
+    Decision,
+    Promise,
+    Rule,
+    certified_cut,
+    decision_for,
+    estimated_cut,
+    labels_needed,
+)
 from dshift.evidence.calibration import tempered
+from dshift.evidence.groups import effective_share
 from dshift.evidence.verdict import LEVEL, TargetError, Z
 from dshift.stored import stored
 
 RESERVED_FROM, MOST_RESERVED = 200, 2000  # of so many target labels, half are kept out of fitting
 UNCHECKED_SHARE_SPREAD, LEAST_SHARE_SPREAD = 0.2, 0.04  # in units of a class's own deviation, √(s(1 − s))
+MOVE_SPREAD = 0.08  # of an estimated share's distance from the source's
 CAUTION = 0.8  # of the way from the error's estimate to the top of its range: a one-sided bound at about LEVEL
 Line = dict[str, Any]
 
@@ -42,31 +53,46 @@ class Basis:
     # With no target, `proba` is left unsure, to allow for a shift. So does `inflation`, which therefore starts from
     # the probabilities at this temperature.
     temperature: float = 1.0
+    label_groups: Array | None = None  # of the labelled rows, where some belong together
 
     def decision(self, rule: Rule | None = None) -> Decision:
         if self.labeled_proba is None or self.labels is None:
             return decision_for(rule or self.rule, self.proba, self.proba[:0], np.arange(0))
         return decision_for(rule or self.rule, self.proba, self.labeled_proba, self.labels)
 
-    def promise(self, decision: Decision, accuracy: float) -> Promise:
-        confidence = confidence_of(self.proba, decision(self.proba))
-        supported = np.ones(len(confidence), bool) if self.supported is None else self.supported
-        confidence = confidence * supported
-        if self.labeled_proba is None or self.labels is None:
-            calibrated = confidence_of(tempered(self.proba, self.temperature), decision(self.proba)) * supported
-            cut, basis = estimated_cut(confidence, accuracy, self.inflation, calibrated), "estimate"
-            needed = max(RESERVED_FROM, 2 * labels_needed(accuracy, float(np.mean(confidence >= cut))))
+    def promise(self, decision: Decision, accuracy: float, per_class: bool = False) -> Promise:
+        codes, classes = decision(self.proba), np.arange(self.proba.shape[1])
+        cuts = [self._cut(decision, accuracy, among) for among in (classes[:, None] if per_class else [classes])]
+        promise = Promise(accuracy, min(cuts), 0.0, "", "", cuts if per_class else None)
+        share = float(np.mean(promise.accepts(codes, confidence_of(self.proba, codes)) & self._supported))
+        if self.labels is None:
+            needed = max(RESERVED_FROM, 2 * labels_needed(accuracy, share / len(cuts)))
             note = f"This is an estimate. About {needed:,} random target labels would make it a guarantee."
-        else:
-            guesses, basis = decision(self.labeled_proba), "guarantee"
-            rows = slice(None) if self.labeled_supported is None else self.labeled_supported
-            sureness = confidence_of(self.labeled_proba, guesses)[rows]
-            cut = certified_cut(confidence, sureness, (guesses == self.labels)[rows], accuracy)
-            note = (
-                f"This is a guarantee at {LEVEL:.0%} confidence, from {len(self.labels):,} labels that played no part "
-                "in fitting, for rows that are drawn as those were."
-            )
-        return Promise(accuracy, cut, float(np.mean(supported & (confidence >= cut))), basis, note)
+            return replace(promise, share=share, basis="estimate", note=note)
+        note = (
+            f"This is a guarantee at {LEVEL:.0%} confidence{' for each class' * per_class}, from {len(self.labels):,} "
+            "labels that played no part in fitting, for rows that are drawn as those were."
+        )
+        return replace(promise, share=share, basis="guarantee", note=note)
+
+    @property
+    def _supported(self) -> Array:
+        return np.ones(len(self.proba), bool) if self.supported is None else self.supported
+
+    def _cut(self, decision: Decision, accuracy: float, among: Array) -> float:
+        """For the rows that are predicted as one of these classes."""
+        codes = decision(self.proba)
+        if not (rows := np.isin(codes, among)).any():
+            return NOTHING
+        confidence = (confidence_of(self.proba, codes) * self._supported)[rows]
+        if self.labeled_proba is None or self.labels is None:
+            calibrated = (confidence_of(tempered(self.proba, self.temperature), codes) * self._supported)[rows]
+            return estimated_cut(confidence, accuracy, self.inflation, calibrated)
+        guesses = decision(self.labeled_proba)
+        tested = np.isin(guesses, among) & (True if self.labeled_supported is None else self.labeled_supported)
+        sureness, right = confidence_of(self.labeled_proba, guesses)[tested], (guesses == self.labels)[tested]
+        row_worth = effective_share(right, None if self.label_groups is None else self.label_groups[tested])
+        return certified_cut(confidence, sureness, right, accuracy, row_worth)
 
 
 def confidence_of(proba: Array, codes: Array) -> Array:
@@ -89,19 +115,23 @@ def share_spread_of(proba: Array, labels: Array, weights: Array, domains: Array)
     return float(np.sqrt(np.mean(misses) * (1 + 1 / len(misses)) + LEAST_SHARE_SPREAD**2))
 
 
-def shares_of(names: Sequence[Any], proba: Array, spread: float) -> list[Line]:
+def shares_of(names: Sequence[Any], proba: Array, spread: float, prior: Array) -> list[Line]:
+    """`prior` has the source's shares."""
     estimates = proba.mean(axis=0)
-    return _ranges(names, estimates, Z * np.sqrt(estimates * (1 - estimates) * (spread**2 + 1 / len(proba))))
+    variances = estimates * (1 - estimates) * (spread**2 + 1 / len(proba)) + (MOVE_SPREAD * (estimates - prior)) ** 2
+    return _ranges(names, estimates, Z * np.sqrt(variances))
 
 
 def corrected_shares(
-    names: Sequence[Any], estimates: Array, labeled_proba: Array, labels: Array, rows: int
+    names: Sequence[Any], estimates: Array, labeled_proba: Array, labels: Array, weights: Array
 ) -> list[Line]:
-    """The mean probabilities of so many rows, plus the mean mistake on a random few that have labels."""
+    """The mean probabilities of a batch, plus the mean mistake on those of its rows that have labels. Each of those
+    stands for its weight in rows."""
     mistakes = (np.arange(len(names)) == labels[:, None]) - labeled_proba
-    unlabeled = max(0.0, 1 - len(labels) / rows)
-    noise = np.sqrt(unlabeled * (mistakes.var(axis=0) + 1 / len(labels)) / len(labels))
-    return _ranges(names, np.clip(estimates + mistakes.mean(axis=0), 0, 1), Z * noise)
+    mean = np.average(mistakes, axis=0, weights=weights)
+    unseen = np.maximum(weights * (weights - 1), 0)  # a row that stands for itself alone adds no doubt
+    noise = np.sqrt(unseen @ (mistakes - mean) ** 2 + unseen.max()) / weights.sum()
+    return _ranges(names, np.clip(estimates + mean, 0, 1), Z * noise)
 
 
 def _ranges(names: Sequence[Any], estimates: Array, reaches: Array) -> list[Line]:
@@ -111,14 +141,14 @@ def _ranges(names: Sequence[Any], estimates: Array, reaches: Array) -> list[Line
     ]
 
 
-def ranking_figures(scores: Array, positive: Array) -> tuple[float | None, float | None]:
+def ranking_figures(scores: Array, positive: Array, weights: Array | float = 1.0) -> tuple[float | None, float | None]:
     """AUC and average precision. `positive` is how far each row is of the class: a flag, or a probability."""
     level = np.unique(-scores, return_inverse=True)[1]
-    ours, others = np.bincount(level, positive), np.bincount(level, 1.0 - positive)
+    ours, others = np.bincount(level, weights * positive), np.bincount(level, weights * (1.0 - positive))
     if ours.sum() <= 0 or others.sum() <= 0:
         return None, None
     auc = others @ (np.cumsum(ours) - ours / 2) / (ours.sum() * others.sum())
-    return float(auc), float(ours @ (np.cumsum(ours) / np.cumsum(ours + others)) / ours.sum())
+    return float(auc), float(ours @ (np.cumsum(ours) / np.maximum(np.cumsum(ours + others), 1e-300)) / ours.sum())
 
 
 def expected_figures(names: Sequence[Any], proba: Array, codes: Array) -> list[Line]:

@@ -9,10 +9,7 @@ from dshift.decide.rules import Rule
 
 CONFIDENCE, DRAWS = 0.95, 1000
 MEASURES = {"accuracy": "accuracy", "balanced": "balanced accuracy", "f1": "F1", "costs": "mean cost, negated"}
-MEASURES |= {
-    "recall": "precision, less twice any shortfall in recall",
-    "precision": "recall, less twice any shortfall in precision",
-}
+MEASURES |= {"recall": "precision at the recall asked for", "precision": "recall at the precision asked for"}
 
 
 class Outcomes(NamedTuple):
@@ -22,11 +19,14 @@ class Outcomes(NamedTuple):
     first: Array  # each model's prediction
     second: Array
     counts: Array
+    weights: Array  # how many rows each of those stands for
 
     @classmethod
-    def of(cls, truth: Array, first: Array, second: Array, counts: Array) -> "Outcomes":
-        distinct, places = np.unique([truth, first, second], axis=1, return_inverse=True)
-        return cls(distinct[0], distinct[1], distinct[2], np.bincount(places.ravel(), counts))
+    def of(cls, truth: Array, first: Array, second: Array, counts: Array, weights: Array | float = 1.0) -> "Outcomes":
+        columns = [truth, first, second, np.broadcast_to(weights, len(truth))]
+        distinct, places = np.unique(columns, axis=1, return_inverse=True)
+        truth, first, second = distinct[:3].astype(int)
+        return cls(truth, first, second, np.bincount(places.ravel(), counts), distinct[3].astype(float))
 
     def take(self, rows: Array) -> "Outcomes":
         return Outcomes(*(column[rows] for column in self))
@@ -52,22 +52,38 @@ def merit(rule: Rule, truth: Array, said: Array, weights: Array) -> Array:
     if rule.kind == "f1":
         return 2 * hits / (present + called)
     asked, other = (hits / present, hits / called) if rule.kind == "recall" else (hits / called, hits / present)
-    return other - 2 * np.maximum(rule.goal - asked, 0)
+    return other - 2 * np.maximum(rule.goal - asked, 0)  # a model that misses the goal must not win by missing it
+
+
+def in_words(rule: Rule, truth: Array, said: Array, weights: Array) -> str:
+    """How some predictions do, by what the rule cares for."""
+    if rule.kind == "costs":
+        return f"costs {-merit(rule, truth, said, weights[None])[0]:.3g} a row"
+    if not rule.names_a_class:
+        classes = " of each class on average" * (rule.kind == "balanced")
+        return f"gets {merit(rule, truth, said, weights[None])[0]:.1%}{classes} right"
+    positive, called = truth == rule.code, said == rule.code
+    recall, precision = ((weights @ (positive & called)) / (weights @ among + 1e-12) for among in (positive, called))
+    return f"finds {recall:.0%} of {rule.subject!r}, and is right about {precision:.0%} of the rows that it calls so"
 
 
 def paired(rule: Rule, outcomes: Outcomes) -> dict[str, Any]:
     """Both merits, and the first less the second with its interval, by the Bayesian bootstrap.
 
-    One made-up disagreement each way keeps a few real ones from seeming sure.
+    One made-up disagreement each way keeps a few real ones from seeming sure. Where the rule weighs the classes apart,
+    each class gets its own, since a rare class's few rows can then outweigh all the rest.
     """
     first, second = (_enough(rule, outcomes.truth, said) for said in (outcomes.first, outcomes.second))
-    truth, first, second, counts = Outcomes.of(outcomes.truth, first, second, outcomes.counts)
-    run, other = (float(merit(rule, truth, said, counts[None])[0]) for said in (first, second))
+    truth, first, second, counts, sizes = Outcomes.of(outcomes.truth, first, second, outcomes.counts, outcomes.weights)
+    run, other = (float(merit(rule, truth, said, (counts * sizes)[None])[0]) for said in (first, second))
     differ = np.flatnonzero(first != second)
-    prior = np.full(len(differ), 1 / max(len(differ), 1))
+    kinds = np.unique([truth[differ] * (rule.kind != "accuracy"), sizes[differ] > 1], axis=1, return_inverse=True)[
+        1
+    ].ravel()
+    prior = 1 / np.bincount(kinds)[kinds]
     shapes = np.r_[counts, prior]
     shapes[differ] += prior
-    weights = np.random.default_rng(0).gamma(shapes, size=(DRAWS, len(shapes)))
+    weights = np.random.default_rng(0).gamma(shapes, size=(DRAWS, len(shapes))) * np.r_[sizes, sizes[differ]]
     truth, first, second = np.r_[truth, truth[differ]], np.r_[first, second[differ]], np.r_[second, first[differ]]
     gaps = merit(rule, truth, first, weights) - merit(rule, truth, second, weights)
     low, high = np.quantile(gaps, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]).round(12).tolist()

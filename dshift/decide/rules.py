@@ -26,6 +26,10 @@ class Rule:
     code: int = 0  # these two are filled in once the classes are known
     costs: Array | None = None  # (true class, predicted class)
 
+    @property
+    def names_a_class(self) -> bool:
+        return self.kind in ("f1", "recall", "precision")
+
     @classmethod
     def parse(cls, text: str) -> "Rule":
         kind, _, subject = str(text).partition(":")
@@ -87,6 +91,11 @@ class Promise:
     share: float  # of the target's sample, that it accepts
     basis: str  # "guarantee" or "estimate"
     note: str
+    class_cuts: list[float] | None = None  # if it holds for each predicted class. `cut` is then the least of them
+
+    def accepts(self, codes: Array, confidence: Array) -> Array:
+        cuts = self.cut if self.class_cuts is None else np.array(self.class_cuts)[codes]
+        return confidence.astype(np.float32) >= cuts  # the cuts were set in single precision
 
 
 def expected_accuracies(confidence: Array, inflation: float, calibrated: Array | None = None) -> tuple[Array, Array]:
@@ -105,24 +114,27 @@ def estimated_cut(confidence: Array, accuracy: float, inflation: float, calibrat
     return NOTHING if not len(kept) else 0.0 if kept[-1] == len(ordered) - 1 else float(ordered[kept[-1]])
 
 
-def certified_cut(confidence: Array, labeled_confidence: Array, right: Array, accuracy: float) -> float:
+def certified_cut(
+    confidence: Array, labeled_confidence: Array, right: Array, accuracy: float, row_worth: float = 1.0
+) -> float:
     """The promise is broken with a chance of at most 1 - LEVEL, if the labelled rows are a random sample that the
-    model never saw.
+    model never saw. Each is worth so many independent rows.
 
     The cuts and their order are fixed by the unlabelled `confidence`, from the one that is likeliest to pass. Each is
     tested by the binomial tail, and the first failure ends it, so no correction for testing many is needed.
     """
-    from scipy.special import bdtr
+    from scipy.special import betainc
 
     ordered, expected = expected_accuracies(confidence, 1.0)
     places = np.unique(np.linspace(0, len(ordered) - 1, CUTS + 1).astype(int)[1:])
-    rows = (places + 1) / len(ordered) * len(right)
+    rows = (places + 1) / len(ordered) * len(right) * row_worth
     spread = np.sqrt(accuracy * (1 - accuracy) * rows)
     margins = ((expected[places] - accuracy) * rows - 1.3 * spread) / np.sqrt((1 - expected[places]) * rows + 1)
     passed = NOTHING
     for cut in ordered[places[margins.argmax() :]].tolist():
         accepted = labeled_confidence >= cut
-        if not accepted.any() or bdtr(np.sum(accepted & ~right), accepted.sum(), 1 - accuracy) > 1 - LEVEL:
+        hits, misses = (row_worth * np.sum(accepted & outcome) for outcome in (right, ~right))
+        if not hits or betainc(hits, misses + 1, accuracy) > 1 - LEVEL:
             break
         passed = cut
     return passed

@@ -22,7 +22,7 @@ FOLDS = 3
 NEVER = -1  # the fold of the rows that are fitted on and never scored
 LABEL_FOLDS = 5  # of the target's labelled rows
 LEAST_OF_A_CLASS = 30  # rows that every sample keeps of each class that has them
-LEAST_HELD_OUT = 30
+LEAST_HELD_OUT, LEAST_THIN_FOLD = 30, 400
 MOST_WATCHED = 60_000  # rows times classes
 ABSENT = -30.0  # the log share of a class that some rows lack
 MOST_PERIODS = 12
@@ -35,7 +35,7 @@ BLANK_PERIOD = -1
 class Split:
     kind: str  # "rows", "domains" or "periods"
     folds: Array
-    originals: Array  # each row's first occurrence
+    originals: Array  # for each row, the first of its copies or of its group
     count: int
 
     def scored(self, fold: int) -> Array:
@@ -63,6 +63,16 @@ class Split:
         return cls("rows", folds[group], originals, min(FOLDS, len(firsts)))
 
     @classmethod
+    def within_groups(cls, groups: Array, originals: Array) -> "Split":
+        """For groups that come again. A later row will find all of its group in the source, so a fold takes few rows,
+        and as few of each group as it can."""
+        firsts, copy_of = np.unique(originals, return_inverse=True)
+        shares = int(np.clip(len(firsts) // LEAST_THIN_FOLD, FOLDS, 3 * FOLDS))
+        folds = np.empty(len(firsts), np.int64)
+        folds[np.argsort(groups[firsts], kind="stable")] = np.arange(len(firsts)) % shares
+        return cls("rows", np.where(folds < FOLDS, folds, NEVER)[copy_of], originals, FOLDS)
+
+    @classmethod
     def by_domain(cls, domains: Array, originals: Array) -> "Split":
         """Whole domains are dealt, largest first. One that is nearly all of the source is never held out."""
         sizes = np.bincount(domains)
@@ -87,11 +97,13 @@ class Split:
         return bool(sum(map(np.sum, known)) >= LEAST_HELD_OUT and np.concatenate(known).mean() > 0.5)
 
 
-def label_folds(labels: Array) -> Array:
-    """Each labelled target row's fold, with every class spread evenly over the folds."""
-    folds = np.empty(len(labels), np.int64)
-    folds[np.argsort(labels, kind="stable")] = np.arange(len(labels)) % LABEL_FOLDS
-    return folds
+def label_folds(labels: Array, groups: Array | None = None) -> Array:
+    """Each labelled target row's fold, with every class spread evenly over the folds, and each group in one."""
+    groups = np.arange(len(labels)) if groups is None else groups
+    firsts, group = np.unique(groups, return_index=True, return_inverse=True)[1:]
+    folds = np.empty(len(firsts), np.int64)
+    folds[np.argsort(labels[firsts], kind="stable")] = np.arange(len(firsts)) % LABEL_FOLDS
+    return folds[group]
 
 
 def watched_rows(originals: Array, labels: Array, seed: int) -> Array:

@@ -31,9 +31,9 @@ class Quality:
         ]
 
 
-def quality_of(proba: Array, labels: Array, weights: Array | None = None) -> Quality:
-    weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
-    weights, classes, guesses = weights / weights.sum(), proba.shape[1], proba.argmax(axis=1)
+def quality_of(proba: Array, labels: Array, weights: Array, guesses: Array, row_worth: float) -> Quality:
+    """`guesses` are the predictions. Each row is worth so many independent ones."""
+    weights, classes = weights / weights.sum(dtype=np.float64), proba.shape[1]
     true, guessed = (np.bincount(codes, weights, classes) for codes in (labels, guesses))
     right = np.bincount(labels, weights * (guesses == labels), classes)
     leads = (guesses == labels).astype(float) - (labels == true.argmax())
@@ -43,7 +43,7 @@ def quality_of(proba: Array, labels: Array, weights: Array | None = None) -> Qua
         rows=len(labels),
         accuracy=float(right.sum()),
         baseline=float(true.max()),
-        lead_noise=standard_error(leads, weights),
+        lead_noise=standard_error(leads, weights) / row_worth**0.5,
         auc=float(np.mean(known)) if known else None,
         recalls=[float(hits / total) if total else None for hits, total in zip(right, true, strict=True)],
         precisions=[float(hits / total) if total else None for hits, total in zip(right, guessed, strict=True)],

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dshift.arrays import Array
+from dshift.evidence.groups import effective_share
 from dshift.evidence.margins import Evidence
 from dshift.stored import stored
 
@@ -44,25 +45,19 @@ def mean_error(errors: Sequence[TargetError], sizes: Sequence[float]) -> TargetE
     return TargetError(estimate, low, high, basis, note + over)
 
 
-def exact_interval(error: float, rows: float) -> tuple[float, float]:
+def exact_interval(error: float, rows: float, level: float = LEVEL) -> tuple[float, float]:
     """Clopper and Pearson's."""
     from scipy.special import betaincinv
 
-    wrong, tail = error * rows, (1 - LEVEL) / 2
+    wrong, tail = error * rows, (1 - level) / 2
     low = betaincinv(wrong, rows - wrong + 1, tail) if wrong > 0 else 0.0
     return float(low), float(betaincinv(wrong + 1, rows - wrong, 1 - tail) if wrong < rows else 1.0)
 
 
-def from_newest_rows(mistakes: Array) -> TargetError:
-    error = float(mistakes.mean())
-    note = f"A {LEVEL:.0%} interval from the {len(mistakes):,} newest labelled rows, on which this model took over."
-    return TargetError(error, *exact_interval(error, len(mistakes)), "labels", note)
-
-
-def from_labels(mistakes: Array, doubt: float | None = None) -> TargetError:
+def from_labels(mistakes: Array, groups: Array | None, doubt: float | None = None) -> TargetError:
     """`mistakes` are cross-validated. A few of them are a noisy guide, so a calibrated model's `doubt` has a say."""
     error = float(mistakes.mean())
-    low, high = exact_interval(error, EFFECTIVE_SHARE * len(mistakes))
+    low, high = exact_interval(error, EFFECTIVE_SHARE * effective_share(mistakes, groups) * len(mistakes))
     if doubt is not None:
         error = float(np.clip(np.average([error, doubt], weights=[len(mistakes), DOUBT_WORTH]), low, high))
     note = f"A {LEVEL:.0%} interval from cross-validation on {len(mistakes):,} target labels."

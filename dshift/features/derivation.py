@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
+import pyarrow as pa
+
 from dshift.arrays import Array
 from dshift.files.location import Location
 from dshift.tables.table import Batch, Table
@@ -31,6 +33,14 @@ class Derivation(ABC):
     @property
     def follows_the_calendar(self) -> bool:
         return False
+
+    @property
+    def reads_text(self) -> bool:
+        return False
+
+    def of_texts(self, table: Table, texts: pa.Array) -> Array:
+        """Its values if the table held these instead. Only one that `reads_text` is asked."""
+        raise NotImplementedError
 
     def columns(self, table: Table) -> list[str]:
         """That each batch must hold for it."""

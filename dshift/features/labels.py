@@ -13,11 +13,13 @@ import pyarrow.compute as pc
 
 from dshift.arrays import Array
 from dshift.errors import InputError
+from dshift.options import REVIEW_WEIGHT
 from dshift.stored import stored
 from dshift.tables.table import Batch, Table
 from dshift.tables.values import (
     Meaning,
     as_floats,
+    as_keys,
     as_times,
     canonical,
     composed,
@@ -117,6 +119,26 @@ def domains_of(table: Table, batch: Batch, column: str, known: Collection[int] =
     return np.array(keys, np.int64)[cells.indices.to_numpy()], dict(zip(keys, names, strict=True))
 
 
+def key_hashes(keys: pa.Array, beside: Meaning) -> Array:
+    """Equal to the hashes of equal keys in a column of that meaning. A blank's is zero."""
+    from pandas.util import hash_array
+
+    if Meaning.TIME in (meaning_of(keys.type), beside):
+        keys = as_times(keys).cast(pa.string())
+    texts = as_keys(keys, beside == Meaning.NUMBER)
+    hashes = hash_array(texts.fill_null("").to_numpy(zero_copy_only=False), categorize=False)
+    return np.where(texts.is_valid().to_numpy(zero_copy_only=False), hashes, np.uint64(0))
+
+
+def ids_of(table: Table, batch: Batch, columns: Sequence[str], rows: Array) -> Array:
+    """For some rows of the batch, a hash of each column's cell. It is zero where the table lacks the column."""
+    hashes = np.zeros((len(rows), len(columns)), np.uint64)
+    for place, name in enumerate(map(table.find, columns)):
+        if name and len(rows):
+            hashes[:, place] = key_hashes(table.exact_values(batch.others[name].take(rows)), Meaning.NUMBER)
+    return hashes
+
+
 def times_of(table: Table, batch: Batch, column: str) -> tuple[Array, bool]:
     """Each row's time as a number, NaN where blank; and whether those are a date's seconds."""
     cells = table.notation.cleaned(batch.others[column])
@@ -144,3 +166,16 @@ def weights_of(table: Table, batch: Batch, column: str, rows: Array) -> Array:
             f"{batch.start + row + 1:,}. Give every labelled row a weight of zero or more."
         )
     return weights
+
+
+def queue_weights(table: Table, batch: Batch) -> Array:
+    """How many rows each stands for, as `predict --review` wrote it; or NaN. The batch must have any such column."""
+    if not (column := table.find(REVIEW_WEIGHT)):
+        return np.full(len(batch), np.nan)
+    weights, words = table.notation.numbers(batch.others[column])
+    if (faulty := words | (weights < 0) | np.isinf(weights)).any():
+        raise InputError(
+            f"{table.name}: {column!r} is {batch.others[column][int(faulty.argmax())].as_py()!r} in row "
+            f"{batch.start + faulty.argmax() + 1:,}. Keep it as predict wrote it, or leave the column out."
+        )
+    return weights.astype(np.float64)

@@ -18,6 +18,13 @@ MOST_CATEGORIES, FEW_VALUES = 50, 12
 ID_NAME = re.compile(
     r"(^|[\W_])(?i:id|uuid|key|number|date|timestamp)$|[a-z]I[Dd]$|^index$|^[Dd]ate[\W_]|^Unnamed: \d+$|^__index_level_"
 )
+GROUP_NAME = re.compile(
+    r"(^|[\W_])(?i:id|uuid|key)$|[a-z]I[Dd]$|^(?i:id)[\W_]"
+    r"|(^|[\W_])(?i:(customer|client|patient|user|subject|person|participant|account)[\W_]?(id|no|number|code|name)?)$"
+)
+ID_OR_CODE, ID_OR_TEXT = "an id or a code", "an id or free text"
+MANY_NUMERALS = "text, as its table declares, with too many values (store it as numbers if it is a quantity)"
+MAY_BE_IDS = (ID_OR_CODE, ID_OR_TEXT, MANY_NUMERALS)
 DATE = re.compile(
     r"\d{1,4}([-/.])(\d{1,2}|[A-Za-z]{3})\1\d{1,4}([ T].*)?"
     r"|\d{1,2}:\d\d.*|(\d{1,2} )?[A-Za-z]{3,9}\.?( \d{1,2},)? \d{4}"
@@ -98,15 +105,15 @@ def _unusable(table: str, name: str, values: Values, rows: int, asked: bool, dec
         return "a date or a time"
     numeric = values.filled - values.words + values.amounts > values.filled / 2
     if numeric and declared and not _repeats(values):
-        return "text, as its table declares, with too many values (store it as numbers if it is a quantity)"
+        return MANY_NUMERALS
     if numeric and not declared and not _mixes_codes(values):
         codes = values.words - values.amounts >= values.filled / 20 and any(map(str.isdigit, values.example))
         if ID_NAME.search(name) or codes:
-            return "an id or a code"
+            return ID_OR_CODE
         more = " If it holds categories, pass --categorical."
         raise unreadable_number(table, name, values.example, values.example_row, more)
     if values.counts is None or not _repeats(values):
-        return "an id or free text"
+        return ID_OR_TEXT
     if len(values.counts) == 1 and values.filled == rows:  # else it is a box that is ticked, or left blank
         return "constant"
     wordy = np.mean([len(str(value).split()) for value in values.counts]) >= 5

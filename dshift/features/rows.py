@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dshift.arrays import Array, spans, take_rows
-from dshift.features.labels import UNLABELED, Classes, domains_of, times_of, weights_of
+from dshift.features.labels import UNLABELED, Classes, domains_of, ids_of, times_of, weights_of
 from dshift.features.schema import Encoded, Schema
 from dshift.kernels import kernel
 from dshift.stored import stored
@@ -60,6 +60,8 @@ class Block:
     weights: Array | None
     domains: Array | None = None  # keys
     times: Array | None = None
+    ids: Array | None = None  # a hash for each of the table's `Rows.ids`
+    groups: Array | None = None  # of the target's labelled rows, where some belong together
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -122,6 +124,7 @@ class Rows:
     weight: str | None = None  # the user's column, by which those are multiplied
     domain: str | None = None
     time: str | None = None
+    ids: tuple[str, ...] = ()  # columns that may say which rows belong together, as the source spells them
 
     @classmethod
     def unlabeled(cls, table: Table, width: int, seed: int) -> "Rows":
@@ -138,7 +141,10 @@ class Rows:
         """The rows whose ranks are in [low, high), in the table's order. `high` may differ by class."""
         return (scanned.block for scanned in self.scan_fully(schema, low, high, parts))
 
-    def scan_fully(self, schema: Schema, low: int, high: int | Array, parts: Sequence[Part] = ()) -> Iterator[Scanned]:
+    def scan_fully(
+        self, schema: Schema, low: int, high: int | Array, parts: Sequence[Part] = (), ids_below: Array | None = None
+    ) -> Iterator[Scanned]:
+        """The rows of each class whose ranks are below `ids_below` come with their ids."""
         parts = parts or self.parts
         span, first = (parts[0].start, parts[-1].stop), parts[0].first
         weights = self.weights.batches(*span, batch_rows(schema.batch_width), ["weight"], []) if self.weights else None
@@ -154,6 +160,7 @@ class Rows:
             return kept
 
         side_columns = list(filter(None, (self.label, self.weight, self.domain, self.time)))
+        side_columns += [] if ids_below is None else list(filter(None, map(self.table.find, self.ids)))
         for encoded in schema.read(self.table, span, side_columns, choose):
             texts = {name: text[kept] for name, text in encoded.texts.items()}
             row_weights = (
@@ -167,4 +174,8 @@ class Rows:
             beside = (None if column is None else column[kept] for column in (keys, times))
             positions, numbers = encoded.batch.start + kept, take_rows(encoded.numbers, kept)
             block = Block(ranks, positions, numbers, texts, labels[kept], row_weights, *beside)
+            if ids_below is not None and self.ids:
+                first_part, ids = ranks < ids_below[block.labels], np.zeros((len(block), len(self.ids)), np.uint64)
+                ids[first_part] = ids_of(self.table, encoded.batch, self.ids, kept[first_part])
+                block = dataclasses.replace(block, ids=ids)
             yield Scanned(block, encoded, names, are_dates)

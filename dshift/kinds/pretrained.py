@@ -257,6 +257,13 @@ class Embedded(FromColumns):
 
         return derive
 
+    @property
+    def reads_text(self) -> bool:
+        return self.encoder.medium == "text"
+
+    def of_texts(self, table: Table, texts: pa.Array) -> Array:
+        return self.vectors(table, texts)
+
     def vectors(self, table: Table, cells: pa.Array) -> Array:
         """NaN for a cell that is blank, or cannot be read."""
         medium, store = self.encoder.medium, self.store

@@ -82,7 +82,7 @@ Night = dict[str, Any]
 def error_ceiling(nights: Sequence[Night]) -> float:
     """The top of the axis, in tenths. A broken batch's range reaches 100%, and would flatten the rest."""
     drawn = [night["target_error"]["estimate" if night["status"] == "broken" else "high"] for night in nights]
-    drawn += [night["score"]["error"]["value"] for night in nights if night["score"]]
+    drawn += [night["score"]["error"]["value"] for night in nights if night["score"] and night["score"]["error"]]
     return max(1, math.ceil(10 * max(drawn))) / 10
 
 

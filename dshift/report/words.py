@@ -31,6 +31,8 @@ FATES = {
 def headline(result: dict[str, Any]) -> str:
     quality = result.get("quality") or {}
     usable = HEADLINES[result["verdict"]] == USABLE
+    if _has_a_rule(result):
+        return HEADLINES[result["verdict"]]
     if usable and (line := _rare_line(result)):
         if line["recall"] >= 0.2:
             return USABLE
@@ -38,6 +40,11 @@ def headline(result: dict[str, Any]) -> str:
     if usable and quality.get("ties_with_guessing"):
         return f"{WITH_CARE} They do not clearly beat always guessing the commonest class."
     return HEADLINES[result["verdict"]]
+
+
+def _has_a_rule(result: dict[str, Any]) -> bool:
+    """Whether `--decide` gives up accuracy for something else."""
+    return (result.get("decision") or {}).get("rule", "accuracy") != "accuracy"
 
 
 def tone(result: dict[str, Any]) -> str:
@@ -68,12 +75,15 @@ def expectation(error: dict[str, Any]) -> str:
     )
 
 
-def quality(figures: dict[str, Any]) -> str:
+def quality(result: dict[str, Any]) -> str:
+    figures = result["quality"]
     ranking = "" if figures["auc"] is None else f"; AUC {figures['auc']:.3f}"
-    return (
-        f"{figures['accuracy']:.1%} right, where always guessing the commonest class gets "
-        f"{figures['baseline']:.1%}{ranking}."
-    )
+    if not _has_a_rule(result):
+        guessing = f"always guessing the commonest class gets {figures['baseline']:.1%}"
+        return f"{figures['accuracy']:.1%} right, where {guessing}{ranking}."
+    named = (line for line in result["classes"] if line["label"] == result["rare_class"])
+    found = [f"{percent(line['source_recall'])} of {line['label']!r} found, and " for line in named]
+    return f"{''.join(found)}{figures['accuracy']:.1%} of all rows right under this rule{ranking}."
 
 
 def shift(result: dict[str, Any]) -> str:

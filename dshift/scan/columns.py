@@ -13,7 +13,7 @@ from dshift.candidates.user import module_mark
 from dshift.errors import InputError, listing
 from dshift.features.labels import domain_column
 from dshift.features.profile import Profile, readable
-from dshift.features.roles import aside_notice, assign_roles
+from dshift.features.roles import GROUP_NAME, MAY_BE_IDS, aside_notice, assign_roles
 from dshift.features.schema import Feature, Schema
 from dshift.kinds import registry
 from dshift.kinds.claim import Claim
@@ -22,6 +22,7 @@ from dshift.tables.table import ASKED, Table
 from dshift.tables.values import Meaning, meaning_of
 
 MOST_AUTOMATIC_COLUMNS = 2000
+MOST_IDS = 6
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,14 @@ class Wanted:
     notices: list[str]
     domain: str | None
     time: str | None
+    group: str | None
     weight: str | None
     claims: list[Claim]  # of the kinds of column that the tables hold
 
 
 def _side_columns(source: Table, settings: Settings, label: str | None) -> dict[str, str]:
-    """The columns of the domain, the time and the weight, by their option."""
-    given = {option: getattr(settings, option) for option in ("domain", "time", "weight")}
+    """The columns of the domain, the time, the group and the weight, by their option."""
+    given = {option: getattr(settings, option) for option in ("domain", "time", "group", "weight")}
     sides = {option: source.require(name, f"given to --{option}") for option, name in given.items() if name}
     for option, name in sides.items():
         if name == label or name in source.embeddings:
@@ -87,8 +89,8 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
     ignored |= set(sides.values())
     if clash := [name for name in (*listed.columns, *listed.texts, *listed.embeddings) if name in {label, *ignored}]:
         raise InputError(
-            f"A candidate reads {listing(clash)}, which is the label or is ignored, as the domain, the time and the "
-            "weight are. Take it out of one of the two."
+            f"A candidate reads {listing(clash)}, which is the label or is ignored, as the domain, the time, the "
+            "group and the weight are. Take it out of one of the two."
         )
     categorical = [source.require(name, "given to --categorical") for name in settings.categorical]
     declared = [name for name in source.types if name in source.categories and source.holds_numbers(name)]
@@ -114,6 +116,7 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         + aside_notice({name: _why_unreadable(source, name) for name in pool if not readable(source, name)}),
         domain=domain_column(source, settings.domain),
         time=sides.get("time"),
+        group=sides.get("group"),
         weight=sides.get("weight"),
         claims=claims,
     )
@@ -137,6 +140,7 @@ class Features:
     pool: tuple[str, ...]
     notices: list[str]
     certain: Schema  # without the columns that a glimpse left in doubt
+    ids: tuple[str, ...]  # columns that may say which rows belong together
 
     @property
     def wide(self) -> bool:
@@ -203,7 +207,18 @@ def features_of(
     width = source.unnamed_width
     widths = () if not width else (width, width - 1) if wanted.label == f"column{width - 1}" else (width,)
     certain = tuple(feature for feature in kept if feature.name not in aside and feature not in derived)
-    return Features(Schema(tuple(kept), widths), tuple(pool), notices, Schema(certain, widths))
+    ids = _id_columns(source, wanted, aside)
+    return Features(Schema(tuple(kept), widths), tuple(pool), notices, Schema(certain, widths), ids)
+
+
+def _id_columns(source: Table, wanted: Wanted, aside: Mapping[str, str]) -> tuple[str, ...]:
+    """Those that are named as a customer's id is, even if they are ignored; and those that were set aside as ids."""
+    if wanted.group:
+        return (wanted.group,)
+    taken = {wanted.label, wanted.domain, wanted.time, wanted.weight, source.key}
+    named = [name for name in source.types if GROUP_NAME.search(name) and readable(source, name) and name not in taken]
+    unusable = [name for name, why in aside.items() if why in MAY_BE_IDS]
+    return tuple(dict.fromkeys([*named, *unusable]))[:MOST_IDS]
 
 
 def listed_recipes(source: Table, features: Features, settings: Settings, has_target: bool) -> list[Recipe]:

@@ -95,7 +95,8 @@ class Sampler:
     def deal(self, role: str, rows: Rows, part: Part) -> Dealt:
         reach, is_source = self.reach, role == "source"
         blocks, names, are_dates, counts = [], dict[int, str](), False, ReadCounts()
-        for scanned in rows.scan_fully(self.schema, 0, self.limits[role], [part]):
+        ids_below = reach if is_source else np.full(len(rows.classes or [0]), self.sizes[role])
+        for scanned in rows.scan_fully(self.schema, 0, self.limits[role], [part], ids_below):
             block, names, are_dates = scanned.block, names | scanned.domain_names, scanned.times_are_dates
             counts += scanned.encoded.counts
             if is_source:
@@ -112,6 +113,7 @@ class Sampler:
 
         def piece(number: int) -> Samples:
             taken = block.take(np.flatnonzero(numbers == number))
+            taken = replace(taken, ids=None) if number else taken
             present = () if taken.domains is None or number else np.unique(taken.domains).tolist()
             return Samples({role: taken}, {key: names[key] for key in present}, are_dates)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dshift.adapt.adapter import Adapter
-from dshift.adapt.choice import adapt
+from dshift.adapt.choice import Labeled, adapt
 from dshift.adapt.classifier import Classifier, Prediction
 from dshift.adapt.committee import Committee
 from dshift.adapt.source import Lesson
@@ -72,11 +72,15 @@ def basis_of(
         return basis
     unseen = model.predict(problem.rows_for(reserved), reserved.domains)
     return replace(
-        basis, labeled_proba=unseen.proba.astype(np.float32), labels=reserved.labels, labeled_supported=unseen.supported
+        basis,
+        labeled_proba=unseen.proba.astype(np.float32),
+        labels=reserved.labels,
+        labeled_supported=unseen.supported,
+        label_groups=reserved.groups,
     )
 
 
-def decision_of(basis: Basis, classes: Classes, error: TargetError) -> dict[str, Any]:
+def decision_of(basis: Basis, classes: Classes, prior: Array, error: TargetError) -> dict[str, Any]:
     decision, proba = basis.decision(), basis.proba.astype(np.float64)
     truth = expecting(proba, error.estimate)  # so that every figure agrees with the headline
     return {
@@ -86,7 +90,7 @@ def decision_of(basis: Basis, classes: Classes, error: TargetError) -> dict[str,
         "excess_error": excess_error(truth, decision(proba)),
         "notices": list(decision.notices),
         "expected": expected_figures(classes.values, truth, decision(proba)),
-        "shares": shares_of(classes.values, truth, basis.share_spread),
+        "shares": shares_of(classes.values, truth, basis.share_spread, prior),
         "promises": [asdict(basis.promise(decision, accuracy)) for accuracy in PROMISES],
     }
 
@@ -196,7 +200,10 @@ def adapt_domains(problem: Problem, assembled: Assembled, parts: Sequence[Target
             problem.rows_for(problem.target().take(part.rows)),
         )
         adapted = adapt(
-            model, rows_for, total_rows, (problem.rows_for(labeled), labeled.labels) if len(labeled) else None
+            model,
+            rows_for,
+            total_rows,
+            Labeled(problem.rows_for(labeled), labeled.labels, labeled.groups) if len(labeled) else None,
         )
         predicted = np.bincount(adapted.proba.argmax(axis=1), minlength=problem.classes) / len(part.rows)
         adapter = adapted.adapter
@@ -264,7 +271,7 @@ def save_model(
     if len(unlabeled) and prediction:
         records.save(folder / POOL, _rows_to_ask(problem, model, target, prediction, rivals))
     views = _views(problem, model, target.take(slice(distributions.SHOWN_ROWS)), prediction)
-    views |= {"decision": decision_of(basis, classes, aims.error), "importances": importances}
+    views |= {"decision": decision_of(basis, classes, model.prior, aims.error), "importances": importances}
     views |= {"losses": losses, "highest_error": aims.error.high}
     shown = indexes.neighbor_examples(problem, index, classes) if index and problem.settings.examples else []
     return views | {"neighbors": shown}

@@ -15,6 +15,7 @@ from dshift.candidates.candidate import Candidate
 from dshift.candidates.encoders import Encoder
 from dshift.candidates.heads import SourceVoteHead
 from dshift.candidates.specs import subset
+from dshift.decide.rules import Rule
 from dshift.evidence.weights import Applicant
 from dshift.files.location import Location
 from dshift.runtime.executor import Executor
@@ -68,7 +69,7 @@ def search(executor: Executor, request: Request, intake: Intake, work: Location,
     finalists |= graph.submit_finalists(_learners(found, first=len(candidates)))
     ranked, finalists = graph.rank(candidates := candidates + found, finalists)
 
-    findings, pieces = graph.assemble_and_adapt(candidates, ranked, finalists, model)
+    findings, pieces = graph.assemble_and_adapt(candidates, ranked, finalists, intake.rule, model)
     views = executor.result(column_views) | graph.save(findings, pieces, intake, request.classes is not None)
     described = result.describe(findings, problem, intake, views)
     return described | {"warnings": described["warnings"] + notices, "imputed": blanks}
@@ -187,11 +188,18 @@ class _Graph:
         return ranked or reducer.by_evidence(settings, in_order, held, list(finalists)), finalists
 
     def assemble_and_adapt(
-        self, candidates: Sequence[Candidate], ranked: Ranking, finalists: Mapping[int, Finalist], model: Location
+        self,
+        candidates: Sequence[Candidate],
+        ranked: Ranking,
+        finalists: Mapping[int, Finalist],
+        rule: Rule,
+        model: Location,
     ) -> tuple[result.Findings, assembly.Pieces]:
         executor, problem, work = self.executor, self.problem, self.work
         contenders = {place: finalist.candidate for place, finalist in finalists.items()}
-        pooled, located = self._pool([(place, finalists[place]) for place in reducer.applicants(ranked, contenders)])
+        pooled, located = self._pool(
+            [(place, finalists[place]) for place in reducer.applicants(ranked, contenders)], rule
+        )
         trials = self._try_domains(pooled, located)
         committee = executor.result(pooled)
 
@@ -232,7 +240,7 @@ class _Graph:
         return findings, assembly.Pieces(assembled, adapted, described, neighbors, pooled)
 
     def _pool(
-        self, applicants: Sequence[tuple[int, Finalist]]
+        self, applicants: Sequence[tuple[int, Finalist]], rule: Rule
     ) -> tuple[Output[reducer.Pooling], Output[geometry.Located]]:
         problem, budget = self.problem, self.problem.budget
 
@@ -248,7 +256,7 @@ class _Graph:
 
         scores = {place: finalist.scores for place, finalist in applicants}
         described = [applicant(finalist.candidate) for _, finalist in applicants]
-        pool = partial(reducer.pool, problem, scores, described, self.variants)
+        pool = partial(reducer.pool, problem, scores, described, self.variants, rule)
         lead = max((finalist for _, finalist in applicants[: problem.settings.committee_size]), key=breadth)
         locate = partial(geometry.locate, problem, lead.whole[0], lead.stand_in)
         return (

@@ -91,4 +91,5 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
         return telling_columns(executor, tables["source"], numbers, len(classes), work / "telling")
 
     chosen = features_of(source, wanted, profile, request.settings, derived=derived, telling=telling)
+    tables = {role: replace(rows, ids=chosen.ids) for role, rows in tables.items()}
     return Intake(chosen, tables, classes, sizes, chosen.notices + notices, wanted.claims, described, rule)

@@ -1,8 +1,8 @@
 """What every task of a `select` is given: the settings, the sampled rows, and how those are split."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from dshift.candidates.candidate import RowsFor, SourceRows
 from dshift.candidates.encoders import Encoder
 from dshift.candidates.heads import FitOptions
 from dshift.decide.basis import reserved_of
-from dshift.evidence.folds import NEVER, HeldOutRows, Split, content_hashes, period_of, watched_rows
+from dshift.evidence import groups
+from dshift.evidence.folds import LABEL_FOLDS, NEVER, HeldOutRows, Split, content_hashes, period_of, watched_rows
 from dshift.evidence.margins import PROBE_ROWS
 from dshift.features.rows import Block, Rows
 from dshift.features.schema import Schema
@@ -53,13 +54,16 @@ class Folds:
     held: HeldOutRows
     period_starts: Array
     marks: Array  # of each domain
-    held_marks: Array  # of each held-out row: its rank, or the hash of its content if the source repeats rows
+    # Of each row that is held out or belongs with one: its rank, or the hash of its content if the source repeats rows.
+    held_marks: Array
+    held_folds: Array
     has_repeats: bool
     whole_domains: bool  # whether each is a population like a target, which can be aligned and scored on its own
     held_names: list[str]  # of the held-out rows' domains
     target_labels: Array  # of its labelled rows
     unusable: list[str]  # columns that stand in for the domain, or mean something else in the target
     notices: list[str]
+    grouping: dict[str, Any] | None  # of the rows that were held out together, as the result has it
 
     @property
     def scored(self) -> list[int]:
@@ -74,13 +78,28 @@ class Folds:
     def folds_of(self, block: Block) -> Array:
         """The fold that these rows must not inform. If the source repeats rows, the block needs every column."""
         if self.split.kind == "rows":
-            return _looked_up(row_marks(block, self.has_repeats), self.held_marks, self.held.folds, NEVER)
+            return _looked_up(row_marks(block, self.has_repeats), self.held_marks, self.held_folds, NEVER)
         by_domain = self.split.folds[np.unique(self.domains, return_index=True)[1]]
         return np.append(by_domain, self.split.count)[self.domains_of(block)]  # an unsampled one may be the latest
 
 
 def row_marks(block: Block, by_content: bool) -> Array:
     return content_hashes(content_of(block)) if by_content else scramble(block.ranks, 0, 0)
+
+
+def _with_labels_in_groups(samples: Samples) -> Samples:
+    """If the target's labelled rows repeat an id that its other rows lack, the rows of each id come together."""
+    labeled, target = samples.blocks.get("labeled"), samples.blocks.get("target")
+    if labeled is None or labeled.ids is None:
+        return samples
+    later = labeled.ids[:0] if target is None or target.ids is None else target.ids
+    found = [groups.by_key(keys, later_keys) for keys, later_keys in zip(labeled.ids.T, later.T, strict=True)]
+    leaking = [each for each in found if each.leak > groups.FEW and each.number >= LABEL_FOLDS]
+    if not leaking:
+        return samples
+    originals = max(leaking, key=lambda each: each.leak).held_together()
+    in_groups = replace(labeled, groups=originals).take(np.argsort(scramble(originals, 0, 14), kind="stable"))
+    return replace(samples, blocks=samples.blocks | {"labeled": in_groups})
 
 
 @dataclass(frozen=True)
@@ -115,7 +134,7 @@ class Problem:
         return FitOptions(self.budget.effort, self.settings.seed, self.settings.k, self.settings.engine)
 
     def samples(self) -> Samples:
-        return held("sample", self.sampled.key, lambda: self.sampled.load().widened())
+        return held("sample", self.sampled.key, lambda: _with_labels_in_groups(self.sampled.load().widened()))
 
     def sample(self, role: str) -> Block:
         """The sampled rows of a table; or no rows, if the user has no such table."""

@@ -12,9 +12,11 @@ from dshift.arrays import Array, cached_property, groups_of, log_softmax, normal
 from dshift.candidates.candidate import Candidate, RowsFor
 from dshift.candidates.heads import LogitsHead
 from dshift.decide.basis import UNCHECKED_SHARE_SPREAD, share_spread_of
+from dshift.decide.rules import Rule, decision_for
 from dshift.evidence import paper, ranking
 from dshift.evidence.calibration import ThinClasses, best_temperature, doubt_of, tempered
 from dshift.evidence.folds import HeldOutRows
+from dshift.evidence.groups import effective_share
 from dshift.evidence.margins import Evidence
 from dshift.evidence.paper import Statistics
 from dshift.evidence.quality import Quality, brier_scores, quality_of, standard_error
@@ -108,9 +110,12 @@ class Pooling:
     share_spread: float  # how far the mean probabilities missed the held-out domains' class shares
     pools: list[Pool]  # for rows that are left alone, and for aligned ones
     fair_proba: Array  # of held-out rows that were drawn by their weights
+    row_worth: float  # in independent rows. It is less than one where rows belong together
 
 
-def pool(problem: Problem, scores: Mapping[int, Scores], applicants: Sequence[Applicant], variants: int) -> Pooling:
+def pool(
+    problem: Problem, scores: Mapping[int, Scores], applicants: Sequence[Applicant], variants: int, rule: Rule
+) -> Pooling:
     """`scores` are by each applicant's place among the candidates, φ̂'s first."""
     ranked = list(scores)
     held, has_domains = problem.folds().held, problem.folds().split.kind != "rows"
@@ -133,17 +138,21 @@ def pool(problem: Problem, scores: Mapping[int, Scores], applicants: Sequence[Ap
     spread = share_spread_of(proba, held.labels, held.weights, held.domains) if has_domains else UNCHECKED_SHARE_SPREAD
     chances = normalised(held.weights[None].astype(float))[0]
     fair = proba[np.random.default_rng(0).choice(len(held), min(len(held), BASIS_ROWS), p=chances)]
+    groups = problem.folds().split.originals[held.rows] if problem.folds().grouping else None
+    row_worth = effective_share(proba.argmax(axis=1) != held.labels, groups)
+    guesses = decision_for(rule, fair, fair[:0], held.labels[:0])(proba)
     return Pooling(
         members=[ranked[place] for place in chosen],
         weights=pools[judged].weights,
         baseline=baseline,
         calibration=calibration,
         doubt=0.0 if problem.plain else doubt_of(fair),
-        quality=quality_of(proba, held.labels, held.weights),
-        informative=_is_informative(held, pools[judged].proba),
+        quality=quality_of(proba, held.labels, held.weights, guesses, row_worth),
+        informative=_is_informative(held, pools[judged].proba, row_worth),
         share_spread=spread,
         pools=pools,
         fair_proba=fair.astype(np.float32),
+        row_worth=row_worth,
     )
 
 
@@ -190,12 +199,13 @@ def _baseline(held: HeldOutRows, ratios: Array, pool: Pool) -> Baseline:
     )
 
 
-def _is_informative(held: HeldOutRows, proba: Array) -> bool:
+def _is_informative(held: HeldOutRows, proba: Array, row_worth: float) -> bool:
     """Whether a row's own class gets more of its probability than it gets of other rows'."""
     proba = _at_source_shares(held, proba)
     mean, shares = np.average(proba, axis=0, weights=held.weights), np.exp(held.log_prior)
     gains = (proba - mean)[np.arange(len(held)), held.labels] - (proba - mean) @ shares
-    return bool(np.average(gains, weights=held.weights) > max(2 * standard_error(gains, held.weights), 1e-6))
+    noise = standard_error(gains, held.weights) / np.sqrt(row_worth)
+    return bool(np.average(gains, weights=held.weights) > max(2 * noise, 1e-6))
 
 
 class _HeldOutDomain(TargetRows):

@@ -125,7 +125,10 @@ def describe(findings: Findings, problem: Problem, intake: Intake, views: Json) 
 def target_error(findings: Findings, problem: Problem) -> TargetError:
     if not findings.outcomes:
         return estimate.from_source_alone(
-            findings.validation, findings.committee.doubt, 1 - findings.committee.quality.baseline
+            findings.validation,
+            findings.committee.doubt,
+            1 - findings.committee.quality.baseline,
+            findings.committee.row_worth,
         )
     error = mean_error([outcome.error for outcome in findings.outcomes], [part.share for part in findings.parts])
     if error.basis == "labels" and problem.settings.rule in ("auto", "target-risk"):
@@ -186,7 +189,9 @@ def _grounds(findings: Findings, problem: Problem, error: TargetError) -> verdic
 
 def _caveats(quality: Quality, verdict_name: str, intake: Intake) -> list[str]:
     """Whatever the held-out figures should make a user wary of."""
-    caveats = []
+    caveats = list[str]()
+    if intake.rule.kind != "accuracy":  # such a rule gives up accuracy, so guessing is no yardstick for it
+        return caveats
     if (rare := _rare_class(intake)) is not None and quality.aucs[rare] and verdict_name != "no-candidate-fits":
         name, share = intake.classes.values[rare], intake.class_sizes[rare] / sum(intake.class_sizes)
         return [f"{name!r} is {share:.1%} of the source, and is ranked with an AUC of {quality.aucs[rare]:.2f}."]
@@ -203,8 +208,10 @@ def _caveats(quality: Quality, verdict_name: str, intake: Intake) -> list[str]:
 
 
 def _rare_class(intake: Intake) -> int | None:
-    """The lesser of two classes, if accuracy against guessing would say little of it."""
+    """The class that the rule names; or the lesser of two, if accuracy against guessing would say little of it."""
     sizes = intake.class_sizes
+    if intake.rule.names_a_class:
+        return intake.rule.code
     return int(np.argmin(sizes)) if len(sizes) == 2 and min(sizes) < RARE * sum(sizes) else None
 
 
@@ -300,6 +307,7 @@ def _validation(findings: Findings) -> Json:
     ]
     return {
         "split": findings.folds.split.kind,
+        "groups": findings.folds.grouping,
         "domains": len(findings.folds.marks),
         "held_out": sorted(held_out, key=lambda line: line["domain"]),
         "targets": targets,

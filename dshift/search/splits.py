@@ -14,6 +14,7 @@ from dshift.evidence import column_search, distributions
 from dshift.evidence.distributions import moved_columns
 from dshift.evidence.folds import (
     FOLDS,
+    NEVER,
     HeldOutRows,
     Split,
     first_rows,
@@ -26,8 +27,10 @@ from dshift.evidence.folds import (
     period_of,
     period_starts,
 )
+from dshift.evidence.groups import linked
 from dshift.features.rows import Block
 from dshift.kinds.claim import Claim
+from dshift.search.grouping import Grouping, grouping_of
 from dshift.search.problem import Folds, Problem, content_of, domain_marks, row_marks
 
 LEAST_SEARCHED_ROWS, SEARCHED_ROWS = 200, 4500
@@ -99,33 +102,61 @@ def split(problem: Problem, pool: tuple[str, ...], claims: Sequence[Claim]) -> F
         unusable, notices = unusable + misfits, notices + why
 
     pool = tuple(name for name in pool if name not in unusable)
-    originals = originals_of(problem.rows_for(source)(pool) if pool and not source.texts else content_of(source))
-    folds = _split_by_domains(source, domains, starts, originals)
-    if folds is None:
-        if domains.any():
-            notices.append(
-                "The source's domains are too small, or share too few classes, to be held out. They were taken as one."
-            )
-        folds, domains = Split.by_row(source.labels, originals), np.zeros_like(domains)
+    copies = originals_of(problem.rows_for(source)(pool) if pool and not source.texts else content_of(source))
+    folds = _split_by_domains(source, domains, starts, copies)
+    if folds is None and domains.any():
+        notices.append(
+            "The source's domains are too small, or share too few classes, to be held out. They were taken as one."
+        )
+    folds, grouping = _in_groups(folds or Split.by_row(source.labels, copies), source, grouping_of(problem, pool))
+    if grouping:
+        notices.append(grouping.notice())
+        unusable += [grouping.column] if grouping.is_no_feature and grouping.column in pool and len(pool) > 1 else []
+    domains = domains if folds.kind != "rows" else np.zeros_like(domains)
     # A domain that lacks classes says nothing of how to adapt to a target that has them. Its fold then stands for it.
     whole = folds.kind != "rows" and not lack_classes(source.labels, domains)
     scored, names = (domains, _domain_names(problem, domains, starts)) if whole else (folds.folds + 1, FOLD_NAMES)
     held, held_names = _hold_out(problem, folds, scored, names)
-    has_repeats = bool(np.mean(originals != np.arange(len(source))) > REPEATED_SHARE)
+    has_repeats = bool(np.mean(copies != np.arange(len(source))) > REPEATED_SHARE)
+    with_held = np.flatnonzero(np.isin(folds.originals, folds.originals[held.rows])) if grouping else held.rows
     return Folds(
         split=folds,
         domains=domains,
         held=held,
         period_starts=starts,
         marks=domain_marks(source, starts)[np.unique(domains, return_index=True)[1]],
-        held_marks=row_marks(source.take(held.rows), has_repeats),
+        held_marks=row_marks(source.take(with_held), has_repeats),
+        held_folds=folds.folds[with_held],
         has_repeats=has_repeats,
         whole_domains=whole,
         held_names=held_names,
         target_labels=problem.sample("labeled").labels,
         unusable=unusable,
         notices=notices,
+        grouping=grouping.described() if grouping else None,
     )
+
+
+def _in_groups(folds: Split, source: Block, grouping: Grouping | None) -> tuple[Split, Grouping | None]:
+    """The folds with those groups held out whole, and the grouping if they were.
+
+    Real domains show for themselves how often a group comes again, unless the target shows otherwise. If the groups
+    then span them, it is the groups that are held out.
+    """
+    if grouping is None or (folds.kind != "rows" and grouping.groups.returning is None):
+        return folds, None
+    if grouping.groups.come_again:
+        thin = Split.within_groups(grouping.groups.originals, folds.originals)
+        has_all = len(np.unique(source.labels[thin.folds != NEVER])) == len(np.unique(source.labels))
+        return thin if folds.kind == "rows" and has_all else folds, None
+    rows = np.arange(len(source))
+    originals = linked(len(rows), np.tile(rows, 2), np.append(folds.originals, grouping.groups.held_together()))
+    whole = replace(folds, originals=originals)
+    if folds.kind == "rows" or any(
+        3 * len(whole.fitted(fold)) < len(folds.fitted(fold)) for fold in range(folds.count)
+    ):
+        whole = Split.by_row(source.labels, originals)
+    return (whole, grouping) if whole.can_validate(source.labels) else (folds, None)
 
 
 def _split_by_domains(source: Block, domains: Array, starts: Array, originals: Array) -> Split | None:

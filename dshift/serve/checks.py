@@ -15,7 +15,7 @@ from dshift.decide.basis import UNCHECKED_SHARE_SPREAD, Basis, excess_error, exp
 from dshift.decide.rules import Decision
 from dshift.errors import InputError, as_names, suggestion
 from dshift.evidence.calibration import expecting
-from dshift.evidence.verdict import TargetError, exact_interval
+from dshift.evidence.verdict import DISAGREEMENT, TargetError, exact_interval
 from dshift.monitor.faults import LOSSES
 from dshift.monitor.findings import RECENT, ROWS, STATUSES, Finding, absent_domains, against_history, repeats
 from dshift.serve.batch import LEAST_ROWS, BatchSample, column_findings, domain_shares, error_if_broken, usual_of
@@ -27,6 +27,7 @@ from dshift.tables.values import loosely
 
 MOST_COLUMNS_LISTED = 25
 GUESS = "The batch is broken, so this is only a guess."
+OTHER_SHARES = "The batch has other class shares than the model's cuts were set for. --realign would set them anew."
 Check = dict[str, Any]
 
 
@@ -99,13 +100,17 @@ def check(
     used = realigned or model
     keys = predictor.keys_for(table, block.domains, len(block)) if used is model else block.domains
     rows_for = partial(used.schema.take, block.numbers, block.texts)
-    error, strangers, proba = outlook_of(used.classifier, rows_for, keys, table.rows, unchanged=not answer["columns"])
-    truth = expecting(proba, error.estimate)  # a stale model's own probabilities would expect too few mistakes
+    error, strangers, proba, truth = outlook_of(
+        used.classifier, rows_for, keys, table.rows, unchanged=not answer["columns"]
+    )
+    share_gap = float(np.abs(truth.mean(axis=0) - proba.mean(axis=0)).sum()) / 2
+    truth = expecting(truth, error.estimate)  # a stale model's own probabilities would expect too few mistakes
     codes = (decision or used.decision())(proba)
     shares = np.bincount(codes, minlength=len(used.classes)) / len(codes)
     of_runs_rule = excess_error(truth, used.decision()(proba))  # the result's own estimate is under that rule
     error, doubts = _doubted(used, error.moved(of_runs_rule), strangers, result)
     error = error.moved(excess_error(truth, codes) - of_runs_rule)
+    doubts += [OTHER_SHARES] * (share_gap > DISAGREEMENT)
     if doubts and answer["status"] == "ok":
         answer["status"] = "drifted"
     spread = used.basis.share_spread if used.basis else UNCHECKED_SHARE_SPREAD
@@ -115,7 +120,7 @@ def check(
         "classes": [
             {"label": label, "share": share} for label, share in zip(model.classes.values, shares.tolist(), strict=True)
         ],
-        "shares": shares_of(used.classes.values, truth, 1.0 if is_corrupt else spread),
+        "shares": shares_of(used.classes.values, truth, 1.0 if is_corrupt else spread, used.classifier.prior),
         "expected": expected_figures(used.classes.values, truth, codes),
     }
 
@@ -196,9 +201,8 @@ def realign(model: FittedModel, sample: BatchSample, rows: int) -> FittedModel:
             lesson = next(iter(model.lessons.values()), None)
         if lesson is None:
             return None
-        return partial(
-            schema.take, lesson.moved_to(block.numbers[of_domain], schema.measured), lesson.texts
-        ), lesson.labels
+        numbers = lesson.moved_to(block.numbers[of_domain], schema.measured)
+        return Labeled(partial(schema.take, numbers, lesson.texts), lesson.labels)
 
     rows_for = partial(schema.take, block.numbers, block.texts)
     classifier = realigned(model.classifier, rows_for, block.domains, rows, labeled_for)

@@ -12,12 +12,25 @@ import pyarrow.compute as pc
 
 from dshift.adapt.classifier import Prediction
 from dshift.arrays import Array
+from dshift.decide.queue import Queue, priorities_of
 from dshift.decide.rules import Decision, Promise, Rule
 from dshift.errors import InputError, as_names, listing
 from dshift.features.labels import UNLABELED, Classes
 from dshift.files.location import without_secrets
-from dshift.options import ACCEPTED, CONFIDENCE, PREDICTION, PROBABILITY, REASON, SUPPORTED, OutputOptions
+from dshift.options import (
+    ACCEPTED,
+    CONFIDENCE,
+    EFFECT,
+    PREDICTION,
+    PROBABILITY,
+    REASON,
+    REVIEW,
+    REVIEW_WEIGHT,
+    SUPPORTED,
+    OutputOptions,
+)
 from dshift.serve.predictor import Piece
+from dshift.serve.reasons import columns_shown
 from dshift.settings import check_count
 from dshift.store.models import FittedModel
 from dshift.tables.csv_files import CsvOptions
@@ -71,7 +84,8 @@ class Columns:
 
     options: OutputOptions
     classes: Classes
-    rule: Rule | None  # `options.decide`, read here so that no worker opens a file of costs
+    rule: Rule  # `options.decide` or the run's own, read here so that no worker opens a file of costs
+    shown: dict[str, str]  # the columns that reasons quote, with the table's name for each
     decision: Decision = field(default_factory=Decision)  # these two are set by `decided`
     promise: Promise | None = None
 
@@ -81,9 +95,12 @@ class Columns:
         check_count("explain", options.explain, most=MOST_REASONS)
         if options.accept is not None and not (isinstance(options.accept, numbers.Real) and 0 < options.accept < 1):
             raise InputError(f"--accept must be a share between 0 and 1, such as 0.9, not {options.accept!r}.")
+        check_count("review", options.review)
+        if options.per_class and options.accept is None:
+            raise InputError("--per-class says how the promise of --accept is kept. Give --accept too, such as 0.9.")
         asked = (table.require(name, "given to --keep") for name in as_names(options.keep))
         kept = list(dict.fromkeys([*([table.key] if table.key else []), *asked]))
-        ours, keepable = cls(options, model.classes, None)._added, {*table.types, *table.lists}
+        ours, keepable = cls(options, model.classes, Rule(), {})._added, {*table.types, *table.lists}
         if clash := [name for name in kept if name in ours or name not in keepable]:
             raise InputError(
                 f"--keep {listing(clash)} is an embedding, or has the name of an output column. Leave it out, or "
@@ -92,7 +109,10 @@ class Columns:
         if options.unassigned is not None and options.unassigned in map(str, model.classes.values):
             raise InputError(f"--unassigned {options.unassigned!r} is one of the classes. Choose other text.")
         rule = rule_for(options.decide, model.classes) if options.decide else None
-        return cls(replace(options, keep=kept), model.classes, rule)
+        shown = columns_shown(model.schema, table) if options.explain else {}
+        return cls(
+            replace(options, keep=kept), model.classes, rule or (model.basis and model.basis.rule) or Rule(), shown
+        )
 
     def decided(self, model: FittedModel) -> "Columns":
         """Set the cuts that this model's target calls for."""
@@ -105,15 +125,16 @@ class Columns:
                 )
             return self
         decision = model.basis.decision(self.rule)
-        return replace(self, decision=decision, promise=model.basis.promise(decision, accept) if accept else None)
+        promise = model.basis.promise(decision, accept, self.options.per_class) if accept else None
+        return replace(self, decision=decision, promise=promise)
 
     @property
     def _added(self) -> dict[str, pa.DataType]:
         return {name: kind for output in OUTPUTS for name, kind in output.types(self).items()}
 
     def to_read(self, table: Table) -> list[str]:
-        """The kept columns, as `Predictor.pieces` must be asked for them."""
-        return [table.as_stored(name) for name in self.options.keep]
+        """Beside the features, as `Predictor.pieces` must be asked for them."""
+        return [*map(table.as_stored, self.options.keep), *self.shown.values()]
 
     def schema(self, table: Table) -> pa.Schema:
         if rounded := [name for name in self.options.keep if name not in table.types and name not in table.lists]:
@@ -124,7 +145,7 @@ class Columns:
 
     def labelled(self, table: Table, piece: Piece) -> pa.Table:
         schema, prediction = self.schema(table), piece.predict(self.decision)
-        columns = [piece.cells(name) for name in self.to_read(table)]
+        columns = [piece.cells(table.as_stored(name)) for name in self.options.keep]
         for output in OUTPUTS:
             columns += output.values(self, piece, prediction) if output.types(self) else []
         return pa.table(columns, schema.names).cast(schema)
@@ -146,8 +167,27 @@ def _labels(columns: Columns, piece: Piece, prediction: Prediction) -> list[pa.A
 
 def _accepted(columns: Columns, piece: Piece, prediction: Prediction) -> list[Any]:
     assert columns.promise
-    is_sure = prediction.confidence.astype(np.float32) >= columns.promise.cut  # the cut was set in single precision
-    return [is_sure & prediction.supported]
+    return [columns.promise.accepts(prediction.codes, prediction.confidence) & prediction.supported]
+
+
+def _priorities(columns: Columns, piece: Piece, prediction: Prediction) -> list[Any]:
+    """Until `queued` has seen the whole batch's, each row's priority stands in the place of its weight."""
+    return [np.zeros(len(prediction.codes), bool), priorities_of(columns.rule, prediction.proba, prediction.codes)]
+
+
+def _reason_types(columns: Columns) -> dict[str, pa.DataType]:
+    numbers = range(1, (columns.options.explain or 0) + 1)
+    return {f"{REASON}{n}": pa.string() for n in numbers} | {f"{EFFECT}{n}": pa.float64() for n in numbers}
+
+
+def _reasons(columns: Columns, piece: Piece, prediction: Prediction) -> list[Any]:
+    count = columns.options.explain or 0
+    found = piece.explainer(prediction, columns.shown).reasons(count)
+    ranked = [[reasons[place] if place < len(reasons) else None for reasons in found] for place in range(count)]
+    words = [pa.array([reason and reason.words for reason in column], pa.string()) for column in ranked]
+    return words + [
+        pa.array([reason and round(reason.effect, 3) for reason in column], pa.float64()) for column in ranked
+    ]
 
 
 OUTPUTS = [
@@ -167,9 +207,9 @@ OUTPUTS = [
     ),
     OutputColumns(lambda columns: {ACCEPTED: pa.bool_()} if columns.options.accept else {}, _accepted),
     OutputColumns(
-        lambda columns: {f"{REASON}{number + 1}": pa.string() for number in range(columns.options.explain or 0)},
-        lambda columns, piece, prediction: piece.reasons(prediction, columns.options.explain or 0),
+        lambda columns: {REVIEW: pa.bool_(), REVIEW_WEIGHT: pa.float64()} if columns.options.review else {}, _priorities
     ),
+    OutputColumns(_reason_types, _reasons),
 ]
 
 
@@ -177,3 +217,15 @@ def none_accepted(predictions: pa.Table) -> pa.Table:
     """The predictions of a broken batch, of whose rows nothing can be promised."""
     place = predictions.schema.get_field_index(ACCEPTED)
     return predictions.set_column(place, ACCEPTED, pa.repeat(False, len(predictions)))
+
+
+def priorities_in(predictions: pa.Table) -> Array:
+    return predictions[REVIEW_WEIGHT].to_numpy()
+
+
+def queued(predictions: pa.Table, start: int, queue: Queue) -> pa.Table:
+    """The predictions of the batch's rows from `start` on, with their places in its queue."""
+    weights, place = queue.weights(start, start + len(predictions)), predictions.schema.get_field_index(REVIEW)
+    return predictions.set_column(place, REVIEW, pa.array(weights > 0)).set_column(
+        place + 1, REVIEW_WEIGHT, pa.array(weights)
+    )

@@ -10,11 +10,13 @@ import numpy as np
 
 from dshift.arrays import Array
 from dshift.decide.comparison import CONFIDENCE, MEASURES, Outcomes, paired
+from dshift.decide.queue import usable_weights
 from dshift.decide.rules import Rule
 from dshift.errors import InputError, listing
-from dshift.features.labels import UNLABELED, Classes, domain_column, domains_of
+from dshift.features.labels import UNLABELED, Classes, domain_column, domains_of, queue_weights
 from dshift.features.rows import part_spans
 from dshift.files.location import Location
+from dshift.options import REVIEW_WEIGHT
 from dshift.runtime.executor import executor_for
 from dshift.runtime.tasks import held
 from dshift.runtime.workers import ClusterOptions
@@ -26,7 +28,8 @@ from dshift.store.models import load_model
 from dshift.tables.table import BATCH_ROWS, Table
 
 MOST_LISTED = 100  # domains, and classes
-Outcome = tuple[str, Any, int, int]  # a row's domain, its label, and each model's code for its prediction
+# A row's domain, its label, each model's code for its prediction, and its weight in a queue.
+Outcome = tuple[str, Any, int, int, float]
 
 
 @dataclass(frozen=True)
@@ -39,15 +42,18 @@ class _Pair:
     def count(self, span: tuple[int, int]) -> Counter[Outcome]:
         predictors = held("bulk", self.models, lambda: [model.load() for model in self.models])
         first, second = (self._predictions(predictor, span) for predictor in predictors)
-        labels, domains = list[Any](), list[str]()
-        for batch in self.table.batches(*span, BATCH_ROWS, [], [self.label, *filter(None, [self.domain])]):
+        labels, domains, weights, weight = list[Any](), list[str](), list[float](), self.table.find(REVIEW_WEIGHT)
+        for batch in self.table.batches(*span, BATCH_ROWS, [], [self.label, *filter(None, [self.domain, weight])]):
+            weights += np.nan_to_num(queue_weights(self.table, batch), nan=1.0).tolist()
             labels += self.table.exact_values(batch.others[self.label]).to_pylist()
             keys, names = (
                 domains_of(self.table, batch, self.domain) if self.domain else (np.zeros(len(batch), int), {0: ""})
             )
             domains += map(names.__getitem__, keys.tolist())
         return Counter(
-            row for row in zip(domains, labels, first.tolist(), second.tolist(), strict=True) if row[1] is not None
+            row
+            for row in zip(domains, labels, first.tolist(), second.tolist(), weights, strict=True)
+            if row[1] is not None
         )
 
     def _predictions(self, predictor: Predictor, span: tuple[int, int]) -> Array:
@@ -88,11 +94,13 @@ def compare(folders: tuple[Location, Location], table: Table, options: ClusterOp
 
 
 def _report(rule: Rule, classes: Classes, others: Classes, counts: Counter[Outcome]) -> dict[str, Any]:
-    domains, labels, first, second = zip(*counts, strict=True)
+    domains, labels, first, second, given = zip(*counts, strict=True)
+    rows = np.array(list(counts.values()))
+    weights = usable_weights(np.array(given), rows)
     unknown = [value for value in dict.fromkeys([*others.values, *labels]) if classes.code_of([value]) == [UNLABELED]]
     everyone = Classes((*classes.values, *{str(value): value for value in unknown}.values()))
     codes = np.array(everyone.code_of(labels)), np.array(first), np.array(everyone.code_of(others.values))[list(second)]
-    outcomes, domain_names = Outcomes(*codes, np.array(list(counts.values()))), np.array(domains, object)
+    outcomes, domain_names = Outcomes(*codes, rows, weights).take(weights > 0), np.array(domains, object)[weights > 0]
 
     def lines(by: Rule, marks: Array, names: Any) -> list[dict[str, Any]]:
         distinct, places = np.unique(marks, return_inverse=True)

@@ -10,8 +10,9 @@ import pyarrow.compute as pc
 
 from dshift.arrays import Array
 from dshift.errors import InputError, listing
+from dshift.features.labels import key_hashes
 from dshift.tables.table import Table, batch_rows
-from dshift.tables.values import Meaning, as_keys, as_times, canonical, meaning_of
+from dshift.tables.values import Meaning, canonical, meaning_of
 
 
 def columns_of(table: Table, names: Sequence[str]) -> Iterator[dict[str, pa.Array]]:
@@ -24,17 +25,6 @@ def columns_of(table: Table, names: Sequence[str]) -> Iterator[dict[str, pa.Arra
 
 def joined(pieces: Sequence[dict[str, pa.Array]]) -> dict[str, pa.Array]:
     return {name: pa.concat_arrays([piece[name] for piece in pieces]) for name in pieces[0]}
-
-
-def key_hashes(keys: pa.Array, beside: Meaning) -> Array:
-    """Equal to the hashes of equal keys in a column of that meaning. A blank's is zero."""
-    from pandas.util import hash_array
-
-    if Meaning.TIME in (meaning_of(keys.type), beside):
-        keys = as_times(keys).cast(pa.string())
-    texts = as_keys(keys, beside == Meaning.NUMBER)
-    hashes = hash_array(texts.fill_null("").to_numpy(zero_copy_only=False), categorize=False)
-    return np.where(texts.is_valid().to_numpy(zero_copy_only=False), hashes, np.uint64(0))
 
 
 class Match(NamedTuple):
@@ -50,7 +40,7 @@ class Late:
     keys: pa.Array
     labels: pa.Array
     dates: pa.Array | None  # of each one's batch, as they are spelled
-    blanks: int  # the other lines
+    usable: pa.Array  # whether each line of the table is among these
     _hashes: dict[Meaning, Array] = field(default_factory=dict)
 
     @classmethod
@@ -62,7 +52,12 @@ class Late:
             )
         usable = pc.and_(late[key].is_valid(), late[label].is_valid())
         keys, labels = late[key].filter(usable), late[label].filter(usable)
-        return cls(keys, labels, late[date].filter(usable) if date else None, len(usable) - len(keys))
+        return cls(keys, labels, late[date].filter(usable) if date else None, usable)
+
+    def beside(self, table: Table, column: str) -> pa.Array:
+        """These lines' cells in another column of their table."""
+        name = table.require(column, "given to --by")
+        return joined(list(columns_of(table, [name])))[name].filter(self.usable)
 
     @property
     def meaning(self) -> Meaning:
@@ -95,7 +90,11 @@ class Late:
         if shared := len(match.rows) - used:
             warnings.append(f"{shared:,} predictions repeat another's key, and were scored against the same label.")
         counts = {"predictions": match.predictions, "labels": len(keys), "repeated_labels": len(lines) - len(keys)}
-        return counts | {"unmatched_labels": len(keys) - used, "blank_labels": self.blanks, "warnings": warnings}
+        return counts | {
+            "unmatched_labels": len(keys) - used,
+            "blank_labels": len(self.usable) - len(self.keys),
+            "warnings": warnings,
+        }
 
 
 def label_column(labels: Table, keys: Sequence[str], label: str | None, predictions: Table) -> str:

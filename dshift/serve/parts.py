@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dshift.arrays import spans
+from dshift.arrays import Array, spans
+from dshift.decide.queue import Queue, queue_of
 from dshift.features.profile import ReadCounts
 from dshift.features.schema import Encoded
 from dshift.files import records
@@ -21,7 +22,7 @@ from dshift.runtime.executor import Executor
 from dshift.runtime.tasks import Output, held
 from dshift.serve import checks
 from dshift.serve.batch import BatchSample, BatchSampler
-from dshift.serve.columns import Columns, none_accepted
+from dshift.serve.columns import Columns, none_accepted, priorities_in, queued
 from dshift.serve.predictor import ModelOnStorage
 from dshift.store import models, outputs
 from dshift.store.models import FittedModel
@@ -145,18 +146,46 @@ def _parts(table: Table, model: FittedModel, columns: Columns, slots: int) -> li
     return parts
 
 
-def submit_withdrawal(executor: Executor, parts: Sequence[Written], folder: Location) -> list[Written]:
-    """Copy the parts, with no row accepted."""
-    calls = {part.file.name: partial(withdraw, part, folder / part.file.name) for part in parts}
-    done = executor.submit("Accepting no row", calls, folder / "done")
+def submit_revision(
+    executor: Executor, parts: Sequence[Written], review: int | None, is_withdrawn: bool, folder: Location
+) -> list[Written]:
+    """Copy the parts, with what only the whole batch can say: its queue of so many rows, or that none is accepted."""
+    queue = (
+        executor.submit_one("Filling the queue", partial(fill_queue, parts, review), folder / "queue")
+        if review
+        else None
+    )
+    calls = {
+        part.file.name: partial(revise, part, number, queue, is_withdrawn, folder / part.file.name)
+        for number, part in enumerate(parts)
+    }
+    done = executor.submit("Revising the parts", calls, folder / "done")
     return [Written(folder / name, output) for name, output in done.items()]
 
 
-def withdraw(part: Written, out: Location) -> None:
-    rows = (
-        outputs.read_back(part.file) if part.file.name.endswith(".parquet") else next(outputs.read_parts([part.file]))
-    )
-    _write_part(out, none_accepted(rows))
+def fill_queue(parts: Sequence[Written], size: int) -> tuple[Queue, list[int]]:
+    """Also returns the row at which each part starts."""
+    starts = [0]
+
+    def priorities(part: Written) -> Array:
+        starts.append(starts[-1] + len(rows := _read_part(part.file)))
+        return priorities_in(rows)
+
+    return queue_of(map(priorities, parts), size), starts
+
+
+def revise(
+    part: Written, number: int, queue: Output[tuple[Queue, list[int]]] | None, is_withdrawn: bool, out: Location
+) -> None:
+    rows = _read_part(part.file)
+    if queue:
+        filled, starts = queue.load()
+        rows = queued(rows, starts[number], filled)
+    _write_part(out, none_accepted(rows) if is_withdrawn else rows)
+
+
+def _read_part(file: Location) -> pa.Table:
+    return outputs.read_back(file) if file.name.endswith(".parquet") else next(outputs.read_parts([file]))
 
 
 def _write_part(file: Location, part: pa.Table) -> None:

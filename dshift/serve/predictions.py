@@ -21,7 +21,7 @@ from dshift.scan.staging import staged
 from dshift.serve import checks
 from dshift.serve.blanks import padded
 from dshift.serve.columns import NONE_ACCEPTED, Columns, rule_mark
-from dshift.serve.parts import Labelling, submit_labelling, submit_withdrawal
+from dshift.serve.parts import Labelling, submit_labelling, submit_revision
 from dshift.serve.predictor import ModelOnStorage
 from dshift.settings import fingerprint_of, versions
 from dshift.store import outputs
@@ -203,9 +203,11 @@ def _check_and_label(
     parts, checked = submit_labelling(executor, labelling, model, asked.realign, ending, work)
     check = checks.with_history(executor.result(checked), asked.history, identity["batch"], model, asked.exempt)
     labelled = [part.by for part in parts]
-    if check["status"] == "broken" and "promise" in check:
+    if is_withdrawn := check["status"] == "broken" and "promise" in check:
         check["promise"] |= {"share": 0.0, "note": NONE_ACCEPTED}
-        parts = submit_withdrawal(executor, parts, work / "unaccepted")
+    if is_withdrawn or asked.output.review:
+        folder = work / ("unaccepted" if is_withdrawn else "queued")
+        parts = submit_revision(executor, parts, asked.output.review, is_withdrawn, folder)
     unsupported, counts = zip(*executor.results(labelled), strict=True)
     executor.results(part.by for part in parts)
     logging.getLogger("dshift").info(

@@ -1,7 +1,7 @@
 """A saved model made ready to label rows, and the one loop by which every command reads a table for it."""
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -19,7 +19,7 @@ from dshift.files.location import Location
 from dshift.runtime.tasks import held
 from dshift.runtime.workers import index_memory, streaming_memory
 from dshift.serve.blanks import Sufficiency
-from dshift.serve.reasons import reasons_of
+from dshift.serve.reasons import Explainer
 from dshift.store import models
 from dshift.store.models import FittedModel, Reader
 from dshift.tables.table import Batch, Table
@@ -67,14 +67,16 @@ class Predictor:
             batch, chosen = encoded.batch, choose(encoded.batch) if choose else None
             keys = self.keys_for(table, domains_of(table, batch, column, known)[0] if column else None, len(batch))
             for low, high in spans(len(batch if chosen is None else chosen), self._step):
-                yield Piece(self, encoded, slice(low, high) if chosen is None else chosen[low:high], keys)
+                yield Piece(self, table, encoded, slice(low, high) if chosen is None else chosen[low:high], keys)
 
 
 class Piece:
     """Some rows of a batch, with all that the model can say of them."""
 
-    def __init__(self, predictor: Predictor, encoded: Encoded, rows: Array | slice, keys: Array | None) -> None:
-        self._predictor, self._encoded, self._rows = predictor, encoded, rows
+    def __init__(
+        self, predictor: Predictor, table: Table, encoded: Encoded, rows: Array | slice, keys: Array | None
+    ) -> None:
+        self._predictor, self._table, self._encoded, self._rows = predictor, table, encoded, rows
         self.numbers, self.texts = encoded.numbers[rows], {name: text[rows] for name, text in encoded.texts.items()}
         self.keys = None if keys is None else keys[rows]
 
@@ -97,9 +99,11 @@ class Piece:
         has_enough = self._encoded.usable[self._rows] & self._predictor.sufficiency.of(self.numbers, self.texts)
         return Prediction(decision(proba), proba, is_near & has_enough)
 
-    def reasons(self, prediction: Prediction, count: int) -> list[list[str | None]]:
+    def explainer(self, prediction: Prediction, shown: Mapping[str, str]) -> Explainer:
+        """`shown` has the columns that reasons quote, which must be among the `others`."""
         model, classifier = self._predictor.model, self._predictor.classifier
-        return reasons_of(model, classifier, self.numbers, self.texts, self.keys, prediction, count)
+        cells = {column: self.cells(name) for column, name in shown.items()}
+        return Explainer(model, classifier, self._table, self.numbers, self.texts, cells, self.keys, prediction)
 
     def coordinates(self, side: Side) -> Array:
         return self._predictor.classifier.embed(self.rows_for, side, self.keys)

@@ -1,24 +1,27 @@
 """`score`: late labels joined to earlier predictions by a key, recorded in the batch's ledger, and measured."""
 
+import itertools
 import re
 import tempfile
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dshift.arrays import Array
-from dshift.decide.basis import corrected_shares, ranking_figures
+from dshift.decide.basis import corrected_shares
+from dshift.decide.figures import Labelled, figures_of
+from dshift.decide.picking import BANDS, BY_CLASS, BY_PREDICTION, QUEUE, RANDOM, Picking, Sample, bands_of, picking_of
 from dshift.errors import InputError, listing
-from dshift.evidence.verdict import exact_interval
+from dshift.features.labels import key_hashes
 from dshift.files import overwriting
 from dshift.files.location import Location
-from dshift.options import ADDED_OUTPUT, PROBABILITY, USUAL_OUTPUTS
-from dshift.serve.keys import Late, columns_of, joined, key_hashes, label_column
+from dshift.options import ADDED_OUTPUT, PROBABILITY, REVIEW_WEIGHT, USUAL_OUTPUTS
+from dshift.serve import slices
+from dshift.serve.keys import Late, columns_of, joined, label_column
 from dshift.serve.predictions import receipt_of
 from dshift.store import outputs
 from dshift.store.history import History
@@ -27,64 +30,22 @@ from dshift.tables.inputs import reopened
 from dshift.tables.table import Table, picked_rows
 from dshift.tables.values import Meaning, canonical, meaning_of
 
-BINS = 10
 Json = dict[str, Any]
-
-
-def figures_of(
-    classes: Sequence[Any], guesses: Array, truth: Array, confidence: Array, probabilities: dict[int, Array]
-) -> dict[str, Any]:
-    """`guesses` and `truth` are places in `classes`, and so are the keys of any `probabilities`."""
-    right = guesses == truth
-    true = np.bincount(truth, minlength=len(classes))
-    error = 1 - float(right.mean())
-    low, high = exact_interval(error, len(truth))
-    return {
-        "accuracy": float(right.mean()),
-        "error": {"value": error, "low": low, "high": high},
-        "baseline": float(true.max() / len(truth)),
-        "classes": [
-            {"label": label} | _of_class(guesses == code, truth == code, probabilities.get(code))
-            for code, label in enumerate(classes)
-        ],
-        "calibration": _calibration(confidence, right),
-    }
-
-
-def _of_class(called: Array, positive: Array, scores: Array | None) -> dict[str, Any]:
-    """Each figure, and under `ranges` its 90% interval."""
-    hits, rows = int(np.sum(called & positive)), int(positive.sum())
-    figures: dict[str, float | None] = dict.fromkeys(("recall", "precision", "f1", "auc", "average_precision"))
-    ranges: dict[str, Any] = {}
-    for name, among in (("recall", rows), ("precision", int(called.sum())), ("f1", int(np.sum(called | positive)))):
-        if among:
-            values = np.array([hits / among, *exact_interval(hits / among, among)])
-            figures[name], *ranges[name] = (2 * values / (1 + values) if name == "f1" else values).tolist()
-    auc, average_precision = (None, None) if scores is None else ranking_figures(scores, positive)
-    if auc is not None and average_precision is not None:
-        figures |= {"auc": auc, "average_precision": average_precision}
-        # Each is at least as sure as a share of the smaller side's rows would be.
-        ranges["auc"] = list(exact_interval(auc, min(rows, len(positive) - rows)))
-        ranges["average_precision"] = list(exact_interval(average_precision, rows))
-    return {"rows": rows, **figures, "ranges": ranges}
-
-
-def _calibration(confidence: Array, right: Array) -> dict[str, Any]:
-    bins = np.minimum((confidence * BINS).astype(int), BINS - 1)
-    rows, said, done = (np.bincount(bins, weights, BINS) for weights in (None, confidence, right))
-    return {
-        "confidence": float(confidence.mean()),
-        "gap": float(np.abs(said - done).sum() / len(right)),
-        "bins": [
-            {"rows": int(count), "confidence": float(sure / count), "accuracy": float(hits / count)}
-            for count, sure, hits in zip(rows, said, done, strict=True)
-            if count
-        ],
-    }
+HOW_PICKED = {
+    QUEUE: "The labels are of the review queue. With its weights, the figures are the whole batch's.",
+    BY_CLASS: "Some classes were labelled more often than others. Each label is weighted to undo that.",
+    BY_PREDICTION: "Some predictions were labelled more often than others. Each label is weighted to undo that.",
+}
 
 
 def score(
-    predictions: Table, labels: Table, key: str, label: str | None, history: History | None, out: Location | None
+    predictions: Table,
+    labels: Table,
+    key: str,
+    label: str | None,
+    history: History | None,
+    out: Location | None,
+    by: Sequence[str] = (),
 ) -> Json:
     origin = _origin(predictions, history)
     if history and not origin:
@@ -114,18 +75,59 @@ def score(
                 "and that the labels are of this batch."
             )
         predicted, rows, truth = Predicted(predictions, our_key, origin), match.rows, late.labels.take(match.lines)
+        sliced = {name: _holder_of(name, predicted, labels) for name in by}
         if history:
             entries = history.labels_of(origin["batch"]).entries()
             predicted.record(history, rows, truth, max([str(history.date), *(each.record["came"] for each in entries)]))
-            figures, rows, truth = predicted.score_in(history)
+            scored = predicted.score_in(history)
             history.draw()
         else:
-            figures = predicted.figures(rows, truth)
-        counts = late.counts(match, meaning) | {"earlier_labels": len(rows) - len(match.rows)}
-        figures = counts | figures | {"warnings": counts["warnings"] + figures["warnings"]}
+            scored = predicted.scored(rows, truth)
+        counts = late.counts(match, meaning) | {"earlier_labels": len(scored.rows) - len(match.rows)}
+        figures: Json = (
+            counts | scored.figures | {"warnings": counts["warnings"] + scored.figures["warnings"], "by": {}}
+        )
+        for name, table in sliced.items():
+            if table is labels:  # which has nothing of any earlier labels
+                places, cells = np.searchsorted(scored.rows, match.rows), late.beside(labels, name).take(match.lines)
+            else:
+                places, cells = np.arange(len(scored.rows)), cells_at(table, name, scored.rows)
+            figures["by"][name] = scored.slices(name, cells, places)
+            figures["warnings"] += slices.notices_of(name, figures["by"][name])
         if out is not None:
-            figures["warnings"] += _write_labelled(out, predicted, rows, truth, origin.get("label") or label)
+            figures["warnings"] += _write_labelled(out, predicted, scored, origin.get("label") or label)
     return figures
+
+
+def _holder_of(column: str, predicted: "Predicted", labels: Table) -> Table:
+    for table in (predicted.table, labels):
+        if table.find(column):
+            return table
+    if (batch := batch_of(predicted.origin)) and batch.find(column):
+        return batch
+    raise InputError(
+        f"--by {column!r} is no column of {predicted.table.name}, of its batch or of {labels.name}. Check its name, or "
+        f"predict again with --keep {column}."
+    )
+
+
+def cells_at(table: Table, column: str, rows: Array) -> pa.Array:
+    name = table.require(column, "given to --by")
+    return table.exact_values(picked_rows(table, [name], rows)[name].combine_chunks())
+
+
+@dataclass(frozen=True)
+class Scored:
+    rows: Array  # the positions of the predictions that have labels
+    truth: pa.Array
+    classes: Sequence[Any]
+    labelled: Labelled
+    picking: Picking
+    figures: Json
+
+    def slices(self, column: str, cells: pa.Array, places: Array) -> list[Json]:
+        """`cells` are of the labelled rows at these places."""
+        return slices.slices_of(column, cells, self.classes, self.labelled.take(places), self.picking.supported)
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,11 @@ class Predicted:
     def _answers(self) -> list[str]:
         return [self.table.require(name, "which predict writes") for name in USUAL_OUTPUTS[:2]]
 
+    @property
+    def _queue(self) -> list[str]:
+        """Its column of weights, if it has a queue."""
+        return [name for name in added_columns(self.table) if name == REVIEW_WEIGHT]
+
     def _hashed(self, keys: pa.Array) -> Array:
         return keys.to_numpy() if self.is_hashed else key_hashes(keys, Meaning.NUMBER)
 
@@ -160,56 +167,89 @@ class Predicted:
                     f"The rows of {self.table.name} are not those that were scored before. Give the file as predict "
                     "wrote it, or score it without --history."
                 )
-        cells = self._at(rows, [self.key, guess, confidence])
+        cells = self._at(rows, [self.key, guess, confidence, *self._queue])
         labelled = {"row": rows, "key": self._hashed(cells[self.key]), "label": truth, "prediction": cells[guess]}
         labelled["confidence"] = self.table.notation.numbers(cells[confidence])[0]
+        labelled |= dict(zip(self._queue, self._numbers(cells, self._queue), strict=True))
         ledger.add(pa.table(labelled), came, {"key": key, "model": self.origin.get("model")})
 
-    def score_in(self, history: History) -> tuple[Json, Array, pa.Array]:
-        """Measure all the labels in the batch's ledger. Returns the figures, and those rows and labels."""
+    def score_in(self, history: History) -> Scored:
+        """Measure all the labels in the batch's ledger."""
         ledger = history.labels_of(self.origin["batch"])
         while True:
             labelled = standing(entries := ledger.entries())
-            rows, truth = labelled["row"].to_numpy(), labelled["label"].combine_chunks()
-            figures = self.figures(rows, truth)
-            history.add_score(self.origin["batch"], self.origin.get("model"), figures, len(entries))
+            scored = self.scored(labelled["row"].to_numpy(), labelled["label"].combine_chunks())
+            history.add_score(self.origin["batch"], self.origin.get("model"), scored.figures, len(entries))
             if len(ledger.entries()) == len(entries):  # else another job's labels came meanwhile
-                return figures, rows, truth
+                return scored
 
-    def figures(self, rows: Array, truth: pa.Array) -> Json:
-        (guess, confidence), notation = self._answers(), self.table.notation
+    def _numbers(self, cells: dict[str, pa.Array], names: Sequence[str]) -> list[Array]:
+        return [self.table.notation.numbers(cells[name])[0].astype(float) for name in names]
+
+    def _whole_batch(self, probabilities: Sequence[str]) -> tuple[dict[Any, Array], Array]:
+        """For each prediction, its part of the tally that `picking_of` takes; and each probability's sum."""
+        guess, confidence = self._answers()
+        tallies, totals = defaultdict[Any, Array](lambda: np.zeros((3, BANDS))), np.zeros(len(probabilities))
+        for columns in columns_of(self.table, [guess, confidence, *self._queue, *probabilities]):
+            guesses, (sureness, *queue) = (
+                columns[guess].dictionary_encode(),
+                self._numbers(columns, [confidence, *self._queue]),
+            )
+            places = np.add(queue[0] > 0, queue[0] > 1, dtype=int) if queue else 0
+            cells = (guesses.indices.fill_null(-1).to_numpy() * 3 + places) * BANDS + bands_of(sureness)
+            counts = np.bincount(cells[cells >= 0], minlength=len(guesses.dictionary) * 3 * BANDS).reshape(-1, 3, BANDS)
+            for value, own in zip(guesses.dictionary.to_pylist(), counts, strict=True):
+                tallies[value] += own
+            totals += [np.nansum(column) for column in self._numbers(columns, probabilities)]
+        return tallies, totals
+
+    def scored(self, rows: Array, truth: pa.Array) -> Scored:
+        guess, confidence = self._answers()
         probabilities = [name for name in added_columns(self.table) if name.startswith(PROBABILITY)]
-        all_guesses, totals, count = Counter[Any](), np.zeros(len(probabilities)), 0
-        for columns in columns_of(self.table, [guess, *probabilities]):
-            counted = pc.value_counts(columns[guess].drop_null()).to_pylist()
-            all_guesses.update({entry["values"]: entry["counts"] for entry in counted})
-            totals += [np.nansum(notation.numbers(columns[name])[0], dtype=float) for name in probabilities]
-            count += len(columns[guess])
-        cells = self._at(rows, [guess, confidence, *probabilities])
+        tallies, totals = self._whole_batch(probabilities)
+        cells = self._at(rows, [guess, confidence, *self._queue, *probabilities])
         named = pa.array([name.removeprefix(PROBABILITY) for name in probabilities], pa.string())
         classes, (guesses, true, with_probability, ever_guessed) = _classes(
-            [cells[guess], truth, named, pa.array(list(all_guesses))]
+            [cells[guess], truth, named, pa.array(list(tallies))]
         )
-        warnings = []
-        if strange := sorted(set(true.tolist()) - set(ever_guessed.tolist()) - set(with_probability.tolist())):
+        tally = np.zeros((len(classes), 3, BANDS))
+        np.add.at(tally, ever_guessed, list(tallies.values()))
+        sureness, *queue = self._numbers(cells, [confidence, *self._queue])
+        sample = Sample(guesses, bands_of(sureness), true, np.nan_to_num(queue[0]) if queue else np.zeros(len(true)))
+        picking = picking_of(tally.swapaxes(0, 1), sample)
+        by_class = dict(zip(with_probability.tolist(), self._numbers(cells, probabilities), strict=True))
+        labelled = Labelled(guesses, true, sureness, by_class, picking.weights)
+
+        warnings = _picking_notices(classes, picking)
+        if strange := sorted(set(true.tolist()) - set(ever_guessed.tolist()) - set(by_class)):
             warnings.append(
                 f"The labels {listing(classes[code] for code in strange)} were never predicted, and count as mistakes. "
                 "Check that they are spelled as in the source."
             )
-        numbers = {name: notation.numbers(cells[name])[0] for name in (confidence, *probabilities)}
-        by_class = {int(code): numbers[name] for code, name in zip(with_probability, probabilities, strict=True)}
         # Of the whole batch. Without probabilities, each prediction counts in full.
-        codes, sums = (with_probability, totals) if by_class else (ever_guessed, list(all_guesses.values()))
+        sums = np.bincount(with_probability, totals, len(classes)) if by_class else tally.sum(axis=(1, 2))
         beliefs = np.column_stack(
             [by_class.get(code, (guesses == code) * float(not by_class)) for code in range(len(classes))]
         )
-        return {
-            "matched": len(true),
-            "warnings": warnings,
-            **figures_of(classes, guesses, true, numbers[confidence], by_class),
-            "shares": corrected_shares(classes, np.bincount(codes, sums, len(classes)) / count, beliefs, true, count),
-            "estimated": self.origin.get("target_error"),
-        }
+        shares = corrected_shares(classes, sums / tally.sum(), beliefs, true, picking.weights)
+        figures = {"matched": len(true), "picking": picking.kind, "warnings": warnings}
+        figures |= figures_of(classes, labelled, picking.supported)
+        figures |= {"shares": shares if picking.supported.whole else [], "estimated": self.origin.get("target_error")}
+        return Scored(rows, truth, classes, labelled, picking, figures)
+
+
+def _picking_notices(classes: Sequence[Any], picking: Picking) -> list[str]:
+    if picking.supported.whole:
+        return [HOW_PICKED[picking.kind]] if picking.kind in HOW_PICKED else []
+    if picking.supported.recalls.any():
+        lacking = listing(itertools.compress(classes, ~picking.supported.recalls))
+        which = f"The labels lack {lacking}," if lacking else "The labels are of one class,"
+        return [f"{which} which the batch seems to have more of. Until the rest come, only recall can be measured."]
+    return [
+        f"Many of the rows that are predicted {listing(itertools.compress(classes, ~picking.supported.precisions))} "
+        "are unlike any that has a label, so accuracy and recall cannot be measured. Label a random few of them too: "
+        "`dshift predict --review` picks some."
+    ]
 
 
 def batch_of(origin: Json, layer: str | None = None) -> Table | None:
@@ -220,13 +260,17 @@ def batch_of(origin: Json, layer: str | None = None) -> Table | None:
         return None
 
 
-def _write_labelled(out: Location, predicted: Predicted, rows: Array, truth: pa.Array, label: str) -> list[str]:
-    """The batch's rows that have a label, with that label. Returns any warnings."""
+def _write_labelled(out: Location, predicted: Predicted, scored: Scored, label: str) -> list[str]:
+    """The batch's rows that have a label, with that label, and with their weights unless they are a random sample.
+    Returns any warnings."""
     batch = batch_of(predicted.origin)
     table = batch or predicted.table
-    left_out = {table.find(label), *(() if batch else added_columns(table))}
+    left_out = {table.find(label), REVIEW_WEIGHT, *(() if batch else added_columns(table))}
     names = [name for name in (*table.types, *table.lists) if name not in left_out]
-    labelled = picked_rows(table, names, rows).append_column(label, truth)
+    labelled = picked_rows(table, names, scored.rows)
+    if scored.picking.kind != RANDOM and scored.picking.supported.whole:
+        labelled = labelled.append_column(REVIEW_WEIGHT, pa.array(scored.picking.weights))
+    labelled = labelled.append_column(label, scored.truth)
     with overwriting.sealing(out, "labelled rows"):
         outputs.write_tables(out, labelled.schema, [labelled], len(labelled))
     lacking = (

@@ -18,6 +18,7 @@ import pyarrow as pa
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.files.location import Location
+from dshift.options import REVIEW_WEIGHT
 from dshift.store import outputs
 from dshift.tables.values import canonical
 
@@ -34,6 +35,7 @@ class Reason(StrEnum):
     ROLLBACK = "rollback"
     SCRAMBLED = "scrambled"  # it gives known rows other labels, at random
     NOISE = "noise"  # no model could predict it, which more labels of its kind may yet change
+    PICKED = "picked"  # its rows are no fair sample, and hide where a challenger may be worse
     REFUSED = "refused"  # its update ended on bad input
 
     @property
@@ -125,8 +127,10 @@ class BatchLabels:
 
 
 def standing(entries: Sequence[Entry]) -> pa.Table:
-    """The last label of each row, in the order of the rows."""
-    pieces = [outputs.read_back(entry.folder / ROWS).select(STANDING).replace_schema_metadata() for entry in entries]
+    """The last label of each row, in the order of the rows; and their weights, if all came from a queue."""
+    pieces = [outputs.read_back(entry.folder / ROWS).replace_schema_metadata() for entry in entries]
+    columns = STANDING + [REVIEW_WEIGHT] * all(REVIEW_WEIGHT in piece.column_names for piece in pieces)
+    pieces = [piece.select(columns) for piece in pieces]
     if len({piece["label"].type for piece in pieces}) > 1:
         pieces = [piece.set_column(2, "label", piece["label"].cast(pa.string())) for piece in pieces]
     joined = pa.concat_tables(pieces)

@@ -9,9 +9,12 @@ import numpy as np
 
 from dshift.arrays import Array, uniform
 from dshift.decide.comparison import MEASURES, Outcomes, Skill, paired, skill_of
+from dshift.decide.figures import effective_rows, share_and_interval
 from dshift.decide.rules import Decision, Rule
 from dshift.evidence.folds import LEAST_OF_A_CLASS
+from dshift.evidence.groups import effective_share
 from dshift.evidence.quality import brier_scores
+from dshift.evidence.verdict import LEVEL, TargetError, Z, exact_interval
 from dshift.features.labels import UNLABELED, Classes
 from dshift.features.rows import Block, part_spans
 from dshift.files import records
@@ -22,13 +25,14 @@ from dshift.search.plan import Request
 from dshift.serve.predictor import ModelOnStorage
 from dshift.settings import Settings
 from dshift.tables.table import Batch, Table
-from dshift.tables.views import ORIGIN, StackedTable
+from dshift.tables.views import ORIGIN, PickedTable, StackedTable
 from dshift.updates import recency
 from dshift.updates.copies import Gathered, ThinnedTable
 from dshift.updates.marks import class_hashes
 
 SAMPLED_ROWS, SAMPLED_CELLS = 20_000, 2**21  # of the source, and of the labels, for choosing how the older rows count
 SKILLED_Z, NOISE_SLOPE = 3.0, 0.3
+TARGET_ROWS = 4000
 NONE = np.zeros(0, bool)
 
 
@@ -36,10 +40,8 @@ NONE = np.zeros(0, bool)
 class Trial:
     champion: ModelOnStorage
 
-    def answers(
-        self, folder: Location | None, table: Table, rows: Array, classes: Classes
-    ) -> tuple[Array, Array, Array]:
-        """A model's probabilities and predictions for the rows at these positions, and their labels, by `classes`."""
+    def answers(self, folder: Location | None, table: Table, rows: Array, classes: Classes) -> list[Array]:
+        """The first four of `Answers`, for the rows at these positions and by `classes`."""
         predictor = replace(self.champion, folder=folder or self.champion.folder).predictor()
         model, label = predictor.model, table.require(predictor.model.label, "the label")
         own = np.array(classes.code_of(model.classes.values))
@@ -52,9 +54,9 @@ class Trial:
             prediction = piece.predict(decision)
             proba = np.zeros((len(prediction.codes), len(classes)), np.float32)
             proba[:, own] = prediction.proba
-            pieces.append((proba, own[prediction.codes], classes.encode(table.exact_values(piece.cells(label)))))
-        proba, codes, labels = map(np.concatenate, zip(*pieces, strict=True))
-        return proba, codes, labels
+            labels = classes.encode(table.exact_values(piece.cells(label)))
+            pieces.append((proba, own[prediction.codes], prediction.supported, labels))
+        return list(map(np.concatenate, zip(*pieces, strict=True)))
 
     def sample(
         self, table: Table, span: tuple[int, int], share: float, always: Array, classes: Classes, file: Location
@@ -103,7 +105,18 @@ class Trial:
 class Answers(NamedTuple):
     proba: Array
     codes: Array
+    supported: Array
     labels: Array
+    weights: Array  # how many rows each stands for
+
+    def take(self, rows: Array) -> "Answers":
+        return Answers(*(array[rows] for array in self))
+
+    def with_first(self, codes: Sequence[int]) -> "Answers":
+        """With these classes numbered first, in this order."""
+        order = np.array([*codes, *np.setdiff1d(np.arange(self.proba.shape[1]), codes)])
+        places = np.argsort(order)
+        return self._replace(proba=self.proba[:, order], codes=places[self.codes], labels=places[self.labels])
 
     @property
     def skill(self) -> Skill:
@@ -121,6 +134,8 @@ class Challenge:
     sources: Sequence[Table]
     corrected: Sequence[Array]  # for each of those, the rows whose labels the ledger replaces
     rows: Gathered
+    weights: Array  # how many rows each of those stands for
+    fair: Array  # whether each is in a sample that needs no weights. Only those are learned from
     work: Location
 
     def answers(self, model: Location | None, chosen: Array) -> Answers:
@@ -130,7 +145,9 @@ class Challenge:
             for i, (table, flags) in enumerate(zip(self.rows.tables, self.rows.by_table(chosen), strict=True))
             if flags.any()
         }
-        return Answers(*map(np.concatenate, zip(*self.executor.map("Labelling the newest rows", tasks), strict=True)))
+        pieces = zip(*self.executor.map("Labelling the newest rows", tasks), strict=True)
+        proba, codes, supported, labels = map(np.concatenate, pieces)
+        return Answers(proba, codes, supported, labels, self.weights[chosen])
 
     def _thinned(self, table: Table, rates: Array, dropped: Array) -> Table:
         first, settings = self.sources[0], self.settings
@@ -151,7 +168,7 @@ class Challenge:
         """The rate at which to keep the rows of the source, and of each table. The held-out rows have no say."""
         rows, room = self.rows, max(2000, min(SAMPLED_ROWS, SAMPLED_CELLS // max(width, 1)))
         parts = [(0, table, room / sum(source.rows for source in self.sources), np.arange(0)) for table in self.sources]
-        dropped, to_score = rows.by_table(held_out | ~rows.standing), rows.by_table(scored)
+        dropped, to_score = rows.by_table(held_out | ~self.fair), rows.by_table(scored)
         for i, table in enumerate(rows.tables):
             size = room / 2 / (len(rows.tables) if rows.ages[i] else np.sum(rows.ages == 0))
             parts.append(
@@ -172,7 +189,7 @@ class Challenge:
     def request(self, rates: Array, held_out: Array, has_target: bool) -> Request:
         """For the challenger's `select`. Its target, if the run had one, is the newest rows without their labels."""
         rows, newest = self.rows, int(np.sum(self.rows.ages == 0))
-        in_full = np.repeat(rates[1:] == 1, [table.rows for table in rows.tables]) & rows.standing
+        in_full = np.repeat(rates[1:] == 1, [table.rows for table in rows.tables]) & self.fair
         recent = [np.sum(rows.marks.labels[in_full] == label) for label in class_hashes(self.classes.values)]
         floors = np.zeros(len(self.classes))  # so that no class is forgotten
         for code, size in zip(self.classes.code_of(list(self.source_sizes)), self.source_sizes.values(), strict=True):
@@ -184,17 +201,28 @@ class Challenge:
         ]
         sets = [
             self._thinned(table, self._all * rate, dropped)
-            for table, rate, dropped in zip(
-                rows.tables, rates[1:], rows.by_table(held_out | ~rows.standing), strict=True
-            )
+            for table, rate, dropped in zip(rows.tables, rates[1:], rows.by_table(held_out | ~self.fair), strict=True)
             if rate
         ]
         tables = {"source": self._stacked([*parts, *sets])}
         if has_target:
-            tables["target"] = self._stacked([self._thinned(table, self._all, NONE) for table in rows.tables[-newest:]])
+            tables["target"] = self._stacked([self._thinned(table, self._all, NONE) for table in self._newest_tables()])
         if self.settings.rule == "target-risk":
             tables["labeled"] = self._stacked(sets[-newest:])
         return Request(tables, self.settings, self.classes, self.costs)
+
+    def _newest_tables(self) -> list[Table]:
+        """A queue leaves few rows that are a fair sample, so those of earlier queues join them."""
+        rows = self.rows
+        newest = [table for table, age in zip(rows.tables, rows.ages, strict=True) if not age]
+        if np.array_equal(self.fair, rows.standing):
+            return newest
+        recent = self.fair & (np.cumsum(self.fair[::-1])[::-1] <= TARGET_ROWS)
+        return [
+            PickedTable(table, [*table.types, *table.embeddings], np.flatnonzero(flags))
+            for table, flags in zip(rows.tables, rows.by_table(recent), strict=True)
+            if flags.any()
+        ]
 
     def _stacked(self, parts: Sequence[Table]) -> Table:
         stacked = StackedTable(parts, self.settings.ignore)
@@ -210,8 +238,9 @@ def looks_like_noise(champion: Answers) -> bool:
 
 def judged(rule: Rule, champion: Answers, challenger: Answers) -> dict[str, Any]:
     """It `wins` if it decides better, has probabilities that are no worse, and clearly knows something."""
-    figures = paired(rule, Outcomes.of(champion.labels, challenger.codes, champion.codes, np.ones(len(champion.codes))))
-    briers = [float(brier_scores(answers.proba, answers.labels).mean()) for answers in (challenger, champion)]
+    truth, weights = champion.labels, champion.weights
+    figures = paired(rule, Outcomes.of(truth, challenger.codes, champion.codes, np.ones(len(truth)), weights))
+    briers = [np.average(brier_scores(answers.proba, truth), weights=weights) for answers in (challenger, champion)]
     skilled = challenger.skill.z >= SKILLED_Z
     return {
         "measure": MEASURES[rule.kind],
@@ -219,5 +248,31 @@ def judged(rule: Rule, champion: Answers, challenger: Answers) -> dict[str, Any]
         "challenger": figures["run"],
         "champion": figures["other"],
         "skilled": skilled,
-        "wins": skilled and figures["difference"] > 0 and briers[0] <= briers[1],
+        "wins": bool(skilled and figures["difference"] > 0 and briers[0] <= briers[1]),
+        "clearly": figures["better"] == "run",
     }
+
+
+def error_of(answers: Answers, codes: Array, groups: Array | None) -> TargetError:
+    """Of these predictions, on the rows that the answers are for."""
+    wrong, anyone = codes != answers.labels, np.ones(len(codes), bool)
+    estimate, low, high = share_and_interval(answers.weights, wrong, ~wrong, anyone, anyone) or (0.0, 0.0, 1.0)
+    if (row_worth := effective_share(wrong, groups)) < 1:
+        wider = exact_interval(estimate, row_worth * effective_rows(answers.weights))
+        low, high = min(low, wider[0]), max(high, wider[1])
+    note = f"A {LEVEL:.0%} interval from the {len(codes):,} newest labelled rows, on which this model took over."
+    return TargetError(estimate, low, high, "labels", note)
+
+
+def allowing_for_luck(
+    error: TargetError, champions: TargetError, own: TargetError, answers: Answers, clearly: bool
+) -> TargetError:
+    """The rows on which a challenger won flatter it, unless it would have won on any. If it only just beat the
+    champion, it may be as bad. If it only just showed skill, they were easy rows, and its `own` estimate has a say."""
+    estimate, high = error.estimate, error.high
+    if not clearly:
+        estimate, high = max(estimate, (estimate + champions.estimate) / 2), max(high, champions.high)
+    if answers.skill.z < SKILLED_Z + 2 * Z:
+        high = max(high, own.high)
+        estimate = max(estimate, min(own.estimate, high))
+    return replace(error, estimate=estimate, high=high)

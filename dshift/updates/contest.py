@@ -11,12 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dshift.arrays import Array
+from dshift.arrays import Array, groups_of, uniform
+from dshift.decide.comparison import in_words
+from dshift.decide.queue import usable_weights
 from dshift.decide.rules import Rule
 from dshift.errors import listing
-from dshift.evidence.verdict import from_newest_rows, is_narrow
+from dshift.evidence.groups import BLANK_KEY, by_key
+from dshift.evidence.verdict import TargetError, is_narrow
+from dshift.features.labels import ids_of, queue_weights
 from dshift.files.location import Location
 from dshift.monitor.reference import follows_the_calendar
+from dshift.options import REVIEW_WEIGHT
 from dshift.runtime.executor import Executor
 from dshift.runtime.workers import ClusterOptions
 from dshift.search import selection
@@ -28,14 +33,19 @@ from dshift.store.ledger import Entry, Reason
 from dshift.store.models import FittedModel
 from dshift.store.runs import RunFolder, base_of, learned_by
 from dshift.tables.table import Table
-from dshift.updates.challenger import Answers, Challenge, Trial, judged, looks_like_noise
-from dshift.updates.copies import gather
+from dshift.updates.challenger import Answers, Challenge, Trial, allowing_for_luck, error_of, judged, looks_like_noise
+from dshift.updates.copies import Gathered, gather
 from dshift.updates.marks import Marks, class_hashes, is_among, row_ids
+from dshift.updates.picked import are_picked
 from dshift.updates.recorder import new_classes, stored_marks
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.25, 10_000
 LEAST_NEW_ROWS, JUDGED_ROWS = 100, 5000
 NOISE = "The labels look like noise: no model can predict them. The model stays, and they wait for more like them."
+PICKED = (
+    "Some labels were set aside: their rows lack a class, or a kind of row, that a usual batch has. Give them again "
+    "together with the rest, or label the queue of `predict --review`. If the population has changed, select again."
+)
 Result = dict[str, Any]
 
 
@@ -98,11 +108,13 @@ class Contest:
             rows.marks.ids[was_learned[rows.entries]],
             *(ids for ids, _ in self._corrected_in_source(rows.marks.ids)),
         ]
-        unseen = rows.standing & ~is_among(rows.marks.ids, np.concatenate(seen))
+        unseen = rows.standing & (challenge.weights > 0) & ~is_among(rows.marks.ids, np.concatenate(seen))
         new = unseen & self._is_new[rows.entries]
         if unseen.sum() < LEAST_NEW_ROWS or not rows.standing[self._is_new[rows.entries]].any():
             count = f"{unseen.sum():,} rows are new to the model"
             return Outcome(f"The labels are kept. {count}, and a challenger needs {LEAST_NEW_ROWS}.", None, self.draft)
+        if picked := self._picked(challenge, unseen):
+            return self._without(picked, options)
         tried = new & (np.random.default_rng(0).random(len(new)) * new.sum() < JUDGED_ROWS)
         first_look = challenge.answers(None, tried) if new.sum() >= LEAST_NEW_ROWS else None
         is_strange = first_look is not None and looks_like_noise(first_look)
@@ -110,18 +122,22 @@ class Contest:
             entries = sorted([*self.entries, *self.doubted], key=lambda entry: entry.folder.name)
             return replace(self, entries=entries, new=[*self.doubted, *self.new], doubted=()).hold(options)
         unseen = new if is_strange else unseen  # such labels must prove themselves
-        recency = recency_of(rows.marks, rows.entries, self._dates)
+        recency, groups = recency_of(rows.marks, rows.entries, self._dates), self._groups(rows)
+        recency = recency if groups is None else pd.Series(recency).groupby(groups).transform("min").to_numpy()
         held_out = newest_rows(recency, unseen)
         if is_strange:  # the champion has learned all that the older rows can say of them, which is nothing
             rates = np.append(0.0, rows.ages == 0)
         else:
-            scored = newest_rows(recency, unseen & ~held_out)
+            scored = newest_rows(recency, unseen & ~held_out & challenge.fair)
             rates = challenge.schedule(held_out, scored, self.model.schema.batch_width)
         request = challenge.request(rates, held_out, "target" in self.result["inputs"])
         result = selection.select(request, self.draft, options, True, None)
         champion = challenge.answers(None, held_out)
         challenger = challenge.answers(self.draft.model(result["fingerprint"]), held_out)
-        figures = judged(self.model.basis.rule if self.model.basis else Rule(), champion, challenger)
+        rule = self.model.basis.rule if self.model.basis else Rule()
+        rule = replace(rule, code=challenge.classes.code_of(self.model.classes.values)[rule.code])
+        figures = judged(rule, champion, challenger)
+        words = _in_words(rule, figures, champion, challenger)
         if first_look is not None and is_strange and not figures["skilled"]:
             self._set_noise_aside(first_look, rows.entries[tried])
             return Outcome(NOISE, None, self.draft)
@@ -129,15 +145,77 @@ class Contest:
             if entry.aside_for or figures["wins"]:  # an overlapping update that had fewer labels may yet doubt it
                 entry.clear_of_noise()
         if not figures["wins"]:
-            return Outcome(_in_words(figures), None, self.draft)
+            return Outcome(words, None, self.draft)
         update = {"base": base_of(self.result), "labels": [entry.identity for entry in self.entries]}
         update |= {"rates": rates.tolist(), "source_sizes": list(challenge.source_sizes.items())}
-        result |= _measured(result, self.draft, challenger) | {"update": update | figures}
+        of_groups = None if groups is None else groups[held_out]
+        result |= _measured(result, self.draft, champion, challenger, of_groups, figures["clearly"])
+        result |= {"update": update | figures}
         if added := new_classes(self.model, challenge.classes):
             notice = f"The classes {listing(added)} are new to this model. If they are slips, roll back."
             logging.getLogger("dshift").warning("%s", notice)
             result["warnings"] = [*result["warnings"], notice]
-        return Outcome(_in_words(figures), result, self.draft)
+        return Outcome(words, result, self.draft)
+
+    @cached_property
+    def _units(self) -> Array:
+        """A number for each entry, which the entries of one batch share."""
+        return pd.factorize(pd.Series([entry.record.get("batch") or entry.identity for entry in self.entries]))[0]
+
+    def _picked(self, challenge: Challenge, unseen: Array) -> list[Entry]:
+        """The entries whose rows are no fair sample. Some that are none alone may be one together."""
+        is_whole = np.array([bool(entry.record.get("whole")) for entry in self.entries])
+        units = self._units[challenge.rows.entries]
+        doubted = unseen & ~np.isin(units, self._units[is_whole])
+        if not (basis := self.model.basis) or not doubted.any():
+            return []
+        tried = doubted & (np.random.default_rng(0).random(len(units)) * doubted.sum() < 2 * JUDGED_ROWS)
+        answers = challenge.answers(None, tried).with_first(challenge.classes.code_of(self.model.classes.values))
+        units, decision = units[tried], self.model.decision()
+
+        def are_unfair(some: Sequence[int]) -> bool:
+            return are_picked(basis, decision, answers.take(np.isin(units, some)))
+
+        everyone = np.unique(units).tolist()
+        failing = [unit for unit in everyone if are_unfair([unit])]
+        failing = failing if len(failing) < 2 or are_unfair(failing) else []
+        if len(others := sorted(set(everyone) - set(failing))) > 1 and are_unfair(others):  # each was too small to tell
+            failing = everyone
+        learned = set(learned_by(self.result))
+        return [
+            e
+            for e, unit in zip(self.entries, self._units, strict=True)
+            if unit in failing and e.identity not in learned
+        ]
+
+    def _without(self, picked: Sequence[Entry], options: ClusterOptions) -> Outcome:
+        for entry in picked:
+            entry.set_aside(Reason.PICKED)
+        names = {entry.identity for entry in picked}
+        entries, new = ([entry for entry in some if entry.identity not in names] for some in (self.entries, self.new))
+        if not new:
+            return Outcome(f"The model stays. {PICKED}", None, self.draft)
+        outcome = replace(self, entries=entries, new=new).hold(options)
+        return outcome._replace(words=f"{outcome.words} {PICKED}")
+
+    def _groups(self, rows: Gathered) -> Array | None:
+        """A number for each row, which it shares with the rows of its entry that belong with it. Where a group comes
+        again in a later entry, it will do so in later batches too."""
+        found = self.result.get("validation", {}).get("groups") or {}
+        if not (column := found.get("column") or self.result["settings"].get("group")):
+            return None
+        keys = rows.column(
+            column, lambda table, batch: ids_of(table, batch, [column], np.arange(len(batch)))[:, 0], np.uint64(0)
+        )
+        return by_key(np.where(keys == BLANK_KEY, keys, keys + rows.entries.astype(np.uint64)), keys[:0]).originals
+
+    def _weights(self, rows: Gathered) -> tuple[Array, Array]:
+        """How many rows each stands for; and whether it is in a fair sample, drawn from its batch by those weights."""
+        weights, chances = rows.column(REVIEW_WEIGHT, queue_weights, np.nan), np.ones(len(rows.entries))
+        for unit in groups_of(self._units[rows.entries]):
+            weights[unit] = usable_weights(weights[unit])
+            chances[unit] = weights[unit] / weights[unit].max()
+        return weights, rows.standing & (uniform(rows.marks.ids, 0, 16) < chances)
 
     @cached_property
     def _is_new(self) -> Array:
@@ -169,7 +247,7 @@ class Contest:
         standing = is_among(class_hashes(spelled), rows.marks.labels[rows.standing])
         cache = Location.of(settings.cache) if settings.cache else self.work / "encoded"
         sizes = [(line["label"], line["source_rows"]) for line in self.result["classes"]]
-        basis = self.model.basis
+        basis, (weights, fair) = self.model.basis, self._weights(rows)
         return Challenge(
             executor=self.executor,
             trial=Trial(
@@ -182,25 +260,30 @@ class Contest:
             sources=list(self.sources.values()),
             corrected=[flags for _, flags in self._corrected_in_source(rows.marks.ids)],
             rows=rows,
+            weights=weights,
+            fair=fair,
             work=self.work,
         )
 
     def _set_noise_aside(self, champion: Answers, entries: Array) -> None:
         """Each new entry answers for itself, since an overlapping update may have brought a sound one."""
         for place in np.unique(entries):
-            if looks_like_noise(Answers(*(array[entries == place] for array in champion))):
+            if looks_like_noise(champion.take(entries == place)):
                 self.entries[place].set_aside(Reason.NOISE)
 
 
-def _measured(result: dict[str, Any], run: RunFolder, challenger: Answers) -> dict[str, Any]:
+def _measured(
+    result: Result, run: RunFolder, champion: Answers, challenger: Answers, groups: Array | None, clearly: bool
+) -> Result:
     """The keys of a challenger's result that its mistakes on the newest rows replace."""
-    error, model = (
-        from_newest_rows(challenger.codes != challenger.labels),
-        models.load_model(run.model(result["fingerprint"])),
-    )
+    model, own = models.load_model(run.model(result["fingerprint"])), TargetError(**result["target_error"])
+    errors = [error_of(answers, answers.codes, groups) for answers in (challenger, champion)]
+    error = allowing_for_luck(errors[0], errors[1], own, challenger, clearly)
+    of_likeliest = error_of(challenger, challenger.proba.argmax(axis=1), groups)
     assert model.basis
-    of_likeliest = from_newest_rows(challenger.proba.argmax(axis=1) != challenger.labels)
-    decision = decision_of(model.basis, model.classes, of_likeliest)
+    decision = decision_of(
+        model.basis, model.classes, model.classifier.prior, of_likeliest.moved(error.estimate - errors[0].estimate)
+    )
     del decision["excess_error"]
     reason = "The model beat the one before it on the newest labelled rows."
     return {
@@ -211,12 +294,13 @@ def _measured(result: dict[str, Any], run: RunFolder, challenger: Answers) -> di
     }
 
 
-def _in_words(figures: dict[str, Any]) -> str:
+def _in_words(rule: Rule, figures: Result, champion: Answers, challenger: Answers) -> str:
     outcome = "The challenger takes over" if figures["wins"] else "The model stays, and the labels are kept"
     unsure = not figures["wins"] and figures["challenger"] > figures["champion"]
+    old, new = (in_words(rule, answers.labels, answers.codes, answers.weights) for answers in (champion, challenger))
     return (
-        f"{outcome}. On the {figures['rows']:,} newest rows, which neither had seen, the {figures['measure']} is "
-        f"{figures['challenger']:.3f} for the challenger and {figures['champion']:.3f} for the model that was in force."
+        f"{outcome}. On the {figures['rows']:,} newest rows, which neither had seen, the challenger {new}. The model "
+        f"that was in force {old}."
         + " But the challenger's probabilities are worse, or no better than chance."
         * unsure
     )

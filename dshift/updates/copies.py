@@ -1,7 +1,7 @@
 """Copies of a user's rows in a run, and the few tables that a challenger reads them as."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,13 +13,14 @@ import pyarrow.parquet as pq
 from dshift.arrays import Array, uniform
 from dshift.features.labels import Classes
 from dshift.files.location import Location
+from dshift.options import REVIEW_WEIGHT
 from dshift.runtime.executor import Executor
 from dshift.settings import Settings
 from dshift.store import outputs
 from dshift.store.ledger import ROWS, Entry
 from dshift.tables.matrices import MatrixTable
 from dshift.tables.parquet import ParquetTable
-from dshift.tables.table import Batch, Table, batch_rows
+from dshift.tables.table import BATCH_ROWS, Batch, Table, batch_rows
 from dshift.tables.values import Notation
 from dshift.tables.views import PickedTable
 from dshift.updates import recency
@@ -34,7 +35,9 @@ PART_BYTES = 2**27
 
 def columns_to_keep(table: Table, known: Sequence[str], settings: Settings) -> list[str]:
     """Those that the run knows, but none that it was told to ignore."""
-    needed = filter(None, (settings.label, settings.domain, settings.time, settings.weight))
+    needed = filter(
+        None, (settings.label, settings.domain, settings.time, settings.group, settings.weight, REVIEW_WEIGHT)
+    )
     kept = (set(map(table.find, known)) - set(map(table.find, settings.ignore))) | set(map(table.find, needed))
     if table.partial_overlap:  # genes go by several names, and a cell's counts are scaled by all of them
         kept |= table.types.keys() - table.annotations
@@ -162,6 +165,16 @@ class Gathered:
 
     def by_table(self, values: Array) -> list[Array]:
         return np.split(values, np.cumsum([table.rows for table in self.tables])[:-1])
+
+    def column(self, name: str, read: Callable[[Table, Batch], Array], blank: Any) -> Array:
+        """What `read` makes of each batch of the tables that have this column."""
+        pieces = list[Array]()
+        for table in self.tables:
+            if spelled := table.find(name):
+                pieces += [read(table, batch) for batch in table.batches(0, table.rows, BATCH_ROWS, [], [spelled])]
+            else:
+                pieces.append(np.full(table.rows, blank))
+        return np.concatenate(pieces)
 
     @cached_property
     def standing(self) -> Array:

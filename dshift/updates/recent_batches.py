@@ -11,6 +11,7 @@ import numpy as np
 
 from dshift.errors import InputError
 from dshift.files.location import Location
+from dshift.options import REVIEW_WEIGHT
 from dshift.runtime.executor import executor_for
 from dshift.runtime.workers import ClusterOptions
 from dshift.scan.staging import staged
@@ -26,6 +27,7 @@ from dshift.updates.recorder import Labelled
 from dshift.updates.update import Order, had_tables
 
 FORMAT, RECORD = 1, "batch.json"
+WHOLE = 0.99  # of a batch's rows
 Record = dict[str, Any]
 
 
@@ -78,7 +80,9 @@ def labelled_batches(order: Order, history: History, records: Sequence[Record]) 
             continue
         labels = standing(entries)
         rows, truth = labels["row"].to_numpy(), labels["label"].combine_chunks()
-        labelled.append(Labelled(batch, mark, record["batch"], record["date"], rows, truth))
+        weights = labels[REVIEW_WEIGHT].combine_chunks() if REVIEW_WEIGHT in labels.column_names else None
+        is_whole = len(rows) >= WHOLE * record["rows"]
+        labelled.append(Labelled(batch, mark, record["batch"], record["date"], rows, truth, weights, is_whole))
     return labelled
 
 

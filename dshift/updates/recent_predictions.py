@@ -15,11 +15,13 @@ import pyarrow.parquet as pq
 
 from dshift.arrays import Array
 from dshift.errors import InputError
+from dshift.features.labels import key_hashes
 from dshift.files import overwriting
 from dshift.files.location import Location
-from dshift.options import PROBABILITY, USUAL_OUTPUTS
-from dshift.serve.keys import Late, Match, columns_of, key_hashes, label_column
-from dshift.serve.scores import Predicted, added_columns
+from dshift.options import PROBABILITY, REVIEW_WEIGHT, USUAL_OUTPUTS
+from dshift.serve import slices
+from dshift.serve.keys import Late, Match, columns_of, label_column
+from dshift.serve.scores import Predicted, Scored, added_columns, batch_of, cells_at
 from dshift.settings import fingerprint_of
 from dshift.store import outputs
 from dshift.store.history import History
@@ -76,7 +78,10 @@ def _copied(noted: dict[str, Any], key: str, folder: Location, stem: str) -> Loc
         return None
     if not (own_key := (table := open_table(place, "predictions")).find(key)):
         return None
-    answers = [*USUAL_OUTPUTS[:2], *(name for name in added_columns(table) if name.startswith(PROBABILITY))]
+    answers = [
+        *USUAL_OUTPUTS[:2],
+        *(name for name in added_columns(table) if name.startswith((PROBABILITY, REVIEW_WEIGHT))),
+    ]
     meaning = meaning_of(table.types[own_key])
 
     def hashed(columns: dict[str, pa.Array]) -> pa.Table:
@@ -98,6 +103,7 @@ class Joining:
     label: str | None
     date: str | None  # of the labels' batch: a date, or a column that has it
     days: int
+    by: Sequence[str] = ()
 
 
 @dataclass
@@ -120,14 +126,32 @@ def score_recent(history: History, labels: Table | None, joining: Joining) -> Ou
     for each in kept:
         entries = history.labels_of(each.record["batch"]).entries()
         if len(entries) > (each.record["score"] or {}).get("entries", 0):
-            figures = each.predicted().score_in(history)[0]
-            outcome.warnings += figures["warnings"]
-            date, count, accuracy = each.record["date"], f"{figures['matched']:,}", 100 * figures["accuracy"]
-            log.info("%s: %s labels, of which %.1f%% were predicted", date, count, accuracy)
+            found = each.predicted().score_in(history)
+            outcome.warnings += found.figures["warnings"] + _by_slice(each, found, joining.by)
+            accuracy = found.figures["accuracy"]
+            shown = "too few kinds of row to say how many" if accuracy is None else f"that {accuracy:.1%}"
+            log.info(
+                "%s: %s labels show %s of the predictions were right",
+                each.record["date"],
+                f"{len(found.rows):,}",
+                shown,
+            )
             scored += 1
     if scored:
         history.draw()
     return outcome
+
+
+def _by_slice(kept: KeptPredictions, scored: Scored, columns: Sequence[str]) -> list[str]:
+    """The slices that are clearly worse, in words."""
+    batch, notices = batch_of(kept.record["predictions"]) if columns else None, list[str]()
+    for name in columns:
+        if batch is None or not batch.find(name):
+            notices.append(f"The batch of {kept.record['date']} is gone or has no {name!r}, so score.by was left out.")
+            continue
+        cells = cells_at(batch, name, scored.rows)
+        notices += slices.notices_of(name, scored.slices(name, cells, np.arange(len(cells))))
+    return notices
 
 
 def _record(

@@ -17,6 +17,7 @@ from dshift.features.rows import part_spans
 from dshift.features.schema import Schema
 from dshift.files import records
 from dshift.files.location import Location
+from dshift.options import REVIEW_WEIGHT
 from dshift.runtime.attempt import refuse_changed
 from dshift.runtime.executor import Executor
 from dshift.scan import survey
@@ -54,6 +55,8 @@ class Labelled:
     date: str | None = None  # of the batch
     rows: Array | None = None
     labels: pa.Array | None = None
+    weights: pa.Array | None = None  # of those rows, in the batch's queue
+    is_whole: bool = False  # whether the batch has no other rows to speak of
     given_to_select: bool = False
 
     @classmethod
@@ -144,7 +147,8 @@ class Recorder:
         if labelled.rows is None:
             return table
         table = padded(self.model, table)  # it was labelled without those columns, and found sound
-        return PickedTable(table, [*table.types, *table.embeddings], labelled.rows, {self.model.label: labelled.labels})
+        beside = {self.model.label: labelled.labels} | ({REVIEW_WEIGHT: labelled.weights} if labelled.weights else {})
+        return PickedTable(table, [*table.types, *table.embeddings], labelled.rows, beside)
 
     def _of_source(self, marker: Marker, new: Marks, sampled: float) -> Marks:
         records.save(file := self.work / "new.npz", new)
@@ -182,7 +186,7 @@ class Recorder:
             if is_scrambled:
                 Entry(folder, {}).set_aside(Reason.SCRAMBLED)
             record |= {"table": labelled.mark, "came": came, "batch": labelled.batch, "date": labelled.date}
-            record |= {"given_to_select": labelled.given_to_select}
+            record |= {"given_to_select": labelled.given_to_select, "whole": labelled.is_whole}
             record |= {"corrects_source": bool(is_among(marks.ids, source_ids).any())}
             added.append(Entry.commit(folder, record))
         return added
@@ -223,7 +227,7 @@ class _Known:
         if live := [each for entry, each in zip(entries, marks, strict=True) if not entry.aside_for]:
             self.add(Marks.joined(live).relevant_to(new, self._sampled))
         for entry, each in zip(entries, marks, strict=True):
-            if with_aside and entry.aside_for not in (None, Reason.REFUSED):
+            if with_aside and entry.aside_for not in (None, Reason.REFUSED, Reason.PICKED):
                 self._aside.append(each)
 
     def add(self, marks: Marks) -> None:

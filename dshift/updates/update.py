@@ -69,7 +69,7 @@ class Order:
 
 def had_tables(entries: Sequence[Entry], by_job: bool) -> set[str]:
     """The marks of the tables that bring nothing if they are given again."""
-    settled = (None, Reason.ROLLBACK, Reason.SCRAMBLED, Reason.NOISE) if by_job else (None,)
+    settled = (None, Reason.ROLLBACK, Reason.SCRAMBLED, Reason.NOISE, Reason.PICKED) if by_job else (None,)
     return {entry.record.get("table", entry.identity) for entry in entries if entry.aside_for in settled}
 
 

@@ -136,7 +136,7 @@ def test_class_shares_are_found_without_labels():
 def test_quality_equals_scikit_learns(seed):
     rng = np.random.default_rng(seed)
     shares, labels, weights = rng.dirichlet([1] * 3, 200).round(1), rng.integers(3, size=200), rng.random(200)
-    found, guesses = quality_of(shares, labels, weights), shares.argmax(axis=1)
+    found, guesses = quality_of(shares, labels, weights, shares.argmax(axis=1), 1.0), shares.argmax(axis=1)
     assert found.recalls == pytest.approx(metrics.recall_score(labels, guesses, average=None, sample_weight=weights))
     assert found.precisions == pytest.approx(
         metrics.precision_score(labels, guesses, average=None, sample_weight=weights)

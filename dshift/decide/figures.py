@@ -1,0 +1,161 @@
+"""What labels show of some predictions, each figure with its interval. A labelled row may stand for several rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.decide.basis import ranking_figures
+from dshift.evidence.verdict import LEVEL, exact_interval
+
+BINS, DRAWS = 10, 4000
+FIGURES = ("recall", "precision", "f1", "auc", "average_precision")
+Json = dict[str, Any]
+
+
+def effective_rows(weights: Array) -> float:
+    """Kish's."""
+    return float(weights.sum() ** 2 / (weights @ weights)) if weights.any() else 0.0
+
+
+def share_and_interval(
+    weights: Array, counted: Array, others: Array, may_count: Array, may_not: Array, level: float = LEVEL
+) -> list[float] | None:
+    """The counted rows' share of the weight that they have with the others; then its interval's two ends.
+
+    With equal weights the interval is Clopper and Pearson's, whose ends each allow for one row that was missed.
+    Otherwise that row is the heaviest of those that `may_count`, or that `may_not` (as Fay and Feuer have it). So a few
+    heavy rows that happen to hold no mistake still leave the interval wide.
+    """
+    ours, theirs = weights[counted], weights[others]
+    if not (total := ours.sum() + theirs.sum()):
+        return None
+    share = float(ours.sum() / total)
+    if not np.ptp(weights[weights > 0]):
+        return [share, *exact_interval(share, total / weights.max(), level)]
+    rng, heaviest = np.random.default_rng(0), weights.max()
+
+    def totals(own: Array, may_join: Array | None = None) -> Array:
+        """Draws of what these weights might have summed to."""
+        if may_join is not None:
+            own = np.append(own, weights[may_join].max() if weights[may_join].any() else heaviest)
+        return rng.gamma(effective_rows(own), size=DRAWS) * own.sum() / max(effective_rows(own), 1e-9)
+
+    least, most = totals(ours), totals(ours, may_count)
+    low = np.quantile(least / (least + totals(theirs, may_not)), (1 - level) / 2)
+    return [share, float(low), float(np.quantile(most / (most + totals(theirs)), (1 + level) / 2))]
+
+
+@dataclass(frozen=True)
+class Supported:
+    """The figures that the labels can give, by class."""
+
+    recalls: Array
+    precisions: Array
+
+    @classmethod
+    def everything(cls, classes: int) -> "Supported":
+        return cls(np.ones(classes, bool), np.ones(classes, bool))
+
+    @property
+    def whole(self) -> bool:
+        """Whether they speak for the whole batch, as its accuracy needs."""
+        return bool(self.recalls.all() and self.precisions.all())
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """`guesses` and `truth` are places among the classes, and so are the keys of any `probabilities`."""
+
+    guesses: Array
+    truth: Array
+    confidence: Array
+    probabilities: dict[int, Array]
+    weights: Array
+
+    def take(self, rows: Array) -> "Labelled":
+        probabilities = {code: column[rows] for code, column in self.probabilities.items()}
+        return Labelled(self.guesses[rows], self.truth[rows], self.confidence[rows], probabilities, self.weights[rows])
+
+    def share(self, name: str, code: int = 0, level: float = LEVEL) -> list[float] | None:
+        """The accuracy or the error; or a class's recall, precision or F1."""
+        if name in ("accuracy", "error"):
+            counted, anyone = (self.guesses == self.truth) == (name == "accuracy"), np.ones(len(self.truth), bool)
+            return share_and_interval(self.weights, counted, ~counted, anyone, anyone, level)
+        called, positive = self.guesses == code, self.truth == code
+        others, may_not = {
+            "recall": (positive & ~called, ~called),
+            "precision": (called & ~positive, called),
+            "f1": (called != positive, called | ~called),
+        }[name]
+        values = share_and_interval(self.weights, called & positive, others, called, may_not, level)
+        return values and [2 * value / (1 + value) if name == "f1" else value for value in values]
+
+
+def figures_of(classes: Sequence[Any], rows: Labelled, supported: Supported) -> Json:
+    """A figure that the labels do not support is None."""
+    lines = [{"label": label} | _of_class(rows, code, supported) for code, label in enumerate(classes)]
+    if not (supported.whole and (error := rows.share("error"))):
+        return {"accuracy": None, "error": None, "baseline": None, "classes": lines, "calibration": None}
+    return {
+        "accuracy": float(np.average(rows.guesses == rows.truth, weights=rows.weights)),
+        "error": dict(zip(("value", "low", "high"), error, strict=True)),
+        "baseline": float(np.bincount(rows.truth, rows.weights).max() / rows.weights.sum()),
+        "classes": lines,
+        "calibration": _calibration(rows),
+    }
+
+
+def _of_class(rows: Labelled, code: int, supported: Supported) -> Json:
+    """Each figure, and under `ranges` its 90% interval."""
+    figures: dict[str, float | None] = dict.fromkeys(FIGURES)
+    ranges: dict[str, list[float]] = {}
+    wanted = {"recall": supported.recalls[code], "precision": supported.precisions[code], "f1": supported.whole}
+    for name in filter(wanted.get, wanted):
+        if values := rows.share(name, code):
+            figures[name], *ranges[name] = values
+    positive, scores = rows.truth == code, rows.probabilities.get(code) if supported.whole else None
+    auc, average_precision = (None, None) if scores is None else ranking_figures(scores, positive, rows.weights)
+    if auc is not None and average_precision is not None:
+        figures |= {"auc": auc, "average_precision": average_precision}
+        # Each is at least as sure as a share of the smaller side's rows would be.
+        ours, others = effective_rows(rows.weights[positive]), effective_rows(rows.weights[~positive])
+        ranges["auc"] = list(exact_interval(auc, min(ours, others)))
+        ranges["average_precision"] = list(exact_interval(average_precision, ours))
+    return {"rows": int(positive.sum()), **figures, "ranges": ranges}
+
+
+def _calibration(rows: Labelled) -> Json:
+    bins, right = np.minimum((rows.confidence * BINS).astype(int), BINS - 1), rows.guesses == rows.truth
+    mass, said, done = (np.bincount(bins, rows.weights * values, BINS) for values in (1, rows.confidence, right))
+    return {
+        "confidence": float(said.sum() / mass.sum()),
+        "gap": float(np.abs(said - done).sum() / mass.sum()),
+        "bins": [
+            {"rows": int(count), "confidence": float(sure / weight), "accuracy": float(hits / weight)}
+            for count, weight, sure, hits in zip(np.bincount(bins, minlength=BINS), mass, said, done, strict=True)
+            if weight
+        ],
+    }
+
+
+def shortfalls(classes: Sequence[Any], rows: Labelled, parts: Array, supported: Supported) -> list[list[Json]]:
+    """For each part of the rows, numbered from zero, the figures in which it is clearly worse than the rest. It must be
+    worse than the other parts' median too, or one part that does far better would make all the others seem worse."""
+    tried = [("accuracy", 0)] * supported.whole
+    tried += [("recall", code) for code in np.flatnonzero(supported.recalls).tolist()]
+    tried += [("precision", code) for code in np.flatnonzero(supported.precisions).tolist()]
+    each = [rows.take(parts == part) for part in range(parts.max() + 1)]
+    level = 1 - (1 - LEVEL) / max(len(each) * len(tried), 1)  # since so many are tried
+    found: list[list[Json]] = [[] for _ in each]
+    for name, code in tried:
+        known = {part: values for part, own in enumerate(each) if (values := own.share(name, code, level))}
+        for part, (here, _, high) in known.items():
+            others = [values[0] for other, values in known.items() if other != part]
+            rest = rows.take(parts != part).share(name, code) if others and high < np.median(others) else None
+            if rest and high < rest[1]:
+                subject = None if name == "accuracy" else classes[code]
+                found[part].append({"figure": name, "class": subject, "here": here, "elsewhere": rest[0]})
+    return found

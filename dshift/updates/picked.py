@@ -1,0 +1,81 @@
+"""Whether late labels are of a fair sample of rows, going by what the model in force makes of them.
+
+Labels often come back only for the rows that were flagged, or for the classes that are known soonest. A challenger
+could win on those, and be worse on all the rest.
+"""
+
+import numpy as np
+
+from dshift.arrays import Array
+from dshift.decide.basis import Basis
+from dshift.decide.figures import effective_rows
+from dshift.decide.rules import Decision
+from dshift.updates.challenger import Answers
+
+UNLIKELY = 1e-4
+HIDDEN_SHARE, HIDDEN_RATE = 0.15, 0.05  # so much of a usual batch is hidden, if it has this share of its due of labels
+THIN_SHARE, THIN_RATE = 0.5, 1 / 3
+LEAST_SUPPORTED = 0.8
+SLACK = 0.5  # in log odds, by which the scores of a usual batch may have moved
+STEPS = np.linspace(-3, 3, 13)  # in log odds
+MOST_CLASSES = 20
+
+
+def are_picked(basis: Basis, decision: Decision, answers: Answers) -> bool:
+    """The answers number the model's own classes first. Rows that lie far from the source have drifted instead, and
+    are there to be learned from."""
+    if not answers.weights.any() or np.average(answers.supported, weights=answers.weights) < LEAST_SUPPORTED:
+        return False
+    usual, seen = _regions(basis, decision, answers)
+    is_short = _is_too_few(seen, usual, effective_rows(answers.weights))
+    if (is_short & (usual >= HIDDEN_SHARE) & (seen < HIDDEN_RATE * usual)).any():
+        return True
+    # Other class shares thin a region too, but they leave the model's probabilities off.
+    is_thin = (is_short & (usual >= THIN_SHARE) & (seen < THIN_RATE * usual)).any()
+    return bool(is_thin and _is_calibrated(answers)) or _lack_a_class(basis, answers)
+
+
+def _is_too_few(seen: Array, usual: Array, rows: float) -> Array:
+    from scipy.special import betainc
+
+    return betainc(rows * (1 - seen) + 1e-9, rows * seen + 1, 1 - usual) < UNLIKELY
+
+
+def _logits(chances: Array) -> Array:
+    return np.log(chances + 1e-6) - np.log1p(1e-6 - chances)
+
+
+def _regions(basis: Basis, decision: Decision, answers: Answers) -> tuple[Array, Array]:
+    """Some regions' shares of a usual batch, and of these rows: each prediction, and the rows on either side of some
+    cuts through each class's probability and through the confidence."""
+    proba, shares = answers.proba[:, : basis.proba.shape[1]], basis.proba.mean(axis=0)
+    usual_codes, classes = decision(basis.proba), np.argsort(-shares)[:MOST_CLASSES]
+    usual, regions = [np.mean(usual_codes == code) for code in classes], [answers.codes == code for code in classes]
+    scores = [(basis.proba[:, code], proba[:, code], _logits(shares[code]) + STEPS) for code in classes]
+    for of_usual, of_these, cuts in [*scores, (basis.proba.max(axis=1), proba.max(axis=1), STEPS[STEPS > 0])]:
+        of_usual, of_these = _logits(of_usual), _logits(of_these)
+        for cut in cuts:
+            usual += [np.mean(of_usual < cut - SLACK), np.mean(of_usual > cut + SLACK)]
+            regions += [of_these < cut, of_these > cut]
+    return np.array(usual), np.array([np.average(rows, weights=answers.weights) for rows in regions])
+
+
+def _shares(answers: Answers) -> tuple[Array, Array]:
+    """Each class's share of the labels, and its mean probability."""
+    true = np.bincount(answers.labels, answers.weights, answers.proba.shape[1]) / answers.weights.sum()
+    return true, np.average(answers.proba, axis=0, weights=answers.weights)
+
+
+def _is_calibrated(answers: Answers) -> bool:
+    true, expected = _shares(answers)
+    noise = np.sqrt(expected * (1 - expected) / effective_rows(answers.weights))
+    return bool((np.abs(true - expected) <= 3 * noise + 0.03).all())
+
+
+def _lack_a_class(basis: Basis, answers: Answers) -> bool:
+    """A class that was renamed or merged has no labels either, but the rows that look like it are all there."""
+    usual = basis.proba.mean(axis=0, dtype=np.float64)
+    true, expected = (shares[: len(usual)] for shares in _shares(answers))
+    is_lacking = (true < HIDDEN_RATE * usual) & _is_too_few(true, usual, effective_rows(answers.weights))
+    without_it = np.mean(basis.proba * (1 - basis.proba), axis=0) / (1 - usual + 1e-9)
+    return bool((is_lacking & (expected < (usual + without_it) / 2)).any())
