@@ -1,20 +1,15 @@
-"""From the late labels to a challenger, and to whether it beats the champion on the newest rows."""
+"""From the late labels to a challenger, and to each model's answers on the newest rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dshift.arrays import Array, uniform
-from dshift.decide.comparison import MEASURES, Outcomes, Skill, paired, skill_of
-from dshift.decide.figures import effective_rows, share_and_interval
 from dshift.decide.rules import Decision, Rule
 from dshift.evidence.folds import LEAST_OF_A_CLASS
-from dshift.evidence.groups import effective_share
-from dshift.evidence.quality import brier_scores
-from dshift.evidence.verdict import LEVEL, TargetError, Z, exact_interval
 from dshift.features.labels import UNLABELED, Classes
 from dshift.features.rows import Block, part_spans
 from dshift.files import records
@@ -27,11 +22,11 @@ from dshift.settings import Settings
 from dshift.tables.table import Batch, Table
 from dshift.tables.views import ORIGIN, PickedTable, StackedTable
 from dshift.updates import recency
+from dshift.updates.answers import Answers
 from dshift.updates.copies import Gathered, ThinnedTable
 from dshift.updates.marks import class_hashes
 
 SAMPLED_ROWS, SAMPLED_CELLS = 20_000, 2**21  # of the source, and of the labels, for choosing how the older rows count
-SKILLED_Z, NOISE_SLOPE = 3.0, 0.3
 TARGET_ROWS = 4000
 NONE = np.zeros(0, bool)
 
@@ -100,27 +95,6 @@ class Trial:
         return recency.losses(
             inputs, counts[counts > 0], sample.labels, sample.weights * rates[sample.domains], sample.weights == 0
         )
-
-
-class Answers(NamedTuple):
-    proba: Array
-    codes: Array
-    supported: Array
-    labels: Array
-    weights: Array  # how many rows each stands for
-
-    def take(self, rows: Array) -> "Answers":
-        return Answers(*(array[rows] for array in self))
-
-    def with_first(self, codes: Sequence[int]) -> "Answers":
-        """With these classes numbered first, in this order."""
-        order = np.array([*codes, *np.setdiff1d(np.arange(self.proba.shape[1]), codes)])
-        places = np.argsort(order)
-        return self._replace(proba=self.proba[:, order], codes=places[self.codes], labels=places[self.labels])
-
-    @property
-    def skill(self) -> Skill:
-        return skill_of(self.proba, self.labels)
 
 
 @dataclass(frozen=True)
@@ -229,50 +203,3 @@ class Challenge:
         if len(self.sources) == 1:  # else each table was a domain, and so is each set
             del stacked.types[ORIGIN]
         return stacked
-
-
-def looks_like_noise(champion: Answers) -> bool:
-    """To the champion, that is. So does a real change in what the labels mean."""
-    return champion.skill.z < SKILLED_Z and champion.skill.slope < NOISE_SLOPE
-
-
-def judged(rule: Rule, champion: Answers, challenger: Answers) -> dict[str, Any]:
-    """It `wins` if it decides better, has probabilities that are no worse, and clearly knows something."""
-    truth, weights = champion.labels, champion.weights
-    figures = paired(rule, Outcomes.of(truth, challenger.codes, champion.codes, np.ones(len(truth)), weights))
-    briers = [np.average(brier_scores(answers.proba, truth), weights=weights) for answers in (challenger, champion)]
-    skilled = challenger.skill.z >= SKILLED_Z
-    return {
-        "measure": MEASURES[rule.kind],
-        "rows": figures["rows"],
-        "challenger": figures["run"],
-        "champion": figures["other"],
-        "skilled": skilled,
-        "wins": bool(skilled and figures["difference"] > 0 and briers[0] <= briers[1]),
-        "clearly": figures["better"] == "run",
-    }
-
-
-def error_of(answers: Answers, codes: Array, groups: Array | None) -> TargetError:
-    """Of these predictions, on the rows that the answers are for."""
-    wrong, anyone = codes != answers.labels, np.ones(len(codes), bool)
-    estimate, low, high = share_and_interval(answers.weights, wrong, ~wrong, anyone, anyone) or (0.0, 0.0, 1.0)
-    if (row_worth := effective_share(wrong, groups)) < 1:
-        wider = exact_interval(estimate, row_worth * effective_rows(answers.weights))
-        low, high = min(low, wider[0]), max(high, wider[1])
-    note = f"A {LEVEL:.0%} interval from the {len(codes):,} newest labelled rows, on which this model took over."
-    return TargetError(estimate, low, high, "labels", note)
-
-
-def allowing_for_luck(
-    error: TargetError, champions: TargetError, own: TargetError, answers: Answers, clearly: bool
-) -> TargetError:
-    """The rows on which a challenger won flatter it, unless it would have won on any. If it only just beat the
-    champion, it may be as bad. If it only just showed skill, they were easy rows, and its `own` estimate has a say."""
-    estimate, high = error.estimate, error.high
-    if not clearly:
-        estimate, high = max(estimate, (estimate + champions.estimate) / 2), max(high, champions.high)
-    if answers.skill.z < SKILLED_Z + 2 * Z:
-        high = max(high, own.high)
-        estimate = max(estimate, min(own.estimate, high))
-    return replace(error, estimate=estimate, high=high)

@@ -20,7 +20,6 @@ from dshift.evidence.groups import BLANK_KEY, by_key
 from dshift.evidence.verdict import TargetError, is_narrow
 from dshift.features.labels import ids_of, queue_weights
 from dshift.files.location import Location
-from dshift.monitor.reference import follows_the_calendar
 from dshift.options import REVIEW_WEIGHT
 from dshift.runtime.executor import Executor
 from dshift.runtime.workers import ClusterOptions
@@ -33,13 +32,14 @@ from dshift.store.ledger import Entry, Reason
 from dshift.store.models import FittedModel
 from dshift.store.runs import RunFolder, base_of, learned_by
 from dshift.tables.table import Table
-from dshift.updates.challenger import Answers, Challenge, Trial, allowing_for_luck, error_of, judged, looks_like_noise
+from dshift.updates.answers import Answers, allowing_for_luck, error_of, judged, looks_like_noise
+from dshift.updates.challenger import Challenge, Trial
 from dshift.updates.copies import Gathered, gather
-from dshift.updates.marks import Marks, class_hashes, is_among, row_ids
+from dshift.updates.marks import class_hashes, is_among, row_ids
+from dshift.updates.newest import newest_rows, recency_of
 from dshift.updates.picked import are_picked
 from dshift.updates.recorder import new_classes, stored_marks
 
-HELD_OUT_SHARE, MOST_HELD_OUT = 0.25, 10_000
 LEAST_NEW_ROWS, JUDGED_ROWS = 100, 5000
 NOISE = "The labels look like noise: no model can predict them. The model stays, and they wait for more like them."
 PICKED = (
@@ -47,27 +47,6 @@ PICKED = (
     "together with the rest, or label the queue of `predict --review`. If the population has changed, select again."
 )
 Result = dict[str, Any]
-
-
-def recency_of(marks: Marks, entries: Array, dates: Array) -> Array:
-    """A number for each row, which is larger the newer it is: by its time if all have one, and then by its batch's
-    date, its entry and its place. `entries` has each row's entry, and `dates` each entry's date as a number."""
-    places = marks.positions.copy()
-    for rows in pd.Series(entries).groupby(entries).indices.values():
-        if follows_the_calendar(pd.factorize(marks.labels[rows])[0], ()):  # it was sorted by its label, not by time
-            places[rows] = marks.contents[rows]
-    keys = [places, entries, dates[entries]]
-    keys.insert(1 if np.isnan(marks.times).any() else 3, np.nan_to_num(marks.times))
-    ranks = np.argsort(np.lexsort(keys))
-    if 2 * len(pd.unique(marks.contents)) <= len(marks):  # rows are alike by chance
-        return ranks
-    return pd.Series(ranks).groupby(marks.contents).transform("min").to_numpy()  # copies stay together
-
-
-def newest_rows(recency: Array, among: Array) -> Array:
-    """Whether each row is in the newest quarter of those."""
-    count = min(MOST_HELD_OUT, round(HELD_OUT_SHARE * among.sum()))
-    return among & (recency >= np.sort(recency[among])[-count]) if count else among & False
 
 
 def was_given_to_select(entry: Entry) -> bool:

@@ -10,7 +10,7 @@ from dshift.arrays import Array
 from dshift.decide.basis import Basis
 from dshift.decide.figures import effective_rows
 from dshift.decide.rules import Decision
-from dshift.updates.challenger import Answers
+from dshift.updates.answers import Answers
 
 UNLIKELY = 1e-4
 HIDDEN_SHARE, HIDDEN_RATE = 0.15, 0.05  # so much of a usual batch is hidden, if it has this share of its due of labels

@@ -21,7 +21,8 @@ from dshift.files.location import Location
 from dshift.options import PROBABILITY, REVIEW_WEIGHT, USUAL_OUTPUTS
 from dshift.serve import slices
 from dshift.serve.keys import Late, Match, columns_of, label_column
-from dshift.serve.scores import Predicted, Scored, added_columns, batch_of, cells_at
+from dshift.serve.predicted import Predicted, Scored, added_columns
+from dshift.serve.scores import batch_of, cells_at
 from dshift.settings import fingerprint_of
 from dshift.store import outputs
 from dshift.store.history import History
