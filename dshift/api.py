@@ -17,7 +17,7 @@ from dshift.search import selection
 from dshift.search.plan import Request
 from dshift.serve import comparisons, scores
 from dshift.settings import Settings
-from dshift.store.runs import RunFolder
+from dshift.store.runs import RunFolder, group_of
 from dshift.tables.csv_files import csv_options
 from dshift.tables.inputs import GIVEN_LABELS, are_tables, open_table, open_tables
 from dshift.tables.views import WiderTable
@@ -305,4 +305,4 @@ def compare(
     label, layer = result["settings"]["label"], result["settings"].get("layer")
     table = open_table(labelled, "labelled table", csv_options(csv), label, layer)
     folders = first.model(result["fingerprint"]), second.model(second.selection()["fingerprint"])
-    return comparisons.compare(folders, table, ClusterOptions(workers, memory_limit, scheduler))
+    return comparisons.compare(folders, table, group_of(result), ClusterOptions(workers, memory_limit, scheduler))

@@ -150,6 +150,8 @@ def _slices(column: str, slices: Sequence[dict[str, Any]], classes: Sequence[dic
 
 
 def comparison(compared: dict[str, Any], run: str, other: str) -> None:
+    warn(compared["warnings"])
+    say(*(f"{name} {how}." for name, how in zip((run, other), compared["in_words"], strict=True)), "")
     lines = [("all rows", compared)]
     lines += [(f"domain {line['name']}", line) for line in compared["domains"]]
     lines += [(f"recall of {line['name']}", line) for line in compared["classes"]]

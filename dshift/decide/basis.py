@@ -26,7 +26,7 @@ from dshift.stored import stored
 RESERVED_FROM, MOST_RESERVED = 200, 2000  # of so many target labels, half are kept out of fitting
 UNCHECKED_SHARE_SPREAD, LEAST_SHARE_SPREAD = 0.2, 0.04  # in units of a class's own deviation, √(s(1 − s))
 MOVE_SPREAD = 0.08  # of an estimated share's distance from the source's
-CAUTION = 0.8  # of the way from the error's estimate to the top of its range: a one-sided bound at about LEVEL
+CAUTION = 0.6  # of the way from the error's estimate to its range's top. About LEVEL of the promises then hold
 Line = dict[str, Any]
 
 

@@ -9,7 +9,10 @@ from dshift.decide.rules import Rule
 
 CONFIDENCE, DRAWS = 0.95, 1000
 MEASURES = {"accuracy": "accuracy", "balanced": "balanced accuracy", "f1": "F1", "costs": "mean cost, negated"}
-MEASURES |= {"recall": "precision at the recall asked for", "precision": "recall at the precision asked for"}
+MEASURES |= {
+    "recall": "precision, marked down for too little recall",
+    "precision": "recall, marked down for too little precision",
+}
 
 
 class Outcomes(NamedTuple):
@@ -67,11 +70,12 @@ def in_words(rule: Rule, truth: Array, said: Array, weights: Array) -> str:
     return f"finds {recall:.0%} of {rule.subject!r}, and is right about {precision:.0%} of the rows that it calls so"
 
 
-def paired(rule: Rule, outcomes: Outcomes) -> dict[str, Any]:
+def paired(rule: Rule, outcomes: Outcomes, row_worth: float = 1.0) -> dict[str, Any]:
     """Both merits, and the first less the second with its interval, by the Bayesian bootstrap.
 
     One made-up disagreement each way keeps a few real ones from seeming sure. Where the rule weighs the classes apart,
-    each class gets its own, since a rare class's few rows can then outweigh all the rest.
+    each class gets its own, since a rare class's few rows can then outweigh all the rest. Each row is worth so many
+    independent ones.
     """
     first, second = (_enough(rule, outcomes.truth, said) for said in (outcomes.first, outcomes.second))
     truth, first, second, counts, sizes = Outcomes.of(outcomes.truth, first, second, outcomes.counts, outcomes.weights)
@@ -81,7 +85,7 @@ def paired(rule: Rule, outcomes: Outcomes) -> dict[str, Any]:
         1
     ].ravel()
     prior = 1 / np.bincount(kinds)[kinds]
-    shapes = np.r_[counts, prior]
+    shapes = np.r_[row_worth * counts, prior]
     shapes[differ] += prior
     weights = np.random.default_rng(0).gamma(shapes, size=(DRAWS, len(shapes))) * np.r_[sizes, sizes[differ]]
     truth, first, second = np.r_[truth, truth[differ]], np.r_[first, second[differ]], np.r_[second, first[differ]]

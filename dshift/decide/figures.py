@@ -21,30 +21,29 @@ def effective_rows(weights: Array) -> float:
 
 
 def share_and_interval(
-    weights: Array, counted: Array, others: Array, may_count: Array, may_not: Array, level: float = LEVEL
+    weights: Array, counted: Array, others: Array, heaviest: tuple[float, float], level: float = LEVEL
 ) -> list[float] | None:
     """The counted rows' share of the weight that they have with the others; then its interval's two ends.
 
     With equal weights the interval is Clopper and Pearson's, whose ends each allow for one row that was missed.
-    Otherwise that row is the heaviest of those that `may_count`, or that `may_not` (as Fay and Feuer have it). So a few
-    heavy rows that happen to hold no mistake still leave the interval wide.
+    Otherwise that row is the `heaviest` that could have been counted, or been among the others (as Fay and Feuer have
+    it). So a few heavy rows that happen to hold no mistake still leave the interval wide.
     """
     ours, theirs = weights[counted], weights[others]
     if not (total := ours.sum() + theirs.sum()):
         return None
     share = float(ours.sum() / total)
-    if not np.ptp(weights[weights > 0]):
+    if not np.ptp(np.append(weights[weights > 0], heaviest)):
         return [share, *exact_interval(share, total / weights.max(), level)]
-    rng, heaviest = np.random.default_rng(0), weights.max()
+    rng = np.random.default_rng(0)
 
-    def totals(own: Array, may_join: Array | None = None) -> Array:
+    def totals(own: Array, missed: float = 0.0) -> Array:
         """Draws of what these weights might have summed to."""
-        if may_join is not None:
-            own = np.append(own, weights[may_join].max() if weights[may_join].any() else heaviest)
+        own = np.append(own, missed)
         return rng.gamma(effective_rows(own), size=DRAWS) * own.sum() / max(effective_rows(own), 1e-9)
 
-    least, most = totals(ours), totals(ours, may_count)
-    low = np.quantile(least / (least + totals(theirs, may_not)), (1 - level) / 2)
+    least, most = totals(ours), totals(ours, heaviest[0])
+    low = np.quantile(least / (least + totals(theirs, heaviest[1])), (1 - level) / 2)
     return [share, float(low), float(np.quantile(most / (most + totals(theirs)), (1 + level) / 2))]
 
 
@@ -74,23 +73,40 @@ class Labelled:
     confidence: Array
     probabilities: dict[int, Array]
     weights: Array
+    heaviest: Array  # for each prediction, the largest weight in the whole batch
+
+    @classmethod
+    def of(
+        cls,
+        guesses: Array,
+        truth: Array,
+        confidence: Array,
+        probabilities: dict[int, Array],
+        weights: Array,
+        classes: int,
+    ) -> "Labelled":
+        heaviest = np.zeros(classes)
+        np.maximum.at(heaviest, guesses, weights)
+        return cls(guesses, truth, confidence, probabilities, weights, np.where(heaviest, heaviest, weights.max()))
 
     def take(self, rows: Array) -> "Labelled":
+        columns = self.guesses[rows], self.truth[rows], self.confidence[rows]
         probabilities = {code: column[rows] for code, column in self.probabilities.items()}
-        return Labelled(self.guesses[rows], self.truth[rows], self.confidence[rows], probabilities, self.weights[rows])
+        return Labelled(*columns, probabilities, self.weights[rows], self.heaviest)
 
     def share(self, name: str, code: int = 0, level: float = LEVEL) -> list[float] | None:
         """The accuracy or the error; or a class's recall, precision or F1."""
+        of_any, of_called = self.heaviest.max(), self.heaviest[code]
         if name in ("accuracy", "error"):
-            counted, anyone = (self.guesses == self.truth) == (name == "accuracy"), np.ones(len(self.truth), bool)
-            return share_and_interval(self.weights, counted, ~counted, anyone, anyone, level)
+            counted = (self.guesses == self.truth) == (name == "accuracy")
+            return share_and_interval(self.weights, counted, ~counted, (of_any, of_any), level)
         called, positive = self.guesses == code, self.truth == code
-        others, may_not = {
-            "recall": (positive & ~called, ~called),
-            "precision": (called & ~positive, called),
-            "f1": (called != positive, called | ~called),
+        others, of_others = {
+            "recall": (positive & ~called, np.delete(self.heaviest, code).max(initial=self.heaviest.min())),
+            "precision": (called & ~positive, of_called),
+            "f1": (called != positive, of_any),
         }[name]
-        values = share_and_interval(self.weights, called & positive, others, called, may_not, level)
+        values = share_and_interval(self.weights, called & positive, others, (of_called, of_others), level)
         return values and [2 * value / (1 + value) if name == "f1" else value for value in values]
 
 

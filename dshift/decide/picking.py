@@ -16,6 +16,8 @@ BANDS, BANDS_TO_A_LOGIT = 64, 4
 UNLIKELY, LEAST_GAP = 1e-3, 0.01  # of a random sample: its chance, and its total variation from the batch
 LEAST_EXPECTED = 7  # labels. That none of so many came is no chance
 STRATUM_LABELS = 10
+MOST = 0.8  # of some rows
+COMPLAINT_EXCESS = 0.2  # in the share of mistakes
 HIDDEN_SHARE = 0.05  # of the rows with one prediction, that may be unlike any labelled one
 
 
@@ -43,7 +45,10 @@ def picking_of(tally: Array, sample: Sample) -> Picking:
     """`tally` is (3, classes, BANDS): the rows outside any queue, those chosen for it, and those drawn for it."""
     whole = _picking(tally.sum(axis=0), sample.guesses, sample)
     queued = sample.queue_weights > 0
-    if not queued.any() or (whole.supported.whole and queued.mean() <= 0.5) or len(queued) == tally.sum():
+    is_whole = whole.kind == RANDOM or (
+        whole.supported.whole and np.sum(sample.queue_weights > 1) < MOST * tally[2].sum()
+    )
+    if not queued.any() or (is_whole and queued.mean() <= 0.5) or (tally[0].any() and len(queued) == tally.sum()):
         return whole
     # Labels may have come for only some of the queue, which is then the batch that they were picked from.
     own, classes = Sample(*(column[queued] for column in sample)), tally.shape[1]
@@ -76,6 +81,7 @@ def _picking(tally: Array, lines: Array, sample: Sample) -> Picking:
         return Picking(BY_CLASS, np.ones(len(lines)), Supported(is_present, np.zeros(count, bool)))
     if is_covered.all() and (weights := _class_weights(sizes, by_class)) is not None:
         return Picking(BY_CLASS, weights[sample.truth], Supported.everything(count))
+    is_covered &= ~_are_complaints(lines, sample, labelled.sum(axis=1) / np.maximum(tally.sum(axis=1), 1))
     strata = _strata(labelled, STRATUM_LABELS)
     sizes, labels = (np.bincount(strata.ravel(), counts.ravel()) for counts in (tally, labelled))
     weights = (sizes / np.maximum(labels, 1))[strata[lines, sample.bands]]
@@ -110,6 +116,15 @@ def _hidden_rows(tally: Array, labelled: Array) -> Array:
         runs = np.bincount(np.cumsum(labels > 0), rows * (labels == 0))
         hidden[line] = runs[runs * rate > LEAST_EXPECTED].sum()
     return hidden
+
+
+def _are_complaints(lines: Array, sample: Sample, rates: Array) -> Array:
+    """For each line, whether few of its rows have labels, and those are mistakes far more often than the model expects.
+    They then came because they were mistakes, as chargebacks do, and cannot stand for the rest."""
+    confidence = 1 / (1 + np.exp((BANDS / 2 - sample.bands - 0.5) / BANDS_TO_A_LOGIT))
+    counts = np.maximum(np.bincount(lines, minlength=len(rates)), 1)
+    excess = np.bincount(lines, confidence - (sample.guesses == sample.truth), len(rates)) / counts
+    return (rates < MOST) & (excess > COMPLAINT_EXCESS + 1 / np.sqrt(counts))
 
 
 def _class_weights(sizes: Array, by_class: Array) -> Array | None:

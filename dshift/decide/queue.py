@@ -6,16 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from dshift.arrays import Array, uniform
-from dshift.decide.basis import confidence_of
 from dshift.decide.rules import Rule
 from dshift.stored import stored
 
 RANDOM_SHARE = 0.2  # of the queue
 
 
-def priorities_of(rule: Rule, proba: Array, codes: Array) -> Array:
-    """The probability of the class that the rule names; or with none, how unsure each prediction is."""
-    return proba[:, rule.code] if rule.names_a_class else 1 - confidence_of(proba, codes)
+def priorities_of(rule: Rule, proba: Array) -> Array:
+    """The probability of the class that the rule names; or with none, how unsure the model is of each row."""
+    return proba[:, rule.code] if rule.names_a_class else 1 - proba.max(axis=1)
 
 
 @stored("queue")

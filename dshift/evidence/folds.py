@@ -37,14 +37,15 @@ class Split:
     folds: Array
     originals: Array  # for each row, the first of its copies or of its group
     count: int
+    unscored: Array | None = None  # flags for rows that are held out with their fold, and not scored
 
     def scored(self, fold: int) -> Array:
-        return np.flatnonzero(self.folds == fold)
+        return np.flatnonzero((self.folds == fold) & (True if self.unscored is None else ~self.unscored))
 
     def fitted(self, fold: int) -> Array:
         """Never a repeat of a scored row; and among periods, never a later one."""
         is_scored = np.zeros(len(self.folds), bool)
-        is_scored[self.originals[self.folds == fold]] = True
+        is_scored[self.originals[self.scored(fold)]] = True
         return np.flatnonzero(self.may_inform(self.folds, fold) & ~is_scored[self.originals])
 
     def may_inform(self, folds: Array, fold: int) -> Array:
@@ -87,6 +88,15 @@ class Split:
         """The periods, numbered from zero, form up to four runs. Each run but the first is a fold."""
         runs = min(FOLDS + 1, periods.max() + 1)
         return cls("periods", np.maximum(periods, 0) * runs // (periods.max() + 1) - 1, originals, int(runs) - 1)
+
+    def in_groups(self, originals: Array) -> "Split":
+        """Of domains or periods. A group that spans several folds is scored in one of them, so that each fold's maps
+        keep most of the groups to learn from."""
+        order = np.argsort(scramble(np.arange(len(originals)), 0, 18))
+        order = order[self.folds[order] != NEVER]
+        own_fold = np.full(len(originals), NEVER)
+        own_fold[originals[order]] = self.folds[order]
+        return replace(self, originals=originals, unscored=own_fold[originals] != self.folds)
 
     def can_validate(self, labels: Array) -> bool:
         """False where the domains are so few, or so nearly one class each, that a held-out one shows nothing."""

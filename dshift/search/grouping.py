@@ -62,7 +62,12 @@ def grouping_of(problem: Problem, pool: Sequence[str]) -> Grouping | None:
         ]
     if problem.settings.group:
         return named[0] if named[0].groups.grouped_share else None
-    found = [*named, *_new_categories(problem, pool), *([Grouping(None, copies)] if copies else [])]
+    found = [
+        *named,
+        *_new_categories(problem, pool),
+        *_new_numbers(problem, pool),
+        *([Grouping(None, copies)] if copies else []),
+    ]
     plausible = [Grouping(each.column, own) for each in found if (own := each.groups.plausible(problem.classes))]
     leaking = [each for each in plausible if each.groups.leak > FEW]
     if leaking:
@@ -87,6 +92,21 @@ def _new_categories(problem: Problem, pool: Sequence[str]) -> Iterator[Grouping]
             codes, later = (problem.rows_for(block)([feature.name])[:, 0].astype(int) for block in (source, target))
             if np.mean(later == UNSEEN) > 0.5:
                 yield Grouping(feature.name, groups.by_key(np.where(codes == UNSEEN, BLANK_KEY, codes), later))
+
+
+def _new_numbers(problem: Problem, pool: Sequence[str]) -> Iterator[Grouping]:
+    """So is a whole number that says of a label what the next one does not. Any other is a quantity that drifted."""
+    source, target = problem.sample("source").take(slice(MOST_LINKED_ROWS)), problem.target().take(slice(2000))
+    for name in (name for name in pool if len(target) and problem.schema.by_name[name].kind == "number"):
+        cells, later = (block.numbers[:, problem.schema.places[name][0]] for block in (source, target))
+        if (cells[:100] % 1 > 0).any() or np.isin(later, cells).mean() > 0.5:
+            continue
+        order = np.argsort(cells, kind="stable")
+        same_value, same_label = np.diff(cells[order]) == 0, np.diff(source.labels[order]) == 0
+        pairs = min(same_value.sum(), (~same_value).sum())
+        if pairs and same_label[same_value].mean() - same_label[~same_value].mean() > max(FEW, 2 / np.sqrt(pairs)):
+            whole = problem.sample("source").numbers[:, problem.schema.places[name][0]]
+            yield Grouping(name, groups.by_key(*(np.nan_to_num(own + 0.5) for own in (whole, later))))
 
 
 def _near_copies(problem: Problem, pool: Sequence[str]) -> Groups | None:

@@ -5,22 +5,26 @@ from typing import Any
 
 import numpy as np
 
+from dshift.arrays import uniform
+from dshift.decide.queue import usable_weights
 from dshift.decide.rules import Rule
 from dshift.errors import InputError, listing
-from dshift.features.labels import Classes, domain_column
+from dshift.features.labels import Classes, domain_column, queue_weights
 from dshift.features.rows import Rows
 from dshift.features.schema import Feature, Schema
 from dshift.files.location import Location
 from dshift.kinds import registry
 from dshift.kinds.claim import Claim
+from dshift.options import REVIEW_WEIGHT
 from dshift.runtime.executor import Executor
 from dshift.scan import survey
 from dshift.scan.columns import Features, features_of
 from dshift.scan.survey import telling_columns
 from dshift.search.plan import Request
 from dshift.serve.columns import rule_for
-from dshift.tables.table import ASKED
+from dshift.tables.table import ASKED, BATCH_ROWS, Table
 from dshift.tables.values import TOTAL
+from dshift.tables.views import PickedTable
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,13 @@ class Intake:
     claims: list[Claim]
     described: dict[str, Any]  # what was made of each kind of column
     rule: Rule  # for decisions
+
+
+def _fair_sample(queue: Table) -> Table:
+    batches = queue.batches(0, queue.rows, BATCH_ROWS, [], [queue.require(REVIEW_WEIGHT, "")])
+    weights = usable_weights(np.concatenate([queue_weights(queue, batch) for batch in batches]))
+    drawn = np.flatnonzero(uniform(np.arange(queue.rows), 0, 16) < weights / weights.max())
+    return PickedTable(queue, [*queue.types, *queue.embeddings], drawn)
 
 
 def take_in(executor: Executor, request: Request, load: int, work: Location) -> Intake:
@@ -53,6 +64,9 @@ def take_in(executor: Executor, request: Request, load: int, work: Location) -> 
         notices.append(f"The classes {listing(lone)} have one source row each. Remove any that is a slip.")
     tables = {}
     if labeled := request.tables.get("labeled"):
+        if labeled.find(REVIEW_WEIGHT) and not source.find(REVIEW_WEIGHT):
+            labeled = _fair_sample(labeled)
+            notices.append(f"The target's labels are of a queue. {labeled.rows:,} were drawn from it by its weights.")
         of_labels = replace(wanted, label=labeled.require(label, "the label"), columns=[], categorical=[])
         label_profile, label_parts = survey.profiled(executor, labeled, of_labels, load, work / "labeled-profile")
         label_counts = survey.label_counts(labeled, of_labels.label or "", label_profile)

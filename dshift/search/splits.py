@@ -138,12 +138,8 @@ def split(problem: Problem, pool: tuple[str, ...], claims: Sequence[Claim]) -> F
 
 
 def _in_groups(folds: Split, source: Block, grouping: Grouping | None) -> tuple[Split, Grouping | None]:
-    """The folds with those groups held out whole, and the grouping if they were.
-
-    Real domains show for themselves how often a group comes again, unless the target shows otherwise. If the groups
-    then span them, it is the groups that are held out.
-    """
-    if grouping is None or (folds.kind != "rows" and grouping.groups.returning is None):
+    """The folds with those groups held out whole, and the grouping if they were."""
+    if grouping is None:
         return folds, None
     if grouping.groups.come_again:
         thin = Split.within_groups(grouping.groups.originals, folds.originals)
@@ -151,11 +147,7 @@ def _in_groups(folds: Split, source: Block, grouping: Grouping | None) -> tuple[
         return thin if folds.kind == "rows" and has_all else folds, None
     rows = np.arange(len(source))
     originals = linked(len(rows), np.tile(rows, 2), np.append(folds.originals, grouping.groups.held_together()))
-    whole = replace(folds, originals=originals)
-    if folds.kind == "rows" or any(
-        3 * len(whole.fitted(fold)) < len(folds.fitted(fold)) for fold in range(folds.count)
-    ):
-        whole = Split.by_row(source.labels, originals)
+    whole = Split.by_row(source.labels, originals) if folds.kind == "rows" else folds.in_groups(originals)
     return (whole, grouping) if whole.can_validate(source.labels) else (folds, None)
 
 

@@ -172,7 +172,7 @@ def _accepted(columns: Columns, piece: Piece, prediction: Prediction) -> list[An
 
 def _priorities(columns: Columns, piece: Piece, prediction: Prediction) -> list[Any]:
     """Until `queued` has seen the whole batch's, each row's priority stands in the place of its weight."""
-    return [np.zeros(len(prediction.codes), bool), priorities_of(columns.rule, prediction.proba, prediction.codes)]
+    return [np.zeros(len(prediction.codes), bool), priorities_of(columns.rule, prediction.proba)]
 
 
 def _reason_types(columns: Columns) -> dict[str, pa.DataType]:

@@ -108,12 +108,12 @@ class Predicted:
         tallies, totals = defaultdict[Any, Array](lambda: np.zeros((3, BANDS))), np.zeros(len(probabilities))
         for columns in columns_of(self.table, [guess, confidence, *self._queue, *probabilities]):
             guesses, (sureness, *queue) = (
-                columns[guess].dictionary_encode(),
+                _spelled(columns[guess]).dictionary_encode(),
                 self._numbers(columns, [confidence, *self._queue]),
             )
             places = np.add(queue[0] > 0, queue[0] > 1, dtype=int) if queue else 0
-            cells = (guesses.indices.fill_null(-1).to_numpy() * 3 + places) * BANDS + bands_of(sureness)
-            counts = np.bincount(cells[cells >= 0], minlength=len(guesses.dictionary) * 3 * BANDS).reshape(-1, 3, BANDS)
+            cells = (guesses.indices.to_numpy() * 3 + places) * BANDS + bands_of(sureness)
+            counts = np.bincount(cells, minlength=len(guesses.dictionary) * 3 * BANDS).reshape(-1, 3, BANDS)
             for value, own in zip(guesses.dictionary.to_pylist(), counts, strict=True):
                 tallies[value] += own
             totals += [np.nansum(column) for column in self._numbers(columns, probabilities)]
@@ -126,7 +126,7 @@ class Predicted:
         cells = self._at(rows, [guess, confidence, *self._queue, *probabilities])
         named = pa.array([name.removeprefix(PROBABILITY) for name in probabilities], pa.string())
         classes, (guesses, true, with_probability, ever_guessed) = _classes(
-            [cells[guess], truth, named, pa.array(list(tallies))]
+            [_spelled(cells[guess]), truth, named, pa.array(list(tallies))]
         )
         tally = np.zeros((len(classes), 3, BANDS))
         np.add.at(tally, ever_guessed, list(tallies.values()))
@@ -134,7 +134,7 @@ class Predicted:
         sample = Sample(guesses, bands_of(sureness), true, np.nan_to_num(queue[0]) if queue else np.zeros(len(true)))
         picking = picking_of(tally.swapaxes(0, 1), sample)
         by_class = dict(zip(with_probability.tolist(), self._numbers(cells, probabilities), strict=True))
-        labelled = Labelled(guesses, true, sureness, by_class, picking.weights)
+        labelled = Labelled.of(guesses, true, sureness, by_class, picking.weights, len(classes))
 
         warnings = _picking_notices(classes, picking)
         if strange := sorted(set(true.tolist()) - set(ever_guessed.tolist()) - set(by_class)):
@@ -147,11 +147,18 @@ class Predicted:
         beliefs = np.column_stack(
             [by_class.get(code, (guesses == code) * float(not by_class)) for code in range(len(classes))]
         )
-        shares = corrected_shares(classes, sums / tally.sum(), beliefs, true, picking.weights)
+        is_queue_alone = picking.kind == QUEUE and not tally[:, 0].any()  # the file lacks the rest of its batch
+        means = np.average(beliefs, axis=0, weights=picking.weights) if is_queue_alone else sums / tally.sum()
+        shares = corrected_shares(classes, means, beliefs, true, picking.weights)
         figures = {"matched": len(true), "picking": picking.kind, "warnings": warnings}
         figures |= figures_of(classes, labelled, picking.supported)
         figures |= {"shares": shares if picking.supported.whole else [], "estimated": self.origin.get("target_error")}
         return Scored(rows, truth, classes, labelled, picking, figures)
+
+
+def _spelled(guesses: pa.Array) -> pa.Array:
+    """In a CSV file, an `--unassigned` such as "?" reads as a blank."""
+    return guesses.cast(pa.string()).fill_null("(unassigned)") if guesses.null_count else guesses
 
 
 def _picking_notices(classes: Sequence[Any], picking: Picking) -> list[str]:
@@ -163,8 +170,8 @@ def _picking_notices(classes: Sequence[Any], picking: Picking) -> list[str]:
         return [f"{which} which the batch seems to have more of. Until the rest come, only recall can be measured."]
     return [
         f"Many of the rows that are predicted {listing(itertools.compress(classes, ~picking.supported.precisions))} "
-        "are unlike any that has a label, so accuracy and recall cannot be measured. Label a random few of them too: "
-        "`dshift predict --review` picks some."
+        "have no label that can stand for them, so accuracy and recall cannot be measured. Label a random few of "
+        "them too: `dshift predict --review` picks some."
     ]
 
 

@@ -40,9 +40,15 @@ def _reads_text(feature: Feature) -> bool:
 
 def columns_shown(schema: Schema, table: Table) -> dict[str, str]:
     """The table's own name for each column whose cells a reason quotes, unless it holds plain numbers."""
-    quoted = (f for f in schema.features if _reads_text(f) or (f.kind in ("number", "code") and not f.derived))
+    quoted = (f for f in schema.features if _reads_text(f) or (f.kind != "embedding" and len(f.inputs) == 1))
     spelled = ((feature, table.find(feature.column)) for feature in quoted)
-    return {f.column: name for f, name in spelled if name and (f.kind != "number" or not table.holds_numbers(name))}
+    return {
+        f.column: name for f, name in spelled if name and (f.kind != "number" or not _holds_quantities(table, name))
+    }
+
+
+def _holds_quantities(table: Table, name: str) -> bool:
+    return table.holds_numbers(name) and not pa.types.is_boolean(table.types[name])
 
 
 @dataclass(frozen=True)
@@ -132,11 +138,11 @@ class Explainer:
         value = self.numbers[row, self.model.schema.places[feature.name][0]]
         if np.isnan(value) or (feature.kind == "code" and value == BLANK):
             return f"{feature.name} is blank"
+        if len(feature.inputs) == 1 and feature.column in self._typed:
+            cell = str(self._typed[feature.column][row]).strip()
+            return f"{feature.name} = {cell[:LONGEST_CELL]}{'…' * (len(cell) > LONGEST_CELL)}"
         if feature.derived:
             return f"{feature.name} = {value:.6g}"
-        if feature.name in self._typed:
-            cell = str(self._typed[feature.name][row]).strip()
-            return f"{feature.name} = {cell[:LONGEST_CELL]}{'…' * (len(cell) > LONGEST_CELL)}"
         is_single = self.table.types.get(self.table.find(feature.name) or "") == pa.float32()
         return f"{feature.name} = {str(np.float32(value) if is_single else float(value)).removesuffix('.0')}"
 

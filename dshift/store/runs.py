@@ -172,6 +172,11 @@ class RunFolder:
             folder.remove_if_empty()
 
 
+def group_of(result: dict[str, Any]) -> str | None:
+    """The column by which rows belong together, if the run was told of one or found one."""
+    return result["settings"].get("group") or (result.get("validation", {}).get("groups") or {}).get("column")
+
+
 def base_of(result: dict[str, Any]) -> str:
     """The fingerprint of the `select` from which updates have led to this result."""
     return result["update"]["base"] if "update" in result else result["fingerprint"]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from dshift.arrays import Array, uniform
+from dshift.decide.answers import Answers
 from dshift.decide.rules import Decision, Rule
 from dshift.evidence.folds import LEAST_OF_A_CLASS
 from dshift.features.labels import UNLABELED, Classes
@@ -22,7 +23,6 @@ from dshift.settings import Settings
 from dshift.tables.table import Batch, Table
 from dshift.tables.views import ORIGIN, PickedTable, StackedTable
 from dshift.updates import recency
-from dshift.updates.answers import Answers
 from dshift.updates.copies import Gathered, ThinnedTable
 from dshift.updates.marks import class_hashes
 

@@ -12,7 +12,9 @@ import numpy as np
 import pandas as pd
 
 from dshift.arrays import Array, groups_of, uniform
+from dshift.decide.answers import Answers, allowing_for_luck, error_of, judged, looks_like_noise
 from dshift.decide.comparison import in_words
+from dshift.decide.picked import are_picked
 from dshift.decide.queue import usable_weights
 from dshift.decide.rules import Rule
 from dshift.errors import listing
@@ -30,14 +32,12 @@ from dshift.settings import Settings, fingerprint_of
 from dshift.store import models
 from dshift.store.ledger import Entry, Reason
 from dshift.store.models import FittedModel
-from dshift.store.runs import RunFolder, base_of, learned_by
+from dshift.store.runs import RunFolder, base_of, group_of, learned_by
 from dshift.tables.table import Table
-from dshift.updates.answers import Answers, allowing_for_luck, error_of, judged, looks_like_noise
 from dshift.updates.challenger import Challenge, Trial
 from dshift.updates.copies import Gathered, gather
 from dshift.updates.marks import class_hashes, is_among, row_ids
 from dshift.updates.newest import newest_rows, recency_of
-from dshift.updates.picked import are_picked
 from dshift.updates.recorder import new_classes, stored_marks
 
 LEAST_NEW_ROWS, JUDGED_ROWS = 100, 5000
@@ -180,8 +180,7 @@ class Contest:
     def _groups(self, rows: Gathered) -> Array | None:
         """A number for each row, which it shares with the rows of its entry that belong with it. Where a group comes
         again in a later entry, it will do so in later batches too."""
-        found = self.result.get("validation", {}).get("groups") or {}
-        if not (column := found.get("column") or self.result["settings"].get("group")):
+        if not (column := group_of(self.result)):
             return None
         keys = rows.column(
             column, lambda table, batch: ids_of(table, batch, [column], np.arange(len(batch)))[:, 0], np.uint64(0)
@@ -190,7 +189,9 @@ class Contest:
 
     def _weights(self, rows: Gathered) -> tuple[Array, Array]:
         """How many rows each stands for; and whether it is in a fair sample, drawn from its batch by those weights."""
-        weights, chances = rows.column(REVIEW_WEIGHT, queue_weights, np.nan), np.ones(len(rows.entries))
+        chances = np.ones(len(rows.entries))
+        is_the_users_own = any(source.find(REVIEW_WEIGHT) for source in self.sources.values())
+        weights = chances.copy() if is_the_users_own else rows.column(REVIEW_WEIGHT, queue_weights, np.nan)
         for unit in groups_of(self._units[rows.entries]):
             weights[unit] = usable_weights(weights[unit])
             chances[unit] = weights[unit] / weights[unit].max()

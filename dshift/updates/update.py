@@ -123,6 +123,8 @@ def _attempt(order: Order, options: ClusterOptions) -> str:
         if labelled.labels is None:
             model.schema.spellings(labelled.table)
             labelled.table.require(model.label, "the label")
+            if group := order.settings.group:
+                labelled.table.require(group, "the run's --group: add it")
     had = had_tables(entries, order.by_job)
     given = list({each.mark: each for each in order.labelled if each.mark not in had}.values())
     if not (given or waiting(entries)):

@@ -61,13 +61,13 @@ def test_a_file_and_a_frame_have_one_queue(folder, said):
 
 def test_weighted_intervals_hold_and_equal_weights_give_the_exact_one():
     rng, weights = np.random.default_rng(0), np.repeat([1.0, 30.0], [200, 40])
-    chances, anyone = np.repeat([0.4, 0.03], [200, 40]), np.ones(240, bool)
+    chances = np.repeat([0.4, 0.03], [200, 40])
     draws = (rng.random(240) < chances for _ in range(200))
-    ranges = np.array([share_and_interval(weights, wrong, ~wrong, anyone, anyone) for wrong in draws])
+    ranges = np.array([share_and_interval(weights, wrong, ~wrong, (30, 30)) for wrong in draws])
     truth = np.average(chances, weights=weights)
     assert np.mean((ranges[:, 1] <= truth) & (truth <= ranges[:, 2])) >= 0.9
     wrong = np.arange(240) < 24
-    assert share_and_interval(np.full(240, 7.0), wrong, ~wrong, anyone, anyone) == pytest.approx(
+    assert share_and_interval(np.full(240, 7.0), wrong, ~wrong, (7, 7)) == pytest.approx(
         [0.1, *exact_interval(0.1, 240)]
     )
 
@@ -103,7 +103,36 @@ def test_labels_give_only_the_figures_that_they_support(folder, said, tmp_path):
 
     assert known(flagged) == {("fraud", "precision")} and known(~flagged) == {("fine", "precision")}
     assert known(FRAUD) == {("fraud", "recall")} and known(~FRAUD) == {("fine", "recall")}
+    plain = said.drop(columns=["review", "review_weight"])
+    with_chargebacks = dshift.score(plain, BATCH[flagged | FRAUD][["id", "label"]], key="id")
+    assert with_chargebacks["accuracy"] is None and with_chargebacks["classes"][1]["recall"] is None
+    assert scored(folder, said.review | FRAUD)["accuracy"] == pytest.approx(scored(folder, said.review)["accuracy"])
     assert not any(key == "recall" for _, key in known(said.review_weight == 1))
+
+
+def test_a_queue_keeps_its_weights_in_an_export_and_as_target_labels(folder, said, tmp_path):
+    labels, whole = BATCH[said.review][["id", "label"]], scored(folder, said.review, out=tmp_path / "late.parquet")
+    exported = dshift.score(said[said.review], labels, key="id")
+    assert exported["classes"] == whole["classes"]
+    assert exported["shares"][1]["estimate"] == pytest.approx(FRAUD.mean(), abs=0.04)
+    model = dshift.select(
+        folder / "source.parquet", "label", target_labeled=tmp_path / "late.parquet", out=tmp_path / "run"
+    )
+    error = model.result["target_error"]
+    assert error["low"] < np.mean(model.predict(BATCH) != BATCH.label) < error["high"]
+
+
+def test_a_queue_names_no_sound_slice(folder, said):
+    labels = BATCH.assign(till=np.random.default_rng(0).zipf(1.3, len(BATCH)).clip(1, 150))[said.review]
+    slices = dshift.score(folder / "said.parquet", labels, key="id", label="label", by="till")["by"]["till"]
+    assert not any(line["worse"] for line in slices)
+
+
+def test_rows_that_were_left_unassigned_count_as_mistakes(folder, tmp_path):
+    batch = BATCH[:300].assign(amount=BATCH.amount.mask(BATCH.id < 5, 1e6))
+    dshift.load(folder / "run").write_predictions(batch, tmp_path / "p.csv", keep="id", unassigned="?")
+    right = pd.read_csv(tmp_path / "p.csv").prediction == batch.label
+    assert dshift.score(tmp_path / "p.csv", batch[["id", "label"]], key="id")["accuracy"] == pytest.approx(right.mean())
 
 
 def test_a_slice_that_is_clearly_worse_is_named_and_no_other(folder, said):
@@ -120,10 +149,13 @@ def test_a_slice_that_is_clearly_worse_is_named_and_no_other(folder, said):
             dshift.score(folder / "said.parquet", labels, key="id", by=column)
 
 
-@pytest.mark.parametrize("picked", ["flagged", "unflagged", "unsure", "no fraud"])
+@pytest.mark.parametrize("picked", ["flagged", "unflagged", "unsure", "no fraud", "chargebacks"])
 def test_picked_labels_are_set_aside_until_the_rest_come(picked, folder, said, tmp_path):
     run, flagged = shutil.copytree(folder / "run", tmp_path / "run"), said.prediction == "fraud"
-    rows = {"flagged": flagged, "unflagged": ~flagged, "unsure": said.confidence < 0.8, "no fraud": ~FRAUD}[picked]
+    rows = {"flagged": flagged, "unflagged": ~flagged, "unsure": said.confidence < 0.8, "no fraud": ~FRAUD}.get(
+        picked, flagged | FRAUD
+    )
+    assert dshift.compare(run, run, BATCH[rows])["warnings"] and not dshift.compare(run, run, BATCH)["warnings"]
     assert "update" not in dshift.update(run, BATCH[rows]).result
     assert len(list(run.rglob("set-aside-picked.json"))) == 1
     if picked == "flagged":

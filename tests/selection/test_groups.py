@@ -28,7 +28,9 @@ def claimed_and_true(source, target, columns, shown=True, **options):
     return model.result_["quality"]["accuracy"], model.score(target[columns], target.ill), model.result_["validation"]
 
 
-@pytest.mark.parametrize(("name", "shown"), [("patient_id", True), ("patient_id", False), (None, True), (None, False)])
+@pytest.mark.parametrize(
+    ("name", "shown"), [("patient_id", True), ("mrn", True), ("patient_id", False), (None, True), (None, False)]
+)
 def test_new_patients_get_the_accuracy_that_was_claimed(name, shown):
     source, target = (rows.rename(columns={"who": name}) for rows in (patients(200, 6), patients(1500, 1, first=1000)))
     claimed, true, validation = claimed_and_true(source, target, TRAITS + [name] * bool(name), shown)
@@ -49,6 +51,24 @@ def test_a_named_group_is_held_out_though_its_rows_are_no_near_copies():
     assert by_column["quality"]["accuracy"] < by_row["quality"]["accuracy"] - 0.1
     with pytest.raises(InputError, match="has 2 values"):
         dshift.ShiftClassifier().fit(source[TRAITS], source.ill, groups=source.who % 2)
+
+
+@pytest.mark.parametrize("option", ["domain", "time"])
+def test_patients_who_span_the_domains_are_held_out_too(option):
+    source = patients(150, 10, noise=0.2).assign(site=np.random.default_rng(0).integers(4, size=1500))
+    result = dshift.ShiftClassifier(group="who", **{option: "site"}).fit(source, "ill").result_
+    assert result["validation"]["split"] != "rows" and result["target_error"]["estimate"] > 0.35
+
+
+def test_compare_counts_patients_and_update_needs_their_id(tmp_path):
+    for first in (0, 1000):
+        patients(300, 1, first).to_parquet(source := tmp_path / f"{first}.parquet")
+        dshift.select(source, "ill", group="who", out=tmp_path / str(first))
+    rows = patients(40, 25, 5000, noise=0.001)
+    grouped, by_row = (dshift.compare(tmp_path / "0", tmp_path / "1000", t) for t in (rows, rows.drop(columns="who")))
+    assert grouped["high"] - grouped["low"] > 3 * (by_row["high"] - by_row["low"])
+    with pytest.raises(InputError, match="'who'"):
+        dshift.update(tmp_path / "0", rows.drop(columns="who"))
 
 
 def test_an_ignored_id_in_a_file_still_keeps_listed_votes_honest(tmp_path):

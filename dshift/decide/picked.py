@@ -7,10 +7,10 @@ could win on those, and be worse on all the rest.
 import numpy as np
 
 from dshift.arrays import Array
+from dshift.decide.answers import Answers
 from dshift.decide.basis import Basis
 from dshift.decide.figures import effective_rows
 from dshift.decide.rules import Decision
-from dshift.updates.answers import Answers
 
 UNLIKELY = 1e-4
 HIDDEN_SHARE, HIDDEN_RATE = 0.15, 0.05  # so much of a usual batch is hidden, if it has this share of its due of labels
@@ -26,13 +26,23 @@ def are_picked(basis: Basis, decision: Decision, answers: Answers) -> bool:
     are there to be learned from."""
     if not answers.weights.any() or np.average(answers.supported, weights=answers.weights) < LEAST_SUPPORTED:
         return False
-    usual, seen = _regions(basis, decision, answers)
-    is_short = _is_too_few(seen, usual, effective_rows(answers.weights))
-    if (is_short & (usual >= HIDDEN_SHARE) & (seen < HIDDEN_RATE * usual)).any():
+    is_hidden, is_thin = _hidden_and_thin(basis, decision, np.ones(len(basis.proba)), answers)
+    if is_hidden or _lack_a_class(basis, answers):
         return True
-    # Other class shares thin a region too, but they leave the model's probabilities off.
-    is_thin = (is_short & (usual >= THIN_SHARE) & (seen < THIN_RATE * usual)).any()
-    return bool(is_thin and _is_calibrated(answers)) or _lack_a_class(basis, answers)
+    # Other class shares thin a region too. But they leave the probabilities off, and each class as it was.
+    classes = np.unique(answers.labels[(answers.labels < basis.proba.shape[1]) & (answers.weights > 0)])[:MOST_CLASSES]
+    of_classes = (
+        _hidden_and_thin(basis, decision, basis.proba[:, k], answers.take(answers.labels == k)) for k in classes
+    )
+    return is_thin and (_is_calibrated(answers) or any(hidden for hidden, _ in of_classes))
+
+
+def _hidden_and_thin(basis: Basis, decision: Decision, usual_weights: Array, answers: Answers) -> tuple[bool, bool]:
+    """Whether some region of a usual batch has next to none of these rows, and whether a large one has few."""
+    usual, seen = _regions(basis, decision, usual_weights + 1e-12, answers)
+    is_short = _is_too_few(seen, usual, effective_rows(answers.weights))
+    hidden = is_short & (usual >= HIDDEN_SHARE) & (seen < HIDDEN_RATE * usual)
+    return bool(hidden.any()), bool((is_short & (usual >= THIN_SHARE) & (seen < THIN_RATE * usual)).any())
 
 
 def _is_too_few(seen: Array, usual: Array, rows: float) -> Array:
@@ -45,19 +55,19 @@ def _logits(chances: Array) -> Array:
     return np.log(chances + 1e-6) - np.log1p(1e-6 - chances)
 
 
-def _regions(basis: Basis, decision: Decision, answers: Answers) -> tuple[Array, Array]:
+def _regions(basis: Basis, decision: Decision, usual_weights: Array, answers: Answers) -> tuple[Array, Array]:
     """Some regions' shares of a usual batch, and of these rows: each prediction, and the rows on either side of some
     cuts through each class's probability and through the confidence."""
     proba, shares = answers.proba[:, : basis.proba.shape[1]], basis.proba.mean(axis=0)
     usual_codes, classes = decision(basis.proba), np.argsort(-shares)[:MOST_CLASSES]
-    usual, regions = [np.mean(usual_codes == code) for code in classes], [answers.codes == code for code in classes]
+    usual, regions = [usual_codes == code for code in classes], [answers.codes == code for code in classes]
     scores = [(basis.proba[:, code], proba[:, code], _logits(shares[code]) + STEPS) for code in classes]
     for of_usual, of_these, cuts in [*scores, (basis.proba.max(axis=1), proba.max(axis=1), STEPS[STEPS > 0])]:
         of_usual, of_these = _logits(of_usual), _logits(of_these)
         for cut in cuts:
-            usual += [np.mean(of_usual < cut - SLACK), np.mean(of_usual > cut + SLACK)]
+            usual += [of_usual < cut - SLACK, of_usual > cut + SLACK]
             regions += [of_these < cut, of_these > cut]
-    return np.array(usual), np.array([np.average(rows, weights=answers.weights) for rows in regions])
+    return np.average(usual, axis=1, weights=usual_weights), np.average(regions, axis=1, weights=answers.weights)
 
 
 def _shares(answers: Answers) -> tuple[Array, Array]:

@@ -62,8 +62,8 @@ def judged(rule: Rule, champion: Answers, challenger: Answers) -> dict[str, Any]
 
 def error_of(answers: Answers, codes: Array, groups: Array | None) -> TargetError:
     """Of these predictions, on the rows that the answers are for."""
-    wrong, anyone = codes != answers.labels, np.ones(len(codes), bool)
-    estimate, low, high = share_and_interval(answers.weights, wrong, ~wrong, anyone, anyone) or (0.0, 0.0, 1.0)
+    wrong, heaviest = codes != answers.labels, answers.weights.max()
+    estimate, low, high = share_and_interval(answers.weights, wrong, ~wrong, (heaviest, heaviest)) or (0.0, 0.0, 1.0)
     if (row_worth := effective_share(wrong, groups)) < 1:
         wider = exact_interval(estimate, row_worth * effective_rows(answers.weights))
         low, high = min(low, wider[0]), max(high, wider[1])
