@@ -27,7 +27,7 @@ from dshift.evidence.folds import (
     period_of,
     period_starts,
 )
-from dshift.evidence.groups import linked
+from dshift.evidence.groups import FEW, linked
 from dshift.features.rows import Block
 from dshift.kinds.claim import Claim
 from dshift.search.grouping import Grouping, grouping_of
@@ -148,6 +148,8 @@ def _in_groups(folds: Split, source: Block, grouping: Grouping | None) -> tuple[
     rows = np.arange(len(source))
     originals = linked(len(rows), np.tile(rows, 2), np.append(folds.originals, grouping.groups.held_together()))
     whole = Split.by_row(source.labels, originals) if folds.kind == "rows" else folds.in_groups(originals)
+    if whole.unscored is not None and whole.unscored[folds.folds != NEVER].mean() < FEW:
+        return folds, None  # the domains hold them out whole as it is
     return (whole, grouping) if whole.can_validate(source.labels) else (folds, None)
 
 
