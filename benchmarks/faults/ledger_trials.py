@@ -74,7 +74,8 @@ def holds(root, days):
 
 def carries_on(root):
     holds(root, LABELS)
-    (score,) = (Location.of(root) / "history" / "scores").children()
+    files = (Location.of(root) / "history" / "scores").children()
+    (score,) = (file for file in files if not file.name.startswith("."))  # a kill can leave a hidden draft
     assert json.loads(score.read())["matched"] == 400, "the score lacks labels"
     assert dshift.load(f"{root}/run").result["selected"]["columns"] == ["b"]
     assert dshift.update(f"{root}/run", rows_of(1500, 8, "c")).result["selected"]["columns"] == ["c"]
