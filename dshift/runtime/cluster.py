@@ -1,7 +1,6 @@
 """Joining a Dask cluster, running tasks on it, and watching its workers, so that a job never waits in silence."""
 
 import contextlib
-import functools
 import importlib.metadata
 import logging
 import queue
@@ -14,12 +13,12 @@ import psutil
 from distributed import Client, Future, KilledWorker, Security
 from distributed.client import ClosedClientError
 from distributed.comm import CommClosedError
-from threadpoolctl import ThreadpoolController
 
 from dshift.errors import ClusterError, InputError, UnreachableError
 from dshift.files.location import Location, without_secrets
 from dshift.runtime.launch import local_cluster, security_of, shielded, slurm_cluster
 from dshift.runtime.tasks import Done, Task, release
+from dshift.runtime.threads import one_thread
 from dshift.runtime.workers import ClusterOptions
 
 log = logging.getLogger("dshift")
@@ -86,15 +85,10 @@ def _busy(worker: dict[str, Any]) -> bool:
     return bool(worker["metrics"].get("task_counts", {}).get("executing"))
 
 
-@functools.cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
 def _run(task: Task, *inputs: Done) -> Done:
     """Dask waits for the `inputs`. The task reads their outputs from storage."""
     moved = _bytes_moved()
-    with _thread_pools().limit(limits=1):  # BLAS rounds otherwise on more threads, and a joined worker may have them
+    with one_thread():
         answer, cost = task()
     return Done(answer, cost._replace(bytes=_bytes_moved() - moved))
 

@@ -16,10 +16,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
-from threadpoolctl import threadpool_limits
-
 from dshift.files.location import Location
 from dshift.runtime.tasks import Cost, Done, Output, Task, inputs_of, read_each, release
+from dshift.runtime.threads import one_thread
 from dshift.runtime.workers import ClusterOptions
 
 T = TypeVar("T")
@@ -247,10 +246,8 @@ def executor_for(options: ClusterOptions, cells: int) -> Iterator[Executor]:
     """`cells` is the job's size, by which a small one is kept in this process unless a cluster is asked for."""
     with contextlib.ExitStack() as private:
         if options.in_process or (cells < SMALL_CELLS and not options.asked_for):
-            import scipy.linalg  # noqa: F401 - its own BLAS must be loaded to be limited
-
             private.callback(release)
-            private.enter_context(threadpool_limits(1))  # the tasks are the parallelism, here as on a cluster
+            private.enter_context(one_thread())
             backend: Backend = Threads(options)
         else:
             from dshift.runtime.cluster import dask_backend  # slow to import

@@ -1,6 +1,9 @@
 """Tasks wait for their declared inputs, and for nothing else: on threads, and on a real Dask cluster."""
 
+import os
 import random
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -99,3 +102,25 @@ def test_each_candidate_is_embedded_from_its_own_fit_under_names_that_say_so(clu
     embedding = next(stage for stage in model.result["stages"] if stage["stage"] == "Embedding")
     fits = [[task for task in inputs if names[task] == "Fitting maps"] for inputs in embedding["inputs"]]
     assert not embedding["awaited"] and all(len(own) == 1 for own in fits) and len(np.unique(fits)) == len(fits) > 3
+
+
+def test_blas_has_one_thread_until_the_last_task_ends():
+    script = """
+import contextlib
+from threadpoolctl import threadpool_info
+from dshift.runtime.threads import one_thread
+def threads():
+    return {pool["num_threads"] for pool in threadpool_info()}
+first, second = contextlib.ExitStack(), contextlib.ExitStack()
+first.enter_context(one_thread()), second.enter_context(one_thread())
+import scipy.linalg
+import os, subprocess, sys
+first.close()
+assert threads() == {1}
+second.close()
+assert threads() == {2}
+"""
+    if os.cpu_count() < 2:
+        pytest.skip("BLAS has one thread anyway")
+    environment = os.environ | {"OMP_NUM_THREADS": "2", "OPENBLAS_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
