@@ -78,3 +78,8 @@ class cached_property(functools.cached_property[T]):
     def __init__(self, func: Callable[[Any], T]) -> None:
         super().__init__(func)
         self.lock = contextlib.nullcontext()
+
+
+def log_odds(chances: Array, floor: float) -> Array:
+    """`floor` is added to the chance of each side, so that none is infinite."""
+    return np.log(chances + floor) - np.log1p(floor - chances)

@@ -151,20 +151,24 @@ def summary(table):
     return means.assign(**{"shifts that lose 3": (gains < -3).sum(), "the worst": gains.min().round(1)})
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+def measured(measure, description, shift_step):
+    """The lines that `measure` gives for each task that the command names. Each table has two shifts."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path)
     parser.add_argument("--processes", type=int)
     parser.add_argument("--csv", type=Path, help="also write every score here")
     args = parser.parse_args()
     cases = [("domains", case) for case in domain_tables.listed(args.data / "domains")]
     cases += [("pairs", case) for case in pairs.listed(args.data)]
-    cases += [
-        ("shifts", case) for case in shift_tables.listed(args.data / "shifts", set_aside=False)[::2]
-    ]  # one of each table
+    cases += [("shifts", case) for case in shift_tables.listed(args.data / "shifts", set_aside=False)[::shift_step]]
     with ProcessPoolExecutor(args.processes) as pool:
-        answers = pool.map(partial(ablate, args.data), *zip(*cases, strict=True))
+        answers = pool.map(partial(measure, args.data), *zip(*cases, strict=True))
         table = pd.DataFrame([line for lines in answers for line in lines])
     if args.csv:
         table.to_csv(args.csv, index=False)
+    return table
+
+
+if __name__ == "__main__":
+    table = measured(ablate, __doc__, shift_step=2)
     print(table.groupby(["group", "target"]).size(), summary(table).to_string(), sep="\n")

@@ -3,21 +3,17 @@
 DATA holds pairs.csv, shifts/ and domains/. The tables that are set aside take no part.
 """
 
-import argparse
 import itertools
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-import pandas as pd
 
 import dshift
-from benchmarks.accuracy import domain_tables, pairs, shift_tables
-from benchmarks.accuracy.ablation import rows_for, task_of
+from benchmarks.accuracy import domain_tables
+from benchmarks.accuracy.ablation import measured, rows_for, task_of
 from dshift.adapt import choice, corrections
 from dshift.search import splits
 
@@ -71,18 +67,6 @@ def measure(data, group, case):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path)
-    parser.add_argument("--processes", type=int)
-    parser.add_argument("--csv", type=Path, help="also write every score here")
-    args = parser.parse_args()
-    cases = [("domains", case) for case in domain_tables.listed(args.data / "domains")]
-    cases += [("pairs", case) for case in pairs.listed(args.data)]
-    cases += [("shifts", case) for case in shift_tables.listed(args.data / "shifts", set_aside=False)[::4]]
-    with ProcessPoolExecutor(args.processes) as pool:
-        answers = pool.map(partial(measure, args.data), *zip(*cases, strict=True))
-        table = pd.DataFrame([line for lines in answers for line in lines])
-    if args.csv:
-        table.to_csv(args.csv, index=False)
+    table = measured(measure, __doc__, shift_step=4)
     means = table.pivot_table(["accuracy", "Brier"], "switch", "group", sort=False)
     print(table.groupby("group").task.nunique(), means.round(2).to_string(), sep="\n")

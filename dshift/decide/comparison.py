@@ -81,9 +81,8 @@ def paired(rule: Rule, outcomes: Outcomes, row_worth: float = 1.0) -> dict[str, 
     truth, first, second, counts, sizes = Outcomes.of(outcomes.truth, first, second, outcomes.counts, outcomes.weights)
     run, other = (float(merit(rule, truth, said, (counts * sizes)[None])[0]) for said in (first, second))
     differ = np.flatnonzero(first != second)
-    kinds = np.unique([truth[differ] * (rule.kind != "accuracy"), sizes[differ] > 1], axis=1, return_inverse=True)[
-        1
-    ].ravel()
+    marks = [truth[differ] * (rule.kind != "accuracy"), sizes[differ] > 1]
+    kinds = np.unique(marks, axis=1, return_inverse=True)[1].ravel()
     prior = 1 / np.bincount(kinds)[kinds]
     shapes = np.r_[row_worth * counts, prior]
     shapes[differ] += prior

@@ -6,7 +6,7 @@ could win on those, and be worse on all the rest.
 
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.arrays import Array, log_odds
 from dshift.decide.answers import Answers
 from dshift.decide.basis import Basis
 from dshift.decide.figures import effective_rows
@@ -19,6 +19,7 @@ LEAST_SUPPORTED = 0.8
 SLACK = 0.5  # in log odds, by which the scores of a usual batch may have moved
 STEPS = np.linspace(-3, 3, 13)  # in log odds
 MOST_CLASSES = 20
+FLOOR = 1e-6  # of a probability
 
 
 def are_picked(basis: Basis, decision: Decision, answers: Answers) -> bool:
@@ -51,19 +52,15 @@ def _is_too_few(seen: Array, usual: Array, rows: float) -> Array:
     return betainc(rows * (1 - seen) + 1e-9, rows * seen + 1, 1 - usual) < UNLIKELY
 
 
-def _logits(chances: Array) -> Array:
-    return np.log(chances + 1e-6) - np.log1p(1e-6 - chances)
-
-
 def _regions(basis: Basis, decision: Decision, usual_weights: Array, answers: Answers) -> tuple[Array, Array]:
     """Some regions' shares of a usual batch, and of these rows: each prediction, and the rows on either side of some
     cuts through each class's probability and through the confidence."""
     proba, shares = answers.proba[:, : basis.proba.shape[1]], basis.proba.mean(axis=0)
     usual_codes, classes = decision(basis.proba), np.argsort(-shares)[:MOST_CLASSES]
     usual, regions = [usual_codes == code for code in classes], [answers.codes == code for code in classes]
-    scores = [(basis.proba[:, code], proba[:, code], _logits(shares[code]) + STEPS) for code in classes]
+    scores = [(basis.proba[:, code], proba[:, code], log_odds(shares[code], FLOOR) + STEPS) for code in classes]
     for of_usual, of_these, cuts in [*scores, (basis.proba.max(axis=1), proba.max(axis=1), STEPS[STEPS > 0])]:
-        of_usual, of_these = _logits(of_usual), _logits(of_these)
+        of_usual, of_these = log_odds(of_usual, FLOOR), log_odds(of_these, FLOOR)
         for cut in cuts:
             usual += [of_usual < cut - SLACK, of_usual > cut + SLACK]
             regions += [of_these < cut, of_these > cut]

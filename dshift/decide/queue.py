@@ -71,3 +71,8 @@ def usable_weights(weights: Array, counts: Array | int = 1) -> Array:
     if outside and outside >= stood_for / 2:
         return np.ones(len(weights))
     return np.nan_to_num(weights, nan=1.0)
+
+
+def fair_draw(weights: Array, ids: Array) -> Array:
+    """Whether each row is in a sample that needs no weights. A row's id fixes its draw."""
+    return uniform(ids, 0, 16) < weights / weights.max()

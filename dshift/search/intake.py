@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dshift.arrays import uniform
-from dshift.decide.queue import usable_weights
+from dshift.decide.queue import fair_draw, usable_weights
 from dshift.decide.rules import Rule
 from dshift.errors import InputError, listing
 from dshift.features.labels import Classes, domain_column, queue_weights
@@ -42,7 +41,7 @@ class Intake:
 def _fair_sample(queue: Table) -> Table:
     batches = queue.batches(0, queue.rows, BATCH_ROWS, [], [queue.require(REVIEW_WEIGHT, "")])
     weights = usable_weights(np.concatenate([queue_weights(queue, batch) for batch in batches]))
-    drawn = np.flatnonzero(uniform(np.arange(queue.rows), 0, 16) < weights / weights.max())
+    drawn = np.flatnonzero(fair_draw(weights, np.arange(queue.rows)))
     return PickedTable(queue, [*queue.types, *queue.embeddings], drawn)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.adapt.classifier import Classifier, Prediction
-from dshift.arrays import Array
+from dshift.arrays import Array, log_odds
 from dshift.candidates.encoders import BLANK
 from dshift.features.schema import Feature, Schema
 from dshift.store.models import FittedModel
@@ -83,7 +83,7 @@ class Explainer:
         keys = None if self._keys is None else self._keys[rows]
         changed = self.classifier.predict(partial(self.model.schema.take, numbers, texts), keys).proba
         before, after = self.prediction.confidence[rows], changed[np.arange(len(rows)), self.prediction.codes[rows]]
-        return _log_odds(before) - _log_odds(after)
+        return log_odds(before, SUREST) - log_odds(after, SUREST)
 
     def _of_cells(self, most: int) -> list[list[Reason]]:
         features, rows = self.model.schema.features, np.arange(len(self.numbers))
@@ -186,10 +186,6 @@ class Explainer:
 
     def _readers(self, column: str) -> Iterator[Feature]:
         return (feature for feature in self._uncached.features if _reads_text(feature) and feature.column == column)
-
-
-def _log_odds(chances: Array) -> Array:
-    return np.log(chances + SUREST) - np.log1p(SUREST - chances)
 
 
 def _strongest(reasons: list[Reason]) -> list[Reason]:

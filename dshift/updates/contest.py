@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dshift.arrays import Array, groups_of, uniform
+from dshift.arrays import Array, groups_of
 from dshift.decide.answers import Answers, allowing_for_luck, error_of, judged, looks_like_noise
 from dshift.decide.comparison import in_words
 from dshift.decide.picked import are_picked
-from dshift.decide.queue import usable_weights
+from dshift.decide.queue import fair_draw, usable_weights
 from dshift.decide.rules import Rule
 from dshift.errors import listing
 from dshift.evidence.groups import BLANK_KEY, by_key
@@ -189,13 +189,13 @@ class Contest:
 
     def _weights(self, rows: Gathered) -> tuple[Array, Array]:
         """How many rows each stands for; and whether it is in a fair sample, drawn from its batch by those weights."""
-        chances = np.ones(len(rows.entries))
+        is_drawn = np.ones(len(rows.entries), bool)
         is_the_users_own = any(source.find(REVIEW_WEIGHT) for source in self.sources.values())
-        weights = chances.copy() if is_the_users_own else rows.column(REVIEW_WEIGHT, queue_weights, np.nan)
+        weights = np.ones(len(is_drawn)) if is_the_users_own else rows.column(REVIEW_WEIGHT, queue_weights, np.nan)
         for unit in groups_of(self._units[rows.entries]):
             weights[unit] = usable_weights(weights[unit])
-            chances[unit] = weights[unit] / weights[unit].max()
-        return weights, rows.standing & (uniform(rows.marks.ids, 0, 16) < chances)
+            is_drawn[unit] = fair_draw(weights[unit], rows.marks.ids[unit])
+        return weights, rows.standing & is_drawn
 
     @cached_property
     def _is_new(self) -> Array:
