@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextvars import ContextVar
 
 from dshift.errors import DshiftError
@@ -10,7 +10,10 @@ from dshift.options import FLAGS, OUTPUT_OPTIONS
 
 Front = Callable[[str], str]
 
-CSV_FLAGS = ("separator", "decimal", "thousands", "encoding", "header", "no-header", "skip-rows", "missing")
+CSV_FLAGS = (
+    *("separator", "decimal", "thousands", "encoding", "header", "no-header", "skip-rows", "missing"),
+    "date-order",
+)
 CLUSTER_FLAGS = ("workers", "memory-limit", "scheduler")
 OTHER_FLAGS = (
     *("source", "target", "target-labeled", "label", "out", "overwrite", "realign", "history", "date", "exempt"),
@@ -64,6 +67,20 @@ def job(message: str) -> str:
         return f"{'csv.' * (flag in CSV_FLAGS)}{'cluster.' * (flag in CLUSTER_FLAGS)}{_keyword(flag)}"
 
     return FLAG.sub(lambda flag: f"`{key(flag[1])}`", message)
+
+
+@contextlib.contextmanager
+def in_section(section: str, keys: Collection[str]) -> Iterator[None]:
+    """Within one step of a job, an option that its own section has is that section's."""
+
+    def key(flag: re.Match[str]) -> str:
+        return f"`{section}.{_keyword(flag[1])}`" if _keyword(flag[1]) in keys else flag[0]
+
+    try:
+        yield
+    except DshiftError as error:
+        error.args = (FLAG.sub(key, str(error)),)
+        raise
 
 
 def estimator(names: Mapping[str, str]) -> Front:

@@ -18,7 +18,7 @@ from dshift.search.plan import Request
 from dshift.serve import comparisons, scores
 from dshift.settings import Settings
 from dshift.store.runs import RunFolder, group_of
-from dshift.tables.csv_files import csv_options
+from dshift.tables.csv_layout import csv_options
 from dshift.tables.inputs import GIVEN_LABELS, are_tables, open_table, open_tables
 from dshift.tables.views import WiderTable
 from dshift.weights import ratios

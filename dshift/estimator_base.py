@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -17,9 +18,12 @@ from dshift.errors import InputError
 from dshift.files.location import Location
 from dshift.runtime.workers import ClusterOptions
 from dshift.store.runs import RunFolder
-from dshift.tables.frames import in_memory, is_frame, offers
+from dshift.tables.frames import are_texts, in_memory, is_frame, offers, texts_frame
 from dshift.tables.inputs import are_tables
 
+TABLE_PATH = re.compile(
+    r"\.([ct]sv|txt|data|gz|bz2|xz|parquet|pq|parq|np[yz]|zarr|h5ad)/?$|^(?!http)\w+://\S+$", re.IGNORECASE
+)
 IN_PROCESS = ClusterOptions(in_process=True)
 _NUMBERS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
 
@@ -46,7 +50,18 @@ def is_table(rows: Any) -> bool:
 
 def eager(rows: Any) -> Any:
     """What scikit-learn's own checks can measure."""
-    return rows.compute() if offers(rows, "map_partitions") else in_memory(rows)
+    if offers(rows, "map_partitions"):
+        return rows.compute()
+    return rows if _are_paths(rows) else in_memory(rows)
+
+
+def _are_paths(rows: Any) -> bool:
+    """Of tables; else a list of text is a column."""
+    return are_tables(rows) and all(not isinstance(row, str) or _names_a_table(row) for row in rows)
+
+
+def _names_a_table(text: str) -> bool:
+    return bool(TABLE_PATH.search(text)) or os.path.isdir(text)
 
 
 def names_of(frame: Any) -> list[Any]:
@@ -75,6 +90,8 @@ def labels_of(y: Any) -> Array:
 class ShiftEstimator(BaseEstimator):
     def _rows(self, rows: Any, reset: bool = False) -> Any:
         """Frames keep their types and are matched by name; arrays are matched by position."""
+        if not reset and len(self._columns) == 1 and are_texts(rows) and not _are_paths(rows):
+            rows = texts_frame(rows, self._columns[0])
         rows = eager(rows)
         if reset:
             for learned in ("_numbered", "feature_names_in_", "n_features_in_"):

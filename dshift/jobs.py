@@ -28,7 +28,7 @@ from dshift.settings import Settings
 from dshift.store import outputs
 from dshift.store.history import History
 from dshift.store.runs import RunFolder
-from dshift.tables.csv_files import csv_options
+from dshift.tables.csv_layout import csv_options
 from dshift.tables.inputs import open_table
 from dshift.tables.values import canonical
 from dshift.updates.recent_predictions import Joining, Outcome, learnable, score_recent
@@ -171,6 +171,7 @@ class Csv(Section):
     header: bool | None = None
     skip_rows: int | None = Field(default=None, ge=0)
     missing: list[str] = []
+    date_order: str | None = None
 
 
 class Job(Section):
@@ -337,8 +338,9 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
     with one_cluster():
         for step in job.ingest:
             arrays = {name: open_table(path, name) for name, path in step.embeddings.items()}
-            table = open_table(step.input, "input", csv_options(csv))
-            ingest(table, Location.of(step.out), step.label, arrays, overwrite, options)
+            table = open_table(step.input, "input", csv_options(csv), step.label)
+            with advice.in_section("ingest", Ingest.model_fields):
+                ingest(table, Location.of(step.out), step.label, arrays, overwrite, options)
         if chosen := job.select:
             request = request_of(
                 chosen.source, chosen.label, chosen.target, chosen.target_labeled, csv, **chosen.settings()
@@ -365,6 +367,7 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
     return result and result | batch | ({"outcome_of_update": outcome} if outcome else {})
 
 
+@advice.in_section("predict", Predict.model_fields)
 def _predict(
     job: Job, step: Predict, result: dict[str, Any], options: ClusterOptions, overwrite: bool
 ) -> dict[str, Any]:
@@ -398,6 +401,7 @@ def _has_come(path: str) -> bool:
     return present
 
 
+@advice.in_section("score", Score.model_fields)
 def _score(job: Job, step: Score, history: History) -> Outcome:
     labels = open_table(step.labels, "labels", csv_options(job.csv.model_dump())) if _has_come(step.labels) else None
     outcome = score_recent(history, labels, Joining(step.key, step.label, step.date, step.days, as_names(step.by)))
@@ -406,6 +410,7 @@ def _score(job: Job, step: Score, history: History) -> Outcome:
     return outcome
 
 
+@advice.in_section("update", Update.model_fields)
 def _update(
     job: Job, step: Update, history: History | None, scored: Outcome | None, options: ClusterOptions
 ) -> str | None:

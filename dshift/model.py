@@ -39,8 +39,8 @@ from dshift.settings import check_count
 from dshift.store import legacy, models, outputs
 from dshift.store.history import History
 from dshift.store.runs import RunFolder, inputs_of
-from dshift.tables.csv_files import csv_options
-from dshift.tables.frames import offers
+from dshift.tables.csv_layout import csv_options
+from dshift.tables.frames import are_texts, offers, texts_frame
 from dshift.tables.inputs import open_table
 from dshift.tables.table import Table
 
@@ -306,6 +306,8 @@ class Model:
         return whole
 
     def _table(self, data: Any, role: str, csv: Csv) -> Table:
+        if are_texts(data) and len(columns := self._saved.schema.columns) == 1:
+            data = texts_frame(data, columns[0])
         return open_table(data, role, csv_options(csv), layer=self.result["settings"].get("layer"))
 
     def _detach(self) -> None:
@@ -335,7 +337,12 @@ class Model:
         answers = self._in_parts(table, label)
         total = sum((counts[start] for start in sorted(counts)), ReadCounts())
         for notice in filter(
-            None, [total.unusable_notice(table.name), total.mostly_new_notice(table.name, table.rows)]
+            None,
+            [
+                total.unusable_notice(table.name),
+                total.mostly_new_notice(table.name, table.rows),
+                *total.cut_notices(table.name),
+            ],
         ):
             warnings.warn(notice, stacklevel=4)
         return answers

@@ -52,6 +52,7 @@ GROUPS = {
         _csv("header", bool, "Whether the first row names the columns.", "--header/--no-header"),
         _csv("skip_rows", int, "Lines above the table.", min=0),
         _csv("missing", list[str], "One more spelling of a missing cell.", metavar="TEXT"),
+        _csv("date_order", str, "How to read a date such as 01/02/03, in any table.", metavar="dmy|mdy|ymd"),
     ],
     "cluster": [
         _cluster(

@@ -57,6 +57,10 @@ class Derivation(ABC):
     def deriver(self, table: Table, span: tuple[int, int], size: int) -> Deriver:
         """For the batches of `size` rows of this span, in their order."""
 
+    def cut_short(self, table: Table, batch: Batch) -> dict[str, int]:
+        """How many of the batch's cells it reads only the start of, by the words for its limit."""
+        return {}
+
     def caching(self, folder: Location | None) -> Self:
         """One that keeps what it computes in this folder, if that is worth keeping."""
         return self

@@ -15,7 +15,9 @@ from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.options import REVIEW_WEIGHT
 from dshift.stored import stored
+from dshift.tables.date_order import order_for
 from dshift.tables.table import Batch, Table
+from dshift.tables.times import read_times, seconds_of
 from dshift.tables.values import (
     Meaning,
     as_floats,
@@ -29,7 +31,6 @@ from dshift.tables.values import (
     loosely,
     lowered,
     meaning_of,
-    seconds_of,
 )
 from dshift.tables.views import ORIGIN
 
@@ -148,10 +149,13 @@ def times_of(table: Table, batch: Batch, column: str) -> tuple[Array, bool]:
     if not words.any():
         return numbers.astype(np.float64), False
     times = as_times(cells)
+    if times.null_count > cells.null_count:  # not all are ISO 8601
+        instants = read_times(cells, order_for(table, column, cells)).instants
+        times = pc.coalesce(times, pa.array(instants.astype("datetime64[us]"), from_pandas=True))
     if (row := pc.index(pc.and_(times.is_null(), cells.is_valid()), True).as_py()) >= 0:
         raise InputError(
             f"{table.name}: --time {column!r} has {cells[row].as_py()!r} in row {batch.start + row + 1:,}. "
-            "Write times as numbers or as dates like 2024-01-31, or pass the column to --domain."
+            "Write times as numbers or as dates, or pass the column to --domain."
         )
     return as_floats(times.cast(pa.int64())) / 1e6, True
 

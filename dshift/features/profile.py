@@ -191,11 +191,16 @@ class ReadCounts:
     unseen: dict[str, int] = field(default_factory=dict)  # in a category that the source's encoding lacks
     unusable: dict[str, int] = field(default_factory=dict)  # blank texts and unreadable pictures
     examples: list[str] = field(default_factory=list)  # the first of those
+    cut: dict[str, int] = field(default_factory=dict)  # texts that are past an encoder's limit, by that limit
 
     def __add__(self, other: "ReadCounts") -> "ReadCounts":
         pairs = (self.blank, other.blank), (self.unseen, other.unseen), (self.unusable, other.unusable)
         blank, unseen, unusable = (dict(Counter(first) + Counter(second)) for first, second in pairs)
-        return ReadCounts(blank, unseen, unusable, [*dict.fromkeys(self.examples + other.examples)][:MOST_NAMED])
+        examples = [*dict.fromkeys(self.examples + other.examples)][:MOST_NAMED]
+        return ReadCounts(blank, unseen, unusable, examples, dict(Counter(self.cut) + Counter(other.cut)))
+
+    def cut_notices(self, table: str) -> list[str]:
+        return [f"About {count:,} texts of {table} are longer than {limit}." for limit, count in self.cut.items()]
 
     def unusable_notice(self, table: str) -> str | None:
         if not self.unusable:
@@ -212,7 +217,7 @@ class ReadCounts:
         return f"Most values of {listing(names)} in {table} are new to the model. Spell them as the source does."
 
     def notices(self, table: str, rows: int) -> list[str]:
-        notices = list(filter(None, [self.unusable_notice(table)]))
+        notices = [*filter(None, [self.unusable_notice(table)]), *self.cut_notices(table)]
         if self.blank:
             notices.append(
                 f"{sum(self.blank.values()):,} missing cells of {table} were taken as blanks, or imputed for the maps "

@@ -36,6 +36,7 @@ class Feature:
     by_class: bool = False  # whether a domain's drift in it is measured class by class
     optional: bool = False  # whether a table may lack it, as it may the texts of a model of an earlier release
     needed: bool = False  # of a text or a picture: whether a row that lacks it is unsupported
+    length: float = 0.0  # of a text, on average, in bytes
 
     @property
     def column(self) -> str:
@@ -166,8 +167,8 @@ class Schema:
 
     @property
     def batch_width(self) -> int:
-        """The width by which batches are sized: a text column is likely to become a wide embedding."""
-        return self.width + 256 * sum(feature.kind == "text" for feature in self.features)
+        """The width by which batches are sized: a text may become a wide embedding, or be larger still."""
+        return self.width + sum(max(256, int(f.length / 8)) for f in self.features if f.kind == "text")
 
     def only(self, names: Sequence[str]) -> "Schema":
         return Schema(tuple(self.by_name[name] for name in dict.fromkeys(names)), self.unnamed_widths, self.compact)
@@ -269,6 +270,8 @@ class Schema:
                 columns = slice(self.places[name][0], self.places[name][-1] + 1)
                 numbers[:, columns] = 0
                 numbers[rows, columns] = derive(batch, rows)
+            for derivation in self.derivations.values():
+                encoded.counts.cut |= derivation.cut_short(table, batch)
             if not all_direct:
                 numbers[:, places] = batch.numbers
             for name, feature in rest.items():

@@ -53,6 +53,10 @@ class Claim:
         """The features that `fit` will give, nearly enough to plan by."""
         return []
 
+    def memory(self, rows: int) -> int:
+        """The bytes that a worker needs for it, beyond those of so many rows of the source."""
+        return 0
+
     def marks(self, tables: Sequence[Table]) -> list[str]:
         """Fingerprints of whatever decides its features, beyond the tables and the options."""
         return []

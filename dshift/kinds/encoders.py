@@ -22,13 +22,13 @@ from dshift.features.derivation import Deriver, FromColumns
 from dshift.features.rows import Block, Part, Rows
 from dshift.features.schema import Feature, Schema
 from dshift.files.location import Location
-from dshift.kinds import pretrained
+from dshift.kinds import hub, pretrained
 from dshift.kinds.claim import Claim, Limits, Tasks, is_usually_filled
 from dshift.kinds.encoder_cache import Cache, key_of
-from dshift.kinds.pretrained import SHARD_ROWS, USERS, Embedded, Pretrained, gives, identity_of, keys_of, user_vectors
+from dshift.kinds.pretrained import SHARD_ROWS, USERS, Embedded, Pretrained, gives, identity_of, user_vectors
 from dshift.options import Options
 from dshift.stored import stored
-from dshift.tables.pictures import picture_marks
+from dshift.tables.pictures import path_in, picture_marks
 from dshift.tables.table import Table, picked_rows
 from dshift.tables.values import texts_of
 from dshift.tables.views import StackedTable
@@ -41,6 +41,7 @@ TASK_SECONDS = 5  # at least, by the formula of cost, unless that is more than a
 GUESSED_WIDTH = 512
 BYTES_IN_A_TOKEN = 4
 USERS_SLACK = 1e-3
+RUNTIME_BYTES = 800 * 2**20  # PyTorch, the model's library, and a batch on its way through
 
 
 @stored("encoder-evidence")
@@ -101,7 +102,7 @@ def survivors(entrants: Sequence[Entrant], seconds_left: Sequence[float], last: 
 class _Keys(FromColumns):
     """Each row's key, in two halves, since a float holds only 53 bits."""
 
-    medium: str
+    encoder: Pretrained
 
     @property
     def title(self) -> str:
@@ -109,12 +110,14 @@ class _Keys(FromColumns):
 
     def deriver(self, table: Table, span: tuple[int, int], size: int) -> Deriver:
         name = self.columns(table)[0]
-        return lambda batch, rows: keys_of(table, self.medium, batch.others[name].take(rows)).view("i4").reshape(-1, 2)
+        return lambda batch, rows: self.encoder.keys_of(table, batch.others[name].take(rows)).view("i4").reshape(-1, 2)
 
 
-def _keys_and_positions(rows: Rows, column: str, medium: str, limit: int | Array, part: Part) -> tuple[Array, Array]:
+def _keys_and_positions(
+    rows: Rows, column: str, encoder: Pretrained, limit: int | Array, part: Part
+) -> tuple[Array, Array]:
     padding = Feature("padding", "text", (), optional=True)  # so that the batches are of a size that suits raw cells
-    schema = Schema((Feature("keys", "embedding", (0, 0), derived=_Keys((column,), False, medium)), padding))
+    schema = Schema((Feature("keys", "embedding", (0, 0), derived=_Keys((column,), False, encoder)), padding))
     block = Block.joined(list(rows.scan(schema.compacted(), 0, limit, [part])))
     return np.ascontiguousarray(block.numbers, "i4").view(np.int64)[:, 0], block.positions
 
@@ -126,10 +129,10 @@ def _encode(embedded: Embedded, table: Table, positions: Array) -> None:
 def encode_once(tasks: Tasks, tables: Mapping[str, Rows], features: Sequence[Embedded], limits: Limits) -> None:
     """Fill the features' caches with the rows whose ranks are below each table's limit. The caches are the
     checkpoints."""
-    columns = dict.fromkeys((embedded.inputs[0], embedded.encoder.medium) for embedded in features)
+    columns = {(embedded.inputs[0], embedded.encoder.medium): embedded.encoder for embedded in features}
     places = [(column, role, part) for column in columns for role in limits for part in tables[role].parts]
     hashing = {
-        f"{i}": partial(_keys_and_positions, tables[role], *column, limits[role], part)
+        f"{i}": partial(_keys_and_positions, tables[role], column[0], columns[column], limits[role], part)
         for i, (column, role, part) in enumerate(places)
     }
     hashed = tasks.map("Finding the distinct rows", hashing)
@@ -160,14 +163,19 @@ class EncodersClaim(Claim):
         options: Options,
     ) -> None:
         """`media` says what each column holds that the named encoders may read. `user_maps` has the column of each
-        of the user's maps of text. `cells` are the first of all those columns."""
+        of the user's maps of text. `cells` are a sample of all those columns."""
         self._cells, self._media, self._user_maps = cells, media, user_maps
-        self._names, self._options = list(dict.fromkeys(map(pretrained.spelled, options.encoders))), options
+        self._names, self._options = list(dict.fromkeys(map(hub.spelled, options.encoders))), options
         self._kept: list[Feature] = []
         self.columns = list(media)
 
     def drafts(self) -> list[Feature]:
         return [Feature(name, "embedding", (0.0,) * GUESSED_WIDTH) for name in (*self._names, *self._user_maps)]
+
+    def memory(self, rows: int) -> int:
+        """A worker keeps each that it has loaded, and may hold one twice while it loads."""
+        weights = list(map(hub.weight_bytes, self._names))
+        return RUNTIME_BYTES + sum(weights) + max(weights) if weights else 0
 
     def marks(self, tables: Sequence[Table]) -> list[str]:
         folders = [Location(name).fingerprint() for name in self._names if Path(name).is_absolute()]
@@ -179,7 +187,10 @@ class EncodersClaim(Claim):
         self, tasks: Tasks, tables: Mapping[str, Rows], class_sizes: Sequence[int], work: Location
     ) -> tuple[list[Feature], dict[str, Any]]:
         cache = Location.of(self._options.cache or work / "encoded")
-        opening = {str(i): partial(_opened, name) for i, name in enumerate(self._names)}
+        columns = [self._cells[name].drop_null() for name, medium in self._media.items() if medium == pretrained.TEXT]
+        texts = [text[:2000] for cells in columns for text in texts_of(cells[:: 1 + len(cells) // 100], "The source")]
+        media = list(self._media.values())
+        opening = {str(i): partial(Pretrained.opened, name, media, texts) for i, name in enumerate(self._names)}
         for i, (name, column) in enumerate(self._user_maps.items()):
             opening[f"user-{i}"] = partial(_users_own, name, self._cells[column], cache)
         opened: list[Pretrained] = tasks.map("Loading the encoders", opening, work / "encoders")
@@ -247,19 +258,11 @@ def _derivations(features: Sequence[Feature]) -> list[Embedded]:
     return [feature.derived for feature in features if isinstance(feature.derived, Embedded)]
 
 
-def _opened(name: str) -> Pretrained:
-    with pretrained.running:
-        loaded = pretrained.load(name)
-        expected = loaded.encode(pretrained.probes_for(loaded.medium))
-    costs = loaded.step_seconds, loaded.most_steps
-    return Pretrained(name, loaded.medium, loaded.revision, np.zeros(0, object), expected, *costs)
-
-
 def _users_own(name: str, cells: pa.Array, cache: Location) -> Pretrained:
     texts = list(dict.fromkeys(filter(None, texts_of(cells, "The source"))))[:4]
     probes = sorted(texts, key=lambda text: key_of(text.encode()))
     if not probes:
-        raise InputError(f"The text that {name} reads is blank in the source's first rows. Check its `text_column`.")
+        raise InputError(f"The text that {name} reads is blank all through the source. Check its `text_column`.")
     revision, keys = module_mark(name.removeprefix(USERS)), np.array([key_of(text.encode()) for text in probes])
     expected, store = user_vectors(name, probes), Cache(cache / identity_of(name, revision))
     held, pieces = store.look_up(keys)
@@ -276,9 +279,22 @@ def _users_own(name: str, cells: pa.Array, cache: Location) -> Pretrained:
 def _weigh(feature: Feature, tables: Mapping[str, Rows], limits: Limits, classes: int) -> Entrant:
     schema = Schema((feature,), compact=True)
     source, *targets = (Block.in_order(tables[role].scan(schema, 0, limit)) for role, limit in limits.items())
+    if np.isnan(source.numbers[:, 0]).all() and isinstance(feature.derived, Embedded):
+        _refuse_unreadable(tables["source"].table, feature.derived, source.positions)
     domains = np.zeros(len(source), int) if source.domains is None else source.domains
     target = targets[0].numbers if targets else source.numbers[:0]
     return entrant_of(source.numbers, source.labels, domains, target, classes)
+
+
+def _refuse_unreadable(table: Table, embedded: Embedded, positions: Array) -> None:
+    column = embedded.inputs[0]
+    cells = picked_rows(table, [column], np.sort(positions)[:20])[0].drop_null().to_pylist()
+    if embedded.encoder.medium == pretrained.IMAGE and cells:
+        example = f", such as {path!r}" if (path := path_in(cells[0])) else ""
+        raise InputError(
+            f"No picture in {column!r} of {table.name} could be read, of {len(positions):,} that were tried{example}. "
+            "A path must start at the table's folder, or at the working one."
+        )
 
 
 def _line(embedded: Embedded, entrant: Entrant, kept: bool) -> dict[str, Any]:
@@ -288,6 +304,7 @@ def _line(embedded: Embedded, entrant: Entrant, kept: bool) -> dict[str, Any]:
         "column": embedded.inputs[0],
         "revision": encoder.revision,
         "dimensions": encoder.width,
+        "most_tokens": encoder.most_steps if encoder.medium == pretrained.TEXT else None,
         "rows": len(entrant.labels),
         "accuracy": entrant.accuracy,
         "coverage": entrant.coverage,

@@ -39,12 +39,24 @@ SAMPLE_CELLS, SAMPLE_VALUES = 20_000, 2**24  # that the axes are fitted on, at m
 RARE_TYPE_CELLS = 100
 
 
-def kind_of(cells: Array) -> str:
-    """What a matrix holds, going by some of its cells that are not zero."""
-    cells = cells[np.isfinite(cells) & (cells != 0)]
+def kind_of(rows: Any) -> str:
+    """What a matrix holds, going by some of its rows in CSR."""
+    cells = rows.data[np.isfinite(rows.data) & (rows.data != 0)]
     if len(cells) and np.mean(cells < 0) > 0.05:
         return SCALED
-    return COUNTS if np.all(cells == np.rint(cells)) or cells.max() > LARGEST_LOG else LOGGED
+    return COUNTS if np.all(cells == np.rint(cells)) or cells.max() > LARGEST_LOG or _step_evenly(rows) else LOGGED
+
+
+def _step_evenly(rows: Any) -> bool:
+    """Whether each row's larger values are near multiples of its usual one. Shallow counts stay so when ambient RNA is
+    taken off them, and their logs are not."""
+    own = (rows.data[low:high] for low, high in itertools.pairwise(rows.indptr[: SEEN_ROWS + 1]))
+    filled = (values[np.isfinite(values) & (values > 0)] for values in own)
+    steps = np.concatenate(
+        [[], *(values / np.quantile(values, 0.4, method="lower") for values in filled if len(values))]
+    )
+    steps = steps[steps > 1.3]
+    return len(steps) >= 100 and bool(np.mean(np.abs(steps - np.rint(steps))) < 0.15)  # by chance it is 0.25
 
 
 def are_logged(rows: Any, usual: str) -> Array:
@@ -56,7 +68,8 @@ def are_logged(rows: Any, usual: str) -> Array:
     )
     if usual == LOGGED:
         return (filled < 5) | ((fractions > 0) & (large == 0))
-    return (filled >= 5) & (fractions > filled / 2) & (large == 0)
+    logged = (filled >= 5) & (fractions > filled / 2) & (large == 0)
+    return logged & (not _step_evenly(rows[np.flatnonzero(logged)]))
 
 
 def prepared(rows: Any, kind: str) -> Any:
@@ -137,18 +150,17 @@ def values_of(table: Table) -> str:
         if len(kinds) > 1:
             held = ", and ".join(f"{name} holds {kind} values" for kind, name in kinds.items())
             raise InputError(f"{held}. Give the files of one table the same kind, with --layer if need be.")
-        table.gene_values = next(iter(kinds)) if kinds else kind_of(first_cells(table))
+        table.gene_values = next(iter(kinds)) if kinds else kind_of(first_rows(table))
     return table.gene_values
 
 
-def first_cells(table: Table) -> Any:
-    """The values in the first rows that are not zero."""
+def first_rows(table: Table) -> Any:
     columns = list(genes_of(table).values())
-    return next(gene_batches(table, (0, min(table.rows, SEEN_ROWS)), SEEN_ROWS, columns)).data
+    return next(gene_batches(table, (0, min(table.rows, SEEN_ROWS)), SEEN_ROWS, columns))
 
 
 def has_whole_counts(table: Table) -> bool:
-    cells = first_cells(table)
+    cells = first_rows(table).data
     return bool(np.all((cells == np.rint(cells)) & (cells > 0) | ~np.isfinite(cells)))
 
 
@@ -293,7 +305,7 @@ def suits_axes(source: Table, others: Sequence[Table], shared: SharedGenes) -> b
 
 def fit_gene_axes(tasks: Tasks, source: Rows, shared: SharedGenes, sizes: Sequence[int], work: Location) -> GeneAxes:
     """On a random sample of the labelled cells, which has enough of each rare type. `sizes` are of the classes."""
-    density = len(first_cells(source.table)) / min(source.table.rows, SEEN_ROWS)
+    density = len(first_rows(source.table).data) / min(source.table.rows, SEEN_ROWS)
     room = min(SAMPLE_CELLS, SAMPLE_VALUES / max(density, 1))
     rare = min(RARE_TYPE_CELLS, room / len(sizes) / 4)
     chances = np.maximum(0.75 * room / source.count, rare / np.maximum(sizes, 1))

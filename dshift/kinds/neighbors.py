@@ -7,9 +7,10 @@ import numpy as np
 
 from dshift.arrays import Array, spans
 from dshift.features.schema import Feature, Schema
+from dshift.kinds.pixels import thumbnail
 from dshift.kinds.pretrained import IMAGE, Embedded
-from dshift.kinds.text import Vocabulary, in_pieces
-from dshift.tables.pictures import content_of, thumbnail
+from dshift.kinds.text import Vocabulary, affordable, counted, pieces_of
+from dshift.tables.pictures import content_of
 from dshift.tables.table import Table, picked_rows
 from dshift.tables.values import texts_of
 
@@ -44,9 +45,13 @@ def nearest(queries: Array, parts: Iterable[Indexed], k: int) -> Array:
 def _as_points(rows: Array, queries: Array) -> tuple[Any, Any]:
     if rows.dtype != object:
         return rows.astype(np.float32), np.nan_to_num(queries).astype(np.float32)
-    counts = in_pieces(rows[:, 0])
-    vocabulary = Vocabulary.of(counts, 2**20)
-    return vocabulary.weighted(counts), vocabulary.weighted(in_pieces(queries[:, 0]))
+    from scipy import sparse
+
+    spelled = affordable(rows[:, 0])[1]
+    counts = [[counted(each[piece, 0], spelled) for piece in pieces_of(each[:, 0])] for each in (rows, queries)]
+    vocabulary = Vocabulary.of(counts[0], 2**20)
+    points, asked = (sparse.vstack(list(map(vocabulary.weighted, pieces)), "csr") for pieces in counts)
+    return points, asked
 
 
 def usable(rows: Array) -> Array:

@@ -1,138 +1,38 @@
-"""A pretrained encoder as a feature. It is loaded through its own library, which runs no code from a hub."""
+"""A pretrained encoder as a feature, whose vectors are cached."""
 
+import contextlib
 import hashlib
-import json
-import os
 import re
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dshift.arrays import Array, spans
 from dshift.candidates.user import Call
-from dshift.errors import InputError, UserCodeError
+from dshift.errors import InputError
 from dshift.features.derivation import Deriver, FromColumns
-from dshift.files.location import Location, without_secrets
+from dshift.files.location import Location
+from dshift.kinds import hub
 from dshift.kinds.encoder_cache import Cache, key_of
+from dshift.kinds.networks import IMAGE, PICTURES_AT_ONCE, TEXT, Network, Usage, inspected, network
+from dshift.kinds.pixels import is_deep
 from dshift.stored import stored
-from dshift.tables.pictures import content_of, decoded
+from dshift.tables.pictures import content_of
 from dshift.tables.table import Batch, Table
-from dshift.tables.values import texts_of
+from dshift.tables.values import as_text, texts_of
 
-TEXT, IMAGE = "text", "image"
-SECONDS_PER_PRODUCT = 5e-11  # nominal, on one core
-PICTURE_STEPS = 130  # the times that a model of pictures uses each weight, about
 running = threading.RLock()  # a tokenizer cannot be shared by threads, and PyTorch has threads of its own
 USERS = "python:"
 SHARD_ROWS = {TEXT: 1024, IMAGE: 128}
-
-
-class Loaded(NamedTuple):
-    medium: str  # TEXT or IMAGE
-    revision: str
-    encode: Callable[[Sequence[bytes]], Array]  # rows of length one, and NaN for what cannot be read
-    step_seconds: float  # for each token, or each picture
-    most_steps: int
-
-
-def load(name: str, revision: str | None = None) -> Loaded:
-    """`name` is a hub's, or the absolute path of a folder."""
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # they would break the log's lines
-    with running:
-        try:
-            return _load(name, *(_pinned if revision else _configuration)(name, revision))
-        except ImportError as error:
-            raise UserCodeError(
-                f"--encoder {name} needs the package {error.name or error}, here and on every worker. Install dshift's "
-                "`text` extra for text, or its `image` extra for pictures."
-            ) from error
-        except Exception as error:
-            raise UserCodeError(
-                f"Cannot load --encoder {name} ({without_secrets(str(error)).splitlines()[0]}). Check its spelling. On "
-                "a worker with no network, download the model first, and name a folder that every worker sees."
-            ) from error
-
-
-def _configuration(name: str, revision: str | None) -> tuple[str, str]:
-    """The model's config.json, and its revision: a commit of the hub, or a hash of the folder."""
-    if Path(name).is_absolute():
-        return Path(name, "config.json").read_text("utf-8"), Location(name).fingerprint()[:40]
-    from huggingface_hub import hf_hub_download
-
-    file = Path(hf_hub_download(name, "config.json", revision=revision))
-    return file.read_text("utf-8"), file.parent.name
-
-
-_pinned = cache(_configuration)  # the latest revision may change while a worker stands
-
-
-@cache
-def _load(name: str, configuration: str, revision: str) -> Loaded:
-    settings, pinned = json.loads(configuration), None if Path(name).is_absolute() else revision
-    if "pretrained_cfg" in settings:
-        return _of_pictures(revision, *_timm(name, pinned))
-    if "num_channels" in settings:
-        return _of_pictures(revision, *_transformers(name, pinned))
-    from sentence_transformers import SentenceTransformer
-
-    model = SentenceTransformer(name, revision=pinned, trust_remote_code=False)
-
-    def encode(contents: Sequence[bytes]) -> Array:  # it batches them by length
-        texts = [content.decode() for content in contents]
-        return model.encode(texts, normalize_embeddings=True, show_progress_bar=False)
-
-    weights = sum(values.numel() for part, values in model.named_parameters() if "embedding" not in part)
-    return Loaded(TEXT, revision, encode, weights * SECONDS_PER_PRODUCT, model.max_seq_length or 512)
-
-
-def _timm(name: str, revision: str | None) -> tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]:
-    import timm
-
-    model = timm.create_model(f"hf-hub:{name}@{revision}" if revision else f"local-dir:{name}", True, num_classes=0)
-    return model, timm.data.create_transform(**timm.data.resolve_model_data_config(model)), model
-
-
-def _transformers(name: str, revision: str | None) -> tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]:
-    from transformers import AutoImageProcessor, AutoModel
-
-    model, processor = (
-        kind.from_pretrained(name, revision=revision, trust_remote_code=False)
-        for kind in (AutoModel, AutoImageProcessor)
-    )
-
-    def features(pixels: Any) -> Any:
-        states = model(pixel_values=pixels).last_hidden_state
-        return states[:, 0] if states.ndim == 3 else states.mean(dim=(2, 3))  # a transformer's first token
-
-    return model, lambda picture: processor(picture, return_tensors="pt").pixel_values[0], features
-
-
-def _of_pictures(revision: str, model: Any, prepare: Callable[[Any], Any], features: Callable[[Any], Any]) -> Loaded:
-    import torch
-    from PIL import Image
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model.eval().to(device, memory_format=torch.channels_last)
-
-    def encode(contents: Sequence[bytes]) -> Array:
-        parts = []
-        for low, high in spans(len(contents), 16):
-            pictures = [decoded(content) for content in contents[low:high]]
-            pixels = torch.stack([prepare(picture or Image.new("RGB", (32, 32))) for picture in pictures])
-            with torch.inference_mode():
-                vectors = features(pixels.to(device, memory_format=torch.channels_last))
-            parts.append(torch.nn.functional.normalize(vectors).float().cpu().numpy())
-            parts[-1][[picture is None for picture in pictures]] = np.nan
-        return np.concatenate(parts)
-
-    weights = sum(values.numel() for values in model.parameters())
-    return Loaded(IMAGE, revision, encode, weights * PICTURE_STEPS * SECONDS_PER_PRODUCT, 1)
+SLACK = 0.02  # a GPU rounds otherwise than a CPU
+_networks: dict[tuple[str, Usage], Network] = {}  # by identity
 
 
 def probes_for(medium: str) -> list[bytes]:
@@ -147,15 +47,6 @@ def probes_for(medium: str) -> list[bytes]:
     return [file.getvalue()]
 
 
-def spelled(name: str) -> str:
-    """A folder by its absolute path, since a worker may have another working folder."""
-    if Path(name).expanduser().is_dir():
-        return str(Path(name).expanduser().absolute())
-    if name.startswith((".", "/", "~")):
-        raise InputError(f"--encoder {name} is no folder. Check the path.")
-    return name
-
-
 @stored("pretrained")
 @dataclass(frozen=True)
 class Pretrained:
@@ -166,6 +57,8 @@ class Pretrained:
     expected: Array  # its output on the probes
     step_seconds: float = 0.0
     most_steps: int = 1
+    usage: Usage = field(default_factory=Usage)
+    token_bytes: float = 0.0  # in the source's texts, on average
 
     @property
     def width(self) -> int:
@@ -174,17 +67,53 @@ class Pretrained:
     @property
     def identity(self) -> str:
         """The name of its folder in a cache."""
-        return identity_of(self.name, self.revision)
+        usage = (self.usage.prompt, self.usage.pooling, self.usage.widened)
+        return identity_of(self.name, self.revision + (repr(usage) if any(usage) else ""))
 
     def encode(self, contents: Sequence[bytes]) -> Array:
         if self.name.startswith(USERS):
             return user_vectors(self.name, [content.decode() for content in contents])
         with running:
-            return load(self.name, self.revision).encode(contents)
+            if (key := (self.identity, self.usage)) not in _networks:
+                _networks[key] = self._loaded()
+            return _networks[key].encode(contents)
+
+    def _loaded(self) -> Network:
+        """The hub is asked only if this machine lacks some of its files."""
+        with hub.loading(self.name):
+            files = hub.at_hand(self.name, self.revision)
+            if files and Path(self.name).is_absolute():
+                return network(files, self.medium, self.usage)
+            with contextlib.suppress(Exception):
+                cached = files and network(files, self.medium, self.usage)
+                if cached and gives(cached.encode(probes_for(self.medium)), self.expected, SLACK):
+                    return cached
+            return network(hub.Files(self.name, self.revision, None), self.medium, self.usage)
+
+    @classmethod
+    def opened(cls, name: str, media: Sequence[str], texts: list[str]) -> "Pretrained":
+        """At its latest revision. `media` are those that the source has, and `texts` are some of its own."""
+        with running, hub.loading(name):
+            medium, usage = inspected(files := hub.latest(name), media)
+            loaded = network(files, medium, usage)
+            expected, tokens = loaded.encode(probes_for(medium)), loaded.tokens_in(texts) if medium == TEXT else 0
+            costs = loaded.step_seconds, loaded.most_steps
+            token_bytes = len("".join(texts).encode()) / tokens if tokens else 0.0
+            encoder = cls(name, medium, files.revision, np.zeros(0, object), expected, *costs, usage, token_bytes)
+            _networks[encoder.identity, usage] = loaded
+        return encoder
+
+    def keys_of(self, table: Table, cells: pa.Array) -> Array:
+        """One at a time, since a cell may name a large file."""
+
+        def key(content: bytes | None) -> int:  # a cache may hold a deep picture's vector from before stretching
+            return key_of(content + b"stretched" if content and self.usage.stretch and is_deep(content) else content)
+
+        return np.fromiter(map(key, contents_of(table, self.medium, cells)), np.int64, len(cells))
 
     def verify(self) -> None:
         output = self.encode([text.encode() for text in self.probes] or probes_for(self.medium))
-        if not gives(output, self.expected, 0.02):  # a GPU rounds otherwise than a CPU
+        if not gives(output, self.expected, SLACK):
             raise InputError(
                 f"{self.name} no longer gives the output that it gave when it was fitted, at revision {self.revision}. "
                 "Restore it, or run select again."
@@ -205,16 +134,10 @@ def user_vectors(name: str, texts: Sequence[str]) -> Array:
     return Call(name.removeprefix(USERS), 0, None, rows[:0], None)(rows).astype(np.float32)
 
 
-def contents_of(table: Table, medium: str, cells: pa.Array) -> list[bytes | None]:
+def contents_of(table: Table, medium: str, cells: pa.Array) -> Iterator[bytes | None]:
     if medium == TEXT:
-        return [text.encode() or None for text in texts_of(cells, table.name)]
-    return [content_of(table, cell) for cell in cells.to_pylist()]
-
-
-def keys_of(table: Table, medium: str, cells: pa.Array) -> Array:
-    """A few at a time, since a cell may name a large file."""
-    pieces = (contents_of(table, medium, cells[low:high]) for low, high in spans(len(cells), SHARD_ROWS[medium]))
-    return np.array([key_of(content) for piece in pieces for content in piece], np.int64)
+        return (text.encode() or None for text in texts_of(cells, table.name))
+    return (content_of(table, cell.as_py()) for cell in cells)
 
 
 @stored("embedded")
@@ -257,6 +180,14 @@ class Embedded(FromColumns):
 
         return derive
 
+    def cut_short(self, table: Table, batch: Batch) -> dict[str, int]:
+        encoder, names = self.encoder, self.columns(table)
+        if not (encoder.token_bytes and names):
+            return {}
+        lengths = pc.binary_length(as_text(batch.others[names[0]]))
+        count = pc.sum(pc.greater(lengths, encoder.token_bytes * encoder.most_steps)).as_py()
+        return {f"the {encoder.most_steps:,} tokens that {encoder.name} reads of {names[0]!r}": count} if count else {}
+
     @property
     def reads_text(self) -> bool:
         return self.encoder.medium == "text"
@@ -267,24 +198,16 @@ class Embedded(FromColumns):
     def vectors(self, table: Table, cells: pa.Array) -> Array:
         """NaN for a cell that is blank, or cannot be read."""
         medium, store = self.encoder.medium, self.store
-        keys, firsts, groups = np.unique(keys_of(table, medium, cells), return_index=True, return_inverse=True)
+        keys, firsts, groups = np.unique(self.encoder.keys_of(table, cells), return_index=True, return_inverse=True)
         vectors = np.full((len(keys), self.encoder.width), np.nan, np.float32)
         held, pieces = store.look_up(keys) if store else (np.arange(0), [])
         vectors[held] = np.concatenate([vectors[:0], *pieces])
         missing = np.setdiff1d(np.flatnonzero(keys), held)
         for low, high in spans(len(missing), SHARD_ROWS[medium]):
             rows = missing[low:high]
-            contents = contents_of(table, medium, cells.take(firsts[rows]))
-            vectors[rows] = self._encoded(table, [content or b"" for content in contents])
+            for start, stop in spans(len(rows), PICTURES_AT_ONCE if medium == IMAGE else len(rows)):
+                contents = contents_of(table, medium, cells.take(firsts[rows[start:stop]]))
+                vectors[rows[start:stop]] = self._checked.encode([content or b"" for content in contents])
             if store:
                 store.add(keys[rows], vectors[rows])
         return vectors[groups]
-
-    def _encoded(self, table: Table, contents: list[bytes]) -> Array:
-        encoder = self._checked
-        try:
-            return encoder.encode(contents)
-        except UserCodeError:
-            raise
-        except InputError as error:
-            raise InputError(f"{table.name}, column {self.inputs[0]!r}: {error}") from error

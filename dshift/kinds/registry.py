@@ -10,6 +10,7 @@ from dshift.adapt.source import Geometry
 from dshift.arrays import Array
 from dshift.candidates.specs import Spec
 from dshift.errors import InputError, listing
+from dshift.features.roles import GROUP_NAME
 from dshift.features.schema import Schema
 from dshift.kinds.cells import CellsClaim
 from dshift.kinds.claim import Claim
@@ -20,11 +21,11 @@ from dshift.kinds.pretrained import IMAGE, TEXT, Embedded
 from dshift.kinds.text import TextClaim, is_free_text
 from dshift.options import Options
 from dshift.tables.pictures import holds_pictures, picture_marks
+from dshift.tables.sampling import sampled_cells
 from dshift.tables.table import Table
-from dshift.tables.values import is_number, is_text
+from dshift.tables.values import is_number
 
 ABSENT: dict[str, Any] = {"genes": None, "encoders": []}  # the keys of `result.json` of a kind that the tables lack
-FIRST_ROWS, FIRST_BLOBS = 2048, 64  # that tell a column's kind
 
 
 def claims_on(source: Table, others: Sequence[Table], columns: list[str], options: Options) -> list[Claim]:
@@ -51,10 +52,14 @@ def claims_on(source: Table, others: Sequence[Table], columns: list[str], option
     taken = {source.find(name) for name in options.categorical} | set(named)
     offered = [*columns, *filter(None, [options.time and source.find(options.time)])] if learned else []
     offered = [name for name in offered if name not in taken and all(table.find(name) for table in others)]
-    cells = _first_cells(source, [*(n for n in offered if not is_number(source.types[n])), *named, *user_maps.values()])
-    dates = DatesClaim({name: cells[name] for name in offered if name in cells})
+    unnumbered = [name for name in offered if not is_number(source.types[name])]
+    cells = sampled_cells(source, list(dict.fromkeys([*unnumbered, *named, *user_maps.values()])))
+    dates = DatesClaim(
+        source, {name: cells[name] for name in offered if name in cells}, options.time and source.find(options.time)
+    )
     durations = DurationsClaim({name: cells[name] for name in offered if name in cells and name in columns})
-    media = {name: _medium(cells[name]) for name in offered if name in cells and name not in dates.columns} | named
+    timed = {*dates.columns, *durations.columns}
+    media = {name: _medium(name, cells[name]) for name in offered if name in cells and name not in timed} | named
     media = {name: medium for name, medium in media.items() if medium}
 
     claims: list[Claim] = [claim for claim in (dates, durations) if claim.columns]
@@ -76,23 +81,8 @@ def marks_beside(schema: Schema, table: Table) -> list[str]:
     return picture_marks(table, dict.fromkeys(each.inputs[0] for each in embedded if each.encoder.medium == IMAGE))
 
 
-def _medium(cells: pa.Array) -> str:
-    return IMAGE if holds_pictures(cells) else TEXT if is_free_text(cells) else ""
-
-
-def _first_cells(table: Table, names: Sequence[str]) -> dict[str, pa.Array]:
-    cells: dict[str, pa.Array] = {}
-    for large in (False, True):
-        kinds = {name: table.types[name] for name in names}
-        group = [name for name, kind in kinds.items() if (is_text(kind) or pa.types.is_primitive(kind)) != large]
-        size = min(table.rows, FIRST_BLOBS if large else FIRST_ROWS)
-        batch = next(table.batches(0, size, size, [], group), None) if group else None
-        cells |= {name: _cleaned(table, batch.others[name]) for name in group} if batch else {}
-    return cells
-
-
-def _cleaned(table: Table, cells: pa.Array) -> pa.Array:
-    return table.notation.cleaned(cells) if is_text(cells.type) else cells
+def _medium(name: str, cells: pa.Array) -> str:
+    return IMAGE if holds_pictures(cells) else TEXT if is_free_text(cells, bool(GROUP_NAME.search(name))) else ""
 
 
 def space_of(geometry: Geometry, encoded: Array, labels: Array, classes: int) -> Space | None:

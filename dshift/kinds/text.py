@@ -1,16 +1,19 @@
 """Free text: hashed n-grams in any script, logistic regression on them, and whether a text has the source's words."""
 
+import itertools
+import math
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dshift.arrays import Array, log_softmax, scramble, spans
+from dshift.arrays import Array, log_softmax, scramble
 from dshift.candidates.candidate import Candidate
 from dshift.candidates.encoders import Fill
 from dshift.candidates.heads import ScoresHead
@@ -20,12 +23,15 @@ from dshift.features.schema import Feature, Schema
 from dshift.kinds.claim import Claim, is_usually_filled
 from dshift.stored import stored
 from dshift.tables.table import MOST_VALUES
-from dshift.tables.values import is_text
+from dshift.tables.values import as_text, is_text
 
 JUDGED_CHARACTERS = 400
 BUCKETS = 2**20  # for the words, and as many for the characters
 LETTERS = (3, 4, 5)  # in a character n-gram
-READ_CHARACTERS = 5000  # of each text
+SPELLED_CHARACTERS = 5000  # of each text, that give character n-grams. Its words are all read
+PIECE_CHARACTERS = 2**18  # that are counted at once
+MOST_NGRAMS, NGRAM_BYTES = 2**25, 20  # in all the texts that one map is fitted on; and of each, in its several copies
+WORD_NGRAMS = 0.4  # for each character, at most
 MOST_WEIGHTS = 2**22  # n-grams times classes
 PENALTY = 0.1
 UNSPACED = (
@@ -94,16 +100,16 @@ def plain_text(text: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
-def counted(texts: Array) -> Any:
-    """A CSR matrix of 1 + log(count) for each bucket."""
+def counted(texts: Array, spelled: int = SPELLED_CHARACTERS, read: int | None = None) -> Any:
+    """A CSR matrix of 1 + log(count) for each bucket. So many characters are `read` for words, and `spelled` out."""
     from scipy import sparse
 
-    plain = [plain_text(text[:READ_CHARACTERS]) for text in texts]
-    words = [WORD.findall(text) for text in plain]
+    words = [WORD.findall(plain_text(text[:read])) for text in texts]
     owners = np.repeat(np.arange(len(texts)), list(map(len, words)))
     of_words, word_rows = _runs(word_hashes([word for of_text in words for word in of_text]), owners, (1, 2))
-    of_letters, letter_rows = _runs(*_code_points([f" {text} " for text in plain]), LETTERS)
-    rows, columns = np.concatenate([word_rows, letter_rows]), np.concatenate([of_words, of_letters + BUCKETS])
+    of_letters, letter_rows = _runs(*_code_points([f" {plain_text(text[:spelled])} " for text in texts]), LETTERS)
+    rows = np.concatenate([word_rows, letter_rows], dtype=np.int32)
+    columns = np.concatenate([of_words, of_letters + BUCKETS])
     counts = sparse.csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=(len(texts), 2 * BUCKETS))
     counts.data = 1 + np.log(counts.data)
     return counts
@@ -116,12 +122,14 @@ class Vocabulary:
     rarities: Array  # the inverse document frequencies
 
     @classmethod
-    def of(cls, counts: Any, most: int) -> "Vocabulary":
+    def of(cls, pieces: Sequence[Any], most: int) -> "Vocabulary":
         """The commonest n-grams, of those that are in more than one text."""
-        texts = np.bincount(counts.indices, minlength=2 * BUCKETS)
+        texts, count = np.zeros(2 * BUCKETS, np.int32), sum(counts.shape[0] for counts in pieces)
+        for counts in pieces:
+            np.add.at(texts, counts.indices, 1)
         shared = np.flatnonzero(texts > 1)
         buckets = np.sort(shared[np.argsort(-texts[shared], kind="stable")[:most]]).astype(np.int32)
-        return cls(buckets, (1 + np.log((1 + counts.shape[0]) / (1 + texts[buckets]))).astype(np.float32))
+        return cls(buckets, (1 + np.log((1 + count) / (1 + texts[buckets]))).astype(np.float32))
 
     def weighted(self, counts: Any) -> Any:
         """TF-IDF, in which a text's words have length one, and so have its characters."""
@@ -133,10 +141,24 @@ class Vocabulary:
         return vectors
 
 
-def in_pieces(texts: Array) -> Any:
-    from scipy import sparse
+def pieces_of(texts: Array) -> list[slice]:
+    """Runs of texts that are small enough to count at once."""
+    ends = np.cumsum([len(text) + 16 for text in texts]) // PIECE_CHARACTERS
+    cuts = [0, *(1 + np.flatnonzero(np.diff(ends))).tolist(), len(texts)]
+    return list(itertools.starmap(slice, itertools.pairwise(cuts)))
 
-    return sparse.vstack([counted(texts[low:high]) for low, high in spans(max(len(texts), 1), 1024)], "csr")
+
+def ngrams_in(lengths: Array, spelled: int) -> float:
+    """At most, in texts of these lengths."""
+    return float(WORD_NGRAMS * lengths.sum() + len(LETTERS) * np.minimum(lengths, spelled).sum())
+
+
+def affordable(texts: Array) -> tuple[int, int]:
+    """How many of these texts fit in memory, and how much of each can be spelled out. The spelling goes first."""
+    lengths, spelled = np.array([len(text) for text in texts]), SPELLED_CHARACTERS
+    while spelled > 100 and ngrams_in(lengths, spelled) > MOST_NGRAMS:
+        spelled = spelled * 3 // 4
+    return min(len(texts), math.ceil(len(texts) * MOST_NGRAMS / (1 + ngrams_in(lengths, spelled)))), spelled
 
 
 @stored("ngram-scores")
@@ -148,6 +170,8 @@ class NgramScores:
     fill: Fill
     scale: Scale
     matrix: Array  # for the n-grams, the ordinary columns, and a constant
+    spelled: int = SPELLED_CHARACTERS
+    read: int | None = SPELLED_CHARACTERS  # release 0.4 read no further
 
     def design(self, counts: Any, rows: Array) -> Any:
         from scipy import sparse
@@ -157,8 +181,10 @@ class NgramScores:
         return sparse.hstack([self.vocabulary.weighted(counts), sparse.csr_array(dense.astype(np.float32))], "csr")
 
     def __call__(self, rows: Array) -> Array:
-        pieces = (rows[low:high] for low, high in spans(max(len(rows), 1), 1024))
-        scores = np.concatenate([self.design(counted(piece[:, 0]), piece) @ self.matrix for piece in pieces])
+        pieces = (rows[piece] for piece in pieces_of(rows[:, 0]))
+        scores = np.concatenate(
+            [self.design(counted(p[:, 0], self.spelled, self.read), p) @ self.matrix for p in pieces]
+        )
         return scores - scores.mean(axis=1, keepdims=True)
 
 
@@ -172,12 +198,18 @@ class Ngrams(Recipe):
         return classes
 
     def fit(self, sample: Sample, rows: Array | None = None) -> FeatureMap:
-        counts = in_pieces(sample.source[:, 0])
+        from scipy import sparse
+
+        count, spelled = affordable(sample.source[:, 0])
+        source, labels = sample.source[:count], sample.labels[:count]
+        pieces = pieces_of(source[:, 0])
+        counts = [counted(source[piece, 0], spelled) for piece in pieces]
         vocabulary = Vocabulary.of(counts, min(MOST_WEIGHTS // sample.classes, 200_000))
         scale = Scale(sample.mean, 2 * usable_spread(sample.deviation))
-        design = NgramScores(vocabulary, self.fill, scale, np.zeros(0)).design(counts, sample.source)
-        weights = np.ones(len(sample.labels)) if sample.weights is None else sample.weights / sample.weights.mean()
-        chain = (NgramScores(vocabulary, self.fill, scale, _logistic(design, sample.labels, weights, sample.classes)),)
+        unfitted = NgramScores(vocabulary, self.fill, scale, np.zeros(0), spelled, None)
+        design = sparse.vstack([unfitted.design(counts.pop(0), source[piece]) for piece in pieces], "csr")
+        weights = np.ones(count) if sample.weights is None else sample.weights[:count] / sample.weights[:count].mean()
+        chain = (replace(unfitted, matrix=_logistic(design, labels, weights, sample.classes)),)
         return FeatureMap(self.inputs, chain, chain)
 
 
@@ -185,7 +217,7 @@ def _logistic(design: Any, labels: Array, weights: Array, classes: int) -> Array
     """As `fit_linear`, for a sparse design, which its kernels cannot read."""
     from scipy.optimize import minimize
 
-    truth, transposed = (np.arange(len(labels)), labels), design.T.tocsr()
+    truth, transposed = (np.arange(len(labels)), labels), design.T
 
     def objective(flat: Array) -> tuple[float, Array]:
         matrix = flat.reshape(-1, classes).astype(np.float32)
@@ -200,16 +232,27 @@ def _logistic(design: Any, labels: Array, weights: Array, classes: int) -> Array
     return best.x.reshape(-1, classes).astype(np.float32)
 
 
-def is_free_text(cells: pa.Array) -> bool:
-    """Sentences; or a few words, if they seldom repeat. An id or a code has no words."""
+def is_free_text(cells: pa.Array, may_name_people: bool) -> bool:
+    """Sentences; or short texts that seldom repeat, though their words do. An id or a code has no words."""
     if not is_text(cells.type):
         return False
     filled = cells.drop_null()
-    distinct = pc.unique(filled).to_pylist()
+    distinct = pc.unique(filled)
     if len(distinct) < 2:
         return False
-    words = np.mean([_words_in(text) for text in distinct[:500]])
-    return bool(words >= 5 or (words >= 2.5 and len(distinct) > max(5, min(len(filled) / 2, MOST_VALUES))))
+    texts = pc.utf8_slice_codeunits(distinct[:: 1 + len(distinct) // 500], 0, 500).to_pylist()
+    words = np.mean(list(map(_words_in, texts)))
+    if words >= 5 or len(distinct) <= max(5, min(len(filled) / 2, MOST_VALUES)):
+        return bool(words >= 5)
+    return bool(words >= 2.5) or (not may_name_people and _share_words(texts))
+
+
+def _share_words(texts: list[str]) -> bool:
+    """Whether most have a word that some of the others have too, and some lack."""
+    words = [{word for word in re.split(r"[\s*/,]+", text.casefold()) if word.isalpha() and word[2:]} for text in texts]
+    holders = Counter(word for of_text in words for word in of_text)
+    telling = {word for word, count in holders.items() if 2 < count < 0.9 * len(texts)}
+    return 2 * sum(not telling.isdisjoint(of_text) for of_text in words) > len(texts)
 
 
 def _words_in(text: str) -> float:
@@ -219,9 +262,20 @@ def _words_in(text: str) -> float:
 
 class TextClaim(Claim):
     def __init__(self, cells: Mapping[str, pa.Array]) -> None:
-        """`cells` are the first of each column of text."""
+        """`cells` are a sample of each column of text."""
         self.columns = list(cells)
-        self._features = [Feature(name, "text", (), needed=is_usually_filled(column)) for name, column in cells.items()]
+        self._lengths = {
+            name: pc.binary_length(as_text(column)).fill_null(0).to_numpy() for name, column in cells.items()
+        }
+        self._features = [
+            Feature(name, "text", (), needed=is_usually_filled(cells[name]), length=float(lengths.mean()))
+            for name, lengths in self._lengths.items()
+        ]
+
+    def memory(self, rows: int) -> int:
+        ngrams = max(ngrams_in(lengths, SPELLED_CHARACTERS) * rows / len(lengths) for lengths in self._lengths.values())
+        longest = max(PIECE_CHARACTERS, *(lengths.max() for lengths in self._lengths.values()))
+        return int(NGRAM_BYTES * min(ngrams, MOST_NGRAMS) + 200 * PIECE_CHARACTERS + 50 * longest)
 
     def drafts(self) -> list[Feature]:
         return self._features

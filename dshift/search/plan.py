@@ -204,6 +204,7 @@ def plan_of(request: Request, features: Features, rows: int, classes: int, limit
 
     # A part of the source, the copies that a learner makes of it, and the scores of the held-out rows.
     fixed = 28 * budget.part_rows * (width + 6) + 8 * min(SAMPLE_CELLS, budget.part_rows * classes) + 16 * MIB
+    fixed += sum(claim.memory(budget.part_rows) for claim in wanted.claims)
     index = rows * bytes_per_row(_widest(raced, rows, classes)) if raced else 0
     _refuse_misfit(settings.engine, limit, fixed, index)
     room = index_memory(limit, fixed)
@@ -231,7 +232,8 @@ def _refuse_misfit(engine: str, limit: int, fixed: int, index: int) -> None:
     if least > limit:
         raise InputError(
             f"This run needs {mib(least)} for each worker, but each has {mib(limit)}. "
-            "Raise --memory-limit, or use fewer --workers. It needs less if you --ignore some columns."
+            "Raise --memory-limit, or use fewer --workers. It needs less if you --ignore some columns, or name "
+            "fewer encoders."
         )
     if engine in ("pynndescent", "faiss") and 2 * index > room:
         raise InputError(

@@ -33,7 +33,7 @@ from dshift.serve.predictor import Piece
 from dshift.serve.reasons import columns_shown
 from dshift.settings import check_count
 from dshift.store.models import FittedModel
-from dshift.tables.csv_files import CsvOptions
+from dshift.tables.csv_layout import CsvOptions
 from dshift.tables.inputs import open_table
 from dshift.tables.table import Table
 
@@ -72,8 +72,10 @@ def _costs(file: str, classes: Classes) -> Array:
     costs = np.column_stack([table.notation.numbers(batch.others[name])[0] for name in predicted])
     if not math.isfinite(costs.sum()):
         row, column = np.argwhere(~np.isfinite(costs))[0]
+        cell = batch.others[predicted[column]][int(row)].as_py()
         raise InputError(
-            f"{table.name} has no cost in row {true[row]!r}, column {predicted[column]!r}. Write a number."
+            f"{table.name} has {repr(cell) if cell else 'no cost'} in row {true[row]!r}, column "
+            f"{predicted[column]!r}. Write a plain number."
         )
     return costs[np.ix_(np.argsort(rows), np.argsort(columns))]
 

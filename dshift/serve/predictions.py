@@ -54,7 +54,9 @@ class Order:
 
 
 def receipt_of(out: Location) -> Location:
-    return out.sibling(f"{out.name}.json")
+    """Beside Parquet, it has a name that readers of the folder pass over, unless an earlier release has left one."""
+    plain, hidden = out.sibling(f"{out.name}.json"), out.sibling(f"_{out.name}.json")
+    return plain if out.name.lower().endswith((".csv", ".zarr", h5ad_output.ENDING)) or plain.exists() else hidden
 
 
 def batch_name(fingerprint: str, *of_pictures: str) -> str:
@@ -69,7 +71,7 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
     _refuse_output(asked, overwrite)
     asked = replace(asked, exempt=checks.exempted(asked.exempt, model, table))
     columns = _refuse_early(asked, model)
-    given: dict[str, Any] = {"fingerprint": table.fingerprint(), "reading": table.reading and vars(table.reading)}
+    given: dict[str, Any] = {"fingerprint": table.fingerprint(), "reading": table.reading}
     given["url"] = str(table.location) if table.location else None
     used = _used_options(asked, model)
     pictures = registry.marks_beside(model.schema, table)
@@ -225,7 +227,7 @@ def _check_and_label(
     }
     parts_in_order, keep = [part.file for part in parts], labelling.columns.options.keep
     if asked.as_folder:
-        executor.one("Publishing the parts", partial(outputs.publish_parts, asked.out, parts_in_order, origin))
+        executor.one("Publishing the parts", partial(outputs.publish_parts, asked.out, schema, parts_in_order, origin))
     elif not labelling.with_coordinates:
         executor.one(
             "Writing predictions", partial(outputs.join_parts, asked.out, schema, parts_in_order, table.rows, origin)

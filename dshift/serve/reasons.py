@@ -26,7 +26,7 @@ SUREST = 1e-4  # beyond this, log odds move by much when the probability moves b
 RUNS, KEPT_RUNS = 8, 2  # of a text's words, in each round of the search among them
 UNSPACED = "\u3040-\u9fff"  # scripts in which two characters stand for a word
 WORD = re.compile(f"[{UNSPACED}]{{1,2}}|[^\\W{UNSPACED}]+(?:['’][^\\W{UNSPACED}]+)?")
-LONGEST_TEXT, LONGEST_CELL = 5000, 80
+LONGEST_CELL = 80
 
 
 class Reason(NamedTuple):
@@ -148,7 +148,7 @@ class Explainer:
 
     def _of_words(self, column: str) -> list[list[Reason]]:
         """Runs of a text's words are left out in turn. The runs that mattered most are split again, down to words."""
-        texts = [str(cell or "")[:LONGEST_TEXT] for cell in self._typed.get(column, [""] * len(self.numbers))]
+        texts = [str(cell or "") for cell in self._typed.get(column, [""] * len(self.numbers))]
         suspects = {row: words for row, text in enumerate(texts) if (words := _distinct_words(text))}
         found: list[list[Reason]] = [[] for _ in texts]
         while suspects:

@@ -5,6 +5,7 @@ added learned models, under other names for some fields. Formats 2 and 3 (releas
 and landmarks in place of an index of the source.
 """
 
+import re
 import sys
 import types
 from collections.abc import Callable, Sequence
@@ -272,6 +273,13 @@ def _classifier(fields: Fields) -> Classifier:
     return Classifier(**fields)
 
 
+def _date_part(fields: Fields) -> Any:
+    """It kept the source's own spelling, as a format of `strftime`."""
+    forms = [re.sub("[^dmy]", "", form.replace("%Y", "%y")) for form in fields.pop("forms")]
+    calendars = tuple(CLASS_OF_TAG["calendar"](form if form in ("dmy", "mdy") else "") for form in forms)
+    return CLASS_OF_TAG["dates-part"](**fields, calendars=calendars, by_the_wall=True)
+
+
 def _voting_model(fields: Fields) -> FittedModel:
     return converted(SavedModel(**fields))
 
@@ -282,6 +290,7 @@ def _of_format_1(tag: str) -> Callable[[Fields], Any]:
 
 UPGRADES |= {
     "voting-model": _voting_model,
+    "date-part": _date_part,
     "member": lambda fields: Member(**fields),
     "adapting-classifier": _adapting_classifier,
     "classifier": _classifier,

@@ -27,7 +27,9 @@ from dshift.tables.table import ARRAYS, ASKED
 from dshift.tables.values import Meaning, guard_formulas, is_number, is_text, meaning_of, plain, printed
 
 FORMAT = 1
-RECORD, SUCCESS = "_dshift.json", "_SUCCESS"  # readers of Parquet pass over names that start so
+# Most readers pass over names that start so. Polars does not, so the record is a Parquet file with no rows.
+RECORD, SUCCESS = "_dshift.parquet", "_SUCCESS"
+FIRST_RECORD = "_dshift.json"  # of version 1
 PART = re.compile(r"part-\d{6}\.parquet")
 MARK, ORIGIN = "dshift_output", "dshift_origin"
 ZARR_CHUNK = 2**18
@@ -42,14 +44,17 @@ def means_a_folder(out: Any) -> bool:
 def is_our_folder(folder: Location) -> bool:
     """Replacing it deletes it whole, so it must hold dshift's files and nothing else."""
     names = {child.name for child in folder.children()} - {".DS_Store"}
-    return not names or (RECORD in names and all(name in (RECORD, SUCCESS) or PART.fullmatch(name) for name in names))
+    marks = {RECORD, FIRST_RECORD}
+    return not names or (bool(marks & names) and all(map(PART.fullmatch, names - marks - {SUCCESS})))
 
 
 def origin_of_folder(folder: Location) -> dict[str, Any] | None:
-    return (folder / RECORD).read_json()["origin"] if (folder / RECORD).exists() else None
+    if (folder / RECORD).exists():
+        return origin_of(folder / RECORD)
+    return (folder / FIRST_RECORD).read_json()["origin"] if (folder / FIRST_RECORD).exists() else None
 
 
-def publish_parts(out: Location, parts: Sequence[Location], origin: dict[str, Any]) -> None:
+def publish_parts(out: Location, schema: pa.Schema, parts: Sequence[Location], origin: dict[str, Any]) -> None:
     """A local folder appears in one step. An object store has no such step, so there SUCCESS is written last.
 
     The parts stay where they are too, for a job that is killed before it has tidied up.
@@ -57,7 +62,7 @@ def publish_parts(out: Location, parts: Sequence[Location], origin: dict[str, An
     first = out / "part-000000.parquet"
     copy = partial(_copy, stat.S_IMODE(os.stat(first.url).st_mode) if out.local and first.exists() else None)
     with overwriting.sealing(out), out.writing_folder(SUCCESS, RECORD) as folder:
-        (folder / RECORD).write_json({"format": FORMAT, "origin": origin})
+        write_tables(folder / RECORD, schema, [], 0, origin)
         with ThreadPoolExecutor(1 if out.local else 32) as pool:
             list(pool.map(copy, parts, (folder / f"part-{number:06}.parquet" for number in range(len(parts)))))
         (folder / SUCCESS).write(b"")

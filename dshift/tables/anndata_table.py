@@ -151,6 +151,15 @@ def anndata_root(location: Location) -> Iterator[Any]:
         yield stack.enter_context(file)
 
 
+def _text(value: Any) -> Any:
+    """h5py gives bytes for text of a fixed length, as Julia and R write it."""
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def text_attribute(element: Any, name: str) -> Any:
+    return _text(element.attrs.get(name))
+
+
 def _matrix_path(root: Any, layer: str | None) -> tuple[str, str | None]:
     """Where the genes' values are, and the layer that this is."""
     if layer is not None and "layers" in root and layer in set(root["layers"]):
@@ -191,7 +200,7 @@ def _opened(location: Location, layer: str | None) -> Iterator[Arrays]:
         raise InputError(f"To read {location}, install dshift's `anndata` extra.") from error
 
     def lazily(element: Any) -> Any:
-        encoding = element.attrs.get("encoding-type")
+        encoding = text_attribute(element, "encoding-type")
         if encoding == "csr_matrix":
             return sparse_dataset(element)
         if encoding == "csc_matrix":  # has no rows to read in chunks
@@ -205,10 +214,10 @@ def _opened(location: Location, layer: str | None) -> Iterator[Arrays]:
         obs, var = root["obs"], root["raw/var" if path == "raw/X" else "var"]
         old = obs.get("__categories", {})
         arrays = _arrays(
-            lazily(root[path]) if path in root and root[path].attrs.get("encoding-type") != "null" else None,
-            read_elem(var[var.attrs["_index"]]),
-            _Column(obs[obs.attrs["_index"]]),
-            {name: _Column(obs[name], old.get(name)) for name in obs.attrs["column-order"]},
+            lazily(root[path]) if path in root and text_attribute(root[path], "encoding-type") != "null" else None,
+            read_elem(var[text_attribute(var, "_index")]),
+            _Column(obs[text_attribute(obs, "_index")]),
+            {name: _Column(obs[name], old.get(name)) for name in map(_text, obs.attrs["column-order"])},
             {key: lazily(root["obsm"][key]) for key in sorted(root["obsm"])} if "obsm" in root else {},
         )
         layers = sorted(root["layers"]) if "layers" in root else ()

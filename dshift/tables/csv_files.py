@@ -1,19 +1,16 @@
-"""CSV files. A file's layout is judged from its first lines. Every cell is kept as typed, and what is a number is
-decided later, from the whole column."""
+"""CSV files and folders of them. Every cell is kept as typed, and what it means is decided later, from its column."""
 
 import contextlib
-import csv
 import functools
 import io
 import itertools
 import lzma
-import re
+import math
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import IO, Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -23,206 +20,58 @@ import pyarrow.parquet as pq
 from fsspec.compression import compr
 from fsspec.utils import infer_compression
 
-from dshift.errors import InputError, StorageError, as_names, suggestion
+from dshift.errors import InputError, StorageError, listing
 from dshift.files.location import Location
+from dshift.tables.csv_layout import HEAD_ROWS, CsvOptions, layout_of
+from dshift.tables.csv_quoting import (
+    MOST_ROW_BYTES,
+    UNQUOTED,
+    USUAL,
+    BadLineError,
+    Quoting,
+    Record,
+    is_plainly_usual,
+    lines_of,
+    quoting_of,
+    records_of,
+)
 from dshift.tables.parquet import ParquetTable
-from dshift.tables.table import ASKED, BATCH_ROWS, Batch, Table, default_names, distinct_names, rebatch
-from dshift.tables.values import MISSING, TOTAL, Notation, unguarded
+from dshift.tables.parts import Parts, partition_columns
+from dshift.tables.table import ASKED, BATCH_ROWS, Batch, Table, default_names, rebatch
+from dshift.tables.values import TOTAL, unguarded
 
-SEPARATORS = ("\t", ";", "|", ",")  # in a tie the comma loses: it also marks decimals
-HEAD_LINES = 200
-BLOCK_BYTES = 2**22
-
-
-@dataclass(frozen=True)
-class CsvOptions:
-    """How to read CSV files. What is left as None is taken from each file's first lines."""
-
-    separator: str | None = None
-    decimal: str | None = None
-    thousands: str | None = None
-    encoding: str = "utf-8"
-    header: bool | None = None
-    skip_rows: int | None = None
-    missing: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "missing", as_names(self.missing))
-        if self.separator in ("tab", "\\t"):
-            object.__setattr__(self, "separator", "\t")
-        for name in ("separator", "decimal", "thousands"):
-            if (mark := getattr(self, name)) is not None and len(mark) != 1:
-                raise InputError(f"--{name} takes one character, not {mark!r}.")
+HEAD_CHARACTERS = 2**16  # at least, so that a first text of many lines is seen whole
+GLIMPSED_CHARACTERS = 2**24  # that decide the quoting when only the first rows are wanted
 
 
-def csv_options(given: Mapping[str, Any] | None) -> CsvOptions:
-    known = [field.name for field in fields(CsvOptions)]
-    if unknown := [name for name in given or () if name not in known]:
-        raise InputError(f"csv has no option {unknown[0]!r}. {suggestion(unknown[0], known)}")
-    return CsvOptions(**given or {})
-
-
-@dataclass(frozen=True)
-class Layout:
-    separator: str
-    skipped_lines: int  # all that stands above the first row of data
-    names: list[str]
-    notation: Notation
-    aligned: bool = False  # whether a run of spaces is one separator
-    row_names: str | None = None  # the first column, if the header has no cell for it
-
-
-def layout_of(lines: list[str], options: CsvOptions, file: str) -> Layout:
-    skipped = options.skip_rows or 0
-    parsed = {
-        mark: _records(lines[skipped:], mark) for mark in ([options.separator] if options.separator else SEPARATORS)
-    }
-    separator = max(parsed, key=lambda mark: _regularity(parsed[mark]))
-    records, aligned = parsed[separator], False
-    if separator == " ":
-        squeezed = _records(squeezed_lines(lines[skipped:]), separator, aligned=True)
-        aligned = squeezed != records and _regularity(squeezed) >= _regularity(records)
-        aligned &= len({len(cells) for _, _, cells in squeezed[len(squeezed) // 2 :]}) == 1
-        records = squeezed if aligned else records
-    if not records:
-        raise InputError(f"{file} has no rows.")
-    width = _usual_width(records)
-    first = 0 if options.skip_rows is not None else _table_start(records, width)
-    (start, end, cells), body = records[first], [cells for _, _, cells in records[first + 1 :]]
-    row_names = None
-    if len(cells) == width - 1 and options.header is not False and _is_header(["", *cells], body, MISSING):
-        if not any(row[-1].strip() for row in body):  # each row ends with a separator
-            cells = [*cells, ""]
-        elif len({row[0] for row in body}) == len(body):  # as R writes them
-            cells, row_names = ["", *cells], "Unnamed: 0"
-    if len(cells) != width:
-        raise InputError(
-            f"{file}: line {skipped + start + 1} has {len(cells)} cells but most lines have {width}. Give every column "
-            "a name, or say how the file is laid out with --separator and --skip-rows."
-        )
-    if (
-        width == 1
-        and not options.separator
-        and body
-        and all(len(row[0].split()) > 1 and _is_number(row[0].split()[0]) for row in body)
-    ):
-        raise InputError(f"{file} seems to have spaces between its cells. Pass --separator ' '.")
-    missing = (*MISSING, *options.missing)
-    notation = Notation(options.decimal or _decimal_mark(body, options.thousands), options.thousands, missing)
-    if options.header is False or (options.header is None and not _is_header(cells, body, missing)):
-        return Layout(separator, skipped + start, default_names(width), notation, aligned)
-    cells = unguarded(pa.array(cells, pa.string())).to_pylist()
-    names = [" ".join(cell.split()) or f"Unnamed: {i}" for i, cell in enumerate(cells)]
-    mend = " If its first line is data, pass --no-header."
-    return Layout(separator, skipped + end, distinct_names(names, file, mend), notation, aligned, row_names)
-
-
-def squeezed_lines(lines: Iterable[str]) -> Iterator[str]:
-    """For a reader that skips the spaces before each cell."""
-    return (line.strip() + "\n" for line in lines)
-
-
-Record = tuple[int, int, list[str]]  # first line, the line after the last, and cells
-
-
-def _records(lines: Iterable[str], separator: str, aligned: bool = False) -> list[Record]:
-    reader, records, start = csv.reader(lines, delimiter=separator, skipinitialspace=aligned), [], 0
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                records.append((start, reader.line_num, cells))
-            start = reader.line_num
-    except csv.Error:  # the wrong separator may leave a quote open
-        pass
-    return records
-
-
-def _usual_width(records: list[Record]) -> int:
-    return Counter(len(cells) for _, _, cells in reversed(records)).most_common(1)[0][0]
-
-
-def _regularity(records: list[Record]) -> tuple[bool, float]:
-    if not records:
-        return False, 0
-    width = _usual_width(records)
-    return width > 1, round(sum(len(cells) == width for _, _, cells in records) / len(records), 1)
-
-
-def _table_start(records: list[Record], width: int) -> int:
-    """Past the titles: short lines, or lines that a spreadsheet padded with empty cells."""
-    for i, (_, _, cells) in enumerate(records[:-1]):
-        filled = [cell for cell in cells if cell.strip()]
-        padded = len(filled) <= max(1, min(2, width // 3)) < width and cells[0].strip() and not cells[-1].strip()
-        short = len(cells) < width and (len(cells) == 1 or len(cells) < width - 1 or not _is_data(records[i + 1][2]))
-        if _is_data(filled[:1]) or not (short or padded):
-            return i
-    return len(records) - 1
-
-
-def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?", cell.strip()))
-
-
-def _is_data(cells: list[str]) -> bool:
-    return any(map(_is_number, cells))
-
-
-def _is_header(cells: list[str], body: list[list[str]], missing: tuple[str, ...]) -> bool:
-    """Whether the first row is all names, or has a name above a column of numbers, or just counts the columns."""
-    numbers = [cell.strip() for cell in cells if _is_number(cell)]
-    if len(numbers) > 2 and numbers == [str(i) for i in range(len(numbers))]:
-        return True
-    for i, cell in enumerate(cells):
-        below = [row[i] for row in body if len(row) == len(cells) and row[i].strip() not in missing]
-        if cell.strip() not in missing and not _is_number(cell) and below and all(map(_is_number, below)):
-            return True
-    # Among words alone, a name seldom recurs in its own column, unless files were joined with their headers.
-    recurring = sum(any(row[i : i + 1] == [cell] for row in body) for i, cell in enumerate(cells) if cell.strip())
-    return not numbers and (recurring < len(cells) or any(map(_is_data, body)))
-
-
-def _decimal_mark(body: list[list[str]], thousands: str | None) -> str:
-    """A comma only where some cell proves it: 1,234 alone could be either, and is refused later."""
-    if thousands in (".", ","):
-        return "," if thousands == "." else "."
-    cells = [cell.strip() for row in body for cell in row]
-    commas = sum(bool(re.fullmatch(r"[-+]?(\d*,(\d{1,2}|\d{4,})|0,\d+|\d{4,},\d+)([eE][-+]?\d+)?", c)) for c in cells)
-    return "," if commas > sum(bool(re.fullmatch(r"[-+]?\d*\.\d+", cell)) for cell in cells) else "."
-
-
-class CsvTable(Table):
-    location: Location
-    seekable, typed = False, True
-
+class CsvFile:
     def __init__(self, location: Location, options: CsvOptions) -> None:
-        self.location, self.name, self._options = location, str(location), options
+        self.location, self.options, self._skipped = location, options, 0
         with self._opened() as content:
             if ASKED.encode() in content.read(len(ASKED) + 4):  # `ask` wrote it, however the user's files are laid out
-                self._options = options = replace(
-                    options, separator=None, encoding="utf-8", header=True, skip_rows=None
-                )
-        with self._opened() as content:
-            text = io.TextIOWrapper(content, options.encoding)
-            lines = [line.lstrip("\ufeff") for line in itertools.islice(text, HEAD_LINES + (options.skip_rows or 0))]
-        if any("\0" in line for line in lines):
+                self.options = replace(options, separator=None, encoding="utf-8", header=True, skip_rows=None)
+        self.head, is_whole = self._first_lines()
+        start = "".join(self.head[:2])[:16]
+        if "\0" in start[:2] or start.count("\0") > len(start) / 3:  # a text may end in a NUL
             raise InputError(f"{location} is not {options.encoding} text. Name its encoding, as in --encoding utf-16.")
-        self._layout = layout_of(lines, options, self.name)
-        self.notation, self.reading = self._layout.notation, options
-        self.types, self.embeddings = dict.fromkeys(self._layout.names, pa.string()), {}
-        self.annotations = frozenset(filter(None, [self._layout.row_names]))
-        if any(line.lower().startswith("@attribute") for line in lines):
-            self.hint = "dshift does not read the names in an ARFF file's header. Export it as CSV."
-        elif "column0" in self.types:
-            self.hint = "If its first line names the columns, pass --header."
-        else:
-            self.hint = "If its first line is data, pass --no-header." * (not any(map(str.isdigit, "".join(lines))))
-        size = location.files()[location]["size"] * (4 if location.name.lower().endswith((".gz", ".bz2", ".xz")) else 1)
-        whole = len(lines) < HEAD_LINES
-        self.rows = (
-            len(lines) - self._layout.skipped_lines
-            if whole
-            else max(HEAD_LINES, size * len(lines) // sum(map(len, lines)))
-        )
+        self.layout = layout_of(self.head, is_whole, self.options, str(location))
+        self._skipped = self.layout.skipped_lines
+        self.rows = len(self.head) - self._skipped  # about
+        if not is_whole:
+            size = location.files()[location]["size"] * (4 if infer_compression(location.name) else 1)
+            self.rows = max(len(self.head), size * len(self.head) // sum(map(len, self.head)))
+
+    def _first_lines(self) -> tuple[list[str], bool]:
+        """Also whether they are all."""
+        lines, size = [], 0
+        with self._naming_lines(), self._text() as text:
+            for line in lines_of(text):
+                lines.append(line)
+                size += len(line)
+                has_rows = len(lines) >= HEAD_ROWS + (self.options.skip_rows or 0)
+                if size > (HEAD_CHARACTERS if has_rows else GLIMPSED_CHARACTERS):
+                    return lines, False
+        return lines, True
 
     @contextlib.contextmanager
     def _opened(self) -> Iterator[IO[bytes]]:
@@ -230,80 +79,179 @@ class CsvTable(Table):
             unpack = compr[infer_compression(self.location.name)]
             with self.location.open() as stored, unpack(stored, mode="rb") as content:
                 yield content
-        except (UnicodeError, LookupError, pa.ArrowInvalid) as error:
-            if isinstance(error, pa.ArrowInvalid) and "UTF8" not in str(error):
-                raise InputError(f"{self.name}: {error}. Mend that line, or set --separator or --skip-rows.") from error
+        except (UnicodeError, LookupError) as error:
             raise InputError(
-                f"{self.name} is not {self._options.encoding} text. Save it as UTF-8 CSV, or name its encoding, as in "
-                "--encoding cp1252 or --encoding utf-16."
+                f"{self.location} is not {self.options.encoding} text. Save it as UTF-8 CSV, or name its encoding, as "
+                "in --encoding cp1252 or --encoding utf-16."
             ) from error
         except StorageError:
             raise
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowInvalid) as error:
             # A decompressor's error has no errno. One that has is the storage's, and may pass.
             raise (StorageError if getattr(error, "errno", None) else InputError)(
-                f"Cannot read {self.name}: {error}"
+                f"Cannot read {self.location}: {error}"
             ) from error
 
-    def _pieces(self) -> Iterator[pa.Table]:
+    @contextlib.contextmanager
+    def _naming_lines(self) -> Iterator[None]:
+        try:
+            yield
+        except BadLineError as error:
+            raise InputError(f"{self.location}: line {self._skipped + error.line + 1:,} {error}.") from error
+
+    @contextlib.contextmanager
+    def _text(self) -> Iterator[IO[str]]:
+        """From the first row of data, once that is known."""
         with self._opened() as content:
-            for piece in self._aligned(content) if self._layout.aligned else self._separated(content):
-                filled = functools.reduce(pc.or_, (pc.not_equal(pc.utf8_trim_whitespace(c), "") for c in piece.columns))
-                yield pa.table([unguarded(column) for column in piece.filter(filled).columns], self._layout.names)
+            text = io.TextIOWrapper(content, self.options.encoding, newline="")
+            for _ in range(self._skipped):
+                text.readline()
+            yield text
 
-    def _separated(self, content: IO[bytes]) -> Iterator[pa.RecordBatch]:
-        layout, blank = self._layout, " \t" + self._layout.separator
-        return pyarrow.csv.open_csv(
-            content,
-            pyarrow.csv.ReadOptions(
-                column_names=layout.names,
-                skip_rows=layout.skipped_lines,
-                encoding=self._options.encoding,
-                block_size=BLOCK_BYTES,
-                use_threads=False,
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=layout.separator,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
-            ),
-            pyarrow.csv.ConvertOptions(column_types=self.types),
-        )
+    def _quoting(self, most: float, is_known_odd: bool = False) -> Quoting:
+        """Going by the first `most` characters."""
+        layout, width = self.layout, len(self.layout.names)
 
-    def _aligned(self, content: IO[bytes]) -> Iterator[pa.RecordBatch]:
-        """Arrow's reader takes each space as a separator."""
-        names, text = self._layout.names, io.TextIOWrapper(content, self._options.encoding)
-        lines = (line.lstrip("\ufeff") for line in itertools.islice(text, self._layout.skipped_lines, None))
-        records = filter(None, csv.reader(squeezed_lines(lines), delimiter=" ", skipinitialspace=True))
-        while rows := list(itertools.islice(records, BLOCK_BYTES // 64 // len(names) + 1)):
-            if odd := next((row for row in rows if len(row) != len(names)), None):
-                raise pa.ArrowInvalid(f"Expected {len(names)} columns, got {len(odd)}: {' '.join(odd)[:100]}")
-            yield pa.record_batch([pa.array(column) for column in zip(*rows, strict=True)], names)
+        def records(quoting: Quoting) -> Iterator[Record]:
+            with self._text() as text:
+                read = 0
+                for record in records_of(lines_of(text), layout.separator, quoting):
+                    yield record
+                    if most < math.inf and (read := read + width + sum(map(len, record.cells))) > most:
+                        return
+
+        with self._naming_lines(), self._text() as text:
+            if layout.quotings[0] == USUAL and not is_known_odd and is_plainly_usual(text, layout.separator, most):
+                return USUAL
+            quoting = quoting_of(records, layout.quotings, width)
+            may_be_strays = quoting == USUAL and width > 1 and layout.separator != "," and UNQUOTED in layout.quotings
+            if may_be_strays and any(record.stop > record.start + 1 for record in records(USUAL)):
+                return quoting_of(records, (UNQUOTED, USUAL), width)  # no text has a row's tabs on each of its lines
+            return quoting
+
+    def pieces(self, most: float) -> Iterator[pa.Table]:
+        """`most` is how many characters may be wanted."""
+        quoting, names = self._quoting(most), self.layout.names
+        for piece in self._by_arrow() if quoting == USUAL and len(names) > 1 else self._by_python(quoting):
+            if len(names) > 1 and pc.any(_is_blank(piece[0])).as_py():
+                piece = piece.filter(pc.invert(functools.reduce(pc.and_, map(_is_blank, piece.columns))))
+            yield pa.table(list(map(unguarded, piece.columns)), names)
+
+    def _by_arrow(self) -> Iterator[pa.RecordBatch]:
+        layout, blank = self.layout, ' \t"' + self.layout.separator
+        with self._opened() as content:
+            try:
+                yield from pyarrow.csv.open_csv(
+                    content,
+                    pyarrow.csv.ReadOptions(
+                        column_names=layout.names,
+                        skip_rows=layout.skipped_lines,
+                        encoding=self.options.encoding,
+                        block_size=MOST_ROW_BYTES,
+                        use_threads=False,
+                    ),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=layout.separator,
+                        newlines_in_values=True,
+                        invalid_row_handler=lambda row: "error" if row.text.strip(blank) else "skip",
+                    ),
+                    pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(layout.names, pa.string())),
+                )
+            except pa.ArrowInvalid:
+                self._quoting(math.inf, is_known_odd=True)  # which names the line
+                raise
+
+    def _by_python(self, quoting: Quoting) -> Iterator[pa.RecordBatch]:
+        """Arrow's reader knows only the usual quoting, and takes the blank cell of a single column for no row."""
+        names, rows, size, gap = self.layout.names, list[list[str]](), 0, 0
+        has_blank_cells = len(names) == 1 and 3 * sum(not line.strip() for line in self.head) < len(self.head)
+        with self._naming_lines(), self._text() as text:
+            for _, _, cells in records_of(lines_of(text), self.layout.separator, quoting):
+                if len(cells) != len(names):
+                    if "".join(cells).strip():
+                        self._quoting(math.inf, is_known_odd=True)  # which names the line
+                    gap += has_blank_cells  # those at the file's end are no rows
+                    continue
+                rows += [*itertools.repeat([""], gap), cells]
+                gap, size = 0, size + 64 * len(cells) + sum(map(len, cells))
+                if size > 4 * MOST_ROW_BYTES:
+                    yield _piece(rows, names)
+                    rows, size = [], 0
+        if rows:
+            yield _piece(rows, names)
+
+
+def _piece(rows: list[list[str]], names: list[str]) -> pa.RecordBatch:
+    return pa.record_batch([pa.array(column, pa.string()) for column in zip(*rows, strict=True)], names)
+
+
+def _is_blank(column: pa.Array) -> pa.Array:
+    return pc.equal(pc.utf8_trim_whitespace(column), "")
+
+
+class CsvTable(Table):
+    location: Location
+    seekable, typed = False, True
+
+    def __init__(self, location: Location, options: CsvOptions, parts: Parts | None = None) -> None:
+        """`parts` are the files of a folder."""
+        self.location, self.name = location, str(location)
+        self._files, self.notices = parts or ([location], ())
+        self._first = first = CsvFile(self._files[0], options)
+        self._keys = partition_columns(location, self._files, first.layout.names)
+        self.notation, self.reading = first.layout.notation, first.options.recorded()
+        self.types = dict.fromkeys([*first.layout.names, *self._keys], pa.string())
+        self.embeddings, self.annotations = {}, frozenset(filter(None, [first.layout.row_names, *self._keys]))
+        self.rows = first.rows if len(self._files) == 1 else max(first.rows, 1) * len(self._files)
+        if any(line.lower().startswith("@attribute") for line in first.head):
+            self.hint = "dshift does not read the names in an ARFF file's header. Export it as CSV."
+        elif "column0" in self.types:
+            self.hint = "If its first line names the columns, pass --header."
+        elif not any(map(str.isdigit, "".join(first.head))):
+            self.hint = "If its first line is data, pass --no-header."
+
+    def _pieces(self, most: float) -> Iterator[pa.Table]:
+        names = self._first.layout.names
+        unnamed = default_names(len(names))
+        options = replace(self._first.options, separator=self._first.layout.separator)
+        options = replace(options, header=False) if names == unnamed else options
+        for location in self._files:
+            file = self._first if location == self._files[0] else CsvFile(location, options)
+            if file.layout.names != unnamed and set(file.layout.names) != set(names):
+                raise InputError(f"{location} has {listing(file.layout.names)}, and the first file {listing(names)}.")
+            for piece in file.pieces(most) if file.rows else ():
+                piece = piece.rename_columns(names) if file.layout.names == unnamed else piece.select(names)
+                keys = [pa.repeat(by_file[location].cast(pa.string()), len(piece)) for by_file in self._keys.values()]
+                yield pa.table([*piece.columns, *(key.fill_null("") for key in keys)], list(self.types))
 
     def batches(
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
-        for batch in rebatch(self, self._pieces() if self.rows else (), 0, size, numbers, others):
+        pieces = self._pieces(GLIMPSED_CHARACTERS if stop <= BATCH_ROWS else math.inf)
+        for batch in rebatch(self, pieces, 0, size, numbers, others):
             if batch.start >= start:
                 yield batch
             if batch.start + size >= stop:
                 return
 
     def stage(self, folder: Location) -> Table:
-        copy = folder / "text.parquet"
+        copy, schema = folder / "text.parquet", pa.schema(self.types)
         if not copy.exists():
             with (
                 copy.writing() as path,
-                pq.ParquetWriter(path, pa.schema(self.types), write_page_checksum=True) as writer,
+                pq.ParquetWriter(
+                    path, schema, write_page_checksum=True, write_statistics=False, use_dictionary=False
+                ) as writer,
             ):
-                for piece in self._pieces() if self.rows else ():
+                for piece in self._pieces(math.inf):
                     writer.write_table(piece)
         staged = ParquetTable(copy, self.name)
         staged.notation, staged.typed, staged.annotations = self.notation, True, self.annotations
+        staged.notices = self.notices
         if _ends_in_totals(staged):
             staged.rows -= 1
             staged.cuts = None if staged.cuts is None else np.minimum(staged.cuts, staged.rows)
-            staged.notices = (f"The last row of {self.name} is a row of totals, and was left out.",)
+            staged.notices += (f"The last row of {self.name} is a row of totals, and was left out.",)
         return staged
 
 

@@ -57,10 +57,25 @@ def from_records(rows: Any) -> Any:
     return pd.DataFrame(rows) if isinstance(rows, list) and rows and isinstance(rows[0], dict) else rows
 
 
-def in_memory(rows: Any) -> Any:
-    """Records, a lazy Polars frame or an array that holds text, as a frame. Anything else is returned as it is."""
+def are_texts(rows: Any) -> bool:
+    """Whether it is one column of text, as scikit-learn's text pipelines take it."""
+    is_column = isinstance(rows, list) or len(getattr(rows, "shape", ())) == 1
+    cells = (cell for cell in rows if cell is not None and str(cell) not in ("nan", "<NA>")) if is_column else iter(())
+    return isinstance(next(cells, None), str)
+
+
+def texts_frame(texts: Any, name: str) -> Any:
     import pandas as pd
 
+    return pd.DataFrame({name: list(texts)}, texts.index if offers(texts, "iloc") else None)
+
+
+def in_memory(rows: Any) -> Any:
+    """Records, texts, a lazy Polars frame or an array that holds text, as a frame. Anything else stays as it is."""
+    import pandas as pd
+
+    if are_texts(rows):
+        return texts_frame(rows, str(getattr(rows, "name", None) or "text"))
     may_hold_text = isinstance(rows, np.ndarray) and rows.ndim == 2 and rows.dtype.kind in "OUST"
     if may_hold_text and any(isinstance(cell, str | bytes) for cell in rows.flat):
         return pd.DataFrame(rows.astype(object)).infer_objects()

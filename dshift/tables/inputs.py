@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ import numpy as np
 from dshift.errors import InputError
 from dshift.files.location import Location
 from dshift.tables.anndata_table import anndata_table, is_anndata_store
-from dshift.tables.csv_files import CsvOptions, CsvTable
+from dshift.tables.csv_files import CsvTable
+from dshift.tables.csv_layout import CsvOptions
 from dshift.tables.frames import DaskFrameTable, FrameTable, arrow_column, has_mixed_types, in_memory, is_frame, offers
 from dshift.tables.matrices import Arrays, ArrowColumn, InMemory, MatrixTable, by_rows, open_numpy
-from dshift.tables.parquet import ParquetTable, starts_as_parquet
-from dshift.tables.pictures import PictureFolder, pictures_in
+from dshift.tables.parquet import ParquetTable
+from dshift.tables.parts import ENDINGS, parts_of, starts_as_parquet
+from dshift.tables.picture_folders import picture_folder
 from dshift.tables.table import Table
 from dshift.tables.values import is_text
 from dshift.tables.views import StackedTable
@@ -35,11 +38,15 @@ def open_table(
     if isinstance(data, str | os.PathLike | Location):
         table = _from_storage(location := Location.of(data), csv or CsvOptions(), layer, label)
         table.stamp = None if table.content else location.stamp()  # a dataset is never changed in place
-        return table
-    data, labels = data if isinstance(data, tuple) else (data, None)
-    if labels is not None and isinstance(data, str | os.PathLike):
-        raise InputError(f"The labels of {data} must be one of its columns. Pass that column's name as `label`.")
-    return _from_memory(data, labels, label or GIVEN_LABELS, f"the {role}", layer)
+    else:
+        data, labels = data if isinstance(data, tuple) else (data, None)
+        if labels is not None and isinstance(data, str | os.PathLike):
+            raise InputError(f"The labels of {data} must be one of its columns. Pass that column's name as `label`.")
+        table = _from_memory(data, labels, label or GIVEN_LABELS, f"the {role}", layer)
+    if csv and csv.date_order:
+        table.notation = replace(table.notation, date_order=csv.date_order)
+        table.reading = table.reading or {"date_order": csv.date_order}
+    return table
 
 
 def are_tables(data: Any) -> bool:
@@ -82,8 +89,7 @@ def _from_storage(location: Location, csv: CsvOptions, layer: str | None, label:
     suffix = location.name.lower().rpartition(".")[2]
     if location.is_folder():
         if suffix != "zarr" and not any((location / name).exists() for name in ("zarr.json", ".zgroup", ".zarray")):
-            pictures = [] if suffix == "parquet" else pictures_in(location)
-            return PictureFolder(location, pictures, label or "label") if pictures else ParquetTable(location)
+            return _from_folder(location, csv, label)
         if is_anndata_store(location):
             return anndata_table(location, str(location), layer)
         from dshift.tables.datasets import open_zarr  # zarr is slow to import
@@ -98,6 +104,14 @@ def _from_storage(location: Location, csv: CsvOptions, layer: str | None, label:
     if suffix in UNREAD_ENDINGS:
         raise InputError(f"dshift does not read .{suffix} files such as {location}. Export it as CSV or Parquet.")
     return ParquetTable(location) if suffix != "csv" and starts_as_parquet(location) else CsvTable(location, csv)
+
+
+def _from_folder(folder: Location, csv: CsvOptions, label: str | None) -> Table:
+    if not folder.name.lower().endswith(ENDINGS) and (pictures := picture_folder(folder, label or "label")):
+        return pictures
+    parts = parts_of(folder)
+    is_parquet = parts.files[0].name.lower().endswith(ENDINGS) or starts_as_parquet(parts.files[0])
+    return ParquetTable(folder, parts=parts) if is_parquet else CsvTable(folder, csv, parts)
 
 
 def _from_memory(data: Any, labels: Any, label: str, name: str, layer: str | None) -> Table:
@@ -123,7 +137,7 @@ def record_of(table: Table) -> dict[str, Any]:
     return {
         "name": table.name,
         "fingerprint": table.fingerprint(),
-        "reading": table.reading and vars(table.reading),
+        "reading": table.reading,
         "url": str(table.location) if table.location else None,
         **({"parts": [record_of(part) for part in table.parts]} if isinstance(table, StackedTable) else {}),
     }

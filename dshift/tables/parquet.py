@@ -1,101 +1,23 @@
 """Parquet files and folders, read in place."""
 
-import contextlib
 import functools
 import re
-import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dshift.arrays import Array, groups_of
-from dshift.errors import DamagedError, InputError, StorageError, listing
+from dshift.errors import DamagedError, InputError, listing
 from dshift.files.location import Location
+from dshift.tables.parts import Parts, partition_columns, parts_of, refuse_table_formats
 from dshift.tables.table import AS_STORED, BYTES_SEEN, Batch, Table, describe_columns, distinct_names, rebatch
 from dshift.tables.values import Meaning, is_named, meaning_of, plain, plain_type
 
-ENDINGS = (".parquet", ".pq", ".parq")
-# These keep the files of deleted rows beside the live ones.
-TABLE_FORMATS = {"Delta Lake": "_delta_log/", "Hudi": r"\.hoodie/", "Iceberg": r"metadata/[^/]*\.metadata\.json$"}
-BLANK_KEY = "__HIVE_DEFAULT_PARTITION__"
 READ_BUFFER, REMOTE_READ_BUFFER = 2**18, 2**21  # without one, a row group's columns are read whole
 MEASURED_LISTS = 4096  # the first rows, which say whether a column of lists is an embedding
-
-
-def starts_as_parquet(file: Location) -> bool:
-    with file.failing_to("read"), file.open(read_ahead=False) as content:
-        return content.read(5) == b"PAR1\x15"  # the fifth byte starts a page's header, and no line of text
-
-
-def _holds_deleted_rows(folder: Location, kind: str) -> InputError:
-    return InputError(
-        f"{folder} is a {kind} table, whose files also hold deleted rows. Export its live rows as Parquet."
-    )
-
-
-def refuse_table_formats(location: Location) -> None:
-    """For a `key=value` folder, whose table keeps its log further up."""
-    root = location
-    while "=" in root.name and root.parent != root:
-        root = root.parent
-    if root == location:
-        return
-    logs = {"Delta Lake": root / "_delta_log", "Hudi": root / ".hoodie"}
-    for kind, log in (logs | ({"Iceberg": root.sibling("metadata")} if root.name == "data" else {})).items():
-        with contextlib.suppress(StorageError):  # the credentials may reach no further than the partition
-            if log.is_folder() and (
-                kind != "Iceberg" or any(f.name.endswith(".metadata.json") for f in log.children())
-            ):
-                raise _holds_deleted_rows(root, kind)
-
-
-def parts_of(folder: Location) -> tuple[list[Location], tuple[str, ...]]:
-    """The files in the order of `pandas.read_parquet`, and notices. Dask's part.N files are in the order of N."""
-    listed = folder.files()
-    paths = {file: file.url[len(folder.url) :] for file in listed}
-    for kind, mark in TABLE_FORMATS.items():
-        if any(re.search(f"/{mark}", path) for path in paths.values()):
-            raise _holds_deleted_rows(folder, kind)
-    visible = [file for file, path in paths.items() if not re.search(r"/[._]", path)]
-    others = [file for file in visible if not file.name.lower().endswith(ENDINGS) and listed[file]["size"]]
-    others = [file for file in others if not starts_as_parquet(file)]
-    files = [file for file in visible if file not in others and (listed[file]["size"] or file.name.endswith(ENDINGS))]
-    if not files:
-        raise InputError(f"{folder} holds no .parquet file and is no zarr store. Name the file itself.")
-    if parts := [file.name for file in others if re.match(r"part[-_.]?\d", file.name)]:
-        raise InputError(f"In {folder}, {listing(parts)} are not Parquet, so rows would be missing. Export it again.")
-    notices = (
-        [f"In {folder}, {listing(file.name for file in others)} are not Parquet, and were not read."] if others else []
-    )
-
-    by_name = sorted(files, key=lambda file: file.url)
-    by_number = sorted(files, key=lambda file: _padded(r"\d+", file.url))
-    ordered = sorted(files, key=lambda file: _padded(r"(?<=/part\.)\d+(?=\.parquet$)", file.url))
-    if by_name != by_number:
-        order = "their numbers, as Dask" if ordered == by_number else "their names, as pandas"
-        notices.append(f"The files of {folder} were read in the order of {order} reads them. Match rows by a key.")
-    return ordered, tuple(notices)
-
-
-def _padded(digits: str, path: str) -> str:
-    return re.sub(digits, lambda number: number[0].zfill(20), path)
-
-
-def partition_columns(folder: Location, files: list[Location]) -> dict[str, dict[Location, pa.Scalar]]:
-    """For each `key=value` level of the folder, each file's value. They are whole numbers if all can be."""
-    keys = [dict(re.findall(r"/([^/=]+)=([^/]*)(?=/)", file.url[len(folder.url) :])) for file in files]
-    columns = {}
-    for name in dict.fromkeys(name for of_file in keys for name in of_file):
-        texts = (of_file.get(name, BLANK_KEY) for of_file in keys)
-        values = pa.array([None if text == BLANK_KEY else unquote(text) for text in texts], pa.string())
-        with contextlib.suppress(pa.ArrowInvalid):
-            values = values.cast(pa.int32())
-        columns[unquote(name)] = dict(zip(files, values, strict=True))
-    return columns
 
 
 def stored_indexes(schema: pa.Schema) -> frozenset[str]:
@@ -121,15 +43,22 @@ def _footer(file: Location, opening: str) -> pq.FileMetaData:
         raise InputError(f"{file} is not a readable Parquet file ({error.__cause__}). Export it again.") from error
 
 
+def _schema_of(footer: pq.FileMetaData) -> pa.Schema:
+    """Spark's times are in microseconds, since nanoseconds cannot hold its 9999-12-31."""
+    if not any(footer.schema.column(i).physical_type == "INT96" for i in range(footer.num_columns)):
+        return footer.schema.to_arrow_schema()
+    return pq.ParquetFile(pa.BufferReader(b""), metadata=footer, coerce_int96_timestamp_unit="us").schema_arrow
+
+
 class ParquetTable(Table):
-    def __init__(self, location: Location, name: str | None = None) -> None:
+    def __init__(self, location: Location, name: str | None = None, parts: Parts | None = None) -> None:
         self.location, self.name = location, name or str(location)
         refuse_table_formats(location)
-        files, self.notices = parts_of(location) if location.is_folder() else ([location], ())
-        self._files, self._opening, schemas, sizes = files, uuid.uuid4().hex, {}, []
+        files, self.notices = parts or (parts_of(location) if location.is_folder() else ([location], ()))
+        self._files, schemas, sizes = files, {}, []
         with ThreadPoolExecutor(1 if location.local else 16) as pool:
-            for file, footer in zip(files, pool.map(_footer, files, [self._opening] * len(files)), strict=True):
-                schemas[file] = footer.schema.to_arrow_schema()
+            for file, footer in zip(files, pool.map(_footer, files, [self.opening] * len(files)), strict=True):
+                schemas[file] = _schema_of(footer)
                 sizes.append([footer.row_group(group).num_rows for group in range(footer.num_row_groups)])
         # For each row group: its file, its number there, and its first row.
         self._owners = np.repeat(np.arange(len(files)), list(map(len, sizes)))
@@ -138,9 +67,7 @@ class ParquetTable(Table):
         self.rows, self.cuts = int(self._starts[-1]), self._starts
         indexes = frozenset[str]().union(*map(stored_indexes, schemas.values()))
         stored = self._common(schemas, indexes)
-        self._keys = {
-            name: by_file for name, by_file in partition_columns(location, files).items() if name not in stored.names
-        }
+        self._keys = partition_columns(location, files, stored.names)
         fields = [*stored, *(pa.field(name, by_file[files[0]].type) for name, by_file in self._keys.items())]
         self._schema = pa.schema(fields)
         self.annotations = frozenset(self._keys) | indexes.intersection(stored.names)
@@ -188,10 +115,11 @@ class ParquetTable(Table):
             with file.failing_to("read"), file.open(read_ahead=False) as content:
                 reader = pq.ParquetFile(
                     content,
-                    metadata=_footer(file, self._opening),
+                    metadata=_footer(file, self.opening),
                     buffer_size=READ_BUFFER if file.local else REMOTE_READ_BUFFER,
                     pre_buffer=False,
                     page_checksum_verification=True,
+                    coerce_int96_timestamp_unit="us",
                 )
                 row = int(self._starts[groups[0]])
                 for piece in reader.iter_batches(size, self._numbers[groups].tolist(), stored, use_threads=False):

@@ -1,28 +1,27 @@
-"""Pictures: from a cell to its pixels, a folder of them as a table, and a fingerprint of those that a table names."""
+"""Pictures: from a cell to its bytes, and a fingerprint of those that a table names."""
 
-import base64
-import io
+import contextlib
 import posixpath
 import re
-import warnings
 from collections.abc import Iterable
 from functools import cache
 from pathlib import PurePosixPath
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from dshift.errors import DamagedError, InputError
+from dshift.errors import DamagedError
 from dshift.files.location import Location, fingerprint_of_files
-from dshift.tables.frames import FrameTable
 from dshift.tables.table import Table
+from dshift.tables.values import is_text
 
-ENDING = re.compile(r"\.(jpe?g|png|gif|bmp|webp|tiff?)$", re.IGNORECASE)
-SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
-FORMATS = ("JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF")
-MOST_PIXELS = 2**27
-SIDE = 512  # no encoder needs more pixels along the shorter side
-FILE, IMAGE = "file", "image"
+ENDING = re.compile(r"\.(jpe?g|jpe|jfif|jp2|a?png|gif|bmp|webp|avif|tiff?|p[bgpn]m)$", re.IGNORECASE)
+SIGNATURE = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|BM....\0\0\0\0|RIFF....WEBP|II[*+]\0|MM\0[*+]|P[1-6]\s|....(ftypavif|jP  )", re.DOTALL
+)
+FIRST_BYTES, MOST_BYTES = 2**20, 2**28  # of a file
+BESIDE = "/./"  # stands between a table's folder and a path that one of its cells holds
 ROWS_AT_ONCE = 256  # a cell may hold a picture
 
 
@@ -56,10 +55,29 @@ def content_of(table: Table, cell: Any, only_within: bool = False) -> bytes | No
         if only_within and not _is_within(table, place):
             continue
         try:
-            return None if place.is_folder() else place.read()
+            return None if place.is_folder() else _picture_file(place)
         except DamagedError:
             continue
     return None
+
+
+def _picture_file(file: Location) -> bytes | None:
+    """None if it is plainly no picture, is too large, or is closed to this user."""
+    with file.failing_to("read"), contextlib.suppress(*[PermissionError] * file.local), file.open() as content:
+        if len(first := content.read(FIRST_BYTES)) < FIRST_BYTES:
+            return first
+        if SIGNATURE.match(first) and len(whole := first + content.read(MOST_BYTES)) <= MOST_BYTES:
+            return whole
+    return None
+
+
+def with_folder(table: Table, cells: pa.Array) -> pa.Array:
+    """Where the cells are pictures' paths, they still lead to the same files once other tables' are stacked on them."""
+    if not (is_text(cells.type) and len(table.origins) == 1 and holds_pictures(cells)):
+        return cells
+    return pc.replace_substring_regex(
+        cells, r"^\s*([^/\s][^:]*)$", table.origins[0].parent.url.replace("\\", r"\\") + BESIDE + r"\1"
+    )
 
 
 def _is_within(table: Table, place: Location) -> bool:
@@ -71,6 +89,10 @@ def _is_within(table: Table, place: Location) -> bool:
 def places_of(table: Table, path: str) -> list[Location]:
     """A relative path starts at the table's folder, or else at the working one. A URL is followed only within the
     storage that the table is in, so that no cell can send a worker elsewhere."""
+    if BESIDE in path:
+        folder, _, within = path.partition(BESIDE)
+        if any(location.parent.url == folder for location in table.origins):
+            return [Location(f"{folder}/{within}"), Location.of(within)]
     if "://" in path or "::" in path:
         storage = [location.url.split("/")[:3] for location in table.origins if not location.local]
         return [Location(path)] if "::" not in path and path.split("/")[:3] in storage else []
@@ -78,56 +100,9 @@ def places_of(table: Table, path: str) -> list[Location]:
     return [*beside, Location.of(path)]
 
 
-def decoded(content: bytes) -> Any:
-    """Upright, in RGB, and on white where it was transparent. None if it cannot be read."""
-    from PIL import Image, ImageOps
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            picture: Any = Image.open(io.BytesIO(content), formats=FORMATS)
-        if picture.width * picture.height > MOST_PIXELS:
-            raise Image.DecompressionBombError
-        picture.draft(None, (SIDE, SIDE))
-        picture = ImageOps.exif_transpose(picture)
-        if picture.mode.startswith("I"):  # 16 bits, which converting would clip
-            picture = picture.point(lambda level: level / 257).convert("L")
-        if (excess := min(picture.size) // SIDE) > 1:
-            picture = picture.convert("RGBA").reduce(excess)
-        return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
-    except Image.DecompressionBombError:
-        raise InputError(f"a picture has over {MOST_PIXELS:,} pixels. Shrink it, or blank its cell.") from None
-    except (OSError, SyntaxError, ValueError):
-        return None
-
-
-def thumbnail(content: bytes | None) -> str | None:
-    """As a data URL."""
-    if not content or (picture := decoded(content)) is None:
-        return None
-    picture.thumbnail((96, 96))
-    picture.save(file := io.BytesIO(), "JPEG")
-    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
-
-
-def pictures_in(folder: Location) -> list[str]:
-    """Their paths within it; none unless most of its files are pictures."""
-    paths = [file.url[len(folder.url) + 1 :] for file in folder.files()]
-    paths = [path for path in paths if not any(name.startswith(".") for name in path.split("/"))]
-    pictures = [path for path in paths if ENDING.search(path)]
-    return pictures if len(pictures) > len(paths) / 2 and not any(p.endswith(".parquet") for p in paths) else []
-
-
-class PictureFolder(FrameTable):
-    def __init__(self, folder: Location, paths: list[str], label: str) -> None:
-        labels = pa.array([path.partition("/")[0] if "/" in path else None for path in paths], pa.string())
-        places = [{"path": (folder / path).url} for path in paths]
-        super().__init__({FILE: paths, IMAGE: places, label: labels}, str(folder))
-        self.location, self.key, self.annotations = folder, FILE, frozenset({FILE})
-
-
 def picture_marks(table: Table, columns: Iterable[str]) -> list[str]:
     """One for each of these columns that names files."""
-    if isinstance(table, PictureFolder):  # its own fingerprint is of them
+    if table.holds_its_pictures:
         return []
     listing, marks = cache(Location.listing), []
     for column in filter(None, map(table.find, columns)):

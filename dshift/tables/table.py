@@ -3,13 +3,14 @@
 import hashlib
 import itertools
 import re
+import uuid
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -74,6 +75,7 @@ class Table(ABC):
 
     name: str
     rows: int
+    opening: str  # by which a process knows it again, and keeps what it has learned of it
     types: dict[str, pa.DataType]
     embeddings: dict[str, int]  # widths
     lists: Mapping[str, pa.DataType] = MappingProxyType({})  # the embeddings that are a column of lists
@@ -88,16 +90,22 @@ class Table(ABC):
     content: Location | None = None  # the part of that location which holds the data, if not all of it
     annotations: frozenset[str] = frozenset()  # columns that are features only if asked for by name
     key: str | None = None  # a column that names the rows, and goes with every prediction
+    holds_its_pictures = False  # whether its fingerprint is of the files that its cells name
     partial_overlap = False  # whether it is usual for two such tables to share only some columns
     gene_values: str | None = None  # "counts", "logged" or "scaled", once that has been judged
     layer: str | None = None  # of an AnnData, if its genes were not read from X
     layers: tuple[str, ...] = ()  # that it could have been read from
     typed = False  # whether its text is what someone typed in a CSV file, numbers included
-    reading: object = None  # the options that it was read with
+    reading: dict[str, Any] | None = None  # the options that it was read with
     stamp: list[object] | None = None  # of its files when it was opened
     copied_from: list[Location] | None = None
     cuts: Array | None = None  # the rows at which reading can start with no waste, if not at any; and the last
     seekable = True  # if not, `rows` is an estimate, and the table must be staged before work is spread
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        table = super().__new__(cls)
+        table.opening = uuid.uuid4().hex
+        return table
 
     def describe_like(self, table: "Table", columns: Collection[str] | None = None) -> None:
         """For a view of that table, or of some of its columns. Where its rows are stored is no part of this."""

@@ -16,12 +16,14 @@ import pyarrow.compute as pc
 from dshift.arrays import Array
 from dshift.errors import InputError
 
-MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?")
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "?", r"\N")
+DATE_ORDERS = ("dmy", "mdy", "ymd")
 NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf|infinity))$"
 # Amounts with separators, units or currency: neither a clean number nor, surely, a category.
 NUMBER_LIKE = (
     r"^[-+−(]?\p{Sc}?\s?[-+−]?[\d.,][\d.,'’\s\p{Zs}]*([eE][-+]?\d+)?(\p{Zs}?[%\p{Sc}]|\p{Zs}[\pL°/]{1,5})?[-)]?$"
 )
+DRESSED_NUMBER = r"^[-+−－(]?\p{Nd}[\p{Nd}.．,'’\p{Zs}]*[-)]?$"
 ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d")
 ZONED_TIME = r"^\d{4}-\d\d-\d\d[ T].*[-+]\d\d:?\d\d$"
 FLAG_DIGITS = {"true": "1", "false": "0"}
@@ -223,21 +225,6 @@ def as_times(column: pa.Array) -> pa.Array:
     return pa.array(map(_time_of, cells.dictionary.to_pylist()), pa.timestamp("us")).take(cells.indices)
 
 
-def seconds_of(column: pa.Array) -> Array:
-    """Of durations or times of day, or of text that writes those as clocks do. Anything else is NaN."""
-    if meaning_of(column.type) == Meaning.DURATION:
-        ticks = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
-        return as_floats(ticks) / {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}[column.type.unit]
-    import pandas as pd
-
-    texts = as_text(column).to_pandas()
-    return (
-        pd.to_timedelta(texts.where(texts.str.contains(":| day", na=False)), errors="coerce")
-        .dt.total_seconds()
-        .to_numpy()
-    )
-
-
 def _time_of(text: str) -> datetime.datetime | None:
     """A period stands for its start."""
     text = re.sub(r"^(\d{4})-?Q([1-4])$", lambda match: f"{match[1]}-{3 * int(match[2]) - 2:02}", text)
@@ -282,11 +269,12 @@ def guard_formulas(column: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class Notation:
-    """How a table spells numbers and missing cells."""
+    """How a table spells numbers, missing cells and dates."""
 
     decimal: str = "."
     thousands: str | None = None
     missing: tuple[str, ...] = MISSING
+    date_order: str | None = None  # if the user has said
 
     def cleaned(self, column: pa.Array) -> pa.Array:
         """The column with every missing cell null, and its text trimmed."""
@@ -309,15 +297,33 @@ class Notation:
     def _parse(self, text: pa.Array) -> tuple[Array, Array]:
         if self.thousands:
             text = pc.replace_substring(text, self.thousands, "")
-        if self.decimal != ".":  # a point is then no part of a number
-            text = pc.replace_substring(pc.replace_substring(text, ".", "!"), self.decimal, ".")
-        try:
+        if self.decimal != ".":  # the two marks change places
+            for old, new in ((".", "\0"), (self.decimal, "."), ("\0", ",")):
+                text = pc.replace_substring(text, old, new)
+        with contextlib.suppress(pa.ArrowInvalid):
             return as_floats(text), np.zeros(len(text), bool)
-        except pa.ArrowInvalid:
-            for word, digit in FLAG_DIGITS.items():
-                text = pc.if_else(pc.equal(pc.utf8_lower(text), word), digit, text)
-            readable = pc.match_substring_regex(text, NUMBER).fill_null(True)
-            return as_floats(blanked(text, pc.invert(readable))), ~readable.to_numpy(zero_copy_only=False)
+        cells = text.dictionary_encode()
+        spelled = _plain_numbers(cells.dictionary)
+        numbers = blanked(spelled, pc.invert(pc.match_substring_regex(spelled, NUMBER))).cast(pa.float64())
+        numbers = numbers.take(cells.indices)
+        return as_floats(numbers), pc.and_(numbers.is_null(), text.is_valid()).to_numpy(zero_copy_only=False)
+
+
+def _plain_numbers(texts: pa.Array) -> pa.Array:
+    """Flags as digits, and numbers without what makes them easier on the eye. 1,234 could have a decimal comma, so it
+    is a number only beside one that shows otherwise."""
+    for word, digit in FLAG_DIGITS.items():
+        texts = pc.if_else(pc.equal(pc.utf8_lower(texts), word), digit, texts)
+    if not pc.any(are_amounts := pc.match_substring_regex(texts, DRESSED_NUMBER)).as_py():
+        return texts
+    amounts = pc.utf8_normalize(texts.filter(are_amounts), "NFKC")
+    amounts = pc.replace_substring_regex(amounts, r"^\((.*)\)$|^−(.*)|^(.*)-$", r"-\1\2\3")
+    has_point = pc.any(pc.match_substring_regex(amounts, r"^[-+]?[\d,]*\.\d+$|,\d{3},")).as_py()
+    grouped = rf"^[-+]?[1-9]\d{{0,2}}((,\d\d)*[ '’{',' * has_point}]\d{{3}})+(\.\d*)?$"
+    ungrouped = pc.replace_substring_regex(amounts, "[ '’,]", "")
+    return pc.replace_with_mask(
+        texts, are_amounts, pc.if_else(pc.match_substring_regex(amounts, grouped), ungrouped, amounts)
+    )
 
 
 def texts_of(column: pa.Array, table: str) -> list[str]:

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 from dshift.arrays import Array, spans
 from dshift.errors import InputError, listing
 from dshift.files.location import Location
+from dshift.tables.pictures import with_folder
 from dshift.tables.table import Batch, Table, unreadable_number
 from dshift.tables.values import as_floats, is_number, is_text
 
@@ -42,7 +44,7 @@ class StackedTable(Table):
         }
 
     def _refuse_unlike(self, ignored: Collection[str]) -> None:
-        if len({part.notation for part in self.parts if part.typed}) > 1:
+        if len({replace(part.notation, date_order=None) for part in self.parts if part.typed}) > 1:
             raise InputError(f"The files {self.name} write their numbers differently. Export them alike.")
         optional = {*ignored, *self.annotations}
         every = dict.fromkeys(name for part in self.parts for name in part.types if name not in optional)
@@ -151,7 +153,7 @@ class StackedTable(Table):
 
     def _as_common(self, part: Table, start: int, name: str, column: pa.Array) -> pa.Array:
         if not (part.typed and is_text(column.type) and is_number(self.types[name])):
-            return column.cast(self.types[name])
+            return with_folder(part, column.cast(self.types[name]))
         numbers, words = part.notation.numbers(column)
         if words.any():
             raise unreadable_number(part.name, name, column[int(words.argmax())].as_py(), start + int(words.argmax()))

@@ -21,7 +21,7 @@ from dshift.store.ledger import ROWS, Entry
 from dshift.tables.matrices import MatrixTable
 from dshift.tables.parquet import ParquetTable
 from dshift.tables.table import BATCH_ROWS, Batch, Table, batch_rows
-from dshift.tables.values import Notation
+from dshift.tables.values import MISSING, Notation
 from dshift.tables.views import PickedTable
 from dshift.updates import recency
 from dshift.updates.marks import Marks
@@ -86,7 +86,9 @@ def opened(folder: Location, record: Record) -> Table:
     else:
         table = ParquetTable(folder / ROWS, record["name"])
     spelling = record["notation"]
-    table.notation = Notation(spelling["decimal"], spelling["thousands"], tuple(spelling["missing"]))
+    table.notation = Notation(
+        **spelling | {"missing": (*MISSING, *(mark for mark in spelling["missing"] if mark not in MISSING))}
+    )
     table.typed, table.annotations = record["typed"], frozenset(record["annotations"])
     table.copied_from = [Location.of(url) for url in record["origins"]]  # where pictures' paths start
     return table

@@ -12,7 +12,7 @@ import zarr
 import dshift
 from dshift.api import request_of
 from dshift.search.plan import look_ahead
-from dshift.tables.csv_files import CsvOptions
+from dshift.tables.csv_layout import CsvOptions
 from dshift.tables.inputs import open_table
 from tests.helpers import blobs, features
 from tests.helpers import dshift as command

@@ -17,7 +17,7 @@ from scipy import sparse
 
 import dshift
 from dshift.features.gene_names import genes_of
-from dshift.tables.csv_files import CsvOptions
+from dshift.tables.csv_layout import CsvOptions
 from dshift.tables.inputs import open_table
 
 PARQUET_HAS_VIEWS = int(pa.__version__.partition(".")[0]) >= 21

@@ -1,10 +1,14 @@
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import dshift
-from dshift.kinds.dates import form_of, part_of, wall_times
+from dshift.kinds.dates import Calendar, holds_dates, part_of
+from dshift.tables.date_order import order_of
+from dshift.tables.inputs import open_table
+from dshift.tables.times import read_times, seconds_of
 
 
 def events(rows, start, days, seed):
@@ -37,12 +41,103 @@ def test_the_gap_between_two_dates_is_learned():
 def test_the_parts_equal_those_of_pandas(zone):
     when = events(300, "1965-01-01", 30_000, 0).when.dt.tz_localize(zone)
     for cells in (pa.array(when), pa.array(when.astype(str))):
-        times = [wall_times(cells, form_of(cells))]
+        times = [read_times(cells)]
         assert (part_of("weekday", times) == when.dt.weekday).all()
         assert (np.floor(part_of("hour", times) + 1e-6) == when.dt.hour).all()
         assert (np.floor(part_of("season", times)) == when.dt.dayofyear - 1).all()
 
 
-@pytest.mark.parametrize("cells", [["01/02/2024", "03/04/2024"], ["20240102", "20240103"], ["May", "June"]])
-def test_what_is_not_plainly_a_date_is_not_guessed(cells):
-    assert form_of(pa.array(cells)) is None
+@pytest.mark.parametrize(
+    "cells",
+    [["20240102", "20240103"], ["May", "June"], ["1.2.13", "2.10.14"], ["2024-01-02-0107"], ["2024-01-02 called back"]],
+)
+def test_what_is_not_plainly_a_date_is_none(cells):
+    assert not holds_dates(pa.array(cells))
+
+
+SPELLINGS = [
+    *("%Y-%m-%dT%H:%M:%S", "%Y/%m/%d %H:%M:%S,123", "%d.%m.%Y %H:%M:%S", "%m/%d/%y %I:%M:%S %p", "%d-%m-%y %H:%M:%S"),
+    *(
+        "%d %b %Y, %H:%M:%S",
+        "%A, %B %d, %Y at %I:%M:%S%p",
+        "%d-%b-%y %H:%M:%S",
+        "%a %b %d %H:%M:%S %Y",
+        "%Y%m%dT%H%M%S",
+    ),
+    *("%Y年%m月%d日 %H:%M:%S", "%Y-%m-%dT%H:%M:%S%z", "%d/%b/%Y:%H:%M:%S %z", "%a, %d %b %Y %H:%M:%S %z"),
+    *("%a %b %d %Y %H:%M:%S GMT%z (Local Time)", "%a %b %d %H:%M:%S %z %Y"),
+]
+ZONES = ["UTC", "US/Eastern", "Asia/Kolkata", "Europe/Paris", "America/Los_Angeles"]
+
+
+@pytest.mark.parametrize("source_form", [None, "%Y-%m-%d %H:%M:%S%z"])
+def test_every_spelling_and_zone_gives_the_same_predictions(source_form):
+    source, later = events(800, "2024-01-01", 300, 0), events(200, "2024-11-10", 100, 1)
+    local = later.when.dt.tz_localize("America/New_York")
+    when = source.when.dt.tz_localize("America/New_York", ambiguous="NaT", nonexistent="NaT")
+    source = source.assign(when=when.dt.strftime(source_form) if source_form else when)
+    model = dshift.ShiftClassifier(random_state=0, committee=1).fit(source, "label")
+    expected = model.predict_proba(later.assign(when=local))
+    assert model.score(later, later.label) > 0.9
+    rng = np.random.default_rng(0)
+    columns = [local.dt.tz_convert(zone) for zone in ZONES]
+    columns += [(local.dt.tz_convert(rng.choice(ZONES)) if "%z" in f else local).dt.strftime(f) for f in SPELLINGS]
+    columns += [local.dt.tz_convert(zone).dt.strftime("%Y-%m-%d %H:%M:%S %Z") for zone in ZONES if "Asia" not in zone]
+    columns.append(local.dt.tz_convert("Europe/Paris").dt.strftime("%Y-%m-%d %H:%M:%S.000 Europe/Paris"))
+    for column in columns:
+        np.testing.assert_array_equal(model.predict_proba(later.assign(when=column)), expected, str(column[0]))
+
+
+def test_a_table_that_shows_no_order_takes_the_sources_or_is_refused(tmp_path):
+    source, night = events(600, "2024-01-01", 200, 0), events(50, "2024-08-03", 2, 1)
+
+    def spelled(table):
+        return table.assign(when=table.when.dt.strftime("%d/%m/%Y %H:%M:%S"))
+
+    alike, typed = (
+        dshift.select(rows, "label", committee=1, out=tmp_path / n)
+        for n, rows in (("a", spelled(source)), ("b", source))
+    )
+    np.testing.assert_array_equal(alike.predict_proba(spelled(night)), alike.predict_proba(night))
+    with pytest.raises(ValueError, match=r"'when' has dates such as '0./08/2024' and '0./08/2024'.*date-order"):
+        typed.predict(spelled(night))
+    np.testing.assert_array_equal(typed.predict(spelled(night), csv={"date_order": "dmy"}), typed.predict(night))
+
+
+def test_the_order_is_found_anywhere_and_two_orders_are_refused():
+    def order(cells):
+        return order_of(open_table(pd.DataFrame({"day": cells}), "source"), "day")
+
+    assert order(["01/02/2024"] * 300 + ["01/13/2024"] + ["01/02/2024"] * 20_000) == "mdy"
+    assert order(["13/02/2024"] * 100 + ["02/13/2024"]) == "dmy"
+    with pytest.raises(ValueError, match="'13/02/2024' and '02/13/2024'"):
+        order(["13/02/2024", "02/13/2024"] * 50)
+    with pytest.raises(ValueError, match="dmy or ymd"):
+        order([f"23-03-{day:02}" for day in range(1, 29)])
+
+
+def test_a_year_of_two_digits_is_near_the_sources():
+    born = pd.Series(pd.date_range("1935-01-20", "2004-01-20", periods=200)).dt.floor("D")
+    table = open_table(pd.DataFrame({"born": (cells := pa.array(born.dt.strftime("%m/%d/%y"))).to_pandas()}), "source")
+    calendar = Calendar.of(table, "born", cells)
+    np.testing.assert_array_equal(read_times(cells, calendar.order, calendar.near_year).wall, born)
+
+
+def test_a_date_is_a_quantity_unless_the_target_has_left_it_behind():
+    source = events(800, "1950-01-01", 15_000, 0).assign(label=lambda rows: rows.when.dt.year < 1965)
+    assert dshift.ShiftClassifier(committee=1).fit(source[:600], "label").score(source[600:], source.label[600:]) > 0.97
+    model = dshift.ShiftClassifier(committee=1).fit(source, "label", X_target=events(200, "2000-01-01", 30, 1))
+    assert "when (date)" not in str(model.result_["importances"])
+
+
+def test_clocks_are_seconds():
+    cells = ["13:08", "1:08 pm", "12:00:30 AM", "9:05:01.5", "1 days 00:00:02", "soon", None]
+    np.testing.assert_array_equal(seconds_of(pa.array(cells)), [47280, 47280, 30, 32701.5, 86402, np.nan, np.nan])
+
+
+def test_sparks_far_dates_are_kept(tmp_path):
+    far = pa.array(np.array(["9999-12-31", "2024-01-02"], "datetime64[us]"))
+    pq.write_table(
+        pa.table({"until": far}), tmp_path / "t.parquet", use_deprecated_int96_timestamps=True, store_schema=False
+    )
+    assert next(open_table(tmp_path / "t.parquet", "").batches(0, 2, 2, [], ["until"])).others["until"].equals(far)

@@ -1,5 +1,6 @@
 import importlib.util
 import io
+import struct
 
 import numpy as np
 import pandas as pd
@@ -8,10 +9,15 @@ from PIL import Image
 
 import dshift
 from dshift.errors import InputError
-from dshift.kinds import encoders
+from dshift.files.location import Location
+from dshift.kinds import encoders, pixels
+from dshift.runtime.executor import Threads, executor_on
+from dshift.runtime.workers import ClusterOptions
+from dshift.scan.staging import staged
 from dshift.tables import pictures
 from dshift.tables.inputs import open_table
 from dshift.tables.pictures import picture_marks
+from dshift.tables.views import StackedTable
 from tests.helpers import absent
 
 
@@ -24,13 +30,13 @@ def saved(picture, form="PNG", **options):
     ("mode", "colour", "form", "expected"),
     [
         ("L", 100, "PNG", (100, 100, 100)),
-        ("I;16", 25700, "PNG", (100, 100, 100)),
+        ("L", 100, "PPM", (100, 100, 100)),
         ("RGBA", (255, 0, 0, 0), "PNG", (255, 255, 255)),
         ("CMYK", (0, 255, 255, 0), "JPEG", (255, 0, 0)),
     ],
 )
 def test_every_mode_becomes_rgb(mode, colour, form, expected):
-    picture = pictures.decoded(saved(Image.new(mode, (8, 8), colour), form))
+    picture = pixels.decoded(saved(Image.new(mode, (8, 8), colour), form))
     assert picture.mode == "RGB" and picture.getpixel((4, 4)) == pytest.approx(expected, abs=3)
 
 
@@ -38,10 +44,60 @@ def test_rotation_is_honoured_and_bad_pictures_are_told_apart(monkeypatch):
     exif = Image.Exif()
     exif[0x0112] = 6
     content = saved(Image.new("RGB", (30, 10)), "JPEG", exif=exif)
-    assert pictures.decoded(content).size == (10, 30) and pictures.decoded(content[:100]) is None
-    monkeypatch.setattr(pictures, "MOST_PIXELS", 200)
-    with pytest.raises(InputError, match="pixels"):
-        pictures.decoded(content)
+    assert pixels.decoded(content).size == (10, 30) and pixels.decoded(content[:100]) is None
+    monkeypatch.setattr(pixels, "MOST_PIXELS", 200)
+    assert pixels.decoded(content) is None
+
+
+def test_an_odd_exif_tag_does_no_harm():
+    tags = struct.pack("<HHI4s", 0x112, 3, 1, b"\6") + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    assert pixels.decoded(saved(Image.new("RGB", (30, 10)), "JPEG", exif=exif)).size == (10, 30)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "low", "high"),
+    [("F", "f4", 0, 0.9), ("I;16", "<u2", 0, 1023), ("I;16B", ">u2", 30_000, 31_000), ("I", "i4", -1000, 3000)],
+)
+def test_deep_pictures_keep_their_contrast(mode, kind, low, high):
+    ramp = np.tile(np.linspace(0, 1, 64), (64, 1))
+    content = saved(Image.frombytes(mode, (64, 64), (low + (high - low) * ramp).astype(kind).tobytes()), "TIFF")
+    np.testing.assert_allclose(np.array(pixels.decoded(content))[..., 0], 255 * ramp, atol=1)
+
+
+def test_an_earlier_model_sees_sixteen_bits_as_it_did():
+    assert pixels.decoded(saved(Image.new("I;16", (8, 8), 25700)), stretch=False).getpixel((0, 0)) == (100, 100, 100)
+
+
+@pytest.mark.parametrize(
+    ("files", "labels"),
+    [
+        (["cat/1.png", "cat/old/2.jfif", "dog/3.pgm", "dog/3.txt", "dog/4.heic"], ["cat", "cat", "dog"]),
+        (["pets/test/3.png", "pets/train/cat/1.png", "pets/val/dog/2.png"], [None, "cat", "dog"]),
+        (["bus/1.png", "train/2.png"], ["bus", "train"]),
+        (["cat/train/1.png", "dog/val/2.png"], ["cat", "dog"]),
+        (["train/1.png", "val/2.png"], [None, None]),
+    ],
+)
+def test_folders_as_people_keep_them(files, labels, tmp_path):
+    for name in files:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(b"x")
+    table = open_table(tmp_path, "source")
+    assert next(table.batches(0, 9, 9, [], ["label"])).others["label"].to_pylist() == labels
+    assert ("1 .heic" in str(table.notices)) == ("dog/4.heic" in files)
+
+
+def test_each_of_two_sources_has_its_own_pictures(tmp_path):
+    for site in "ab":
+        (tmp_path / site).mkdir()
+        (tmp_path / site / "1.png").write_text(site)
+        (tmp_path / site / "t.csv").write_text("photo,label\n1.png,1\n")
+    parts = [open_table(tmp_path / site / "t.csv", "source") for site in "ab"]
+    with executor_on(Threads(ClusterOptions())) as executor:
+        table = staged(executor, StackedTable(parts), Location.of(tmp_path / "work"))
+    cells = next(table.batches(0, 2, 2, [], ["photo"])).others["photo"].to_pylist()
+    assert [pictures.content_of(table, cell) for cell in cells] == [b"a", b"b"]
 
 
 def test_a_cell_may_hold_bytes_a_path_or_both_but_no_foreign_url(tmp_path):
@@ -82,6 +138,8 @@ def test_pictures_on_workers_with_one_unreadable(tmp_path):
         frame = model.predict_frame(pd.DataFrame({"photo": [*cells[:2], b"\x89PNG cut short"]}))
     assert frame.prediction[:2].tolist() == [0, 1] and not frame.supported[2]
     assert model.neighbors(source[5:7], k=2)[:, 0].tolist() == [5, 6]
+    with pytest.raises(InputError, match=r"No picture in 'photo'.*\.png"):
+        dshift.select(source.assign(photo=[f"{i}.png" for i in range(40)]), "label", out=tmp_path / "none", **given)
     with pytest.raises(InputError, match="Check its spelling"):
         dshift.select(source, "label", encoders="not a name", out=tmp_path / "other")
 

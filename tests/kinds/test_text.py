@@ -2,11 +2,13 @@ from collections import Counter
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.feature_extraction.text import CountVectorizer
 
 import dshift
 from dshift.errors import InputError
+from dshift.kinds import text
 from dshift.kinds.text import BUCKETS, counted
 from tests.kinds import maps
 
@@ -48,7 +50,7 @@ def test_a_report_shows_texts_only_if_asked_to(tmp_path):
     for examples in (False, True):
         dshift.select(source, "label", target=target, committee=1, examples=examples, out=tmp_path, overwrite=True)
         for name in ("report.html", "result.json"):
-            assert any(text in (tmp_path / name).read_text() for text in (*source.text, *target.text)) == examples
+            assert any(cell in (tmp_path / name).read_text() for cell in (*source.text, *target.text)) == examples
 
 
 def test_a_row_is_its_own_nearest_neighbour(model):
@@ -111,3 +113,22 @@ def test_a_damaged_cache_is_mended_and_a_changed_map_is_refused(tmp_path, monkey
 def test_bad_options_name_the_mend(options, message, tmp_path):
     with pytest.raises(InputError, match=message):
         dshift.select(notes(50), "label", out=tmp_path, **options)
+
+
+def test_short_lines_whose_words_recur_are_text_and_a_series_is_a_table():
+    rng = np.random.default_rng(0)
+    payees = rng.choice(["GROCER", "BAKERY", "TAXI", "FUEL"], 300)
+    lines = pd.Series([f"{payee} {rng.integers(99_999)}" for payee in payees], name="payee")
+    model = dshift.ShiftClassifier().fit(lines[:200], (food := payees < "C")[:200], X_target=lines[200:])
+    assert model.score(list(lines[200:]), food[200:]) == 1
+    assert not text.is_free_text(pa.array([f"Customer {i}" for i in range(300)]), False)
+
+
+def test_the_end_of_a_long_text_is_read_within_a_budget(monkeypatch):
+    rows = notes(120, words={"a": "refund", "b": "parcel"}).assign(
+        text=lambda rows: "This notice is for its addressee alone. " * 150 + rows.text
+    )
+    monkeypatch.setattr(text, "MOST_NGRAMS", 500_000)
+    count, spelled = text.affordable(rows.text.to_numpy())
+    assert count == 120 and counted(rows.text.to_numpy(), spelled).nnz < 500_000 and spelled < 1000
+    assert dshift.ShiftClassifier().fit(rows[:90], "label").score(rows[90:], rows.label[90:]) > 0.9

@@ -116,7 +116,7 @@ def test_the_command_and_the_gates(run, tmp_path):
     assert job("good", 'status = ["ok"]')["status"] == "ok"
     with pytest.raises(GateError, match=r"is broken.*`wait` is blank"):
         job("bad", 'status = ["ok", "drifted"]')
-    receipt, stored = json.loads((tmp_path / "bad.parquet.json").read_text()), dshift.load(run).result["target_error"]
+    receipt, stored = json.loads((tmp_path / "_bad.parquet.json").read_text()), dshift.load(run).result["target_error"]
     assert receipt["status"] == "broken" and receipt["target_error"]["estimate"] > stored["estimate"] + 0.02
     with pytest.raises(GateError, match="the batch is broken"):
         job("bad", "")

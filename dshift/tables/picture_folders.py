@@ -1,0 +1,54 @@
+"""A folder of pictures as a table, whose subfolders name the classes."""
+
+import re
+from collections import Counter
+
+import pyarrow as pa
+
+from dshift.errors import listing
+from dshift.files.location import Location
+from dshift.tables.frames import FrameTable
+from dshift.tables.parts import CSV_NAME, ENDINGS, endings_of
+from dshift.tables.pictures import ENDING
+from dshift.tables.table import Table
+
+FILE, IMAGE = "file", "image"
+SPLIT = re.compile(
+    r"(^|[\W_])(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)([\W_]?(set|data|images|\d+))?$", re.IGNORECASE
+)
+
+
+def picture_folder(folder: Location, label: str) -> Table | None:
+    """None if it has no pictures, or holds a table's parts."""
+    paths = [file.url[len(folder.url) + 1 :] for file in folder.files()]
+    paths = [path for path in paths if not any(name.startswith(".") for name in path.split("/"))]
+    pictures, others = ([path for path in paths if bool(ENDING.search(path)) == wanted] for wanted in (True, False))
+    if len(pictures) <= sum(bool(CSV_NAME.search(path)) for path in others) or any(p.endswith(ENDINGS) for p in others):
+        return None
+    folders = _from_the_classes([path.split("/")[:-1] for path in pictures])
+    labels = pa.array([names[0] if names else None for names in folders], pa.string())
+    places = [{"path": (folder / path).url} for path in pictures]
+    table = FrameTable({FILE: pictures, IMAGE: places, label: labels}, str(folder))
+    table.location, table.key, table.annotations, table.holds_its_pictures = folder, FILE, frozenset({FILE}), True
+    if others:
+        table.notices += (
+            f"Files of {folder} that are no picture that dshift reads were left out: {endings_of(others)}.",
+        )
+    inner = Counter(name for _, name in {tuple(names[:2]) for names in folders if len(names) > 1})
+    if len(shared := sorted(name for name, count in inner.items() if count > 1 and not SPLIT.search(name))) > 1:
+        table.notices += (
+            f"The classes of {folder} are {listing(sorted({names[0] for names in folders if names}))}. If they should "
+            f"be the folders within those, {listing(shared)}, name each outer folder as a table of its own.",
+        )
+    return table
+
+
+def _from_the_classes(folders: list[list[str]]) -> list[list[str]]:
+    """Each picture's folders, without the levels that only wrap the rest, or split it into `train` and `val`."""
+    while True:
+        first = {names[0] for names in folders if names}
+        has_depth = any(len(names) > 1 for names in folders)
+        splits = sum(bool(SPLIT.search(name)) for name in first)
+        if not (splits >= 2 or (len(first) == 1 and has_depth)) or (not has_depth and splits < len(first)):
+            return folders
+        folders = [names[1:] for names in folders]
