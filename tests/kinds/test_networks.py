@@ -53,7 +53,7 @@ def test_pictures_are_pooled_as_the_library_says(kind, hf, tmp_path):
     (processor := hf.ViTImageProcessor(size={"height": 64, "width": 64})).save_pretrained(tmp_path)
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype="u1"))
     picture.save(file := io.BytesIO(), "PNG")
-    model.config.mask_ratio = 0
+    model.config.mask_ratio = 0.0
     output = getattr(model.float(), "get_image_features", model)(processor(picture, return_tensors="pt").pixel_values)
     theirs = output.last_hidden_state[:, 0] if kind in ("masked", "classifier") else output.pooler_output
     theirs = theirs.detach().numpy().ravel()
