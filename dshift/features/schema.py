@@ -70,7 +70,12 @@ class Feature:
             if str(value) not in known:
                 spellings = lowered(str(value)), loosely(str(value)), identity_of(value), canonical(value)
                 known[str(value)] = next(
-                    (self.place_of[spelling] for spelling in spellings if spelling in self.place_of), -1
+                    (
+                        self.place_of[spelling]
+                        for spelling in (*spellings, spellings[1].removesuffix("."))
+                        if spelling in self.place_of
+                    ),
+                    -1,
                 )
         return [known[str(value)] for value in values]
 

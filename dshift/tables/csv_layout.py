@@ -107,7 +107,7 @@ def layout_of(lines: list[str], is_whole: bool, options: CsvOptions, file: str) 
     if options.header is False or (options.header is None and not _is_header(cells, body, missing)):
         return Layout(separator, skipped + start, default_names(width), notation, quotings)
     cells = unguarded(pa.array(cells, pa.string())).to_pylist()
-    names = [" ".join(cell.split()) or f"Unnamed: {i}" for i, cell in enumerate(cells)]
+    names = [" ".join(cell.replace("\0", " ").split()) or f"Unnamed: {i}" for i, cell in enumerate(cells)]
     mend = " If its first line is data, pass --no-header."
     return Layout(separator, skipped + end, distinct_names(names, file, mend), notation, quotings, row_names)
 
@@ -154,12 +154,14 @@ def _regularity(records: list[Record]) -> tuple[bool, float]:
 
 
 def _table_start(records: list[Record], width: int) -> int:
-    """Past the titles: short lines, or lines that a spreadsheet padded with empty cells."""
+    """Past the titles: short lines, lines that a spreadsheet padded with empty cells, or names of groups of columns."""
     for i, (_, _, cells) in enumerate(records[:-1]):
         filled = [cell for cell in cells if cell.strip()]
         padded = len(filled) <= max(1, min(2, width // 3)) < width and cells[0].strip() and not cells[-1].strip()
         short = len(cells) < width and (len(cells) == 1 or len(cells) < width - 1 or not _is_data(records[i + 1][2]))
-        if _is_data(filled[:1]) or not (short or padded):
+        names, first_row = records[i + 1][2], records[min(i + 2, len(records) - 1)][2]
+        groups = 2 * len(filled) <= width and all(map(str.strip, names)) and not _is_data(names) and _is_data(first_row)
+        if _is_data(filled[:1]) or not (short or padded or groups):
             return i
     return len(records) - 1
 

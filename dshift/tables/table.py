@@ -203,6 +203,15 @@ class Table(ABC):
             spellings.setdefault(loosely(name), []).append(name)
         return spellings
 
+    @cached_property
+    def _by_words(self) -> dict[str, list[str]]:
+        """Of names with spaces or underscores, which a header may have in each other's place."""
+        return {
+            _as_words(name): names
+            for name, names in self._by_loose_name.items()
+            if _as_words(name) != name or " " in name
+        }
+
     def find(self, name: str) -> str | None:
         """This table's spelling of a column's or an embedding's name."""
         if name in self.types or name in self.embeddings:
@@ -210,6 +219,7 @@ class Table(ABC):
         matches = self._by_loose_name.get(loosely(name), [])
         if numbered := re.fullmatch(r"(column)?(\d+)", name):  # a frame's column 3 is an array's column3
             matches = matches or self._by_loose_name.get(numbered[2] if numbered[1] else f"column{name}", [])
+        matches = matches or self._by_words.get(_as_words(name), [])
         if len(matches) > 1:
             raise InputError(f"In {self.name}, {name!r} could mean {listing(matches)}. Spell it exactly.")
         return matches[0] if matches else None
@@ -222,6 +232,10 @@ class Table(ABC):
                 hint = "To name several columns, repeat the option."
             raise InputError(f"{self.name} has no column {name!r} ({purpose}). {hint} {self.hint}".strip())
         return spelling
+
+
+def _as_words(name: str) -> str:
+    return loosely(name).replace("_", " ")
 
 
 def unreadable_number(table: str, name: str, cell: str, row: int, more: str = "") -> InputError:

@@ -20,6 +20,7 @@ CLOCK = (
 ZONE = r"(?P<zone>(?:GMT|UTC)?[-+]\d\d?(?::?\d\d)?|\w+/[\w/]+|[A-Z]{1,5})?(?: ?[\[(].*[\])]| [A-Z]{3,5})?"
 # A day is parsed apart from its clock, since a column has few distinct days.
 DAY_AND_CLOCK = rf"^(?P<day>.*?)(?:(?:T|,? +(?:at )?|:){CLOCK} ?{ZONE}(?P<year> \d{{4}})?)?$"
+DURATION = r" *(-?\d{1,5} days?,? ?)?([-+]?\d{1,6}:\d\d:\d\d(\.\d{1,9})?)? *"
 THREE_NUMBERS = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d\d|\d{4})\.?")
 HOURS_AHEAD = {
     **{"Z": 0, "UT": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3},
@@ -153,7 +154,7 @@ def seconds_of(column: pa.Array) -> Array:
     texts = as_text(column)
     seconds = _clock_seconds(pc.extract_regex(pc.utf8_trim_whitespace(texts), f"^{CLOCK}$"))
     rest = texts.filter(np.isnan(seconds)).to_pandas()
-    longer = pd.to_timedelta(rest.where(rest.str.contains(":| day", na=False)), errors="coerce")
+    longer = pd.to_timedelta(rest.where(rest.str.fullmatch(DURATION, na=False)), errors="coerce")
     seconds[np.isnan(seconds)] = longer.dt.total_seconds().to_numpy()
     return seconds
 

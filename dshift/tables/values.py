@@ -23,7 +23,7 @@ NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:inf|infinity))$"
 NUMBER_LIKE = (
     r"^[-+−(]?\p{Sc}?\s?[-+−]?[\d.,][\d.,'’\s\p{Zs}]*([eE][-+]?\d+)?(\p{Zs}?[%\p{Sc}]|\p{Zs}[\pL°/]{1,5})?[-)]?$"
 )
-DRESSED_NUMBER = r"^[-+−－(]?\p{Nd}[\p{Nd}.．,'’\p{Zs}]*[-)]?$"
+DRESSED_NUMBER = r"^[-+−－(]?(\p{Sc}\p{Zs}?-?)?\p{Nd}[\p{Nd}.．,'’\p{Zs}]*\p{Sc}?[-)]?$"
 ISO_TIME = re.compile(r"\d{4}-\d\d-\d\d[ T]\d")
 ZONED_TIME = r"^\d{4}-\d\d-\d\d[ T].*[-+]\d\d:?\d\d$"
 FLAG_DIGITS = {"true": "1", "false": "0"}
@@ -317,6 +317,8 @@ def _plain_numbers(texts: pa.Array) -> pa.Array:
     if not pc.any(are_amounts := pc.match_substring_regex(texts, DRESSED_NUMBER)).as_py():
         return texts
     amounts = pc.utf8_normalize(texts.filter(are_amounts), "NFKC")
+    if len(set(pc.unique(pc.replace_substring_regex(amounts, r"\P{Sc}", "")).to_pylist()) - {""}) == 1:  # one currency
+        amounts = pc.replace_substring_regex(amounts, r" ?\p{Sc} ?", "")
     amounts = pc.replace_substring_regex(amounts, r"^\((.*)\)$|^−(.*)|^(.*)-$", r"-\1\2\3")
     has_point = pc.any(pc.match_substring_regex(amounts, r"^[-+]?[\d,]*\.\d+$|,\d{3},")).as_py()
     grouped = rf"^[-+]?[1-9]\d{{0,2}}((,\d\d)*[ '’{',' * has_point}]\d{{3}})+(\.\d*)?$"

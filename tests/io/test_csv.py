@@ -25,6 +25,7 @@ VARIANTS = {
     "byte-order mark and quotes": "\ufeff" + TABLE.to_csv(index=False, quoting=1),
     "title": "Readings, May 2024\n\n" + CLEAN,
     "padded titles": "Readings,,,,\nExported by the lab,,,,\n,,,,\n" + CLEAN,
+    "groups above the names": "Readings,,,Other,\n" + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n\n,,,,\n  \n", 40),
     "stray case and spaces": "a,b ,c,d, LABEL \n" + BODY,
     "trailing separator": CLEAN.replace("\n", ",\n"),
@@ -81,7 +82,7 @@ def test_an_ambiguous_comma_is_not_guessed(mend, first, tmp_path):
     assert points[1, 0] - points[0, 0] == pytest.approx(first - first % (1 if first < 2 else 1000))
 
 
-@pytest.mark.parametrize("cell", ["missing", "12 kg", "$5"])
+@pytest.mark.parametrize("cell", ["missing", "12 kg", "5%"])
 def test_a_stray_word_does_not_turn_numbers_into_categories(cell, tmp_path):
     content = CLEAN + f"1,{cell},3,4,007\n"
     with pytest.raises(ValueError, match="column 'b' holds numbers, but row 151"):

@@ -134,8 +134,16 @@ def test_a_folder_of_parts_is_one_table(tmp_path):
         (".", ["1,234.5", "1,234", "12,34,567.0", "1 234", "1'234.5"], [1234.5, 1234, 1234567, 1234, 1234.5]),
         (",", ["1.234,5", "1.234", "1\u00a0234,5", "1.5"], [1234.5, 1234, 1234.5, np.nan]),
         (".", ["−2", "(2.5)", "3-", "４２", r"\N", "1,5"], [-2, -2.5, -3, 42, np.nan, np.nan]),
+        (".", ["$1,234.50", "($2)", "-$3", "4"], [1234.5, -2, -3, 4]),
+        (".", ["$1", "2 €"], [np.nan, np.nan]),
         (".", ["1,234", "567"], [np.nan, 567]),
     ],
 )
 def test_numbers_as_people_write_them(decimal, cells, numbers):
     np.testing.assert_array_equal(Notation(decimal).numbers(pa.array(cells))[0], numbers)
+
+
+def test_a_header_in_words_and_a_category_with_a_period(tmp_path):
+    rows = pd.DataFrame({"home_town": ["York", "Bath"] * 30, "label": [0, 1] * 30})
+    model = dshift.select(rows, "label", candidates="columns:home_town", out=tmp_path)
+    assert model.predict(pd.DataFrame({"Home Town": ["york.", "Bath."]})).tolist() == [0, 1]
