@@ -40,11 +40,14 @@ class Calendar:
     order: str = ""
     near_year: int = USUAL_YEAR
     zone: str = ""  # blank if it named none, or kept each row's own
+    form: str = ""  # of `strftime`. Release 0.4 kept one, by which a cell is read if it can be in no other way
 
     @classmethod
     def of(cls, table: Table, name: str, cells: pa.Array) -> "Calendar":
         order = order_for(table, name, cells)
-        zone = getattr(cells.type, "tz", None) or _zone_of(read_times(cells, order))
+        zone = getattr(cells.type, "tz", None) or _zone_of(times := read_times(cells, order))
+        if zone == "UTC" and is_text(cells.type) and pc.any(pc.match_substring_regex(cells, r"\+00:?00")).as_py():
+            zone = "+00:00" if _shows("Europe/London", times.instants, np.zeros(len(cells))) else zone  # in winter
         return cls(order, year_near(cells, order), zone)
 
     def local(self, times: Times) -> Times:
@@ -151,7 +154,13 @@ class DatePart(FromColumns):
 
 
 def _times(table: Table, name: str, cells: pa.Array, calendar: Calendar) -> Times:
-    return read_times(cells, order_for(table, name, cells, calendar.order), calendar.near_year)
+    times = read_times(cells, order_for(table, name, cells, calendar.order), calendar.near_year)
+    if not (calendar.form and is_text(cells.type) and np.isnat(times.wall).sum() > cells.null_count):
+        return times
+    import pandas as pd
+
+    by_form = pd.to_datetime(cells.to_pandas(), format=calendar.form, errors="coerce", utc=True).dt.tz_localize(None)
+    return times._replace(wall=np.where(np.isnat(times.wall), by_form.to_numpy().astype("datetime64[s]"), times.wall))
 
 
 def _real(times: Times) -> Times:
@@ -164,7 +173,7 @@ def _refuse_other_kind(table: Table, name: str, cells: pa.Array, read: Array, wa
     """`read` says which cells could be read. A stray one, or a mark such as "unknown", is only a blank."""
     unread = as_text(cells.filter(~read).drop_null())
     unread = unread.filter(pc.match_substring_regex(unread, "[1-9]"))
-    if len(unread) > max(read.sum(), min(2, len(read) / 2)):
+    if len(unread) > max(read.sum() / 3, min(2, len(read) / 2)):
         raise InputError(
             f"{table.name}: {name!r} was {wanted} in the source, and has {unread[0].as_py()!r} here. Write it as the "
             "source did, or leave the column out."

@@ -129,7 +129,7 @@ def _of_text(files: Files, usage: Usage) -> Network:
     from sentence_transformers import SentenceTransformer
 
     model = files.loaded_by(SentenceTransformer, device=device())
-    model, most = model.float() if usage.widened else model, model.max_seq_length or 512
+    model, most = model.float() if usage.widened else model, int(min(model.max_seq_length or 512, 2**22))
 
     def encode(contents: Sequence[bytes]) -> Array:  # it batches them by length
         texts = [content.decode()[: 64 * most] for content in contents]  # or all of a long one would be tokenised

@@ -23,10 +23,15 @@ def _opened(content: bytes) -> Any:
 
 
 def is_deep(content: bytes) -> bool:
-    """Whether it has more than 8 bits of grey."""
+    """Whether it has more than 8 bits to a channel."""
     with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        return not content.startswith(b"\xff\xd8") and _opened(content).mode[0] in "IF"
+        return not content.startswith(b"\xff\xd8") and _has_depth(_opened(content))
     return False
+
+
+def _has_depth(picture: Any) -> bool:
+    """Until it is loaded. Of deep colours, Pillow keeps the upper 8 bits."""
+    return picture.mode[0] in "IF" or (picture.mode == "RGB" and "RGB;16" in str(picture.tile))
 
 
 def decoded(content: bytes, stretch: bool = True) -> Any:
@@ -42,8 +47,9 @@ def decoded(content: bytes, stretch: bool = True) -> Any:
         if picture.width * picture.height > MOST_PIXELS:
             return None
         picture.draft(None, (SIDE, SIDE))
+        has_depth = _has_depth(picture)
         picture = _upright(picture)
-        if picture.mode[0] in "IF" and stretch:
+        if has_depth and stretch:
             picture = Image.fromarray(_stretched(np.array(picture, np.float32)))
         elif picture.mode[0] == "I":
             picture = picture.point(lambda level: level / 257).convert("L")
@@ -69,6 +75,9 @@ def _upright(picture: Any) -> Any:
 
 def _stretched(levels: Any) -> Any:
     finite = levels[np.isfinite(levels)]
+    inner = finite[(finite > finite.min()) & (finite < finite.max())]
+    if len(inner) > len(finite) / 10 and (spread := np.ptp(inner)):  # far beyond the rest, a level stands for no data
+        finite = finite[np.abs(finite - np.median(inner)) <= 10 * spread]
     low, high = np.quantile(finite, [CLIPPED, 1 - CLIPPED])
     if low == high:  # a few specks on an even ground
         low, high = finite.min(), finite.max()

@@ -275,9 +275,11 @@ def _classifier(fields: Fields) -> Classifier:
 
 def _date_part(fields: Fields) -> Any:
     """It kept the source's own spelling, as a format of `strftime`."""
-    forms = [re.sub("[^dmy]", "", form.replace("%Y", "%y")) for form in fields.pop("forms")]
-    calendars = tuple(CLASS_OF_TAG["calendar"](form if form in ("dmy", "mdy") else "") for form in forms)
-    return CLASS_OF_TAG["dates-part"](**fields, calendars=calendars, by_the_wall=True)
+    calendars = []
+    for form in fields.pop("forms"):
+        order = "".join(re.findall("%([dmy])", form.replace("%Y", "%y")))
+        calendars.append(CLASS_OF_TAG["calendar"](order if order in ("dmy", "mdy") else "", form=form))
+    return CLASS_OF_TAG["dates-part"](**fields, calendars=tuple(calendars), by_the_wall=True)
 
 
 def _voting_model(fields: Fields) -> FittedModel:

@@ -24,7 +24,6 @@ from dshift.errors import InputError, StorageError, listing
 from dshift.files.location import Location
 from dshift.tables.csv_layout import HEAD_ROWS, CsvOptions, layout_of
 from dshift.tables.csv_quoting import (
-    MOST_ROW_BYTES,
     UNQUOTED,
     USUAL,
     BadLineError,
@@ -40,6 +39,7 @@ from dshift.tables.parts import Parts, partition_columns
 from dshift.tables.table import ASKED, BATCH_ROWS, Batch, Table, default_names, rebatch
 from dshift.tables.values import TOTAL, unguarded
 
+BLOCK_BYTES = 2**22
 HEAD_CHARACTERS = 2**16  # at least, so that a first text of many lines is seen whole
 GLIMPSED_CHARACTERS = 2**24  # that decide the quoting when only the first rows are wanted
 
@@ -108,7 +108,7 @@ class CsvFile:
                 text.readline()
             yield text
 
-    def _quoting(self, most: float, is_known_odd: bool = False) -> Quoting:
+    def _quoting(self, most: float) -> Quoting:
         """Going by the first `most` characters."""
         layout, width = self.layout, len(self.layout.names)
 
@@ -120,9 +120,7 @@ class CsvFile:
                     if most < math.inf and (read := read + width + sum(map(len, record.cells))) > most:
                         return
 
-        with self._naming_lines(), self._text() as text:
-            if layout.quotings[0] == USUAL and not is_known_odd and is_plainly_usual(text, layout.separator, most):
-                return USUAL
+        with self._naming_lines():
             quoting = quoting_of(records, layout.quotings, width)
             may_be_strays = quoting == USUAL and width > 1 and layout.separator != "," and UNQUOTED in layout.quotings
             if may_be_strays and any(record.stop > record.start + 1 for record in records(USUAL)):
@@ -131,8 +129,11 @@ class CsvFile:
 
     def pieces(self, most: float) -> Iterator[pa.Table]:
         """`most` is how many characters may be wanted."""
-        quoting, names = self._quoting(most), self.layout.names
-        for piece in self._by_arrow() if quoting == USUAL and len(names) > 1 else self._by_python(quoting):
+        layout, names = self.layout, self.layout.names
+        with self._text() as text:
+            is_usual = layout.quotings[0] == USUAL and is_plainly_usual(text, layout.separator, most)
+        quoting = USUAL if is_usual else self._quoting(most)
+        for piece in self._by_arrow() if is_usual and len(names) > 1 else self._by_python(quoting):
             if len(names) > 1 and pc.any(_is_blank(piece[0])).as_py():
                 piece = piece.filter(pc.invert(functools.reduce(pc.and_, map(_is_blank, piece.columns))))
             yield pa.table(list(map(unguarded, piece.columns)), names)
@@ -147,7 +148,7 @@ class CsvFile:
                         column_names=layout.names,
                         skip_rows=layout.skipped_lines,
                         encoding=self.options.encoding,
-                        block_size=MOST_ROW_BYTES,
+                        block_size=BLOCK_BYTES,
                         use_threads=False,
                     ),
                     pyarrow.csv.ParseOptions(
@@ -158,23 +159,24 @@ class CsvFile:
                     pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(layout.names, pa.string())),
                 )
             except pa.ArrowInvalid:
-                self._quoting(math.inf, is_known_odd=True)  # which names the line
+                self._quoting(math.inf)  # which names the line
                 raise
 
     def _by_python(self, quoting: Quoting) -> Iterator[pa.RecordBatch]:
         """Arrow's reader knows only the usual quoting, and takes the blank cell of a single column for no row."""
         names, rows, size, gap = self.layout.names, list[list[str]](), 0, 0
-        has_blank_cells = len(names) == 1 and 3 * sum(not line.strip() for line in self.head) < len(self.head)
+        is_double_spaced = not "".join(self.head[1::2]).strip() and all(map(str.strip, self.head[:-2:2]))
+        has_blank_cells = len(names) == 1 and not is_double_spaced
         with self._naming_lines(), self._text() as text:
             for _, _, cells in records_of(lines_of(text), self.layout.separator, quoting):
                 if len(cells) != len(names):
                     if "".join(cells).strip():
-                        self._quoting(math.inf, is_known_odd=True)  # which names the line
+                        self._quoting(math.inf)  # which names the line
                     gap += has_blank_cells  # those at the file's end are no rows
                     continue
                 rows += [*itertools.repeat([""], gap), cells]
                 gap, size = 0, size + 64 * len(cells) + sum(map(len, cells))
-                if size > 4 * MOST_ROW_BYTES:
+                if size > 4 * BLOCK_BYTES:
                     yield _piece(rows, names)
                     rows, size = [], 0
         if rows:
@@ -216,6 +218,8 @@ class CsvTable(Table):
         options = replace(self._first.options, separator=self._first.layout.separator)
         options = replace(options, header=False) if names == unnamed else options
         for location in self._files:
+            if location != self._files[0] and location.files()[location]["size"] < 9 and not location.read().strip():
+                continue
             file = self._first if location == self._files[0] else CsvFile(location, options)
             if file.layout.names != unnamed and set(file.layout.names) != set(names):
                 raise InputError(f"{location} has {listing(file.layout.names)}, and the first file {listing(names)}.")

@@ -138,7 +138,9 @@ def _possible_quotings(lines: list[str], separator: str) -> tuple[Quoting, ...]:
         return 2 * sum(start in separator + line for line in lines[:HEAD_ROWS]) > len(lines[:HEAD_ROWS])
 
     has_spaces = separator != " " and separator + " " in "".join(lines[:1]) and is_usual_start(separator + " ")
-    possible = (SPACED, *QUOTINGS) if has_spaces and any(f'{separator} "' in line for line in lines) else QUOTINGS
+    possible = (SPACED,) * (has_spaces and any(f'{separator} "' in line for line in lines)) + QUOTINGS
+    if separator == "\t":  # such a file seldom has any quoting
+        possible = tuple(sorted(possible, key=lambda quoting: not quoting.strict))
     return tuple(quoting for quoting in possible if quoting.quotes or not is_usual_start(separator + '"'))
 
 

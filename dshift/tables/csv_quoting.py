@@ -2,15 +2,16 @@
 swallows the rows that follow an open quote."""
 
 import csv
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-MOST_ROW_BYTES = 2**22
-CHUNK = 2**20  # characters
+MOST_ROW_CHARACTERS = 2**24
+CHUNK = 2**19  # characters. Two fit in one of Arrow's blocks
 
 
 class Quoting(NamedTuple):
@@ -22,7 +23,8 @@ class Quoting(NamedTuple):
 
 USUAL, SPACED, UNQUOTED = Quoting(), Quoting(skips_spaces=True), Quoting(quotes=False)
 MYSQL, SPARK = Quoting(escaped='\\"\r\n,'), Quoting(escaped='\\"')
-QUOTINGS = (USUAL, SPACED, MYSQL, SPARK, UNQUOTED, MYSQL._replace(quotes=False), Quoting(strict=False))
+LENIENT = Quoting(strict=False)  # of what follows a closing quote
+QUOTINGS: tuple[Quoting, ...] = (USUAL, SPACED, MYSQL, SPARK, LENIENT, UNQUOTED, MYSQL._replace(quotes=False))
 
 
 class Record(NamedTuple):
@@ -42,9 +44,11 @@ class BadLineError(Exception):
 
 
 def lines_of(text: IO[str]) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MOST_ROW_BYTES), "")):
-        if len(line) == MOST_ROW_BYTES:
-            raise BadLineError(number, f"is over the limit of {MOST_ROW_BYTES:,} bytes for a row. Use Parquet")
+    for number, line in enumerate(iter(lambda: text.readline(MOST_ROW_CHARACTERS), "")):
+        if len(line) == MOST_ROW_CHARACTERS:
+            raise BadLineError(
+                number, f"is over the limit of {MOST_ROW_CHARACTERS:,} characters for a row. Use Parquet"
+            )
         yield line.lstrip("\ufeff")
 
 
@@ -53,18 +57,19 @@ def records_of(lines: Iterable[str], separator: str, quoting: Quoting) -> Iterat
         lines = (re.sub(r"(?s)\\(.?)", lambda m: m[0] if m[1] and m[1] in escaped else "\\" + m[0], n) for n in lines)
     if separator == " " and quoting.skips_spaces:  # its columns are lined up
         lines = (line.strip() + "\n" for line in lines)
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_BYTES))
-    reader = csv.reader(
-        lines,
-        delimiter=separator,
-        quoting=csv.QUOTE_MINIMAL if quoting.quotes else csv.QUOTE_NONE,
-        escapechar="\\" if escaped else None,
-        skipinitialspace=quoting.skips_spaces,
-        strict=quoting.strict,
-    )
-    start = 0
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
+    dialect: dict[str, Any] = {"delimiter": separator, "skipinitialspace": quoting.skips_spaces}
+    dialect |= {
+        "quoting": csv.QUOTE_MINIMAL if quoting.quotes else csv.QUOTE_NONE,
+        "escapechar": "\\" if escaped else None,
+    }
+    lines, again = itertools.tee(lines)
+    reader, start = csv.reader(lines, strict=quoting.strict, **dialect), 0
     try:
         for cells in reader:
+            own = list(itertools.islice(again, reader.line_num - start))
+            if not quoting.strict and (len(own) > 1 or "\n" in "".join(cells[-1:])):  # it may have swallowed rows
+                next(csv.reader(own, strict=True, **dialect))
             yield Record(start, reader.line_num, cells)
             start = reader.line_num
     except csv.Error as error:
@@ -76,7 +81,9 @@ def is_plainly_usual(text: IO[str], separator: str, most: float) -> bool:
     mark = f"\\x{{{ord(separator):x}}}"
     within = '[^"]' if separator == "," else r'[^"\r\n]'
     cells = rf'^(?:(?:"(?:{within}|"")*"|[^"{mark}\r\n]*)[{mark}\r\n])*$'
-    while most > 0 and (chunk := text.read(CHUNK) + text.readline(CHUNK)):
+    while most > 0 and (chunk := text.read(CHUNK) + text.readline(CHUNK // 2)):
+        if len(chunk) == CHUNK + CHUNK // 2:  # its last line is too long for Arrow
+            return False
         most -= len(chunk)
         if '"' in chunk:
             is_open = chunk.count('"') % 2
@@ -97,8 +104,6 @@ def quoting_of(records: Callable[[Quoting], Iterable[Record]], quotings: Iterabl
             for record in records(quoting):
                 if len(record.cells) != width and not record.is_blank:
                     raise BadLineError(record.start, _misfit(record, width))
-                if not quoting.strict and record.stop > record.start + 1:
-                    raise BadLineError(record.start, "has a quote that is left open. Close it, or double it")
             return quoting
         except BadLineError as fault:
             faults.append(fault)

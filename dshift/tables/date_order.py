@@ -1,6 +1,8 @@
 """Whether a column's 03/04/2024 has the day or the month first. Each table shows that for itself, or is refused."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -8,20 +10,42 @@ import pyarrow.compute as pc
 from dshift.errors import InputError
 from dshift.tables.sampling import sampled_cells
 from dshift.tables.table import BATCH_ROWS, Table
-from dshift.tables.times import DAY_AND_CLOCK, THREE_NUMBERS, days_of, readings
+from dshift.tables.times import THREE_NUMBERS, bare_day, days_of, parts_of_times, readings
 from dshift.tables.values import DATE_ORDERS, is_text
 
+MAY_BE_NUMBERED = r"(^|\s)\d\d?([-/.] ?\w| \d)"
+NUMBERED = r"(^|\s)(\d\d?)([-/.])(\d\d?)([-/.]\d\d)"
 STRAY_SHARE = 0.02  # of the cells that show an order, that may show another
 _known: dict[tuple[object, ...], str] = {}  # so that a worker's tasks do not each sample the table
 
 
 def order_for(table: Table, name: str, cells: pa.Array, usual: str = "") -> str:
     """The order in which to read these cells of the column. `usual` is the source's, for a table that shows none."""
-    if not is_text(cells.type) or not pc.any(pc.match_substring_regex(cells, r"^\s*\d\d?[-/.] ?\d")).as_py():
+    if not is_text(cells.type) or not pc.any(pc.match_substring_regex(cells, MAY_BE_NUMBERED)).as_py():
         return usual
     if (key := (table.opening, table.seekable, name, usual)) not in _known:
         _known[key] = order_of(table, name, usual)
     return _known[key]
+
+
+def in_one_order(parts: Sequence[Table], part: Table, name: str, cells: pa.Array) -> pa.Array:
+    """The cells of one part of a stack. If the parts show different orders, all get the day first."""
+    if not (is_text(cells.type) and pc.any(pc.match_substring_regex(cells[:100], NUMBERED)).as_py()):
+        return cells
+    if (key := (part.opening, name, *(each.opening for each in parts))) not in _known:
+        _known[key] = _own_order(parts, part, name)
+    return pc.replace_substring_regex(cells, NUMBERED, r"\1\4\3\2\5") if _known[key] == "mdy" else cells
+
+
+def _own_order(parts: Sequence[Table], part: Table, name: str) -> str:
+    """Blank unless each part shows its own, and they differ."""
+    shown = {}
+    for each in parts:
+        (cells,) = sampled_cells(each, [each.require(name, "as in the first table")]).values()
+        if is_text(cells.type) and (days := _numbered_days(cells)):
+            with contextlib.suppress(InputError):  # they may be no dates
+                shown[each.opening] = _fitting(each, name, days, "")
+    return "".join(shown.get(part.opening, ())) if set(map(tuple, shown.values())) == {("dmy",), ("mdy",)} else ""
 
 
 def order_of(table: Table, name: str, usual: str = "") -> str:
@@ -46,8 +70,11 @@ def order_of(table: Table, name: str, usual: str = "") -> str:
 
 
 def _numbered_days(cells: pa.Array) -> Counter[str]:
-    counts = pc.value_counts(days_of(pc.extract_regex(cells, DAY_AND_CLOCK)).drop_null()).to_pylist()
-    return Counter({each["values"]: each["counts"] for each in counts if THREE_NUMBERS.fullmatch(each["values"])})
+    days = Counter[str]()
+    for each in pc.value_counts(days_of(parts_of_times(cells)).drop_null()).to_pylist():
+        if THREE_NUMBERS.fullmatch(day := bare_day(each["values"])):
+            days[day] += each["counts"]
+    return days
 
 
 def _fitting(table: Table, name: str, days: Counter[str], usual: str) -> list[str]:

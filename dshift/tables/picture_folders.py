@@ -13,9 +13,7 @@ from dshift.tables.pictures import ENDING
 from dshift.tables.table import Table
 
 FILE, IMAGE = "file", "image"
-SPLIT = re.compile(
-    r"(^|[\W_])(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval)([\W_]?(set|data|images|\d+))?$", re.IGNORECASE
-)
+SPLIT = re.compile(r"(?:.*[\W_])?(train|val|test|dev|eval)(?:ing|id|idation)?(?:[\W_]?(?:set|data|images|\d+))?", re.I)
 
 
 def picture_folder(folder: Location, label: str) -> Table | None:
@@ -35,7 +33,7 @@ def picture_folder(folder: Location, label: str) -> Table | None:
             f"Files of {folder} that are no picture that dshift reads were left out: {endings_of(others)}.",
         )
     inner = Counter(name for _, name in {tuple(names[:2]) for names in folders if len(names) > 1})
-    if len(shared := sorted(name for name, count in inner.items() if count > 1 and not SPLIT.search(name))) > 1:
+    if len(shared := sorted(name for name, count in inner.items() if count > 1 and not SPLIT.fullmatch(name))) > 1:
         table.notices += (
             f"The classes of {folder} are {listing(sorted({names[0] for names in folders if names}))}. If they should "
             f"be the folders within those, {listing(shared)}, name each outer folder as a table of its own.",
@@ -48,7 +46,8 @@ def _from_the_classes(folders: list[list[str]]) -> list[list[str]]:
     while True:
         first = {names[0] for names in folders if names}
         has_depth = any(len(names) > 1 for names in folders)
-        splits = sum(bool(SPLIT.search(name)) for name in first)
-        if not (splits >= 2 or (len(first) == 1 and has_depth)) or (not has_depth and splits < len(first)):
+        splits = [split[1].lower() for name in first if (split := SPLIT.fullmatch(name))]
+        is_split = len(set(splits)) > 1 and (has_depth or len(splits) == len(first))
+        if not (is_split or (len(first) == 1 and has_depth)):
             return folders
         folders = [names[1:] for names in folders]

@@ -17,11 +17,14 @@ CLOCK = (
     r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?P<fraction>[.,]\d+)?)?"
     r"\p{Zs}?(?:(?P<half>[aApP])\.?[mM]\.?)?"
 )
-ZONE = r"(?P<zone>(?:GMT|UTC)?[-+]\d\d?(?::?\d\d)?|\w+/[\w/]+|[A-Z]{1,5})?(?: ?[\[(].*[\])]| [A-Z]{3,5})?"
+ZONE = r"(?P<zone>(?:GMT|UTC)?[-+]\d\d?(?::?\d\d)?|[A-Za-z]+/[\w/]+|[A-Z]{1,5})?(?: ?[\[(].*[\])]| [A-Z]{3,5})?"
 # A day is parsed apart from its clock, since a column has few distinct days.
-DAY_AND_CLOCK = rf"^(?P<day>.*?)(?:(?:T|,? +(?:at )?|:){CLOCK} ?{ZONE}(?P<year> \d{{4}})?)?$"
+DAY_AND_CLOCK = rf"^(?P<day>.*?)(?:(?:^|T|[-_,: ]+(?:at )?){CLOCK} ?{ZONE}(?P<rest>,? .*)?)?$"
+SHORT_CLOCK = r"(?i)^([^:]*(?:\d{4}|[-/.]\d\d)) (\d\d?)(?:[h.]?(\d\d))?( ?[ap]m)?$"  # such as 8 PM, 0821 and 8h21
+WEEKDAY = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*\b\.?", re.IGNORECASE)
+MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 DURATION = r" *(-?\d{1,5} days?,? ?)?([-+]?\d{1,6}:\d\d:\d\d(\.\d{1,9})?)? *"
-THREE_NUMBERS = re.compile(r"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d\d|\d{4})\.?")
+THREE_NUMBERS = re.compile(rf"(\d\d?)([-/.]| (?=\d+ \d{{4}})) ?(\d\d?|{MONTH})\2 ?(\d\d|\d{{4}})\.?", re.IGNORECASE)
 HOURS_AHEAD = {
     **{"Z": 0, "UT": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3},
     **{"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7},
@@ -52,9 +55,9 @@ def read_times(cells: pa.Array, order: str = "", near_year: int = USUAL_YEAR) ->
     texts = pc.utf8_trim_whitespace(as_text(cells))
     with contextlib.suppress(pa.ArrowInvalid):  # ISO 8601 with no zone, which is far quicker
         return read_times(texts.cast(pa.timestamp("us")))
-    parts = pc.extract_regex(texts, DAY_AND_CLOCK)
+    parts = parts_of_times(texts)
     days = days_of(parts).dictionary_encode()
-    parsed = [_day(text, order, near_year) for text in days.dictionary.to_pylist()]
+    parsed = [_day(bare_day(text), order, near_year) for text in days.dictionary.to_pylist()]
     wall = np.array([*parsed, None], "datetime64[s]")[days.indices.fill_null(-1).to_numpy()]
     clocks = np.nan_to_num(_clock_seconds(parts))
     wall = np.where(clocks <= 86400, wall + clocks.astype(np.int64) * SECOND, NO_TIME)
@@ -64,9 +67,21 @@ def read_times(cells: pa.Array, order: str = "", near_year: int = USUAL_YEAR) ->
     return Times(wall, offsets)
 
 
+def parts_of_times(texts: pa.Array) -> pa.Array:
+    if not pc.all(pc.match_substring(texts, ":")).as_py():
+        texts = pc.replace_substring_regex(texts, SHORT_CLOCK, r"\1 \2:\3\4")
+        texts = pc.replace_substring_regex(texts, r"(?i):( ?[ap]m)?$", r":00\1")
+    return pc.extract_regex(texts, DAY_AND_CLOCK)
+
+
 def days_of(parts: pa.Array) -> pa.Array:
-    day, year = (pc.struct_field(parts, name).cast(pa.string()) for name in ("day", "year"))
-    return pc.binary_join_element_wise(day, year, "")
+    return pc.binary_join_element_wise(
+        *(pc.struct_field(parts, name).cast(pa.string()) for name in ("day", "rest")), ""
+    )
+
+
+def bare_day(text: str) -> str:
+    return WEEKDAY.sub("", text).strip(" ,-()")
 
 
 def _clock_seconds(parts: pa.Array) -> Array:
@@ -91,7 +106,7 @@ def _day(text: str, order: str, near_year: int) -> datetime.datetime | None:
     with contextlib.suppress(ValueError):
         if re.fullmatch(r"\d{4}-?\d\d-?\d\d([T ][\d.]+Z?)?", text):
             return datetime.datetime.fromisoformat(text).replace(tzinfo=None)
-    if len(text) > LONGEST_DAY or not re.search(r"[A-Za-z]{3}|^\d{4}([-/.]) ?\d\d?\1 ?\d\d?\.?$", text):
+    if len(text) > LONGEST_DAY or not re.search(rf"(?i){MONTH}|^\d{{4}}([-/. ]) ?\d\d?\1 ?\d\d?\.?$", text):
         return None
     from dateutil import parser
 
@@ -119,6 +134,8 @@ def readings(text: str, near_year: int = USUAL_YEAR) -> dict[str, Any]:
     days = {}
     for order in DATE_ORDERS:
         form = " ".join(f"%{'Y' if field == 'y' and len(last) == 4 else field}" for field in order)
+        if second.isalpha():  # then only the year's place is in doubt
+            form = form.replace("%m %d %", "%d %m %").replace("%m", "%b")
         with contextlib.suppress(ValueError):
             day = datetime.datetime.strptime(f"{first} {second} {last}", form)
             days[order] = day if len(last) == 4 else _in_century(day, near_year)
@@ -141,7 +158,10 @@ def offsets_in(zone: str, instants: Array) -> Array:
     import pandas as pd
 
     known = np.clip(np.where(np.isnat(instants), np.datetime64(0, "s"), instants), *np.array(["1700", "2200"], "M8[s]"))
-    return (pd.DatetimeIndex(known, tz="UTC").tz_convert(zone).tz_localize(None).to_numpy() - known) / SECOND
+    return (
+        pd.DatetimeIndex(known, tz="UTC").tz_convert("UTC" if zone == "Z" else zone).tz_localize(None).to_numpy()
+        - known
+    ) / SECOND
 
 
 def seconds_of(column: pa.Array) -> Array:
@@ -160,9 +180,16 @@ def seconds_of(column: pa.Array) -> Array:
 
 
 def year_near(cells: pa.Array, order: str) -> int:
-    """The middle of these dates' years, going by their last two digits, in the latest century that is not far ahead."""
-    wall = read_times(cells, order).wall
-    years = wall[~np.isnat(wall)].astype("datetime64[Y]").astype(int) + 1970
-    middle = round(np.angle(np.exp(2j * np.pi * years / 100).sum()) * 50 / np.pi)
-    latest = datetime.date.today().year + 10
-    return latest - (latest - middle) % 100
+    """The middle of the hundred years in which later dates of this column are to be sought."""
+
+    def years(near_year: int) -> Array:
+        wall = read_times(cells, order, near_year).wall
+        known = wall[~np.isnat(wall)].astype("datetime64[Y]").astype(int) + 1970
+        return known[(known > 1600) & (known < 2300)]
+
+    # Years of two digits are put around their middle, in the latest century that is not far ahead.
+    middle = round(np.angle(np.exp(2j * np.pi * years(USUAL_YEAR) / 100).sum()) * 50 / np.pi)
+    latest = datetime.date.today().year + 20
+    if not len(known := years(latest - (latest - middle) % 100)):
+        return USUAL_YEAR
+    return int(min(max(np.median(known), known.max() - 25), known.min() + 50))  # with room for later ones

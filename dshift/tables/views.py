@@ -12,6 +12,7 @@ import pyarrow as pa
 from dshift.arrays import Array, spans
 from dshift.errors import InputError, listing
 from dshift.files.location import Location
+from dshift.tables.date_order import in_one_order
 from dshift.tables.pictures import with_folder
 from dshift.tables.table import Batch, Table, unreadable_number
 from dshift.tables.values import as_floats, is_number, is_text
@@ -153,7 +154,7 @@ class StackedTable(Table):
 
     def _as_common(self, part: Table, start: int, name: str, column: pa.Array) -> pa.Array:
         if not (part.typed and is_text(column.type) and is_number(self.types[name])):
-            return with_folder(part, column.cast(self.types[name]))
+            return in_one_order(self.parts, part, name, with_folder(part, column.cast(self.types[name])))
         numbers, words = part.notation.numbers(column)
         if words.any():
             raise unreadable_number(part.name, name, column[int(words.argmax())].as_py(), start + int(words.argmax()))

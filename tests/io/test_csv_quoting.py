@@ -107,6 +107,7 @@ def test_an_open_quote_among_real_ones_is_refused_with_its_line(tmp_path):
     ("content", "rows"),
     [
         ('text\na b\n""\nc\n\nd\ne\nf\ng\nh\n\n', [[cell] for cell in ("text", "a b", "", "c", "", *"defgh")]),
+        ('a,b\n1,"x y"\n2,"Big" deal\n3,"p\nq"\n', [["a", "b"], ["1", "x y"], ["2", "Big deal"], ["3", "p\nq"]]),
         ('a, b\n1, "x, y"\n2, z\n', [["a", "b"], ["1", "x, y"], ["2", "z"]]),
         ("a,b\n1,x\0\n2,y\n", [["a", "b"], ["1", "x\0"], ["2", "y"]]),
         ('a,b\n"x' + "\n> y" * 300 + '",1\nz,2\n', [["a", "b"], ["x" + "\n> y" * 300, "1"], ["z", "2"]]),
@@ -147,3 +148,7 @@ def test_a_header_in_words_and_a_category_with_a_period(tmp_path):
     rows = pd.DataFrame({"home_town": ["York", "Bath"] * 30, "label": [0, 1] * 30})
     model = dshift.select(rows, "label", candidates="columns:home_town", out=tmp_path)
     assert model.predict(pd.DataFrame({"Home Town": ["york.", "Bath."]})).tolist() == [0, 1]
+
+
+def test_a_row_may_be_longer_than_arrows_block(tmp_path):
+    assert read(tmp_path / "t.csv", "a,b\n1,x\n2," + "猫" * 3_000_000 + "\n")[2] == ["2", "猫" * 3_000_000]

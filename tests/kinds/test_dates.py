@@ -9,6 +9,7 @@ from dshift.kinds.dates import Calendar, holds_dates, part_of
 from dshift.tables.date_order import order_of
 from dshift.tables.inputs import open_table
 from dshift.tables.times import read_times, seconds_of
+from dshift.tables.views import StackedTable
 
 
 def events(rows, start, days, seed):
@@ -64,6 +65,7 @@ SPELLINGS = [
         "%a %b %d %H:%M:%S %Y",
         "%Y%m%dT%H%M%S",
     ),
+    *("%a %d/%m/%Y %H:%M:%S", "%H:%M:%S %d/%m/%Y", "%d/%m/%Y - %H:%M:%S", "%d %m %Y %H:%M:%S"),
     *("%Y年%m月%d日 %H:%M:%S", "%Y-%m-%dT%H:%M:%S%z", "%d/%b/%Y:%H:%M:%S %z", "%a, %d %b %Y %H:%M:%S %z"),
     *("%a %b %d %Y %H:%M:%S GMT%z (Local Time)", "%a %b %d %H:%M:%S %z %Y"),
 ]
@@ -141,3 +143,24 @@ def test_sparks_far_dates_are_kept(tmp_path):
         pa.table({"until": far}), tmp_path / "t.parquet", use_deprecated_int96_timestamps=True, store_schema=False
     )
     assert next(open_table(tmp_path / "t.parquet", "").batches(0, 2, 2, [], ["until"])).others["until"].equals(far)
+
+
+@pytest.mark.parametrize("form", ["%m/%d/%Y %I %p", "%Y/%m/%d %H", "%d/%m/%Y %Hh%M", "%d.%m.%Y %H%M", "%d-%m-%Y-%H:%M"])
+def test_short_clocks(form):
+    when = events(200, "2024-01-01", 300, 0).when.dt.floor("h")
+    order = "mdy" if form.startswith("%m") else "dmy"
+    np.testing.assert_array_equal(read_times(pa.array(when.dt.strftime(form)), order).wall, when)
+
+
+def test_stacked_tables_keep_their_own_orders():
+    when = events(200, "2024-01-01", 300, 0).when.dt.floor("D")
+    parts = [open_table(pd.DataFrame({"day": when.dt.strftime(form)}), "source") for form in ("%m/%d/%Y", "%d/%m/%Y")]
+    cells = next((stack := StackedTable(parts)).batches(0, 400, 400, [], ["day"])).others["day"]
+    np.testing.assert_array_equal(read_times(cells, order_of(stack, "day")).wall, np.tile(when, 2))
+
+
+def test_a_source_of_one_season_and_its_own_century():
+    winter = pa.array(["2040-01-05 12:00:00+00:00", "2040-01-06 12:00:00+00:00"])
+    calendar = Calendar.of(open_table(pa.table({"day": winter}), "source"), "day", winter)
+    summer = read_times(pa.array(["13/07/41 12:00+01:00"]), "dmy", calendar.near_year)
+    assert calendar.local(summer).wall[0] == np.datetime64("2041-07-13T12:00")

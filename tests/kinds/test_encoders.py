@@ -65,6 +65,11 @@ def test_deep_pictures_keep_their_contrast(mode, kind, low, high):
     np.testing.assert_allclose(np.array(pixels.decoded(content))[..., 0], 255 * ramp, atol=1)
 
 
+def test_a_level_that_stands_for_no_data_does_not_flatten_the_rest():
+    levels = np.vstack([np.full((9, 64), -9999), np.tile(np.linspace(0, 1, 64), (55, 1))]).astype("f4")
+    assert np.array(pixels.decoded(saved(Image.fromarray(levels), "TIFF")))[-1, 32, 0] == pytest.approx(130, abs=2)
+
+
 def test_an_earlier_model_sees_sixteen_bits_as_it_did():
     assert pixels.decoded(saved(Image.new("I;16", (8, 8), 25700)), stretch=False).getpixel((0, 0)) == (100, 100, 100)
 
@@ -74,6 +79,7 @@ def test_an_earlier_model_sees_sixteen_bits_as_it_did():
     [
         (["cat/1.png", "cat/old/2.jfif", "dog/3.pgm", "dog/3.txt", "dog/4.heic"], ["cat", "cat", "dog"]),
         (["pets/test/3.png", "pets/train/cat/1.png", "pets/val/dog/2.png"], [None, "cat", "dog"]),
+        (["negative_test/1.png", "positive_test/2.png"], ["negative_test", "positive_test"]),
         (["bus/1.png", "train/2.png"], ["bus", "train"]),
         (["cat/train/1.png", "dog/val/2.png"], ["cat", "dog"]),
         (["train/1.png", "val/2.png"], [None, None]),
