@@ -27,8 +27,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imported on first use, so that a worker or `dshift --help` does not wait for scikit-learn."""
-    if name == "bounds":
-        return importlib.import_module("dshift.bounds")
+    if name in ("bounds", "mlflow"):  # the second needs an extra, so `import *` leaves it out
+        return importlib.import_module(f"dshift.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'dshift' has no attribute {name!r}")
     return getattr(importlib.import_module("dshift.estimator" if name.endswith("Classifier") else "dshift.api"), name)

@@ -17,7 +17,7 @@ CSV_FLAGS = (
 CLUSTER_FLAGS = ("workers", "memory-limit", "scheduler")
 OTHER_FLAGS = (
     *("source", "target", "target-labeled", "label", "out", "overwrite", "realign", "history", "date", "exempt"),
-    *("embedding", "discrete", "run", "key", "rows"),
+    *("embedding", "discrete", "run", "key", "rows", "metrics"),
     *(name.replace("_", "-") for name in OUTPUT_OPTIONS),
 )
 _FLAGS = sorted((*FLAGS.values(), *CSV_FLAGS, *CLUSTER_FLAGS, *OTHER_FLAGS), key=len, reverse=True)

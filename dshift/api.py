@@ -17,6 +17,7 @@ from dshift.search import selection
 from dshift.search.plan import Request
 from dshift.serve import comparisons, scores
 from dshift.settings import Settings
+from dshift.store.metrics import reporting
 from dshift.store.runs import RunFolder, group_of
 from dshift.tables.csv_layout import csv_options
 from dshift.tables.inputs import GIVEN_LABELS, are_tables, open_table, open_tables
@@ -130,6 +131,7 @@ def score(
     history: Path | None = None,
     out: Path | None = None,
     by: str | Sequence[str] = (),
+    metrics: Path | None = None,
     csv: Csv = None,
 ) -> dict[str, Any]:
     """Join late labels to earlier predictions, and return figures of how good those were.
@@ -143,10 +145,12 @@ def score(
         out: A file for the labelled rows, ready for `update`.
         by: Columns of the predictions, the labels or the batch, for each of whose values the figures are given too.
     """
-    tables = open_table(predictions, "predictions"), open_table(labels, "labels", csv_options(csv))
-    return scores.score(
-        *tables, key, label, history_at(history), None if out is None else Location.of(out), as_names(by)
-    )
+    with reporting("score", metrics) as gauges:
+        tables = open_table(predictions, "predictions"), open_table(labels, "labels", csv_options(csv))
+        place = None if out is None else Location.of(out)
+        figures = scores.score(*tables, key, label, history_at(history), place, as_names(by))
+        gauges.of_score(figures)
+    return figures
 
 
 @documented()

@@ -1,6 +1,7 @@
 """The errors that dshift raises on purpose. Each message names the cause and the mend."""
 
 import difflib
+import importlib.util
 import numbers
 import os
 from collections.abc import Iterable
@@ -75,6 +76,12 @@ def as_names(given: str | Iterable[str] | None) -> tuple[str, ...]:
     if isinstance(given, str | numbers.Integral | os.PathLike):
         return (str(given),)
     return () if given is None else tuple(map(str, given))
+
+
+def require_extra(extra: str, module: str, purpose: str) -> None:
+    """Without importing it, which can take seconds."""
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"{purpose} needs the package {module}. Install it with: pip install 'dshift[{extra}]'")
 
 
 def mib(size: float) -> str:

@@ -22,7 +22,8 @@ from dshift.tables.frames import are_texts, in_memory, is_frame, offers, texts_f
 from dshift.tables.inputs import are_tables
 
 TABLE_PATH = re.compile(
-    r"\.([ct]sv|txt|data|gz|bz2|xz|parquet|pq|parq|np[yz]|zarr|h5ad)/?$|^(?!http)\w+://\S+$", re.IGNORECASE
+    r"\.([ct]sv|txt|data|gz|bz2|xz|parquet|pq|parq|np[yz]|zarr|h5ad)/?$|^(?!http)(\w+://|iceberg:|delta:)\S+$",
+    re.IGNORECASE,
 )
 IN_PROCESS = ClusterOptions(in_process=True)
 _NUMBERS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}

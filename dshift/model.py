@@ -17,7 +17,7 @@ from dshift import advice
 from dshift.arrays import Array, spans
 from dshift.decide.queue import queue_of
 from dshift.decide.rules import Decision
-from dshift.errors import InputError
+from dshift.errors import GateError, InputError
 from dshift.features.profile import ReadCounts
 from dshift.features.schema import Encoded
 from dshift.files import records
@@ -34,10 +34,12 @@ from dshift.serve import checks, predictions, questions
 from dshift.serve.batch import BatchSample, sample_batch
 from dshift.serve.blanks import padded, refuse_missing
 from dshift.serve.columns import NONE_ACCEPTED, Columns, none_accepted, priorities_in, queued
+from dshift.serve.destinations import destination_of, is_delta
 from dshift.serve.predictor import Piece, Predictor
 from dshift.settings import check_count
-from dshift.store import legacy, models, outputs
+from dshift.store import legacy, models
 from dshift.store.history import History
+from dshift.store.metrics import reporting
 from dshift.store.runs import RunFolder, inputs_of
 from dshift.tables.csv_layout import csv_options
 from dshift.tables.frames import are_texts, offers, texts_frame
@@ -59,11 +61,14 @@ def history_at(folder: Path | None, date: datetime.date | str | None = None) -> 
         if date is not None:
             raise InputError("--date says when a batch is recorded in a history. Give --history too.")
         return None
+    return History(Location.of(folder), render_history, _day(date))
+
+
+def _day(date: datetime.date | str | None) -> datetime.date:
     try:
-        day = datetime.date.fromisoformat(str(date or datetime.date.today())[:10])
+        return datetime.date.fromisoformat(str(date or datetime.date.today())[:10])
     except ValueError:
         raise InputError(f"--date must be a date such as 2030-01-31, not {date!r}.") from None
-    return History(Location.of(folder), render_history, day)
 
 
 class Model:
@@ -192,6 +197,7 @@ class Model:
         history: Path | None = None,
         date: datetime.date | str | None = None,
         exempt: Sequence[str] = (),
+        metrics: Path | None = None,
         cache: Path | None = None,
         csv: Csv = None,
         workers: int | None = None,
@@ -202,24 +208,31 @@ class Model:
         """Label any number of rows into a file, as `dshift predict` does. Returns its `status` and any warnings.
 
         Args:
-            out: A .parquet, .csv or .zarr; a folder, ending in /, for Parquet parts; or for AnnData, a copy as .h5ad.
+            out: A .parquet, .csv or .zarr; a folder, ending in /, for Parquet parts; delta:PATH; or for AnnData, a
+                copy as .h5ad.
             realign: Adapt the model to this batch first. The run is not changed.
             cache: A folder in which encoders keep their output.
         """
-        asked = predictions.Order(
-            run=self._run,
-            result=self.result,
-            table=self._table(data, "input", csv),
-            out=Location.of(out),
-            output=OutputOptions(**options),
-            realign=realign,
-            history=history_at(history, date),
-            exempt=exempt,
-            as_folder=outputs.means_a_folder(out),
-            changed_model=self._saved if self._realigned else None,
-            cache=Location.of(cache) if cache else self._cache,
-        )
-        return predictions.predict(asked, ClusterOptions(workers, memory_limit, scheduler))
+        with reporting("predict", metrics) as gauges:
+            gauges.of_model(self.result)
+            table = self._table(data, "input", csv)
+            asked = predictions.Order(
+                run=self._run,
+                result=self.result,
+                table=table,
+                out=destination_of(out, self._run.location, table, _day(date)),
+                output=OutputOptions(**options),
+                realign=realign,
+                history=history_at(history, None if is_delta(out) and history is None else date),
+                exempt=exempt,
+                changed_model=self._saved if self._realigned else None,
+                cache=Location.of(cache) if cache else self._cache,
+                monitored=metrics is not None,
+            )
+            receipt = predictions.predict(asked, ClusterOptions(workers, memory_limit, scheduler))
+            gauges.of_batch(receipt["check"], receipt["unsupported_share"])
+            gauges.exit_status = GateError.exit_status * (receipt["status"] == "broken")
+        return receipt
 
     @documented()
     @advice.advising(advice.function)
@@ -230,19 +243,30 @@ class Model:
         history: Path | None = None,
         date: datetime.date | str | None = None,
         exempt: Sequence[str] = (),
+        metrics: Path | None = None,
         csv: Csv = None,
         workers: int | None = None,
         memory_limit: str | int | None = None,
         scheduler: str | None = None,
     ) -> dict[str, Any]:
         """Return the batch's `status`, its estimated `target_error`, and the `columns` that moved, worst first."""
-        table, record = self._table(data, "batch", csv), history_at(history, date)
+        with reporting("check", metrics) as gauges:
+            gauges.of_model(self.result)
+            options = ClusterOptions(workers, memory_limit, scheduler)
+            checked = self._checked(self._table(data, "batch", csv), history_at(history, date), exempt, options)
+            gauges.of_batch(checked)
+            gauges.exit_status = GateError.exit_status * (checked["status"] == "broken")
+        return checked
+
+    def _checked(
+        self, table: Table, record: History | None, exempt: Sequence[str], options: ClusterOptions
+    ) -> dict[str, Any]:
         exempt = checks.exempted(exempt, self._saved, table)
         if record:
             record.refuse_inputs([*table.locations, *map(Location.of, inputs_of(self.result))])
         checked = checks.of_unusable(self._saved, self.result, padded(self._saved, table))
         if checked is None:
-            rows, sample = self._sampled(table, ClusterOptions(workers, memory_limit, scheduler))
+            rows, sample = self._sampled(table, options)
             checked = checks.check(self._ready(), self.result, rows, sample, exempt)
         if record:
             batch = predictions.batch_name(table.fingerprint(), *registry.marks_beside(self._saved.schema, table))

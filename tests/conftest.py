@@ -1,4 +1,5 @@
 import contextlib
+import os
 import subprocess
 
 import pandas as pd
@@ -6,6 +7,8 @@ import psutil
 import pytest
 
 from tests.helpers import decisions, dshift, planted, result_of, write_job
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"  # no test reports to anyone
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """Made-up problems, independent answers, and ways to run the command."""
 
 import contextlib
+import importlib.util
 import io
 import itertools
 import json
@@ -115,6 +116,12 @@ def need(*programs):
     for program in programs:
         if not shutil.which(program):
             absent(program)
+
+
+def need_packages(*names):
+    for name in names:
+        if not importlib.util.find_spec(name):
+            absent(name)
 
 
 def free_port():

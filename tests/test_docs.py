@@ -16,7 +16,7 @@ import pytest
 import dshift as api
 from dshift.jobs import Job
 from dshift.model import Model
-from tests.helpers import ROOT, absent, dshift, tissue
+from tests.helpers import ROOT, absent, dshift, need_packages, tissue
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
@@ -25,7 +25,7 @@ BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
 def pages_with_examples():
     for page in PAGES[1:]:
         if BLOCK.search(page.read_text()):
-            slow = page.name in ("tutorial.md", "single-cell.md", "text-and-pictures.md")
+            slow = page.name in ("tutorial.md", "single-cell.md", "text-and-pictures.md", "databases-and-alerts.md")
             yield pytest.param(page, id=page.name, marks=[pytest.mark.extended] if slow else [])
 
 
@@ -40,15 +40,19 @@ def test_examples(page, tmp_path, monkeypatch):
         tissue(300, 1, types=range(5), batches="c").write_h5ad("query.h5ad")
     if page.name == "text-and-pictures.md" and not all(map(find_spec, ("sentence_transformers", "timm"))):
         absent("the `text` or the `image` extra")
+    if page.name == "databases-and-alerts.md":
+        need_packages("deltalake", "mlflow")
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
             exec(code, names)
         elif language == "toml":
             Job.model_validate(tomllib.loads(code))
+            for name in re.findall(r"\A# (\w+\.toml)", code):
+                Path(name).write_text(code)
         else:
             for line in code.splitlines():
-                dshift(*shlex.split(line)[1:])
+                dshift(*shlex.split(line, comments=True)[1:], status=3 if line.endswith("# exits 3") else 0)
     assert page.name != "single-cell.md" or Path("joint.png").stat().st_size > 10_000
 
 

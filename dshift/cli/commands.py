@@ -13,9 +13,12 @@ from dshift.files.location import Location
 from dshift.store.runs import RunFolder
 
 Run = Annotated[str, Argument(metavar="RUN", help="The folder that select wrote.")]
-Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, NumPy, zarr or AnnData.")]
+Input = Annotated[str, Argument(metavar="INPUT", help="Parquet, CSV, NumPy, zarr, AnnData, Delta, Iceberg or SQL.")]
 HistoryFolder = Annotated[str | None, Option(metavar="DIR", help="Record the batch here, and redraw DIR/report.html.")]
-BatchDate = Annotated[str | None, Option(metavar="YYYY-MM-DD", help="The batch's date in the history. Default: today.")]
+BatchDate = Annotated[
+    str | None, Option(metavar="YYYY-MM-DD", help="The batch's date, for a history or Delta. Default: today.")
+]
+MetricsFile = Annotated[str | None, Option(metavar="FILE", help="Write gauges here, for Prometheus to collect.")]
 Exempt = Annotated[list[str] | None, Option(metavar="COL", help="A column that is known to move, and is not checked.")]
 
 
@@ -82,13 +85,15 @@ def predict(
     out: Annotated[
         str,
         Option(
-            metavar="FILE", help="A .parquet, .csv or .zarr; DIR/ for Parquet parts; or for AnnData, a copy as .h5ad."
+            metavar="FILE",
+            help="A .parquet, .csv or .zarr; DIR/ for Parquet parts; delta:PATH; or for AnnData, a copy as .h5ad.",
         ),
     ],
     realign: Annotated[bool, Option("--realign", help="Fit the target's side to this batch first.")] = False,
     history: HistoryFolder = None,
     date: BatchDate = None,
     exempt: Exempt = None,
+    metrics: MetricsFile = None,
     cache: Annotated[str | None, Option(metavar="DIR", help="Where encoders keep their output.")] = None,
     *,
     output: o.Group,
@@ -103,6 +108,7 @@ def predict(
         history=history,
         date=date,
         exempt=exempt or (),
+        metrics=metrics,
         cache=cache,
         csv=csv,
         **output,
@@ -124,12 +130,15 @@ def check(
     history: HistoryFolder = None,
     date: BatchDate = None,
     exempt: Exempt = None,
+    metrics: MetricsFile = None,
     *,
     csv: o.Group,
     cluster: o.Group,
 ) -> None:
     """Say whether a batch is ok, drifted or broken, and estimate the error on it. Exits 3 if it is broken."""
-    checked = dshift.load(run).check(data, history=history, date=date, exempt=exempt or (), csv=csv, **cluster)
+    checked = dshift.load(run).check(
+        data, history=history, date=date, exempt=exempt or (), metrics=metrics, csv=csv, **cluster
+    )
     display.check(checked)
     if checked["status"] == "broken":
         raise GateError(f"The batch is broken: {checked['columns'][0]['what']}.")
@@ -144,12 +153,15 @@ def score(
     history: HistoryFolder = None,
     out: Annotated[str | None, Option(metavar="FILE", help="Write the labelled rows, for update.")] = None,
     by: Annotated[list[str] | None, Option(metavar="COL", help="Also give the figures for each of its values.")] = None,
+    metrics: MetricsFile = None,
     *,
     csv: o.Group,
 ) -> None:
     """Join late labels to earlier predictions, and say how good those were."""
     display.score(
-        dshift.score(predictions, labels, key=key, label=label, history=history, out=out, by=by or (), csv=csv)
+        dshift.score(
+            predictions, labels, key=key, label=label, history=history, out=out, by=by or (), metrics=metrics, csv=csv
+        )
     )
 
 

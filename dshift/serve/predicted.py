@@ -153,6 +153,7 @@ class Predicted:
         figures = {"matched": len(true), "picking": picking.kind, "warnings": warnings}
         figures |= figures_of(classes, labelled, picking.supported)
         figures |= {"shares": shares if picking.supported.whole else [], "estimated": self.origin.get("target_error")}
+        figures["usual_error"] = self.origin.get("usual_error")
         return Scored(rows, truth, classes, labelled, picking, figures)
 
 

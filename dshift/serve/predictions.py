@@ -4,14 +4,13 @@ import hashlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from dshift.errors import InputError, UnusableBatchError
 from dshift.features.profile import ReadCounts
 from dshift.files import overwriting, records
 from dshift.files.location import Location
-from dshift.kinds import h5ad_output, registry
+from dshift.kinds import registry
 from dshift.options import OutputOptions
 from dshift.runtime.attempt import do_once, refuse_changed
 from dshift.runtime.executor import Executor
@@ -21,13 +20,14 @@ from dshift.scan.staging import staged
 from dshift.serve import checks
 from dshift.serve.blanks import padded
 from dshift.serve.columns import NONE_ACCEPTED, Columns, rule_mark
+from dshift.serve.destinations import Cells, File, Labelled
 from dshift.serve.parts import Labelling, submit_labelling, submit_revision
 from dshift.serve.predictor import ModelOnStorage
 from dshift.settings import fingerprint_of, versions
-from dshift.store import outputs
 from dshift.store.history import History
 from dshift.store.models import FittedModel, load_model, save_model, source_votes
 from dshift.store.runs import RunFolder, base_of, inputs_of
+from dshift.tables.inputs import record_of
 from dshift.tables.table import Table
 
 RECEIPT_FORMAT = 1
@@ -42,21 +42,14 @@ class Order:
     run: RunFolder
     result: dict[str, Any]
     table: Table
-    out: Location
+    out: File
     output: OutputOptions
     realign: bool = False
     history: History | None = None
     changed_model: FittedModel | None = None  # one that was realigned in memory, in place of the run's
     cache: Location | None = None
     exempt: Sequence[str] = ()
-    as_folder: bool = False  # whether `out` is to be a folder of Parquet files
     monitored: bool = False  # whether a gate waits for the batch's status
-
-
-def receipt_of(out: Location) -> Location:
-    """Beside Parquet, it has a name that readers of the folder pass over, unless an earlier release has left one."""
-    plain, hidden = out.sibling(f"{out.name}.json"), out.sibling(f"_{out.name}.json")
-    return plain if out.name.lower().endswith((".csv", ".zarr", h5ad_output.ENDING)) or plain.exists() else hidden
 
 
 def batch_name(fingerprint: str, *of_pictures: str) -> str:
@@ -71,8 +64,7 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
     _refuse_output(asked, overwrite)
     asked = replace(asked, exempt=checks.exempted(asked.exempt, model, table))
     columns = _refuse_early(asked, model)
-    given: dict[str, Any] = {"fingerprint": table.fingerprint(), "reading": table.reading}
-    given["url"] = str(table.location) if table.location else None
+    given = record_of(table)
     used = _used_options(asked, model)
     pictures = registry.marks_beside(model.schema, table)
 
@@ -82,16 +74,16 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
         )
 
     fingerprint, batch = fingerprint_under(folder.name, pictures), batch_name(given["fingerprint"], *pictures)
-    beside = RunFolder(out.sibling(f".{out.name}.dshift"))
+    beside = RunFolder(out.work)
 
     def finished() -> dict[str, Any] | None:
-        if overwrite is None or not (receipt_of(out).exists() and out.exists()):
+        if overwrite is None or not out.receipt.exists():
             return None
-        receipt = receipt_of(out).read_json()
+        receipt = out.receipt.read_json()
         labelled_by = receipt.get("model", folder.name) if not overwrite and _is_kin(receipt, asked) else folder.name
         marks = pictures if "base" in receipt or overwrite else []  # release 0.4 took none
         same = receipt.get("fingerprint") == fingerprint_under(labelled_by, marks)
-        return receipt if same and overwriting.has_mark(out, receipt.get("output")) else None
+        return receipt if same and out.has_mark(receipt.get("output")) else None
 
     def work(executor: Executor, scratch: Location) -> dict[str, Any]:
         executor.backend.require([folder])
@@ -103,19 +95,21 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
             model=ModelOnStorage(place, executor.backend.memory, asked.cache or scratch / "encoded", folder),
             table=rows,
             columns=columns,
-            with_coordinates=h5ad_output.is_h5ad(out) and not asked.as_folder,
+            with_coordinates=isinstance(out, Cells),
             result={key: asked.result[key] for key in ("target_error", "classes")},
             exempt=asked.exempt,
         )
         receipt = {"format": RECEIPT_FORMAT, "fingerprint": fingerprint, "model": folder.name}
         receipt["base"] = base_of(asked.result)
-        receipt |= _check_and_label(executor, asked, model, labelling, {"batch": batch, "input": given}, scratch)
+        receipt |= _check_and_label(
+            executor, asked, model, labelling, {"batch": batch, "input": given}, fingerprint, scratch
+        )
         receipt |= {
             "versions": versions(),
         } | executor.finish()
         if overwrite is not None:
-            receipt_of(out).write_json(receipt | {"output": overwriting.mark_of(out)})
-        for file in (out, receipt_of(out)):
+            out.receipt.write_json(receipt | {"output": out.mark()})
+        for file in (out.location, out.receipt):
             file.remove_drafts()
         return receipt
 
@@ -124,11 +118,11 @@ def predict(asked: Order, options: ClusterOptions, overwrite: bool | None = None
         models = {base_of(asked.result), *(asked.run.location / "models").names()}
         return any(beside.work(fingerprint_under(name, pictures)).exists() for name in models)
 
-    if overwrite is False and out.exists() and not finished() and not was_cut_short():
-        raise InputError(f"{out} holds predictions for other inputs. Choose another path, or set overwrite.")
-    receipt = do_once(work, finished, beside, fingerprint, [table], options, work_of(model, table), out)
+    if overwrite is False and not out.is_shared and out.location.exists() and not (finished() or was_cut_short()):
+        raise InputError(f"{out.location} holds predictions for other inputs. Choose another path, or set overwrite.")
+    receipt = do_once(work, finished, beside, fingerprint, [table], options, work_of(model, table), out.location)
     if asked.history and "origin" in receipt:
-        noted = receipt["origin"] | {"output": overwriting.mark_of(out), "url": str(out)}
+        noted = receipt["origin"] | {"output": out.mark(), "url": str(out.location)}
         check = checks.with_history(receipt["check"], asked.history, noted["batch"], model, asked.exempt)
         receipt |= {"check": check, "status": check["status"]}  # a finished job may be rerun for a later date
         asked.history.add_batch(noted["batch"], noted.get("model"), table.name, check, noted)
@@ -162,14 +156,9 @@ def work_of(model: FittedModel, table: Table) -> int:
 
 def _refuse_output(asked: Order, overwrite: bool | None) -> None:
     out, inputs = asked.out, [*asked.table.locations, *map(Location.of, inputs_of(asked.result))]
-    if asked.as_folder:
-        outputs.check_folder(out, inputs, bool(overwrite))
-    elif h5ad_output.is_h5ad(out):
-        h5ad_output.check_output(out, asked.table, inputs, bool(overwrite))
-    else:
-        outputs.check_output(out, (".parquet", ".csv", ".zarr", h5ad_output.ENDING, "/"), inputs, bool(overwrite))
+    out.refuse(asked.table, inputs, bool(overwrite))
     if overwrite is not None:
-        overwriting.refuse_to_replace(receipt_of(out), lambda file: b'"unsupported_share"' in file.read())
+        overwriting.refuse_to_replace(out.receipt, lambda file: b'"unsupported_share"' in file.read())
     if asked.history:
         asked.history.refuse_inputs(inputs)
 
@@ -197,12 +186,12 @@ def _check_and_label(
     model: FittedModel,
     labelling: Labelling,
     identity: dict[str, Any],
+    fingerprint: str,
     work: Location,
 ) -> dict[str, Any]:
     table, schema = labelling.table, labelling.columns.schema(labelling.table)
-    outputs.check_names(asked.out, schema.names)
-    ending = "parquet" if asked.as_folder else "npz"
-    parts, checked = submit_labelling(executor, labelling, model, asked.realign, ending, work)
+    asked.out.refuse_columns(schema)
+    parts, checked = submit_labelling(executor, labelling, model, asked.realign, asked.out.part_ending, work)
     check = checks.with_history(executor.result(checked), asked.history, identity["batch"], model, asked.exempt)
     labelled = [part.by for part in parts]
     if is_withdrawn := check["status"] == "broken" and "promise" in check:
@@ -224,20 +213,10 @@ def _check_and_label(
         "label": model.label,
         "run_inputs": inputs_of(asked.result),
         "target_error": check["target_error"],
+        "usual_error": asked.result["target_error"]["estimate"],
     }
     parts_in_order, keep = [part.file for part in parts], labelling.columns.options.keep
-    if asked.as_folder:
-        executor.one("Publishing the parts", partial(outputs.publish_parts, asked.out, schema, parts_in_order, origin))
-    elif not labelling.with_coordinates:
-        executor.one(
-            "Writing predictions", partial(outputs.join_parts, asked.out, schema, parts_in_order, table.rows, origin)
-        )
-    elif asked.table.location:
-        executor.one(
-            "Writing predictions", partial(h5ad_output.write, asked.out, asked.table.location, parts_in_order, keep)
-        )
-    else:  # only this process has the AnnData
-        h5ad_output.write(asked.out, vars(asked.table)["in_memory"], parts_in_order, keep)
+    asked.out.publish(executor, Labelled(asked.table, schema, parts_in_order, table.rows, keep, origin, fingerprint))
     return {
         "rows": table.rows,
         "unsupported_share": sum(unsupported) / max(table.rows, 1),

@@ -14,14 +14,16 @@ from dshift.files import overwriting
 from dshift.files.location import Location
 from dshift.options import REVIEW_WEIGHT
 from dshift.serve import slices
-from dshift.serve.keys import Late, columns_of, label_column
+from dshift.serve.destinations import File
+from dshift.serve.keys import Late, columns_of, joined, label_column
 from dshift.serve.predicted import Json, Predicted, Scored, added_columns
-from dshift.serve.predictions import receipt_of
 from dshift.store import outputs
+from dshift.store.delta_predictions import Partition
 from dshift.store.history import History
 from dshift.tables.inputs import reopened
 from dshift.tables.table import Table, picked_rows
 from dshift.tables.values import meaning_of
+from dshift.tables.views import StackedTable
 
 
 def score(
@@ -33,7 +35,11 @@ def score(
     out: Location | None,
     by: Sequence[str] = (),
 ) -> Json:
-    origin = _origin(predictions, history)
+    is_in_delta = predictions.version is not None and predictions.address
+    if is_in_delta and (partitions := Partition.all_in(Location.of(predictions.address or ""))):
+        predictions, origin = _with_these_keys(partitions, labels, key, history is None and out is None)
+    else:
+        origin = {} if is_in_delta else _origin(predictions, history)
     if history and not origin:
         raise InputError(
             f"Nothing in {history.location} records {predictions.name}. Predict with --history, or score without it."
@@ -83,6 +89,27 @@ def score(
         if out is not None:
             figures["warnings"] += _write_labelled(out, predicted, scored, origin.get("label") or label)
     return figures
+
+
+def _with_these_keys(partitions: Sequence[Partition], labels: Table, key: str, may_pool: bool) -> tuple[Table, Json]:
+    """Of the batches in a Delta table, those that the labels are of; and their origin."""
+    their_key = labels.require(key, "given to --key")
+    keys, found = joined(list(columns_of(labels, [their_key])))[their_key].drop_null(), {}
+    batches = {partition: partition.read() for partition in partitions}
+    for partition, (table, _) in batches.items():
+        if own_key := table.find(key):
+            wanted = key_hashes(keys, meaning_of(table.types[own_key]))
+            held = (key_hashes(columns[own_key], meaning_of(keys.type)) for columns in columns_of(table, [own_key]))
+            if (matches := np.logical_or.reduce([np.isin(wanted, hashes) for hashes in held])).any():
+                found[partition] = matches
+    if len(found) < 2:
+        return batches[next(iter(found), partitions[-1])]
+    if not may_pool or np.sum(list(found.values()), axis=0).max() > 1:
+        raise InputError(
+            f"The keys of {labels.name} are in {len(found)} batches. Name one, as in {list(found)[-1].location}, or "
+            "score them with a job."
+        )
+    return StackedTable([batches[each][0] for each in found]), {"label": batches[list(found)[-1]][1].get("label")}
 
 
 def _holder_of(column: str, predicted: Predicted, labels: Table) -> Table:
@@ -138,7 +165,7 @@ def _origin(predictions: Table, history: History | None) -> Json:
     if noted := outputs.origin_of(location):
         return noted
     marks = overwriting.marks_of(location)
-    if receipt_of(location).exists() and (receipt := receipt_of(location).read_json()).get("output") in marks:
+    if (file := File(location).receipt).exists() and (receipt := file.read_json()).get("output") in marks:
         return receipt.get("origin", {})
     noted_in_history = (record["predictions"] for record in history.latest_first()) if history else ()
     return next((noted for noted in noted_in_history if noted and noted["output"] in marks), {})

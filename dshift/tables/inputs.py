@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from dshift.errors import InputError
+from dshift.errors import InputError, StorageError
 from dshift.files.location import Location
+from dshift.tables.addresses import DATABASE, DELTA, ICEBERG, pinned
 from dshift.tables.anndata_table import anndata_table, is_anndata_store
 from dshift.tables.csv_files import CsvTable
 from dshift.tables.csv_layout import CsvOptions
+from dshift.tables.delta import delta_root, open_delta
 from dshift.tables.frames import DaskFrameTable, FrameTable, arrow_column, has_mixed_types, in_memory, is_frame, offers
+from dshift.tables.iceberg import open_iceberg
 from dshift.tables.matrices import Arrays, ArrowColumn, InMemory, MatrixTable, by_rows, open_numpy
 from dshift.tables.parquet import ParquetTable
 from dshift.tables.parts import ENDINGS, parts_of, starts_as_parquet
@@ -24,18 +27,26 @@ from dshift.tables.views import StackedTable
 
 UNREAD_ENDINGS = (
     *("xls", "xlsx", "xlsm", "ods", "json", "jsonl", "ndjson", "pkl", "pickle", "feather", "arrow", "orc", "avro"),
-    *("h5", "hdf5", "nc", "mat", "loom", "rds", "rdata", "sav", "dta", "sas7bdat", "sqlite"),
+    *("h5", "hdf5", "nc", "mat", "loom", "rds", "rdata", "sav", "dta", "sas7bdat"),
 )
 GIVEN_LABELS = "(label)"  # the column that holds labels passed beside the rows
 
 
 def open_table(
-    data: Any, role: str, csv: CsvOptions | None = None, label: str | None = None, layer: str | None = None
+    data: Any,
+    role: str,
+    csv: CsvOptions | None = None,
+    label: str | None = None,
+    layer: str | None = None,
+    version: int | None = None,
 ) -> Table:
     """`data` is a path or URL, a frame, an array, an AnnData, or a pair of rows and labels to call `label`."""
     if isinstance(data, Table):
         return data
-    if isinstance(data, str | os.PathLike | Location):
+    is_named = isinstance(data, str | os.PathLike | Location)
+    if is_named and (managed := _managed(data, label if role == "source" else None, version)):
+        table = managed
+    elif is_named:
         table = _from_storage(location := Location.of(data), csv or CsvOptions(), layer, label)
         table.stamp = None if table.content else location.stamp()  # a dataset is never changed in place
     else:
@@ -47,6 +58,30 @@ def open_table(
         table.notation = replace(table.notation, date_order=csv.date_order)
         table.reading = table.reading or {"date_order": csv.date_order}
     return table
+
+
+def _managed(data: Any, label: str | None, version: int | None) -> Table | None:
+    """The table, if a database or a lakehouse keeps it."""
+    address = data.url if isinstance(data, Location) else os.fspath(data)
+    if DATABASE.match(address):
+        from dshift.tables.database_table import DatabaseTable
+
+        return pinned(address, lambda: DatabaseTable(address, label))
+    if address.startswith(ICEBERG):
+        return open_iceberg(address, version)
+    location = Location.of(address.removeprefix(DELTA))
+    may_be_folder = "=" in location.name or location.is_folder()
+    if may_be_folder and (found := delta_root(location)):
+        return open_delta(*found, str(location), version)
+    if address.startswith(DELTA):
+        raise InputError(f"{location} is no Delta table. Check the path.")
+    return None
+
+
+def has_come(address: str) -> bool:
+    """Whether there is such a file; or in a database or a lakehouse, any such row."""
+    table = _managed(address, None, None)
+    return bool(table.rows) if table else Location.of(address).exists()
 
 
 def are_tables(data: Any) -> bool:
@@ -101,6 +136,10 @@ def _from_storage(location: Location, csv: CsvOptions, layer: str | None, label:
         return MatrixTable(functools.partial(open_numpy, location), str(location), location)
     if suffix == "h5ad":
         return anndata_table(location, str(location), layer)
+    if suffix in ("sqlite", "sqlite3", "db", "duckdb"):
+        raise InputError(
+            f"Name one table of that database, as in {'duckdb' if suffix == 'duckdb' else 'sqlite'}:///{location}#orders."
+        )
     if suffix in UNREAD_ENDINGS:
         raise InputError(f"dshift does not read .{suffix} files such as {location}. Export it as CSV or Parquet.")
     return ParquetTable(location) if suffix != "csv" and starts_as_parquet(location) else CsvTable(location, csv)
@@ -138,7 +177,8 @@ def record_of(table: Table) -> dict[str, Any]:
         "name": table.name,
         "fingerprint": table.fingerprint(),
         "reading": table.reading,
-        "url": str(table.location) if table.location else None,
+        "url": table.address,
+        **({} if table.version is None else {"version": table.version}),
         **({"parts": [record_of(part) for part in table.parts]} if isinstance(table, StackedTable) else {}),
     }
 
@@ -147,9 +187,16 @@ def reopened(record: dict[str, Any], mend: str, label: str | None = None, layer:
     """The parts of an input that `record_of` described. `mend` is what to do if they are not there as they were."""
     tables = []
     for part in record.get("parts", [record]):
-        if not part["url"] or not Location.of(part["url"]).exists():
+        is_file = part["url"] and "version" not in part and not DATABASE.match(part["url"])
+        if not part["url"] or (is_file and not Location.of(part["url"]).exists()):
             raise InputError(f"{part['name']} {'is gone' if part['url'] else 'was in memory'}. {mend}")
-        tables.append(open_table(part["url"], "", CsvOptions(**part["reading"] or {}), label, layer))
+        try:
+            csv = CsvOptions(**part["reading"] or {})
+            tables.append(open_table(part["url"], "", csv, label, layer, part.get("version")))
+        except StorageError as error:
+            if "version" not in part:
+                raise
+            raise InputError(f"Version {part['version']} of {part['name']} is gone ({error}). {mend}") from error
         if tables[-1].fingerprint() != part["fingerprint"]:
             raise InputError(f"{part['name']} has changed since the run. {mend}")
     return tables

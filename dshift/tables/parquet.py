@@ -29,7 +29,7 @@ def stored_indexes(schema: pa.Schema) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=16)
-def _footer(file: Location, opening: str) -> pq.FileMetaData:
+def footer_of(file: Location, opening: str) -> pq.FileMetaData:
     """Read once in each process, for each time that its table is opened."""
     try:
         with file.failing_to("read"), file.open(read_ahead=False) as content:
@@ -43,7 +43,7 @@ def _footer(file: Location, opening: str) -> pq.FileMetaData:
         raise InputError(f"{file} is not a readable Parquet file ({error.__cause__}). Export it again.") from error
 
 
-def _schema_of(footer: pq.FileMetaData) -> pa.Schema:
+def schema_of(footer: pq.FileMetaData) -> pa.Schema:
     """Spark's times are in microseconds, since nanoseconds cannot hold its 9999-12-31."""
     if not any(footer.schema.column(i).physical_type == "INT96" for i in range(footer.num_columns)):
         return footer.schema.to_arrow_schema()
@@ -55,16 +55,7 @@ class ParquetTable(Table):
         self.location, self.name = location, name or str(location)
         refuse_table_formats(location)
         files, self.notices = parts or (parts_of(location) if location.is_folder() else ([location], ()))
-        self._files, schemas, sizes = files, {}, []
-        with ThreadPoolExecutor(1 if location.local else 16) as pool:
-            for file, footer in zip(files, pool.map(_footer, files, [self.opening] * len(files)), strict=True):
-                schemas[file] = _schema_of(footer)
-                sizes.append([footer.row_group(group).num_rows for group in range(footer.num_row_groups)])
-        # For each row group: its file, its number there, and its first row.
-        self._owners = np.repeat(np.arange(len(files)), list(map(len, sizes)))
-        self._numbers = np.array([number for of_file in sizes for number in range(len(of_file))], int)
-        self._starts = np.cumsum([0, *(size for of_file in sizes for size in of_file)])
-        self.rows, self.cuts = int(self._starts[-1]), self._starts
+        schemas = self._index(files)
         indexes = frozenset[str]().union(*map(stored_indexes, schemas.values()))
         stored = self._common(schemas, indexes)
         self._keys = partition_columns(location, files, stored.names)
@@ -76,6 +67,23 @@ class ParquetTable(Table):
                 f"{listing(named)} is the index of {self.name}, and so no feature. Reset it to make it one.",
             )
         describe_columns(self, self._schema, self._first_rows)
+
+    def _index(self, files: list[Location]) -> dict[Location, pa.Schema]:
+        """Find where each row is. Returns each file's schema."""
+        self._files, schemas, sizes = files, {}, []
+        with ThreadPoolExecutor(1 if all(file.local for file in files[:1]) else 16) as pool:
+            for file, footer in zip(files, pool.map(footer_of, files, [self.opening] * len(files)), strict=True):
+                schemas[file] = schema_of(footer)
+                sizes.append(self._group_rows(file, footer))
+        # For each row group: its file, its number there, and its first row.
+        self._owners = np.repeat(np.arange(len(files)), list(map(len, sizes)))
+        self._numbers = np.array([number for of_file in sizes for number in range(len(of_file))], int)
+        self._starts = np.cumsum([0, *(size for of_file in sizes for size in of_file)])
+        self.rows, self.cuts = int(self._starts[-1]), self._starts
+        return schemas
+
+    def _group_rows(self, file: Location, footer: pq.FileMetaData) -> list[int]:
+        return [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
 
     def _first_rows(self, name: str) -> pa.Array:
         kind = self._schema.field(name).type
@@ -110,25 +118,32 @@ class ParquetTable(Table):
         return rebatch(self, self._pieces(start, stop, size, columns), start, size, numbers, others)
 
     def _pieces(self, start: int, stop: int, size: int, columns: list[str]) -> Iterator[pa.Table]:
-        stored = [name for name in columns if name not in self._keys]
         for file, groups in self._runs(start, stop):
-            with file.failing_to("read"), file.open(read_ahead=False) as content:
-                reader = pq.ParquetFile(
-                    content,
-                    metadata=_footer(file, self.opening),
-                    buffer_size=READ_BUFFER if file.local else REMOTE_READ_BUFFER,
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                    coerce_int96_timestamp_unit="us",
-                )
-                row = int(self._starts[groups[0]])
-                for piece in reader.iter_batches(size, self._numbers[groups].tolist(), stored, use_threads=False):
-                    low, high = max(start - row, 0), min(stop - row, len(piece))
-                    if low < high:
-                        yield self._completed(pa.table(piece.slice(low, high - low)), file, columns)
-                    row += len(piece)
-                    if row >= stop:
-                        return
+            row = int(self._starts[groups[0]])
+            for piece in self._read(file, self._numbers[groups].tolist(), size, columns):
+                low, high = max(start - row, 0), min(stop - row, len(piece))
+                if low < high:
+                    yield piece.slice(low, high - low)
+                row += len(piece)
+                if row >= stop:
+                    return
+
+    def _read(self, file: Location, groups: list[int], size: int, columns: list[str]) -> Iterator[pa.Table]:
+        for piece in self._stored(file, groups, size, [name for name in columns if name not in self._keys]):
+            keys = {name: by_file[file] for name, by_file in self._keys.items()}
+            yield self._completed(piece, keys, columns)
+
+    def _stored(self, file: Location, groups: list[int], size: int, columns: list[str]) -> Iterator[pa.Table]:
+        with file.failing_to("read"), file.open(read_ahead=False) as content:
+            reader = pq.ParquetFile(
+                content,
+                metadata=footer_of(file, self.opening),
+                buffer_size=READ_BUFFER if file.local else REMOTE_READ_BUFFER,
+                pre_buffer=False,
+                page_checksum_verification=True,
+                coerce_int96_timestamp_unit="us",
+            )
+            yield from map(pa.table, reader.iter_batches(size, groups, columns, use_threads=False))
 
     def _runs(self, start: int, stop: int) -> Iterator[tuple[Location, Array]]:
         """Each file that holds some of these rows, with the places of its row groups that do."""
@@ -136,13 +151,11 @@ class ParquetTable(Table):
         for rows in groups_of(self._owners[groups]):
             yield self._files[self._owners[groups[rows[0]]]], groups[rows]
 
-    def _completed(self, piece: pa.Table, file: Location, columns: list[str]) -> pa.Table:
-        """With the columns that the file's path holds, and in the types of the whole folder."""
+    def _completed(self, piece: pa.Table, constants: dict[str, pa.Scalar], columns: list[str]) -> pa.Table:
+        """With the columns that are the same all through its file, and in the types of the whole folder."""
         if not columns:
             return piece.select([])
-        arrays = [
-            pa.repeat(self._keys[name][file], len(piece)) if name in self._keys else piece[name] for name in columns
-        ]
+        arrays = [pa.repeat(constants[name], len(piece)) if name in constants else piece[name] for name in columns]
         kinds = [self._schema.field(name).type for name in columns]
         alike = [
             column if column.type == kind else plain(column).cast(kind, safe=False)

@@ -31,9 +31,9 @@ def starts_as_parquet(file: Location) -> bool:
 
 
 def _holds_deleted_rows(folder: Location, kind: str) -> InputError:
-    return InputError(
-        f"{folder} is a {kind} table, whose files also hold deleted rows. Export its live rows as Parquet."
-    )
+    mends = {"Delta Lake": "Name the table's own folder", "Iceberg": "Name it as iceberg:CATALOG.NAMESPACE.TABLE"}
+    mend = mends.get(kind, "Export its live rows as Parquet")
+    return InputError(f"{folder} holds a {kind} table, whose files also hold deleted rows. {mend}.")
 
 
 def refuse_table_formats(location: Location) -> None:
@@ -43,7 +43,7 @@ def refuse_table_formats(location: Location) -> None:
         root = root.parent
     if root == location:
         return
-    logs = {"Delta Lake": root / "_delta_log", "Hudi": root / ".hoodie"}
+    logs = {"Hudi": root / ".hoodie"}
     for kind, log in (logs | ({"Iceberg": root.sibling("metadata")} if root.name == "data" else {})).items():
         with contextlib.suppress(StorageError):  # the credentials may reach no further than the partition
             if log.is_folder() and (

@@ -90,6 +90,7 @@ class Table(ABC):
     content: Location | None = None  # the part of that location which holds the data, if not all of it
     annotations: frozenset[str] = frozenset()  # columns that are features only if asked for by name
     key: str | None = None  # a column that names the rows, and goes with every prediction
+    version: int | None = None  # of a table that keeps its earlier ones
     holds_its_pictures = False  # whether its fingerprint is of the files that its cells name
     partial_overlap = False  # whether it is usual for two such tables to share only some columns
     gene_values: str | None = None  # "counts", "logged" or "scaled", once that has been judged
@@ -133,6 +134,11 @@ class Table(ABC):
     ) -> Iterator[Batch] | None:
         """Batches whose numbers are a CSR matrix, if that is how the table holds these columns."""
         return None
+
+    @property
+    def address(self) -> str | None:
+        """By which it can be opened again. It holds no secret."""
+        return str(self.location) if self.location else None
 
     @property
     def locations(self) -> list[Location]:

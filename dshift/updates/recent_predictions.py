@@ -16,17 +16,16 @@ import pyarrow.parquet as pq
 from dshift.arrays import Array
 from dshift.errors import InputError
 from dshift.features.labels import key_hashes
-from dshift.files import overwriting
 from dshift.files.location import Location
 from dshift.options import PROBABILITY, REVIEW_WEIGHT, USUAL_OUTPUTS
 from dshift.serve import slices
+from dshift.serve.destinations import written_at
 from dshift.serve.keys import Late, Match, columns_of, label_column
 from dshift.serve.predicted import Predicted, Scored, added_columns
 from dshift.serve.scores import batch_of, cells_at
 from dshift.settings import fingerprint_of
 from dshift.store import outputs
 from dshift.store.history import History
-from dshift.tables.inputs import open_table
 from dshift.tables.parquet import ParquetTable
 from dshift.tables.table import Table
 from dshift.tables.values import Meaning, as_times, meaning_of
@@ -75,9 +74,9 @@ def kept_since(history: History, records: list[dict[str, Any]], key: str, first:
 
 
 def _copied(noted: dict[str, Any], key: str, folder: Location, stem: str) -> Location | None:
-    if not ((place := Location.of(noted["url"])).exists() and overwriting.has_mark(place, noted["output"])):
+    if not (written := written_at(noted["url"])).has_mark(noted["output"]):
         return None
-    if not (own_key := (table := open_table(place, "predictions")).find(key)):
+    if not (own_key := (table := written.read()).find(key)):
         return None
     answers = [
         *USUAL_OUTPUTS[:2],
@@ -113,6 +112,7 @@ class Outcome:
     records: list[Record]  # of their batches that have predictions
     has_labels: bool
     warnings: list[str] = field(default_factory=list)
+    measured: dict[str, Record] = field(default_factory=dict)  # the figures of each batch that has new labels
     refusal: InputError | None = None  # of some of the labels. The job ends with it, once it has done all else
 
 
@@ -126,8 +126,10 @@ def score_recent(history: History, labels: Table | None, joining: Joining) -> Ou
     scored = 0
     for each in kept:
         entries = history.labels_of(each.record["batch"]).entries()
-        if len(entries) > (each.record["score"] or {}).get("entries", 0):
+        came_tonight = any(entry.record["came"] == str(history.date) for entry in entries)  # a rerun's gates need them
+        if came_tonight or len(entries) > (each.record["score"] or {}).get("entries", 0):
             found = each.predicted().score_in(history)
+            outcome.measured[f"{each.record['date']} ({each.record['name']})"] = found.figures
             outcome.warnings += found.figures["warnings"] + _by_slice(each, found, joining.by)
             accuracy = found.figures["accuracy"]
             shown = "too few kinds of row to say how many" if accuracy is None else f"that {accuracy:.1%}"

@@ -1,0 +1,47 @@
+"""How a table in a lakehouse or a database is named, and keeping to one state of it for a whole job."""
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+from urllib.parse import unquote
+
+from dshift.files.location import without_secrets
+
+T = TypeVar("T")
+Where = dict[str, str]  # the value that each of some columns must have
+DELTA, ICEBERG = "delta:", "iceberg:"
+DATABASE = re.compile(r"(sqlite|duckdb|postgres(ql)?)(\+\w+)?://")
+_pins: ContextVar[dict[str, Any] | None] = ContextVar("pins", default=None)
+
+
+def split_partition(address: str) -> tuple[str, Where]:
+    """Such as orders/day=2030-01-31."""
+    where: Where = {}
+    while level := re.fullmatch(r"(.+)/([^/=]+)=([^/]*)/?", address):
+        address, where = level[1], {unquote(level[2]): unquote(level[3])} | where
+    return address, where
+
+
+def shown(address: str) -> str:
+    """With no password, however odd its characters."""
+    return without_secrets(re.sub("://.*@", "://", address) if DATABASE.match(address) else address)
+
+
+@contextlib.contextmanager
+def pinning() -> Iterator[None]:
+    """Within this, a table stays as it was when it was first opened."""
+    token = _pins.set({})
+    try:
+        yield
+    finally:
+        _pins.reset(token)
+
+
+def pinned(key: str, opened: Callable[[], T]) -> T:
+    if (pins := _pins.get()) is None:
+        return opened()
+    if key not in pins:
+        pins[key] = opened()
+    return pins[key]

@@ -1,0 +1,143 @@
+"""A database's table or view. It is read once, into a temporary file that has no name, and so outlives no kill."""
+
+import hashlib
+import os
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+from urllib.parse import quote, unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from dshift.errors import InputError, StorageError
+from dshift.files.location import Location
+from dshift.tables import addresses, databases
+from dshift.tables.addresses import DATABASE, split_partition
+from dshift.tables.parquet import MEASURED_LISTS, ParquetTable
+from dshift.tables.table import AS_STORED, BATCH_ROWS, Batch, Table, describe_columns, distinct_names, rebatch
+from dshift.tables.values import Meaning, meaning_of, plain, plain_type
+
+SECRET_SETTING = re.compile(r"(?<=[?&])(ssl)?password=[^&]*&?")
+_urls: dict[str, str] = {}  # by the form that has no password. With them, this process can open a recorded table again
+
+
+class DatabaseTable(Table):
+    seekable = False  # no worker can see the file
+
+    def __init__(self, address: str, label: str | None = None) -> None:
+        """If it lacks the `label`, that is said before its rows are read."""
+        server, mark, table = address.rpartition("#")
+        if not (mark and table) or ("@" in table and address.startswith("postgres")):  # that # was in a password
+            raise InputError(f"Name the table after the database, as in {addresses.shown(address)}#orders.")
+        read, shown, place = _parsed(server)
+        self.name = f"{shown}#{table}"
+        self.copied_from = [Location(place)] if read is not databases.from_postgresql else None
+        self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115 - it lives as long as this
+        with read(place, *split_partition(table), self.name) as rows:
+            names = distinct_names(rows.schema.names, self.name)
+            self.types, self.embeddings = dict(zip(names, map(plain_type, rows.schema.types), strict=True)), {}
+            if label:
+                self.require(label, "the label")
+            self._copy(rows, schema := pa.schema(self.types))
+        describe_columns(
+            self, schema, lambda name: plain(next(self._pieces(MEASURED_LISTS, [name]), schema.empty_table())[name])
+        )
+
+    @property
+    def address(self) -> str:
+        return self.name
+
+    def _copy(self, rows: databases.Rows, schema: pa.Schema) -> None:
+        self.rows, digests = 0, [[hashlib.sha256() for _ in range(3)] for _ in schema]
+        with pq.ParquetWriter(self._file, schema, write_page_checksum=True, write_statistics=False) as writer:
+            for batch in rows.batches:
+                columns = [plain(column).cast(kind) for column, kind in zip(batch.columns, schema.types, strict=True)]
+                for column, own in zip(columns, digests, strict=True):
+                    for digest, content in zip(own, _content(column), strict=True):
+                        digest.update(content)
+                try:
+                    writer.write_table(pa.table(columns, schema=schema), BATCH_ROWS)
+                except OSError as error:
+                    raise StorageError(
+                        f"Cannot keep {self.name} in {tempfile.gettempdir()}: {error}. Set TMPDIR."
+                    ) from error
+                self.rows += len(batch)
+        marks = [
+            (each.name, str(each.type), [d.hexdigest() for d in own]) for each, own in zip(schema, digests, strict=True)
+        ]
+        self._fingerprint = hashlib.sha256(repr(marks).encode()).hexdigest()
+
+    def fingerprint(self) -> str:
+        return self._fingerprint
+
+    def _pieces(self, size: int, columns: list[str]) -> Iterator[pa.Table]:
+        with self._lock:
+            pieces = pq.ParquetFile(self._file, pre_buffer=False).iter_batches(size, columns=columns, use_threads=False)
+        while True:
+            with self._lock:  # readers share the file's position
+                piece = next(pieces, None)
+            if piece is None:
+                return
+            yield pa.table(piece)
+
+    def batches(
+        self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
+    ) -> Iterator[Batch]:
+        columns = list(dict.fromkeys(name.removesuffix(AS_STORED) for name in (*numbers, *others)))
+        for batch in rebatch(self, self._pieces(size, columns), 0, size, numbers, others):
+            if batch.start >= start:
+                yield batch
+            if batch.start + size >= stop:
+                return
+
+    def stage(self, folder: Location) -> Table:
+        if not (copy := folder / "rows.parquet").exists():
+            with copy.writing() as path, path.open("wb") as file, self._lock:
+                self._file.seek(0)
+                shutil.copyfileobj(self._file, file)
+        staged = ParquetTable(copy, self.name)
+        staged.notation = self.notation
+        return staged
+
+
+def _parsed(server: str) -> tuple[Any, str, str]:
+    """Its reader, its URL without secrets, and the file or URL to connect to."""
+    scheme = DATABASE.match(server)
+    assert scheme
+    rest = server[scheme.end() :]
+    if scheme[1] in ("sqlite", "duckdb"):
+        if not os.path.isfile(file := os.path.abspath(os.path.expanduser(rest.removeprefix("/")))):
+            raise InputError(f"{file} does not exist. A relative path follows three slashes, and an absolute one four.")
+        return getattr(databases, f"from_{scheme[1]}"), f"{scheme[1]}:///{file}", file
+    # People seldom escape a password, and libpq would quote the pieces of one that it misreads.
+    in_query = re.search(r"\?[a-z_]{4,}=", rest)
+    account, at, host = rest[: in_query.start() if in_query else None].rpartition("@")
+    host += rest[in_query.start() :] if in_query else ""
+    user, colon, password = account.partition(":")
+    shown = f"postgresql://{user}{at}{SECRET_SETTING.sub('', host).rstrip('?&')}"
+    url = f"postgresql://{quote(unquote(user), '')}{colon}{quote(unquote(password), '')}{at}{host}"
+    if colon or SECRET_SETTING.search(host):
+        _urls[shown] = url
+    url = _urls.get(shown, url)
+    patience = "" if "connect_timeout" in url else ("&" if "?" in url else "?") + "connect_timeout=30"
+    return databases.from_postgresql, shown, url + patience
+
+
+def _content(column: pa.Array) -> tuple[Any, Any, Any]:
+    """Which cells are blank, the lengths of the rest, and their bytes. Joined, they are the same for any batches."""
+    blanks, filled = column.is_null().to_numpy(zero_copy_only=False), column.drop_null()
+    if meaning_of(filled.type) in (Meaning.VECTOR, Meaning.OTHER, Meaning.NOTHING):
+        return blanks, b"", "".join(f"{cell!r}\n" for cell in filled.to_pylist()).encode()
+    if meaning_of(filled.type) in (Meaning.TEXT, Meaning.BYTES):
+        lengths = pc.binary_length(filled := filled.cast(pa.large_binary())).to_numpy()
+        first = np.frombuffer(filled.buffers()[1], np.int64)[filled.offset] if len(filled) else 0
+        return blanks, lengths, (filled.buffers()[2] or b"")[int(first) : int(first + lengths.sum())]
+    filled = filled.cast(pa.int8()) if pa.types.is_boolean(filled.type) else filled
+    width = filled.type.byte_width
+    return blanks, b"", (filled.buffers()[1] or b"")[filled.offset * width : (filled.offset + len(filled)) * width]
