@@ -8,13 +8,14 @@ from pathlib import Path
 
 import fsspec
 import pandas as pd
+import pyarrow as pa
 import pytest
 import zarr
 
 import dshift as api
 from benchmarks.faults.seaweed import environment, seaweedfs
 from dshift.tables.inputs import open_table
-from tests.helpers import ROOT, blobs, dshift, free_port, listening, need, paused_in, until, write_job
+from tests.helpers import ROOT, blobs, dshift, free_port, listening, need, need_packages, paused_in, until, write_job
 
 pytestmark = pytest.mark.extended
 DASK = [sys.executable, "-m", "dask"]
@@ -172,6 +173,19 @@ def bucket(tmp_path, monkeypatch):
         s3 = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False)
         s3.mkdir("bucket")
         yield s3
+
+
+def test_delta_tables_on_s3(bucket, tmp_path):
+    need_packages("deltalake")
+    from deltalake import DeltaTable, write_deltalake
+
+    rows, plain = blobs(300).assign(id=range(300)), {"allow_http": "true"}
+    write_deltalake("s3://bucket/rows", rows, storage_options=plain)
+    model = api.select("s3://bucket/rows", "label", committee=1, out=tmp_path / "run")
+    for _ in range(2):
+        model.write_predictions("s3://bucket/rows", "delta:s3://bucket/out", keep="id")
+    assert pa.table(DeltaTable("s3://bucket/out", storage_options=plain).scan()).num_rows == 300
+    assert api.score("s3://bucket/out", "s3://bucket/rows", key="id")["accuracy"] > 0.95
 
 
 def test_a_job_on_s3_resumes_there(bucket, job_data, assert_undisturbed, tmp_path):
