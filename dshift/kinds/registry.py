@@ -18,7 +18,7 @@ from dshift.kinds.dates import DatesClaim, DurationsClaim
 from dshift.kinds.encoders import EncodersClaim
 from dshift.kinds.novelty import ClassSpace
 from dshift.kinds.pretrained import IMAGE, TEXT, Embedded
-from dshift.kinds.text import TextClaim, is_free_text
+from dshift.kinds.text_columns import TextClaim, is_free_text
 from dshift.options import Options
 from dshift.tables.pictures import holds_pictures, picture_marks
 from dshift.tables.sampling import sampled_cells

@@ -158,10 +158,7 @@ def offsets_in(zone: str, instants: Array) -> Array:
     import pandas as pd
 
     known = np.clip(np.where(np.isnat(instants), np.datetime64(0, "s"), instants), *np.array(["1700", "2200"], "M8[s]"))
-    return (
-        pd.DatetimeIndex(known, tz="UTC").tz_convert("UTC" if zone == "Z" else zone).tz_localize(None).to_numpy()
-        - known
-    ) / SECOND
+    return (pd.DatetimeIndex(known, tz="UTC").tz_convert(zone).tz_localize(None).to_numpy() - known) / SECOND
 
 
 def seconds_of(column: pa.Array) -> Array:

@@ -2,6 +2,8 @@
 
 import contextlib
 import datetime
+import functools
+import importlib.resources
 import re
 import unicodedata
 from collections.abc import Callable
@@ -99,8 +101,26 @@ def plain_type(kind: pa.DataType) -> pa.DataType:
         return pa.large_list(kind.value_type)
     if types.is_decimal(kind) and kind.bit_width < 128:
         return pa.decimal128(kind.precision, kind.scale)
+    if types.is_timestamp(kind) and kind.tz:
+        return pa.timestamp(kind.unit, _known_zone(kind.tz))
     layouts = {"string_view": pa.large_string(), "binary_view": pa.large_binary(), "halffloat": pa.float32()}
     return layouts.get(str(kind), kind)
+
+
+@functools.cache
+def _known_zone(zone: str) -> str:
+    """Arrow asks the system, which may lack an old name such as US/Eastern. Its twin has the same rules."""
+
+    def is_known(name: str) -> bool:
+        with contextlib.suppress(pa.ArrowInvalid):
+            return bool(pc.local_timestamp(pa.nulls(1, pa.timestamp("s", name)).fill_null(0)))
+        return False
+
+    if is_known(zone):
+        return zone
+    files = importlib.resources.files("tzdata")
+    rules = {name: (files / "zoneinfo" / name).read_bytes() for name in (files / "zones").read_text().split()}
+    return next((name for name in sorted(rules) if rules[name] == rules.get(zone) and is_known(name)), "UTC")
 
 
 def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:

@@ -1,14 +1,17 @@
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
 import dshift
-from dshift.kinds.dates import Calendar, holds_dates, part_of
+from dshift.kinds.date_parts import Calendar, part_of
+from dshift.kinds.dates import holds_dates
 from dshift.tables.date_order import order_of
 from dshift.tables.inputs import open_table
 from dshift.tables.times import read_times, seconds_of
+from dshift.tables.values import plain_type
 from dshift.tables.views import StackedTable
 
 
@@ -164,3 +167,13 @@ def test_a_source_of_one_season_and_its_own_century():
     calendar = Calendar.of(open_table(pa.table({"day": winter}), "source"), "day", winter)
     summer = read_times(pa.array(["13/07/41 12:00+01:00"]), "dmy", calendar.near_year)
     assert calendar.local(summer).wall[0] == np.datetime64("2041-07-13T12:00")
+
+
+def test_a_zone_that_the_system_lacks_gets_its_twin(monkeypatch):
+    local = pc.local_timestamp
+    monkeypatch.setattr(
+        pc,
+        "local_timestamp",
+        lambda cells: local(cells) if "US/" not in cells.type.tz else local(cells.cast(pa.timestamp("s", "Nowhere"))),
+    )
+    assert plain_type(pa.timestamp("s", "US/Mountain")).tz == "America/Denver"

@@ -10,6 +10,7 @@ import dshift
 from dshift.errors import InputError
 from dshift.kinds import text
 from dshift.kinds.text import BUCKETS, counted
+from dshift.kinds.text_columns import is_free_text
 from tests.kinds import maps
 
 WORDS = {"food": "bread cheese soup cake", "weather": "rain snow fog sun"}
@@ -121,7 +122,7 @@ def test_short_lines_whose_words_recur_are_text_and_a_series_is_a_table():
     lines = pd.Series([f"{payee} {rng.integers(99_999)}" for payee in payees], name="payee")
     model = dshift.ShiftClassifier().fit(lines[:200], (food := payees < "C")[:200], X_target=lines[200:])
     assert model.score(list(lines[200:]), food[200:]) == 1
-    assert not text.is_free_text(pa.array([f"Customer {i}" for i in range(300)]), False)
+    assert not is_free_text(pa.array([f"Customer {i}" for i in range(300)]), False)
 
 
 def test_the_end_of_a_long_text_is_read_within_a_budget(monkeypatch):

@@ -7,6 +7,7 @@ Samples that are committed are never rewritten.
 import datetime
 import os
 import pickle
+import shutil
 import sys
 from pathlib import Path
 
@@ -144,6 +145,29 @@ def write_ledgers(source, _):
     hide_this_folder()
 
 
+def write_dates(*_):
+    """Of dates with the day first, of instants in two zones, and of texts that go on past 5,000 characters."""
+    rng = np.random.default_rng(0)
+    left = pd.Timestamp("2024-01-01", tz="UTC") + pd.to_timedelta(rng.integers(300 * 24, size=400), "h")
+    came = left + pd.to_timedelta(hours := rng.integers(1, 90, 400), "h")
+    rows = pd.DataFrame({"ordered": left.strftime("%a %d/%m/%Y %Hh%M"), "came": came.tz_convert("Europe/Paris")})
+    rows["left"] = [time.tz_convert(rng.choice(["Asia/Tokyo", "America/Chicago"])).isoformat() for time in left]
+    rows["note"] = [f"a parcel of some weight {hour // 30} went out" for hour in hours]
+    estimator = dshift.ShiftClassifier(committee=3).fit(rows, (hours > 45) ^ (left.weekday > 4))
+    later = rows[:20].assign(note=rows.note[:20] + " " * 5000 + "of weight 2", came=came[:20].astype(str))
+    Path("dates.pickle").write_bytes(pickle.dumps((estimator, later.to_dict("list"), estimator.predict_proba(later))))
+
+
+def write_systems(source, target):
+    """Predictions in Delta and in a folder, and a file of metrics."""
+    model, target = dshift.select(source, "label", candidates="subsets:1", out="run"), target.assign(id=range(60))
+    model.write_predictions(target, "delta:delta", keep="id", date="2030-01-02", metrics="nightly.prom")
+    model.write_predictions(target, "parts/", keep="id")
+    target[["id", "label"]].to_csv("labels.csv", index=False)
+    shutil.rmtree("run")
+    hide_this_folder()
+
+
 def hide_this_folder():
     for record in [*Path().rglob("*.json"), *Path().rglob("*.html")]:
         record.write_text(record.read_text().replace(f"{os.getcwd()}/", ""))
@@ -153,7 +177,12 @@ if __name__ == "__main__":
     root, tables = Path(sys.argv[1]).resolve(), (table(120, 0, 0), table(60, 1, 0.5))
     tables[1].loc[0, "a"] = None
     writers = {"runs": write_runs, "cells": lambda *_: write_cells(), "pickles": write_pickles, "job": write_job}
-    writers |= {"raw": write_texts_and_updates, "ledgers": write_ledgers}
+    writers |= {
+        "raw": write_texts_and_updates,
+        "ledgers": write_ledgers,
+        "dates": write_dates,
+        "systems": write_systems,
+    }
     for folder in sys.argv[2:] or writers:
         (root / folder).mkdir(parents=True)
         os.chdir(root / folder)

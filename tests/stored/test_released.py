@@ -38,7 +38,7 @@ def test_probabilities_and_coordinates(expected):
 
 
 @pytest.mark.filterwarnings("ignore:Trying to unpickle")
-@pytest.mark.parametrize("file", sorted(HERE.glob("0.*/pickles/*.pickle")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("file", sorted(HERE.glob("0.*/*/*.pickle")), ids=lambda path: path.stem)
 def test_later_pickles(file):
     if file.stem == "reweighted":
         pytest.importorskip("sklearn", minversion="1.8")  # it holds that library's own estimator
@@ -132,3 +132,14 @@ def test_a_model_of_0_4_is_realigned_by_todays_rule_and_says_that_it_has_no_neig
     assert np.mean(model.realign(drifted).predict(drifted) == rows.label) > 0.9
     with pytest.raises(ValueError, match="Select again"):
         model.neighbors(rows)
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("0.*/systems")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("output", ["parts", "delta"])
+def test_predictions_keep_their_origin_and_metrics_their_gauges(folder, output, tmp_path):
+    if output == "delta":
+        pytest.importorskip("deltalake")
+    file = Path(shutil.copy(folder / "nightly.prom", tmp_path))
+    before = set(file.read_text().splitlines())
+    figures = dshift.score(folder / output, folder / "labels.csv", key="id", metrics=file)
+    assert figures["matched"] == 60 and figures["estimated"] and before < set(file.read_text().splitlines())
