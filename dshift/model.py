@@ -213,7 +213,7 @@ class Model:
             realign: Adapt the model to this batch first. The run is not changed.
             cache: A folder in which encoders keep their output.
         """
-        with reporting("predict", metrics) as gauges:
+        with reporting("predict", metrics, date=_day(date)) as gauges:
             gauges.of_model(self.result)
             table = self._table(data, "input", csv)
             asked = predictions.Order(
@@ -250,7 +250,7 @@ class Model:
         scheduler: str | None = None,
     ) -> dict[str, Any]:
         """Return the batch's `status`, its estimated `target_error`, and the `columns` that moved, worst first."""
-        with reporting("check", metrics) as gauges:
+        with reporting("check", metrics, date=_day(date)) as gauges:
             gauges.of_model(self.result)
             options = ClusterOptions(workers, memory_limit, scheduler)
             checked = self._checked(self._table(data, "batch", csv), history_at(history, date), exempt, options)
@@ -332,7 +332,8 @@ class Model:
     def _table(self, data: Any, role: str, csv: Csv) -> Table:
         if are_texts(data) and len(columns := self._saved.schema.columns) == 1:
             data = texts_frame(data, columns[0])
-        return open_table(data, role, csv_options(csv), layer=self.result["settings"].get("layer"))
+        table = open_table(data, role, csv_options(csv), layer=self.result["settings"].get("layer"))
+        return table.as_batch(self._saved.label)
 
     def _detach(self) -> None:
         """Read every file, so that the run's folder is needed no more."""

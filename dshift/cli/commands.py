@@ -10,6 +10,7 @@ from dshift.cli import display
 from dshift.cli import options as o
 from dshift.errors import GateError, InputError
 from dshift.files.location import Location
+from dshift.store.metrics import reporting
 from dshift.store.runs import RunFolder
 
 Run = Annotated[str, Argument(metavar="RUN", help="The folder that select wrote.")]
@@ -20,6 +21,11 @@ BatchDate = Annotated[
 ]
 MetricsFile = Annotated[str | None, Option(metavar="FILE", help="Write gauges here, for Prometheus to collect.")]
 Exempt = Annotated[list[str] | None, Option(metavar="COL", help="A column that is known to move, and is not checked.")]
+
+
+def _loaded(run: str, command: str, metrics: str | None) -> Any:
+    with reporting(command, metrics, is_whole=False):
+        return dshift.load(run)
 
 
 @o.with_groups
@@ -101,7 +107,7 @@ def predict(
     cluster: o.Group,
 ) -> None:
     """Label target rows with a saved model. Exits 3 if the batch is broken, once the output is written."""
-    done = dshift.load(run).write_predictions(
+    done = _loaded(run, "predict", metrics).write_predictions(
         data,
         out,
         realign=realign,
@@ -136,7 +142,7 @@ def check(
     cluster: o.Group,
 ) -> None:
     """Say whether a batch is ok, drifted or broken, and estimate the error on it. Exits 3 if it is broken."""
-    checked = dshift.load(run).check(
+    checked = _loaded(run, "check", metrics).check(
         data, history=history, date=date, exempt=exempt or (), metrics=metrics, csv=csv, **cluster
     )
     display.check(checked)

@@ -13,6 +13,7 @@ from typer.core import TyperCommand, TyperGroup
 from dshift import advice
 from dshift.cli.logs import start_log
 from dshift.errors import InputError
+from dshift.files.location import shown
 from dshift.options import FLAGS, OPTIONS, OUTPUT_OPTIONS
 
 Group = dict[str, Any]  # the options of a group that were given
@@ -120,4 +121,9 @@ class StrictCommand(TyperCommand):
         for option, times in Counter(given).items():
             if times > 1 and not option.multiple:
                 raise InputError(f"{option.opts[0]} was given {times} times, and takes one value. Give it once.")
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, list(args))
+        except Exception as error:
+            for word in args if hasattr(error, "message") else ():  # Click quotes a stray argument
+                vars(error)["message"] = vars(error)["message"].replace(word, shown(word))
+            raise

@@ -20,6 +20,7 @@ from dshift.decide.rules import (
 )
 from dshift.evidence.calibration import tempered
 from dshift.evidence.groups import effective_share
+from dshift.evidence.quality import ranking_figures
 from dshift.evidence.verdict import LEVEL, TargetError, Z
 from dshift.stored import stored
 
@@ -139,16 +140,6 @@ def _ranges(names: Sequence[Any], estimates: Array, reaches: Array) -> list[Line
         {"name": name, "estimate": estimate, "low": max(0.0, estimate - reach), "high": min(1.0, estimate + reach)}
         for name, estimate, reach in zip(names, estimates.tolist(), reaches.tolist(), strict=True)
     ]
-
-
-def ranking_figures(scores: Array, positive: Array, weights: Array | float = 1.0) -> tuple[float | None, float | None]:
-    """AUC and average precision. `positive` is how far each row is of the class: a flag, or a probability."""
-    level = np.unique(-scores, return_inverse=True)[1]
-    ours, others = np.bincount(level, weights * positive), np.bincount(level, weights * (1.0 - positive))
-    if ours.sum() <= 0 or others.sum() <= 0:
-        return None, None
-    auc = others @ (np.cumsum(ours) - ours / 2) / (ours.sum() * others.sum())
-    return float(auc), float(ours @ (np.cumsum(ours) / np.maximum(np.cumsum(ours + others), 1e-300)) / ours.sum())
 
 
 def expected_figures(names: Sequence[Any], proba: Array, codes: Array) -> list[Line]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.decide.basis import ranking_figures
+from dshift.evidence.quality import ranking_figures
 from dshift.evidence.verdict import LEVEL, exact_interval
 
 BINS, DRAWS = 10, 4000

@@ -37,7 +37,7 @@ def quality_of(proba: Array, labels: Array, weights: Array, guesses: Array, row_
     true, guessed = (np.bincount(codes, weights, classes) for codes in (labels, guesses))
     right = np.bincount(labels, weights * (guesses == labels), classes)
     leads = (guesses == labels).astype(float) - (labels == true.argmax())
-    aucs = [auc(proba[:, code], labels == code, weights) for code in range(classes)]
+    aucs = [ranking_figures(proba[:, code], labels == code, weights)[0] for code in range(classes)]
     known = [value for value in aucs if value is not None]
     return Quality(
         rows=len(labels),
@@ -61,10 +61,11 @@ def standard_error(values: Array, weights: Array) -> float:
     return float(np.linalg.norm((values - np.average(values, weights=weights)) * weights) / weights.sum())
 
 
-def auc(scores: Array, positive: Array, weights: Array) -> float | None:
-    """The chance that a row of the class scores above a row of another, with ties counted half."""
-    if positive.all() or not positive.any():
-        return None
-    level = np.unique(scores, return_inverse=True)[1]
-    ours, others = np.bincount(level, weights * positive), np.bincount(level, weights * ~positive)
-    return float(ours @ (np.cumsum(others) - others / 2) / (ours.sum() * others.sum()))
+def ranking_figures(scores: Array, positive: Array, weights: Array | float = 1.0) -> tuple[float | None, float | None]:
+    """AUC and average precision. `positive` is how far each row is of the class: a flag, or a probability."""
+    level = np.unique(-scores, return_inverse=True)[1]
+    ours, others = np.bincount(level, weights * positive), np.bincount(level, weights * (1.0 - positive))
+    if ours.sum() <= 0 or others.sum() <= 0:
+        return None, None
+    auc = others @ (np.cumsum(ours) - ours / 2) / (ours.sum() * others.sum())
+    return float(auc), float(ours @ (np.cumsum(ours) / np.maximum(np.cumsum(ours + others), 1e-300)) / ours.sum())

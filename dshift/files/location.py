@@ -56,6 +56,11 @@ def without_secrets(text: str) -> str:
     return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(USER, r"\1://", text))
 
 
+def shown(address: str) -> str:
+    """One address with no password, however odd its characters."""
+    return without_secrets(re.sub("(?<=://).*@", "", re.sub("(?<=[?&])password=.*", "", address)))
+
+
 def _is_damage(error: Exception) -> bool:
     """A missing file, or content that Arrow cannot decode. A failing service raises neither."""
     undecoded = re.search("checksum|corrupt|magic bytes|thrift|file size is", str(error), re.IGNORECASE)

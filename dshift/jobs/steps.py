@@ -6,8 +6,8 @@ from typing import Any
 
 from dshift import advice
 from dshift.api import request_of, update_order
-from dshift.errors import GateError, as_names
-from dshift.files.location import Location
+from dshift.errors import GateError, UnusableBatchError, as_names
+from dshift.files.location import Location, shown
 from dshift.jobs import gates
 from dshift.jobs.file import Ingest, Job, Predict, Score, Update
 from dshift.model import Model, history_at
@@ -21,7 +21,7 @@ from dshift.serve.destinations import destination_of
 from dshift.store.history import History
 from dshift.store.metrics import Metrics, reporting
 from dshift.store.runs import RunFolder
-from dshift.tables.addresses import pinning, shown
+from dshift.tables.addresses import pinning
 from dshift.tables.csv_layout import csv_options
 from dshift.tables.inputs import has_come, open_table
 from dshift.updates.recent_predictions import Joining, Outcome, learnable, score_recent
@@ -31,13 +31,16 @@ log = logging.getLogger("dshift")
 
 def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any] | None:
     """Returns its run's result, with any batch's status and error. `cluster` overrides the file's."""
-    with reporting("run", *(step.metrics for step in (job.predict, job.score) if step)) as gauges, pinning():
+    with (
+        reporting("run", *(step.metrics for step in (job.predict, job.score) if step), date=job._date) as gauges,
+        pinning(),
+    ):
         return _run(job, overwrite, ClusterOptions(**job.cluster.model_dump(exclude_none=True) | cluster), gauges)
 
 
 def _run(job: Job, overwrite: bool, options: ClusterOptions, gauges: Metrics) -> dict[str, Any] | None:
     overwrite, csv = overwrite or job.overwrite, job.csv.model_dump()
-    result = receipt = scored = outcome = None
+    result = receipt = scored = outcome = unusable = None
     with one_cluster():
         for step in job.ingest:
             arrays = {name: open_table(path, name) for name, path in step.embeddings.items()}
@@ -53,8 +56,11 @@ def _run(job: Job, overwrite: bool, options: ClusterOptions, gauges: Metrics) ->
             result = RunFolder(Location.of(job.run)).selection()
             gauges.of_model(result)
             gates.refuse_unknown_classes(job.gates.measured, result)
-            receipt = _predict(job, job.predict, result, options, overwrite)
-            if "check" in receipt:
+            try:
+                receipt = _predict(job, job.predict, result, options, overwrite)
+            except UnusableBatchError as error:  # tonight's labels are of earlier batches, and may not come again
+                unusable = error
+            if receipt and "check" in receipt:
                 gauges.of_batch(receipt["check"], receipt["unsupported_share"])
         history = history_at(job.predict.history, job._date) if job.predict and job.score else None
         if job.score and history:
@@ -70,6 +76,8 @@ def _run(job: Job, overwrite: bool, options: ClusterOptions, gauges: Metrics) ->
         log.warning("%s", advice.job(warning))
     for column in receipt["check"]["columns"][:5] if receipt and "check" in receipt else ():
         log.warning("%s.", column["what"])
+    if unusable:
+        raise unusable
     if scored and scored.refusal:
         raise scored.refusal
     breaches = gates.breached(job.gates, result, receipt) if result else []
@@ -86,6 +94,7 @@ def _predict(
     job: Job, step: Predict, result: dict[str, Any], options: ClusterOptions, overwrite: bool
 ) -> dict[str, Any]:
     table = open_table(step.input, "input", csv_options(job.csv.model_dump()), layer=result["settings"].get("layer"))
+    table = table.as_batch(result["settings"].get("label"))
     cache, date = (
         step.cache or (job.select.settings()["cache"] if job.select else None),
         job._date if step.history else None,

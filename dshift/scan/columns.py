@@ -17,6 +17,7 @@ from dshift.features.roles import GROUP_NAME, MAY_BE_IDS, aside_notice, assign_r
 from dshift.features.schema import Feature, Schema
 from dshift.kinds import registry
 from dshift.kinds.claim import Claim
+from dshift.options import REVIEW_WEIGHT
 from dshift.settings import Settings
 from dshift.tables.table import ASKED, Table
 from dshift.tables.values import Meaning, meaning_of
@@ -95,7 +96,7 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
     categorical = [source.require(name, "given to --categorical") for name in settings.categorical]
     declared = [name for name in source.types if name in source.categories and source.holds_numbers(name)]
     spoken_for = listed.texts if not settings.automatic else ()
-    excluded = {label, ASKED, *ignored, *spoken_for, *(source.annotations - set(categorical))}
+    excluded = {label, ASKED, REVIEW_WEIGHT, *ignored, *spoken_for, *(source.annotations - set(categorical))}
     pool = [name for name in source.types if listed.needs_pool and name not in excluded]
     shared = [name for name in source.embeddings if all(table.find(name) for table in others)]
     notices = [notice for table in (source, *others) for notice in table.notices]

@@ -109,7 +109,9 @@ def _with_these_keys(partitions: Sequence[Partition], labels: Table, key: str, m
             f"The keys of {labels.name} are in {len(found)} batches. Name one, as in {list(found)[-1].location}, or "
             "score them with a job."
         )
-    return StackedTable([batches[each][0] for each in found]), {"label": batches[list(found)[-1]][1].get("label")}
+    tables, origins = zip(*(batches[each] for each in found), strict=True)
+    usual = [origin["usual_error"] for origin in origins if "usual_error" in origin]
+    return StackedTable(tables), {"label": origins[-1].get("label"), "usual_error": max(usual, default=None)}
 
 
 def _holder_of(column: str, predicted: Predicted, labels: Table) -> Table:

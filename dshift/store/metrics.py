@@ -4,6 +4,7 @@ Each command replaces the groups of gauges that it has measured, and keeps the r
 """
 
 import contextlib
+import datetime
 import logging
 import math
 import time
@@ -18,6 +19,7 @@ STATUSES = ("ok", "drifted", "broken")
 FIGURES = ("precision", "recall", "f1", "auc", "average_precision")
 HELP = {
     "batch_status": "1 for the status of the last batch.",
+    "batch_date_timestamp_seconds": "Its date.",
     "batch_rows": "Rows in the last batch.",
     "batch_unsupported_ratio": "The share of its rows that lie far from the source.",
     "estimated_error_ratio": "The estimated error on the last batch.",
@@ -25,6 +27,7 @@ HELP = {
     "estimated_error_high_ratio": "The high end of its range.",
     **{f"estimated_{figure}_ratio": "Of each class, on the last batch." for figure in FIGURES},
     "measured_rows": "Late labels of the last batch that was scored.",
+    "measured_date_timestamp_seconds": "The date on which they were scored.",
     "measured_error_ratio": "The error that they show.",
     "measured_error_low_ratio": "The low end of its 90% interval.",
     "measured_error_high_ratio": "The high end of its 90% interval.",
@@ -34,12 +37,14 @@ HELP = {
     "exit_status": "Of the last time that the command ran.",
     "last_success_timestamp_seconds": "When it last ended with status 0, or else 0.",
 }
+log = logging.getLogger("dshift")
 Json = dict[str, Any]
 Sample = tuple[str, dict[str, object], float]
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, date: datetime.date) -> None:
+        self._day, self._is_backfill = (date - datetime.date(1970, 1, 1)).total_seconds(), date != datetime.date.today()
         self.samples: list[Sample] = []
         self.groups: set[str] = set()  # the first words of the names that are replaced
         self.exit_status = 0
@@ -66,6 +71,7 @@ class Metrics:
         self.groups |= {"batch", "estimated"}
         for status in STATUSES:
             self._add("batch_status", int(check["status"] == status), {"status": status})
+        self._add("batch_date_timestamp_seconds", self._day)
         self._add("batch_rows", check.get("rows"))
         self._add("batch_unsupported_ratio", unsupported_share)
         self._of_error("estimated", check.get("target_error", {}), "estimate")
@@ -73,6 +79,7 @@ class Metrics:
 
     def of_score(self, figures: Json) -> None:
         self.groups.add("measured")
+        self._add("measured_date_timestamp_seconds", self._day)
         self._add("measured_rows", figures["matched"])
         self._of_error("measured", figures["error"] or {}, "value")
         usual = figures["usual_error"]
@@ -88,9 +95,19 @@ class Metrics:
             pairs = (f'{key}="{_escaped(value)}"' for key, value in ({"name": name} | labels).items())
             return f"dshift_{gauge}{{{','.join(pairs)}}}"
 
-        earlier = (line.rpartition(" ") for line in _content(file).split("\n") if line.startswith("dshift_"))
-        values = {key: value for key, _, value in earlier if key.split("_")[1] not in self.groups}
-        values |= {series(gauge, labels): repr(float(value)) for gauge, labels, value in self.samples}
+        earlier = dict(line.rsplit(" ", 1) for line in _content(file).split("\n") if line.startswith("dshift_"))
+        groups = set(self.groups)
+        for group, its_gauges in {"batch": {"batch", "estimated"}, "measured": {"measured"}}.items():
+            if self._is_backfill and float(earlier.get(series(f"{group}_date_timestamp_seconds", {}), 0)) > self._day:
+                groups -= its_gauges  # a backfill must not clear the latest night's alert
+        if "measured" in groups and not any(gauge == "measured_usual_error_ratio" for gauge, *_ in self.samples):
+            log.warning(
+                "These predictions do not say what error was expected, so no alert on a drop can fire. Use --history."
+            )
+        values = {key: value for key, value in earlier.items() if key.split("_")[1] not in groups}
+        values |= {
+            series(gauge, labels): repr(float(v)) for gauge, labels, v in self.samples if gauge.split("_")[0] in groups
+        }
         values[series("exit_status", {"command": command})] = str(self.exit_status)
         success = series("last_success_timestamp_seconds", {"command": command})
         values[success] = values.get(success, "0") if self.exit_status else str(int(time.time()))
@@ -114,9 +131,13 @@ def _content(file: Location) -> str:
 
 
 @contextlib.contextmanager
-def reporting(command: str, *paths: Any) -> Iterator[Metrics]:
-    """The files are written however the command ends. A path may be None."""
-    metrics, files = Metrics(), list(dict.fromkeys(Location.of(path) for path in paths if path is not None))
+def reporting(command: str, *paths: Any, date: datetime.date | None = None, is_whole: bool = True) -> Iterator[Metrics]:
+    """The files are written however the command ends. A path may be None. Around a mere part of the command, which
+    is not `is_whole`, only a failure is written."""
+    metrics, files = (
+        Metrics(date or datetime.date.today()),
+        list(dict.fromkeys(Location.of(path) for path in paths if path is not None)),
+    )
     for file in files:
         _content(file)
     try:
@@ -129,7 +150,7 @@ def reporting(command: str, *paths: Any) -> Iterator[Metrics]:
             try:
                 metrics.write(file, command)
             except StorageError as failure:  # the first error matters more
-                logging.getLogger("dshift").warning("%s", failure)
+                log.warning("%s", failure)
         raise
-    for file in files:
+    for file in files if is_whole else ():
         metrics.write(file, command)

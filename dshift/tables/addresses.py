@@ -7,8 +7,6 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from dshift.files.location import without_secrets
-
 T = TypeVar("T")
 Where = dict[str, str]  # the value that each of some columns must have
 DELTA, ICEBERG = "delta:", "iceberg:"
@@ -22,11 +20,6 @@ def split_partition(address: str) -> tuple[str, Where]:
     while level := re.fullmatch(r"(.+)/([^/=]+)=([^/]*)/?", address):
         address, where = level[1], {unquote(level[2]): unquote(level[3])} | where
     return address, where
-
-
-def shown(address: str) -> str:
-    """With no password, however odd its characters."""
-    return without_secrets(re.sub("://.*@", "://", address) if DATABASE.match(address) else address)
 
 
 @contextlib.contextmanager

@@ -34,11 +34,12 @@ from dshift.tables.csv_quoting import (
     quoting_of,
     records_of,
 )
-from dshift.tables.parquet import ParquetTable
+from dshift.tables.parquet import ParquetTable, footer_of
 from dshift.tables.parts import Parts, partition_columns
 from dshift.tables.table import ASKED, BATCH_ROWS, Batch, Table, default_names, rebatch
 from dshift.tables.values import TOTAL, unguarded
 
+EMPTY_ROWS = "dshift_empty_rows"  # in the metadata of a staged copy
 BLOCK_BYTES = 2**22
 HEAD_CHARACTERS = 2**16  # at least, so that a first text of many lines is seen whole
 GLIMPSED_CHARACTERS = 2**24  # that decide the quoting when only the first rows are wanted
@@ -127,15 +128,17 @@ class CsvFile:
                 return quoting_of(records, (UNQUOTED, USUAL), width)  # no text has a row's tabs on each of its lines
             return quoting
 
-    def pieces(self, most: float) -> Iterator[pa.Table]:
-        """`most` is how many characters may be wanted."""
+    def pieces(self, most: float, left_out: list[int]) -> Iterator[pa.Table]:
+        """`most` is how many characters may be wanted. `left_out` gains the counts of rows of empty cells."""
         layout, names = self.layout, self.layout.names
         with self._text() as text:
             is_usual = layout.quotings[0] == USUAL and is_plainly_usual(text, layout.separator, most)
         quoting = USUAL if is_usual else self._quoting(most)
         for piece in self._by_arrow() if is_usual and len(names) > 1 else self._by_python(quoting):
             if len(names) > 1 and pc.any(_is_blank(piece[0])).as_py():
-                piece = piece.filter(pc.invert(functools.reduce(pc.and_, map(_is_blank, piece.columns))))
+                are_empty = functools.reduce(pc.and_, map(_is_blank, piece.columns))
+                piece = piece.filter(pc.invert(are_empty))
+                left_out.append(are_empty.true_count)
             yield pa.table(list(map(unguarded, piece.columns)), names)
 
     def _by_arrow(self) -> Iterator[pa.RecordBatch]:
@@ -212,7 +215,7 @@ class CsvTable(Table):
         elif not any(map(str.isdigit, "".join(first.head))):
             self.hint = "If its first line is data, pass --no-header."
 
-    def _pieces(self, most: float) -> Iterator[pa.Table]:
+    def _pieces(self, most: float, left_out: list[int]) -> Iterator[pa.Table]:
         names = self._first.layout.names
         unnamed = default_names(len(names))
         options = replace(self._first.options, separator=self._first.layout.separator)
@@ -223,7 +226,7 @@ class CsvTable(Table):
             file = self._first if location == self._files[0] else CsvFile(location, options)
             if file.layout.names != unnamed and set(file.layout.names) != set(names):
                 raise InputError(f"{location} has {listing(file.layout.names)}, and the first file {listing(names)}.")
-            for piece in file.pieces(most) if file.rows else ():
+            for piece in file.pieces(most, left_out) if file.rows else ():
                 piece = piece.rename_columns(names) if file.layout.names == unnamed else piece.select(names)
                 keys = [pa.repeat(by_file[location].cast(pa.string()), len(piece)) for by_file in self._keys.values()]
                 yield pa.table([*piece.columns, *(key.fill_null("") for key in keys)], list(self.types))
@@ -231,7 +234,7 @@ class CsvTable(Table):
     def batches(
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
-        pieces = self._pieces(GLIMPSED_CHARACTERS if stop <= BATCH_ROWS else math.inf)
+        pieces = self._pieces(GLIMPSED_CHARACTERS if stop <= BATCH_ROWS else math.inf, [])
         for batch in rebatch(self, pieces, 0, size, numbers, others):
             if batch.start >= start:
                 yield batch
@@ -247,11 +250,14 @@ class CsvTable(Table):
                     path, schema, write_page_checksum=True, write_statistics=False, use_dictionary=False
                 ) as writer,
             ):
-                for piece in self._pieces(math.inf):
+                for piece in self._pieces(math.inf, left_out := list[int]()):
                     writer.write_table(piece)
+                writer.add_key_value_metadata({EMPTY_ROWS: str(sum(left_out))})
         staged = ParquetTable(copy, self.name)
         staged.notation, staged.typed, staged.annotations = self.notation, True, self.annotations
         staged.notices = self.notices
+        if count := int(footer_of(copy, staged.opening).metadata.get(EMPTY_ROWS.encode(), 0)):
+            staged.notices += (f"{count:,} rows of {self.name} have only empty cells, and were left out.",)
         if _ends_in_totals(staged):
             staged.rows -= 1
             staged.cuts = None if staged.cuts is None else np.minimum(staged.cuts, staged.rows)

@@ -1,5 +1,6 @@
 """A database's table or view. It is read once, into a temporary file that has no name, and so outlives no kill."""
 
+import copy
 import hashlib
 import os
 import re
@@ -16,27 +17,30 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dshift.errors import InputError, StorageError
-from dshift.files.location import Location
-from dshift.tables import addresses, databases
+from dshift.files.location import Location, shown
+from dshift.tables import databases
 from dshift.tables.addresses import DATABASE, split_partition
 from dshift.tables.parquet import MEASURED_LISTS, ParquetTable
 from dshift.tables.table import AS_STORED, BATCH_ROWS, Batch, Table, describe_columns, distinct_names, rebatch
 from dshift.tables.values import Meaning, meaning_of, plain, plain_type
 
-SECRET_SETTING = re.compile(r"(?<=[?&])(ssl)?password=[^&]*&?")
+SETTING = r"(?:user|password|passfile|host\w*|port|dbname|options|service|\w+_\w+|ssl\w+|gss\w+|krb\w+|keepalives)="
+SECRET_SETTING = re.compile(rf"(?<=[?&])((?:ssl)?password=)(.*?)(&(?={SETTING})|$)")
 _urls: dict[str, str] = {}  # by the form that has no password. With them, this process can open a recorded table again
 
 
 class DatabaseTable(Table):
+    is_live = True
     seekable = False  # no worker can see the file
 
     def __init__(self, address: str, label: str | None = None) -> None:
         """If it lacks the `label`, that is said before its rows are read."""
         server, mark, table = address.rpartition("#")
-        if not (mark and table) or ("@" in table and address.startswith("postgres")):  # that # was in a password
-            raise InputError(f"Name the table after the database, as in {addresses.shown(address)}#orders.")
-        read, shown, place = _parsed(server)
-        self.name = f"{shown}#{table}"
+        is_in_password = "@" in split_partition(table)[0] or re.match(r"\w+://[^/@\[]*:\d*[^/@\d?][^@]*$", server)
+        if not (mark and table) or (is_in_password and address.startswith("postgres")):
+            raise InputError(f"Name the table after the database, as in {shown(address)}#orders.")
+        read, public, place = _parsed(server)
+        self.name = f"{public}#{table}"
         self.copied_from = [Location(place)] if read is not databases.from_postgresql else None
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115 - it lives as long as this
         with read(place, *split_partition(table), self.name) as rows:
@@ -68,13 +72,17 @@ class DatabaseTable(Table):
                         f"Cannot keep {self.name} in {tempfile.gettempdir()}: {error}. Set TMPDIR."
                     ) from error
                 self.rows += len(batch)
-        marks = [
+        self._marks = [
             (each.name, str(each.type), [d.hexdigest() for d in own]) for each, own in zip(schema, digests, strict=True)
         ]
-        self._fingerprint = hashlib.sha256(repr(marks).encode()).hexdigest()
 
     def fingerprint(self) -> str:
-        return self._fingerprint
+        return hashlib.sha256(repr([mark for mark in self._marks if mark[0] != self.unread]).encode()).hexdigest()
+
+    def as_batch(self, label: str | None) -> Table:
+        batch = copy.copy(self)
+        batch.unread = label and self.find(label)
+        return batch
 
     def _pieces(self, size: int, columns: list[str]) -> Iterator[pa.Table]:
         with self._lock:
@@ -97,11 +105,11 @@ class DatabaseTable(Table):
                 return
 
     def stage(self, folder: Location) -> Table:
-        if not (copy := folder / "rows.parquet").exists():
-            with copy.writing() as path, path.open("wb") as file, self._lock:
+        if not (staged_file := folder / "rows.parquet").exists():
+            with staged_file.writing() as path, path.open("wb") as file, self._lock:
                 self._file.seek(0)
                 shutil.copyfileobj(self._file, file)
-        staged = ParquetTable(copy, self.name)
+        staged = ParquetTable(staged_file, self.name)
         staged.notation = self.notation
         return staged
 
@@ -116,17 +124,18 @@ def _parsed(server: str) -> tuple[Any, str, str]:
             raise InputError(f"{file} does not exist. A relative path follows three slashes, and an absolute one four.")
         return getattr(databases, f"from_{scheme[1]}"), f"{scheme[1]}:///{file}", file
     # People seldom escape a password, and libpq would quote the pieces of one that it misreads.
-    in_query = re.search(r"\?[a-z_]{4,}=", rest)
+    in_query = re.search(rf"\?{SETTING}", rest)
     account, at, host = rest[: in_query.start() if in_query else None].rpartition("@")
     host += rest[in_query.start() :] if in_query else ""
     user, colon, password = account.partition(":")
-    shown = f"postgresql://{user}{at}{SECRET_SETTING.sub('', host).rstrip('?&')}"
+    public = f"postgresql://{user}{at}{SECRET_SETTING.sub('', host).rstrip('?&')}"
+    host = SECRET_SETTING.sub(lambda setting: setting[1] + quote(unquote(setting[2]), "") + setting[3], host)
     url = f"postgresql://{quote(unquote(user), '')}{colon}{quote(unquote(password), '')}{at}{host}"
     if colon or SECRET_SETTING.search(host):
-        _urls[shown] = url
-    url = _urls.get(shown, url)
+        _urls[public] = url
+    url = _urls.get(public, url)
     patience = "" if "connect_timeout" in url else ("&" if "?" in url else "?") + "connect_timeout=30"
-    return databases.from_postgresql, shown, url + patience
+    return databases.from_postgresql, public, url + patience
 
 
 def _content(column: pa.Array) -> tuple[Any, Any, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +16,12 @@ ROWS_AT_ONCE = 2**14
 SQLITE_TYPES = {"blob": pa.binary(), "text": pa.string(), "real": pa.float64(), "integer": pa.int64()}  # widest first
 # What PostgreSQL's driver reads as it is meant. Anything else is asked for as text, but for what is converted below.
 NATIVE = re.compile(r"((small|big)int|integer|real|double precision|boolean)(\[\])?|text|bytea|time(\(\d\))? without.*")
+MICROSECONDS = "(extract(epoch from {}) * 1000000)::bigint"
 CONVERTED = {
     r"numeric.*\[\]|vector.*": "{}::real[]",
     r"numeric.*": "{}::float8",
     "money": "{}::numeric::float8",
-    "interval.*": "(extract(epoch from {}) * 1000000)::bigint",
+    "interval.*": MICROSECONDS,
     "date|timestamp.*": "CASE WHEN isfinite({0}) THEN {0} END",
 }
 POSTGRESQL_TABLES = """
@@ -54,17 +55,29 @@ def _listed(wanted: str, tables: list[Any], database: str) -> str:
     return ".".join(map(_quoted, found))
 
 
-def _conditions(where: Where, columns: dict[str, str], database: str) -> str:
+def _typed_condition(column: str, kind: str, constant: str) -> str:
+    """In a column of times, a date stands for that whole day."""
+    return f"{column}{'::date' * kind.lower().startswith('timestamp')} = {constant}"
+
+
+def _sqlite_condition(column: str, kind: str, constant: str) -> str:
+    """Its cells need not be of the type that their column declares."""
+    if re.fullmatch(r"'\d{4}-\d\d-\d\d'", constant):
+        return f"iif(typeof({column}) = 'text', date({column}), date({column}, 'unixepoch')) = {constant}"
+    is_number = re.fullmatch(r"'-?(0|[1-9]\d*)(\.\d+)?'", constant)
+    return f"{column} IN ({constant}, {constant[1:-1] if is_number else constant})"
+
+
+def _conditions(
+    where: Where, columns: dict[str, str], database: str, condition: Callable[[str, str, str], str] = _typed_condition
+) -> str:
     """Each value is a quoted constant, which the database converts. `columns` has their types."""
-    conditions = []
-    for name, value in where.items():
-        if name not in columns:
-            raise InputError(f"{database} has no column {name!r} to take a partition by. {suggestion(name, columns)}")
-        constant = "'" + value.replace("'", "''") + "'"
-        if re.match("timestamp|datetime", columns[name].lower()):  # a date stands for that whole day
-            conditions.append(f"date({_quoted(name)}) = {constant}")
-        else:
-            conditions.append(f"{_quoted(name)} = {constant}")
+    if absent := [name for name in where if name not in columns]:
+        raise InputError(
+            f"{database} has no column {absent[0]!r} to take a partition by. {suggestion(absent[0], columns)}"
+        )
+    constants = {name: "'" + value.replace("'", "''") + "'" for name, value in where.items()}
+    conditions = [condition(_quoted(name), columns[name], constant) for name, constant in constants.items()]
     return " WHERE " + " AND ".join(conditions) if conditions else ""
 
 
@@ -77,7 +90,7 @@ def from_sqlite(file: str, table: str, where: Where, database: str) -> Iterator[
             source = _listed(table, listed.fetchall(), database)
             described = connection.execute(f"PRAGMA table_xinfo({source.partition('.')[2]})")
             declared = {name: kind for _, name, kind, *_ in described}
-            source += _conditions(where, declared, database)
+            source += _conditions(where, declared, database, _sqlite_condition)
             # A column may hold anything, whatever it declares.
             asked = ", ".join(f"group_concat(DISTINCT typeof({_quoted(name)}))" for name in declared)
             held = connection.execute(f"SELECT {asked} FROM {source}").fetchone()
@@ -111,9 +124,13 @@ def from_duckdb(file: str, table: str, where: Where, database: str) -> Iterator[
             listed = "SELECT table_schema, table_name, table_schema = 'main' FROM information_schema.tables"
             source = _listed(table, connection.execute(listed).fetchall(), database)
             declared = {name: kind for name, kind, *_ in connection.execute(f"DESCRIBE {source}").fetchall()}
-            relation = connection.sql(f"SELECT * FROM {source}{_conditions(where, declared, database)}")
+            asked = ", ".join(
+                f"{MICROSECONDS.format(_quoted(name)) if kind == 'INTERVAL' else _quoted(name)} AS {_quoted(name)}"
+                for name, kind in declared.items()
+            )
+            relation = connection.sql(f"SELECT {asked} FROM {source}{_conditions(where, declared, database)}")
             reader = relation.to_arrow_reader(ROWS_AT_ONCE)
-            yield Rows(reader.schema, reader)
+            yield _as_meant(reader, declared)
     except duckdb.Error as error:
         raise (StorageError if "lock" in str(error) else InputError)(f"Cannot read {database}: {error}") from error
 
@@ -136,12 +153,16 @@ def from_postgresql(url: str, table: str, where: Where, database: str) -> Iterat
             source = _listed(table, cursor.fetchall(), database)
             cursor.execute(POSTGRESQL_COLUMNS, (source,))
             declared = dict(cursor.fetchall())
+            source += _conditions(where, declared, database)
+            for name in [name for name, kind in declared.items() if kind == "numeric"]:  # floats would merge long keys
+                cursor.execute(
+                    f"SELECT max(scale({_quoted(name)})) = 0 AND max(abs({_quoted(name)})) > 2^53 FROM {source}"
+                )
+                declared[name] = "numeric(38,0)" if cursor.fetchall()[0][0] else "numeric"
             asked = ", ".join(f"{_expression(name, kind)} AS {_quoted(name)}" for name, kind in declared.items())
-            cursor.execute(f"SELECT {asked} FROM {source}{_conditions(where, declared, database)}")
+            cursor.execute(f"SELECT {asked} FROM {source}")
             reader = cursor.fetch_record_batch()
-            yield Rows(
-                pa.schema(each.with_type(_meant(declared[each.name]) or each.type) for each in reader.schema), reader
-            )
+            yield _as_meant(reader, declared)
     except (dbapi.Error, OSError) as error:
         if isinstance(error, StorageError):
             raise
@@ -150,11 +171,15 @@ def from_postgresql(url: str, table: str, where: Where, database: str) -> Iterat
         raise (InputError if lasting else StorageError)(message) from error
 
 
+def _as_meant(reader: pa.RecordBatchReader, declared: dict[str, str]) -> Rows:
+    return Rows(pa.schema(each.with_type(_meant(declared[each.name]) or each.type) for each in reader.schema), reader)
+
+
 def _meant(kind: str) -> pa.DataType | None:
     """Where the driver would give another type."""
     if (digits := re.fullmatch(r"numeric\((\d+),(\d+)\)", kind)) and int(digits[1]) <= 38:
         return pa.decimal128(int(digits[1]), int(digits[2]))
-    return pa.duration("us") if kind.startswith("interval") and not kind.endswith("]") else None
+    return pa.duration("us") if kind.lower().startswith("interval") and not kind.endswith("]") else None
 
 
 def _expression(name: str, kind: str) -> str:

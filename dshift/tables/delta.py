@@ -37,10 +37,11 @@ def delta_errors(root: Location, action: str) -> Iterator[None]:
     require_extra("delta", "deltalake", f"The Delta table {root}")
     from deltalake import exceptions
 
+    lasting = exceptions.DeltaProtocolError, exceptions.SchemaMismatchError, exceptions.TableNotFoundError
     try:
         yield
     except (exceptions.DeltaError, exceptions.SchemaMismatchError, OSError) as error:
-        is_lasting = isinstance(error, exceptions.DeltaProtocolError | exceptions.SchemaMismatchError)
+        is_lasting = isinstance(error, lasting)
         message = f"Cannot {action} the Delta table {root}: {' '.join(without_secrets(str(error)).split())}"
         raise (InputError if is_lasting else StorageError)(message) from error
 

@@ -179,6 +179,7 @@ def record_of(table: Table) -> dict[str, Any]:
         "reading": table.reading,
         "url": table.address,
         **({} if table.version is None else {"version": table.version}),
+        **({"unread": table.unread} if table.unread else {}),
         **({"parts": [record_of(part) for part in table.parts]} if isinstance(table, StackedTable) else {}),
     }
 
@@ -192,11 +193,13 @@ def reopened(record: dict[str, Any], mend: str, label: str | None = None, layer:
             raise InputError(f"{part['name']} {'is gone' if part['url'] else 'was in memory'}. {mend}")
         try:
             csv = CsvOptions(**part["reading"] or {})
-            tables.append(open_table(part["url"], "", csv, label, layer, part.get("version")))
-        except StorageError as error:
+            tables.append(
+                open_table(part["url"], "", csv, label, layer, part.get("version")).as_batch(part.get("unread"))
+            )
+        except (StorageError, InputError) as error:
             if "version" not in part:
                 raise
-            raise InputError(f"Version {part['version']} of {part['name']} is gone ({error}). {mend}") from error
+            raise InputError(f"Version {part['version']} of {part['name']} cannot be read ({error}). {mend}") from error
         if tables[-1].fingerprint() != part["fingerprint"]:
             raise InputError(f"{part['name']} has changed since the run. {mend}")
     return tables

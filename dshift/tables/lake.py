@@ -58,6 +58,8 @@ def wanted_values(where: Where, schema: pa.Schema, table: str) -> dict[str, pa.S
 
 
 class LakeTable(ParquetTable):
+    is_live = True
+
     def __init__(
         self,
         name: str,

@@ -90,6 +90,8 @@ class Table(ABC):
     content: Location | None = None  # the part of that location which holds the data, if not all of it
     annotations: frozenset[str] = frozenset()  # columns that are features only if asked for by name
     key: str | None = None  # a column that names the rows, and goes with every prediction
+    is_live = False  # whether a database or a lakehouse keeps it, in which rows are filled in as time passes
+    unread: str | None = None  # a column that is no part of its fingerprint
     version: int | None = None  # of a table that keeps its earlier ones
     holds_its_pictures = False  # whether its fingerprint is of the files that its cells name
     partial_overlap = False  # whether it is usual for two such tables to share only some columns
@@ -148,6 +150,10 @@ class Table(ABC):
     def origins(self) -> list[Location]:
         """Where the user keeps it, even if this is a staged copy."""
         return self.copied_from or self.locations
+
+    def as_batch(self, label: str | None) -> "Table":
+        """One that is still the same once its labels have been filled in, if it can tell."""
+        return self
 
     def changed(self) -> bool:
         """Whether it has been written to since it was opened."""

@@ -164,6 +164,9 @@ def _record(
     column = labels.require(joining.date, "given as score.date") if joining.date and not date else None
     label = joining.label or kept[-1].record["predictions"].get("label")
     label = label_column(labels, [key, column or key], label, kept[-1].predicted().table)
+    if labels.is_live and all(cells[label].null_count == len(cells[label]) for cells in columns_of(labels, [label])):
+        log.info("No labels have come: %r of %s is still blank", label, labels.name)
+        return
     late = Late.read(labels, key, label, column)
     dates = _dates(late, labels, column) if column else np.full(len(late.keys), date or "")
     matches, holders = list[tuple[KeptPredictions, Match]](), dict[str, Array]()

@@ -4,9 +4,9 @@ import pytest
 from sklearn import metrics
 
 import dshift
-from dshift.decide import basis
 from dshift.decide.rules import Rule, certified_cut, decision_for
 from dshift.errors import InputError
+from dshift.evidence.quality import ranking_figures
 from dshift.evidence.verdict import LEVEL
 from tests import helpers
 
@@ -154,7 +154,7 @@ def test_the_figures_and_the_best_cut_equal_brute_force(seed):
     chances = rng.random(200).round(2)
     positive, proba = rng.random(200) < chances, np.column_stack([1 - chances, chances])
     expected = metrics.roc_auc_score(positive, chances), metrics.average_precision_score(positive, chances)
-    assert basis.ranking_figures(chances, positive) == pytest.approx(expected)
+    assert ranking_figures(chances, positive) == pytest.approx(expected)
 
     def f1(called):
         return chances[called].sum() / (called.sum() + chances.sum())

@@ -52,6 +52,12 @@ def test_variants_give_the_clean_result(variant, clean, tmp_path):
     pd.testing.assert_frame_equal(clean.predict_frame(tmp_path / "t.csv")[:150], clean.predict_frame(TABLE))
 
 
+def test_rows_of_empty_cells_are_counted(clean, tmp_path):
+    (tmp_path / "t.csv").write_text(VARIANTS["empty rows"])
+    with pytest.warns(UserWarning, match="40 rows .* only empty cells"):
+        clean.predict(tmp_path / "t.csv")
+
+
 def test_gzip(clean, tmp_path):
     assert decisions(select(tmp_path, gzip.compress(CLEAN.encode()), "t.csv.gz").result) == decisions(clean.result)
 

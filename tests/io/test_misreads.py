@@ -31,7 +31,7 @@ def test_a_folder_that_keeps_deleted_rows_is_refused_by_name(marker, tmp_path):
     blobs(10).to_parquet(tmp_path / "part.parquet")
     (tmp_path / marker).parent.mkdir()
     (tmp_path / marker).write_text("{}")
-    with pytest.raises(ValueError, match=r"(Delta Lake|Hudi|Iceberg) table"):
+    with pytest.raises(ValueError, match=r"(Delta|Hudi|Iceberg) table"):
         open_table(tmp_path, "source")
 
 

@@ -41,7 +41,7 @@ def test_a_partition_of_a_table_format_is_refused(log, data, model, tmp_path):
     assert len(model.predict(partition)) == 10
     (tmp_path / log).parent.mkdir()
     (tmp_path / log).touch()
-    with pytest.raises(ValueError, match="also hold deleted rows"):
+    with pytest.raises(ValueError, match=r"also hold deleted rows|Delta table"):
         model.predict(partition)
 
 

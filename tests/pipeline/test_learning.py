@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 
 import dshift
 from dshift.candidates import heads
-from dshift.jobs import Select
+from dshift.jobs.file import Select
 from dshift.learners import boosting
 from dshift.options import FLAGS, OPTIONS
 from dshift.report import words

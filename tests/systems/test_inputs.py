@@ -6,6 +6,7 @@ import struct
 import sys
 import uuid
 import zlib
+from urllib.parse import quote
 
 import numpy as np
 import pyarrow as pa
@@ -160,7 +161,8 @@ def test_icebergs_files_of_deleted_positions(catalog, tmp_path, monkeypatch):
 
 def test_postgresqls_types(postgresql):
     cells = {
-        "'a'::varchar(3)": "a", "1.5::numeric": 1.5, "'NaN'::numeric(4, 1)": None, "'infinity'::date": None,
+        "'a'::varchar(3)": "a", "1.5::numeric": 1.5,
+        "100000000000000001::numeric": 10**17 + 1, "'NaN'::numeric(4, 1)": None, "'infinity'::date": None,
         "'{\"a\": 1}'::jsonb": '{"a": 1}', "'2.50'::money": 2.5, "ARRAY[1, 2]::real[]": [1, 2], "ARRAY['x']": "{x}",
         f"'{uuid.UUID(int=1)}'::uuid": str(uuid.UUID(int=1)), "'90 s'::interval": np.timedelta64(90, "s").item(),
     }  # fmt: skip
@@ -179,11 +181,16 @@ def test_a_name_stays_a_name_and_a_password_stays_secret(postgresql, tmp_path):
     assert len(read(f"{postgresql}#y")) == 5 and not open_table(f"{postgresql}#y/region=' OR ''='", "").rows
     for address in (f"{typed}#y; DROP TABLE y", f"{typed.replace('s3c', 'bad')}#y", typed, f"{typed}x#y"):
         said += command("check", tmp_path, address, status=2).stderr
+    server = "postgresql://ann@" + postgresql.rpartition("@")[2]
+    assert len(read(f"{server}?password={quote(PASSWORD, '')}&sslmode=disable#y")) == 5
+    assert not open_table(f"{postgresql}#y/region=a@b.c", "").rows
+    for words in ([f"{server}?password=%r@t&w?rd#y"], [typed.replace("#w", "?abcd=w") + "#y"], [typed, typed]):
+        said += command("check", tmp_path, *words, status=2).stderr
     said += command("check", tmp_path, typed.rpartition(":")[0] + ":1/db#y", status=1).stderr  # nothing listens there
     stored = b"".join(file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
-    assert "has no table or view" in said and not any(
-        piece in said or piece.encode() in stored for piece in ("r@t", "w?rd", "w%3Frd", "s3c/")
-    )
+    assert "has no table or view" in said
+    for piece in ("r@t", "w?rd", "w%3Frd", "s3c/"):
+        assert not [line for line in said.splitlines() if piece in line] and piece.encode() not in stored
 
 
 def test_sqlites_columns_hold_what_they_hold(tmp_path):
@@ -198,6 +205,22 @@ def test_sqlites_columns_hold_what_they_hold(tmp_path):
     with connection:
         connection.execute('UPDATE "a.b" SET mixed = 6 WHERE mixed = 5')
     assert open_table(address, "").fingerprint() != before
+
+
+def test_sqlites_partitions_go_by_the_cells_and_duckdbs_intervals_are_durations(tmp_path):
+    import duckdb
+
+    with sqlite3.connect(tmp_path / "a.db") as connection:
+        connection.execute("CREATE TABLE t (day, batch)")
+        days = ["2030-01-01", "2030-01-01 10:00:00", 1893492000, "2030-01-02"]
+        connection.executemany("INSERT INTO t VALUES (?, ?)", zip(days, [1, "1", 1.0, 2], strict=True))
+    assert [open_table(f"sqlite:///{tmp_path}/a.db#t/{part}", "").rows for part in ("day=2030-01-01", "batch=1")] == [
+        3,
+        3,
+    ]
+    with duckdb.connect(tmp_path / "a.duckdb") as connection:
+        connection.execute("CREATE TABLE t AS SELECT interval 2 day AS wait")
+    assert read(f"duckdb:///{tmp_path}/a.duckdb#t")["wait"][0].as_py().days == 2
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import shutil
+import sqlite3
 import subprocess
 import sys
 import time
@@ -93,7 +95,7 @@ def test_gauges_follow_each_command_and_outlive_a_failure(run, tmp_path):
     assert found["measured_error_ratio{}"] == pytest.approx(1 - figures["accuracy"])
     assert found['measured_recall_ratio{,class="late"}'] == figures["classes"][0]["recall"]
     assert abs(found[success] - time.time()) < 60 and model.result["fingerprint"] in file.read_text()
-    command("predict", run, "absent.csv", "--out", "p.csv", "--metrics", file, status=2, cwd=tmp_path)
+    command("predict", "no-run", "absent.csv", "--out", "p.csv", "--metrics", file, status=2, cwd=tmp_path)
     assert gauges(file) == found | {'exit_status{,command="predict"}': 2}
     pq.write_table(batch[:0], tmp_path / "empty.parquet")
     command("predict", run, "empty.parquet", "--out", "p.csv", "--metrics", file, status=3, cwd=tmp_path)
@@ -128,6 +130,29 @@ key = "id"
 max_error = 0.3
 min_recall = {late = 0.6}
 """
+
+
+def test_labels_that_are_filled_in_later_a_backfill_and_an_empty_night(run, tmp_path):
+    nights = pa.concat_tables(
+        orders(200, n, f"2030-01-0{n}", 1, noise=0.6 if n == 2 else 0) for n in (1, 2)
+    ).to_pandas()
+    job = JOB[JOB.index("[predict]") : JOB.index("[update]")].replace("[predict]", f'[predict]\nrun = "{run}"')
+    (tmp_path / "job.toml").write_text(re.sub("lake/(orders|labels)", "sqlite:///a.db#t", job) + 'by = "region"\n')
+
+    def night(day, labelled_before, status=0):
+        rows = nights.astype({"price": float, "day": str})
+        with sqlite3.connect(tmp_path / "a.db") as connection:
+            known = rows.outcome.where(rows.day < f"2030-01-0{labelled_before}")
+            rows.assign(outcome=known).to_sql("t", connection, if_exists="replace", index=False)
+        return command("run", "job.toml", "--date", f"2030-01-0{day}", status=status, cwd=tmp_path).stderr
+
+    night(1, 1)
+    assert "still blank" in night(2, 1) and "is gone" not in night(2, 2)
+    night(3, 3, status=3)
+    night(2, 3)
+    found = gauges(tmp_path / "shop.prom")
+    assert found['batch_status{,status="broken"}'] == 1 and found["measured_error_ratio{}"] > 0.4
+    assert len(predictions_in(tmp_path / "lake/predictions")) == 400
 
 
 def test_a_job_from_postgresql_to_delta_on_its_own_workers_survives_kills(postgresql, spawn, tmp_path):
