@@ -269,7 +269,7 @@ def _ends_in_totals(table: Table) -> bool:
     """A last row that is the sum of the rest, going by the first few columns that it has numbers in."""
     if table.rows < 5:
         return False
-    last = next(table.batches(table.rows - 1, table.rows, 1, [], list(table.types))).others
+    last = next(table.batches(table.rows - 1, table.rows, BATCH_ROWS, [], list(table.types))).others
     values = {name: float(table.notation.numbers(cell)[0][0]) for name, cell in last.items()}
     names = [name for name, value in values.items() if value and not np.isnan(value)][:8]
     sums = np.zeros(len(names))

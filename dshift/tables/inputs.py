@@ -16,7 +16,6 @@ from dshift.tables.csv_files import CsvTable
 from dshift.tables.csv_layout import CsvOptions
 from dshift.tables.delta import delta_root, open_delta
 from dshift.tables.frames import DaskFrameTable, FrameTable, arrow_column, has_mixed_types, in_memory, is_frame, offers
-from dshift.tables.iceberg import open_iceberg
 from dshift.tables.matrices import Arrays, ArrowColumn, InMemory, MatrixTable, by_rows, open_numpy
 from dshift.tables.parquet import ParquetTable
 from dshift.tables.parts import ENDINGS, parts_of, starts_as_parquet
@@ -68,6 +67,8 @@ def _managed(data: Any, label: str | None, version: int | None) -> Table | None:
 
         return pinned(address, lambda: DatabaseTable(address, label))
     if address.startswith(ICEBERG):
+        from dshift.tables.iceberg import open_iceberg
+
         return open_iceberg(address, version)
     location = Location.of(address.removeprefix(DELTA))
     may_be_folder = "=" in location.name or location.is_folder()

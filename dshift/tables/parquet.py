@@ -129,8 +129,8 @@ class ParquetTable(Table):
                     return
 
     def _read(self, file: Location, groups: list[int], size: int, columns: list[str]) -> Iterator[pa.Table]:
-        for piece in self._stored(file, groups, size, [name for name in columns if name not in self._keys]):
-            keys = {name: by_file[file] for name, by_file in self._keys.items()}
+        keys = {name: by_file[file] for name, by_file in self._keys.items()}
+        for piece in self._stored(file, groups, size, [name for name in columns if name not in keys]):
             yield self._completed(piece, keys, columns)
 
     def _stored(self, file: Location, groups: list[int], size: int, columns: list[str]) -> Iterator[pa.Table]:
