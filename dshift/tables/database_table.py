@@ -2,31 +2,26 @@
 
 import copy
 import hashlib
-import os
-import re
 import shutil
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
-from urllib.parse import quote, unquote
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dshift.errors import InputError, StorageError
-from dshift.files.location import Location, shown
-from dshift.tables import databases
-from dshift.tables.addresses import DATABASE, split_partition
+from dshift.errors import StorageError
+from dshift.files.location import Location
+from dshift.tables import database_urls, databases
+from dshift.tables.addresses import split_partition
 from dshift.tables.parquet import MEASURED_LISTS, ParquetTable
 from dshift.tables.table import AS_STORED, BATCH_ROWS, Batch, Table, describe_columns, distinct_names, rebatch
 from dshift.tables.values import Meaning, meaning_of, plain, plain_type
 
-SETTING = r"(?:user|password|passfile|host\w*|port|dbname|options|service|\w+_\w+|ssl\w+|gss\w+|krb\w+|keepalives)="
-SECRET_SETTING = re.compile(rf"(?<=[?&])((?:ssl)?password=)(.*?)(&(?={SETTING})|$)")
-_urls: dict[str, str] = {}  # by the form that has no password. With them, this process can open a recorded table again
+READERS = {"sqlite": databases.from_sqlite, "duckdb": databases.from_duckdb, "postgresql": databases.from_postgresql}
 
 
 class DatabaseTable(Table):
@@ -35,15 +30,10 @@ class DatabaseTable(Table):
 
     def __init__(self, address: str, label: str | None = None) -> None:
         """If it lacks the `label`, that is said before its rows are read."""
-        server, mark, table = address.rpartition("#")
-        is_in_password = "@" in split_partition(table)[0] or re.match(r"\w+://[^/@\[]*:\d*[^/@\d?][^@]*$", server)
-        if not (mark and table) or (is_in_password and address.startswith("postgres")):
-            raise InputError(f"Name the table after the database, as in {shown(address)}#orders.")
-        read, public, place = _parsed(server)
-        self.name = f"{public}#{table}"
-        self.copied_from = [Location(place)] if read is not databases.from_postgresql else None
+        system, place, table, self.name = database_urls.parsed(address)
+        self.copied_from = None if system == "postgresql" else [Location(place)]
         self._file, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115 - it lives as long as this
-        with read(place, *split_partition(table), self.name) as rows:
+        with READERS[system](place, *split_partition(table), self.name) as rows:
             names = distinct_names(rows.schema.names, self.name)
             self.types, self.embeddings = dict(zip(names, map(plain_type, rows.schema.types), strict=True)), {}
             if label:
@@ -112,30 +102,6 @@ class DatabaseTable(Table):
         staged = ParquetTable(staged_file, self.name)
         staged.notation = self.notation
         return staged
-
-
-def _parsed(server: str) -> tuple[Any, str, str]:
-    """Its reader, its URL without secrets, and the file or URL to connect to."""
-    scheme = DATABASE.match(server)
-    assert scheme
-    rest = server[scheme.end() :]
-    if scheme[1] in ("sqlite", "duckdb"):
-        if not os.path.isfile(file := os.path.abspath(os.path.expanduser(rest.removeprefix("/")))):
-            raise InputError(f"{file} does not exist. A relative path follows three slashes, and an absolute one four.")
-        return getattr(databases, f"from_{scheme[1]}"), f"{scheme[1]}:///{file}", file
-    # People seldom escape a password, and libpq would quote the pieces of one that it misreads.
-    in_query = re.search(rf"\?{SETTING}", rest)
-    account, at, host = rest[: in_query.start() if in_query else None].rpartition("@")
-    host += rest[in_query.start() :] if in_query else ""
-    user, colon, password = account.partition(":")
-    public = f"postgresql://{user}{at}{SECRET_SETTING.sub('', host).rstrip('?&')}"
-    host = SECRET_SETTING.sub(lambda setting: setting[1] + quote(unquote(setting[2]), "") + setting[3], host)
-    url = f"postgresql://{quote(unquote(user), '')}{colon}{quote(unquote(password), '')}{at}{host}"
-    if colon or SECRET_SETTING.search(host):
-        _urls[public] = url
-    url = _urls.get(public, url)
-    patience = "" if "connect_timeout" in url else ("&" if "?" in url else "?") + "connect_timeout=30"
-    return databases.from_postgresql, public, url + patience
 
 
 def _content(column: pa.Array) -> tuple[Any, Any, Any]:

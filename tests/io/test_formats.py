@@ -203,6 +203,7 @@ def test_long_ids_with_gaps_are_kept_exactly(expected):
     assert expected.predict_frame(rows, keep=["id"]).id.tolist() == [2**60 + 1, None]
 
 
+@pytest.mark.extended
 def test_a_sparse_matrix_reaches_the_workers_sparse_and_gives_what_the_dense_one_gives(tmp_path):
     rng = np.random.default_rng(0)
     dense = rng.poisson(0.3, (9000, 6)) * rng.normal(size=(9000, 6))

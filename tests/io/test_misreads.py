@@ -176,6 +176,7 @@ def test_no_option_is_dropped_in_silence(tmp_path):
     assert "one name to two arrays" in command("ingest", "t.csv", "t.zarr", *twice, status=2, cwd=tmp_path).stderr
 
 
+@pytest.mark.extended
 def test_a_declared_category_reaches_the_workers(tmp_path):
     rows = blobs(90).assign(grade=lambda own: pd.Categorical(own.label * 7 % 3))
     model = dshift.select(rows, "label", candidates="columns:grade", workers=1, out=tmp_path)

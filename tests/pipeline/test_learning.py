@@ -44,6 +44,7 @@ def test_a_rare_class_is_found_beyond_the_budgets_rows():
     assert np.mean(model.predict(rng.normal(size=(2000, 4))) == 2) < 0.002
 
 
+@pytest.mark.extended
 def test_a_larger_budget_buys_more_rows_and_a_better_model():
     def rugged(rows, seed):
         X = np.random.default_rng(seed).uniform(-1, 1, (rows, 4))
@@ -120,6 +121,7 @@ def test_the_users_classifier_is_a_map_and_is_not_pickled(beside, tmp_path, monk
     assert (dshift.load(tmp_path).predict(new) == expected).all() and np.mean(expected == new.label) > 0.88
 
 
+@pytest.mark.extended
 def test_parts_workers_and_chunks_do_not_change_the_result(tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "MOST_PART_ROWS", 3000)
     source, target = sites(2000, [0, 1, -1, 2]), blobs(500, seed=7, shift=1.5)

@@ -71,6 +71,7 @@ def test_a_paused_worker_is_reported_and_ends_the_job(warnings_logged):
     assert "has paused the worker" in warnings_logged()
 
 
+@pytest.mark.extended
 def test_a_restarted_worker_is_reported(tmp_path, warnings_logged):
     def die_once():
         if not (tmp_path / "died").exists():

@@ -160,6 +160,7 @@ def test_rows_far_from_the_source_are_unsupported(candidates, tmp_path):
     assert not model.predict_frame(blobs(500, seed=2, shift=100)).supported.any()
 
 
+@pytest.mark.extended
 def test_racing_drops_the_hopeless_early_and_agrees_with_exhaustive():
     source = planted(60_000, columns=7).drop(columns="f2")
     rng = np.random.default_rng(0)

@@ -21,6 +21,7 @@ def weights_in(folder):
     return pd.read_parquet(folder / "weights.parquet")
 
 
+@pytest.mark.extended
 def test_a_million_discrete_rows_come_to_match_the_target(tmp_path):
     source = cells(10**6, SOURCE_P, 0)
     source.to_parquet(tmp_path / "s.parquet")
@@ -79,6 +80,7 @@ def test_no_shift_gives_even_weights(tmp_path):
 
 
 @pytest.mark.parametrize("discrete", [(), ("cell",)])
+@pytest.mark.extended
 def test_the_result_does_not_depend_on_chunking(discrete, tmp_path):
     source, target = cells(70_000, SOURCE_P, 0), cells(9000, TARGET_P, 1)
     source.to_parquet(tmp_path / "s.parquet", row_group_size=777)
