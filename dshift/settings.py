@@ -13,7 +13,8 @@ from dshift.decide.rules import Rule
 from dshift.errors import InputError, as_names, listing
 from dshift.evidence.paper import RULES
 from dshift.evidence.weights import MOST_MEMBERS
-from dshift.files.location import Location, without_secrets
+from dshift.files.location import Location
+from dshift.files.redaction import without_secrets
 from dshift.neighbors.approximate import ENGINES
 from dshift.options import LISTS, Options
 

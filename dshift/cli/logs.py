@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from dshift.errors import InputError
-from dshift.files.location import without_secrets
+from dshift.files.redaction import without_secrets
 
 log = logging.getLogger("dshift")
 

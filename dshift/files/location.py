@@ -24,6 +24,7 @@ from typing import IO, Any, TypeVar, cast
 import fsspec
 
 from dshift.errors import ChangedError, DamagedError, DshiftError, InputError, StorageError
+from dshift.files.redaction import without_secrets
 
 T = TypeVar("T")
 PAUSES = (0.5, 2.0, 5.0)  # in seconds
@@ -32,8 +33,6 @@ HASHED_BYTES, READ_AHEAD = 2**30, 2**22
 OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "adl")
 # Files being written, and what desktops leave in a folder that they show.
 NO_DATA = re.compile(r"\.(tmp|partial)$|/(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)$")
-# In Azure's URLs, what stands before the @ is the container.
-USER = re.compile(r"\b(?!(?:abfs|wasb)s?://[^/\s:]*@)(\w+)://[^/\s]*@")
 requests = threading.local()  # its `count` is of the reads and writes that this thread has begun
 
 
@@ -49,16 +48,6 @@ def retried(call: Callable[[], T]) -> T:
             logging.getLogger("dshift").warning("%s. Trying again.", str(error).rstrip("."))
             time.sleep(pause)
     return call()
-
-
-def without_secrets(text: str) -> str:
-    """The text with the password and query of every URL in it removed."""
-    return re.sub(r"(://[^\s?'\"]*)\?[^\s'\"]*", r"\1", re.sub(USER, r"\1://", text))
-
-
-def shown(address: str) -> str:
-    """One address with no password, however odd its characters."""
-    return without_secrets(re.sub("(?<=://).*@", "", re.sub("(?<=[?&])password=.*", "", address)))
 
 
 def _is_damage(error: Exception) -> bool:

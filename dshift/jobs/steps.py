@@ -7,7 +7,8 @@ from typing import Any
 from dshift import advice
 from dshift.api import request_of, update_order
 from dshift.errors import GateError, UnusableBatchError, as_names
-from dshift.files.location import Location, shown
+from dshift.files.location import Location
+from dshift.files.redaction import shown
 from dshift.jobs import gates
 from dshift.jobs.file import Ingest, Job, Predict, Score, Update
 from dshift.model import Model, history_at

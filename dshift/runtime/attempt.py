@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from dshift.errors import ChangedError, DamagedError, DshiftError, InputError, StorageError, UserCodeError
-from dshift.files.location import Location, without_secrets
+from dshift.files.location import Location
+from dshift.files.redaction import without_secrets
 from dshift.runtime.executor import Executor, executor_for
 from dshift.runtime.workers import ClusterOptions
 from dshift.store.runs import RunFolder

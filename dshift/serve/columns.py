@@ -16,7 +16,7 @@ from dshift.decide.queue import Queue, priorities_of
 from dshift.decide.rules import Decision, Promise, Rule
 from dshift.errors import InputError, as_names, listing
 from dshift.features.labels import UNLABELED, Classes
-from dshift.files.location import without_secrets
+from dshift.files.redaction import without_secrets
 from dshift.options import (
     ACCEPTED,
     CONFIDENCE,

@@ -36,7 +36,7 @@ from dshift.tables.csv_quoting import (
 )
 from dshift.tables.parquet import ParquetTable, footer_of
 from dshift.tables.parts import Parts, partition_columns
-from dshift.tables.table import ASKED, BATCH_ROWS, Batch, Table, default_names, rebatch
+from dshift.tables.table import ASKED, BATCH_ROWS, Batch, Table, default_names, rebatch, within
 from dshift.tables.values import TOTAL, unguarded
 
 EMPTY_ROWS = "dshift_empty_rows"  # in the metadata of a staged copy
@@ -235,11 +235,7 @@ class CsvTable(Table):
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
         pieces = self._pieces(GLIMPSED_CHARACTERS if stop <= BATCH_ROWS else math.inf, [])
-        for batch in rebatch(self, pieces, 0, size, numbers, others):
-            if batch.start >= start:
-                yield batch
-            if batch.start + size >= stop:
-                return
+        return within(rebatch(self, pieces, 0, size, numbers, others), start, stop, size)
 
     def stage(self, folder: Location) -> Table:
         copy, schema = folder / "text.parquet", pa.schema(self.types)

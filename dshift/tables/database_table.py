@@ -18,7 +18,7 @@ from dshift.files.location import Location
 from dshift.tables import database_urls, databases
 from dshift.tables.addresses import split_partition
 from dshift.tables.parquet import MEASURED_LISTS, ParquetTable
-from dshift.tables.table import AS_STORED, BATCH_ROWS, Batch, Table, describe_columns, distinct_names, rebatch
+from dshift.tables.table import AS_STORED, BATCH_ROWS, Batch, Table, describe_columns, distinct_names, rebatch, within
 from dshift.tables.values import Meaning, meaning_of, plain, plain_type
 
 READERS = {"sqlite": databases.from_sqlite, "duckdb": databases.from_duckdb, "postgresql": databases.from_postgresql}
@@ -88,11 +88,7 @@ class DatabaseTable(Table):
         self, start: int, stop: int, size: int, numbers: Sequence[str], others: Sequence[str]
     ) -> Iterator[Batch]:
         columns = list(dict.fromkeys(name.removesuffix(AS_STORED) for name in (*numbers, *others)))
-        for batch in rebatch(self, self._pieces(size, columns), 0, size, numbers, others):
-            if batch.start >= start:
-                yield batch
-            if batch.start + size >= stop:
-                return
+        return within(rebatch(self, self._pieces(size, columns), 0, size, numbers, others), start, stop, size)
 
     def stage(self, folder: Location) -> Table:
         if not (staged_file := folder / "rows.parquet").exists():

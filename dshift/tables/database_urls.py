@@ -6,7 +6,7 @@ from typing import NamedTuple
 from urllib.parse import quote, unquote
 
 from dshift.errors import InputError
-from dshift.files.location import shown
+from dshift.files.redaction import shown
 from dshift.tables.addresses import DATABASE, split_partition
 
 SETTING = r"(?:user|password|passfile|host\w*|port|dbname|options|service|\w+_\w+|ssl\w+|gss\w+|krb\w+|keepalives)="

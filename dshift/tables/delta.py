@@ -9,7 +9,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from dshift.errors import InputError, StorageError, require_extra
-from dshift.files.location import Location, without_secrets
+from dshift.files.location import Location
+from dshift.files.redaction import without_secrets
 from dshift.tables.addresses import Where, pinned, split_partition
 from dshift.tables.lake import DataFile, LakeTable
 

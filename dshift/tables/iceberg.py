@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.errors import DshiftError, InputError, StorageError, require_extra
-from dshift.files.location import Location, without_secrets
+from dshift.files.location import Location
+from dshift.files.redaction import without_secrets
 from dshift.tables.addresses import ICEBERG, pinned, split_partition
 from dshift.tables.lake import DataFile, LakeTable, wanted_values
 

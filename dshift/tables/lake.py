@@ -77,7 +77,9 @@ class LakeTable(ParquetTable):
         self._data = {file.location: file for file in files if _may_have(file, values)}
         self._data = {place: self._narrowed(file, values) for place, file in self._data.items()}
         self._index(list(self._data))
-        self._index([self._files[owner] for owner in np.unique(self._owners[np.diff(self._starts) > 0])])
+        with_rows = [self._files[owner] for owner in np.unique(self._owners[np.diff(self._starts) > 0])]
+        if with_rows != self._files:  # the others must not count in its fingerprint
+            self._index(with_rows)
         self._data = {place: self._data[place] for place in self._files}
         describe_columns(self, self._schema, self._first_rows)
 
@@ -87,8 +89,8 @@ class LakeTable(ParquetTable):
 
     def _narrowed(self, file: DataFile, values: Mapping[str, pa.Scalar]) -> DataFile:
         """To the rows that have these values, where the file is no partition of them alone."""
-        footer = footer_of(file.location, self.opening)
         for name in values.keys() - file.constants.keys():
+            footer = footer_of(file.location, self.opening)
             pieces = self._whole(file, list(range(footer.num_row_groups)), BATCH_ROWS, [name])
             cells = pa.chunked_array([c for piece in pieces for c in piece[name].chunks], self._schema.field(name).type)
             file = file.without(~_are(cells, values[name]).to_numpy())

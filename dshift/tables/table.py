@@ -322,6 +322,15 @@ def rebatch(
         yield as_batch(pa.concat_tables(held), start)
 
 
+def within(batches: Iterable[Batch], start: int, stop: int, size: int) -> Iterator[Batch]:
+    """Of a table that can be read only from its first row: the batches that start in this range."""
+    for batch in batches:
+        if batch.start >= start:
+            yield batch
+        if batch.start + size >= stop:
+            return
+
+
 def _column(table: Table, name: str, chunks: pa.ChunkedArray) -> pa.Array:
     if name.endswith(AS_STORED) and is_named(chunks.type):
         return chunks.combine_chunks()

@@ -12,7 +12,8 @@ from distributed import LocalCluster
 
 from dshift.errors import ClusterError, DamagedError, StorageError
 from dshift.files import location
-from dshift.files.location import Location, without_secrets
+from dshift.files.location import Location
+from dshift.files.redaction import without_secrets
 from dshift.runtime import cluster
 from dshift.runtime.executor import executor_for
 from dshift.runtime.workers import ClusterOptions
