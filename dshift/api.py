@@ -11,6 +11,7 @@ import contextlib
 import logging
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from dshift import advice
@@ -69,7 +70,7 @@ def select(
         target: Unlabelled rows of the population that is to be classified.
         target_labeled: Labelled ones: a table with the label's column, or a pair of rows and labels.
     """
-    request = open_request(source, label, target, target_labeled, csv, **options)
+    request = replace(open_request(source, label, target, target_labeled, csv, **options), keeps_source=True)
     cluster = ClusterOptions(workers, memory_limit, scheduler)
     select_pipeline.select(request, RunFolder(Location.of(out)), cluster, overwrite, render_report)
     return Model(out, request.settings.cache)
@@ -277,7 +278,7 @@ def update(
     Args:
         run: The folder that `select` wrote, or the `Model` that is in force there.
         labelled: A table of rows with their late labels; or a list of tables, oldest first.
-        source: The run's source, if that has moved or was in memory.
+        source: The source to learn from, in place of the one that the run was selected on or its copy of that.
     """
     from dshift.lifecycle.updates import update as update_pipeline
 
@@ -301,10 +302,10 @@ def update_order(run: RunFolder, labelled: Sequence[Any], source: Any, csv: Csv)
     if source is not None:
         source_table = open_tables(source, "source", reading, settings.label, settings.ignore, settings.layer)
     for option, column in GIVEN_COLUMNS.items():
-        if getattr(settings, option) == column and (source_table is None or not source_table.find(column)):
+        if getattr(settings, option) == column and source_table is not None and not source_table.find(column):
             raise InputError(
-                f"This run's estimator was fitted with `{column.strip('()')}`. Pass its source as --source, with those "
-                f"values in a column called {column!r}."
+                f"This run's estimator was fitted with `{column.strip('()')}`. Give --source those values in a column "
+                f"called {column!r}."
             )
     return Order(run, result, [Labelled.of(table) for table in tables], source_table)
 

@@ -44,7 +44,7 @@ from dshift.pipeline.prediction.columns import (
     with_review_queue,
 )
 from dshift.pipeline.prediction.destinations import is_delta, open_destination
-from dshift.pipeline.prediction.history import BatchHistory
+from dshift.pipeline.prediction.history import BatchHistory, BatchVersion
 from dshift.pipeline.prediction.missing_values import pad_missing_columns, refuse_missing_columns
 from dshift.pipeline.prediction.predictor import Predictor, RowChunk
 from dshift.pipeline.scan import survey
@@ -268,7 +268,7 @@ class Model:
                 destination=open_destination(out, self._run.location, table, day),
                 output_options=OutputOptions(**options),
                 realign=realign,
-                history=open_history(history, None if is_date_for_delta_alone else date),
+                history=open_history(history, None if is_date_for_delta_alone else date, self._run.location),
                 exempt=exempt,
                 realigned_model=self._saved if self._realigned else None,
                 cache=Location.of(cache) if cache else self._cache,
@@ -300,7 +300,7 @@ class Model:
                 gauges.record_model(self.result)
             cluster = ClusterOptions(workers, memory_limit, scheduler)
             checked = self._check_table(
-                self._open_table(data, "batch", csv), open_history(history, date), exempt, cluster
+                self._open_table(data, "batch", csv), open_history(history, date, self._run.location), exempt, cluster
             )
             if gauges:
                 gauges.record_batch(checked)
@@ -413,11 +413,10 @@ class Model:
             counted, sample = self._draw_sample(table, cluster)
             checked = check_pipeline.check(self._loaded_predictor(), self.result, counted, sample, exempt)
         if history:
-            batch = predict_pipeline.batch_history_key(
-                table.fingerprint(), *external_fingerprints(self._saved.schema, table)
-            )
-            checked = check_pipeline.with_history(checked, history, batch, self._saved, exempt)
-            history.add_batch(batch, self.result["fingerprint"], table.name, checked)
+            external = external_fingerprints(self._saved.schema, table)
+            version = BatchVersion(predict_pipeline.batch_fingerprint(table.fingerprint(), *external))
+            checked = check_pipeline.with_history(checked, history, version, self._saved, exempt)
+            history.add_batch(version, self.result["fingerprint"], table, checked)
         return CheckResult.from_dict(checked)
 
     # The model's files, and its place in its run.

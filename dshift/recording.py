@@ -23,10 +23,12 @@ def batch_date(date: datetime.date | str | None) -> datetime.date:
         raise InputError(f"--date must be a date such as 2030-01-31, not {date!r}.") from None
 
 
-def open_history(folder: Path | None, date: datetime.date | str | None = None) -> "registry.history.History | None":
-    """Return the history in a folder, which records batches under this date; or None if there is no folder."""
+def open_history(
+    folder: Path | None, date: datetime.date | str | None = None, run: Location | None = None
+) -> "registry.history.History | None":
+    """Return the history in a folder, which records this run's batches under this date; or None if there is none."""
     if folder is not None:
-        return registry.history.History(Location.of(folder), render_history, batch_date(date))
+        return registry.history.History(Location.of(folder), render_history, batch_date(date), date is not None, run)
     if date is not None:
         raise InputError("--date says when a batch is recorded in a history. Give --history too.")
     return None

@@ -19,6 +19,7 @@ LEAF_MODULES = {
     "detection": "modalities.detection",
     "history": "lifecycle.history",
     "iceberg": "integrations.iceberg",
+    "learned_rows": "lifecycle.updates.learned_rows",
     "neighbors": "modalities.neighbors",
     "ngrams": "modalities.text.ngrams",
     "novelty": "modalities.cells.novelty",
@@ -44,6 +45,7 @@ def import_stored_classes() -> None:
 if TYPE_CHECKING:
     from dshift.integrations import database_table, delta, delta_destination, iceberg, prometheus
     from dshift.lifecycle import history
+    from dshift.lifecycle.updates import learned_rows
     from dshift.modalities import detection, neighbors
     from dshift.modalities.cells import anndata_table, novelty
     from dshift.modalities.cells import destination as cells_destination

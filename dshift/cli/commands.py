@@ -312,7 +312,7 @@ def run(
     *,
     cluster: Group,
 ) -> None:
-    """Run a job file: ingest, select, predict, score, update, then its gates. A rerun does only what is missing."""
+    """Run a job file: ingest, select, score, update, predict, then its gates. A rerun does only what is missing."""
     from dshift.lifecycle.jobs import read_job, run_job
 
     parsed = read_job(Location.of(job), date.date() if date else datetime.date.today())

@@ -109,10 +109,12 @@ def print_score(result: Json) -> None:
     """Print how many labels matched, and the metrics of each class, of all rows and of each slice."""
     warn(result["warnings"])
     earlier = f" The history had {result['earlier_labels']:,} more." if result["earlier_labels"] else ""
+    set_aside = f" {result['set_aside_labels']:,} were set aside." if result["set_aside_labels"] else ""
     print_lines(
         f"Matched {result['matched']:,} of {result['predictions']:,} predictions. "
         f"Of {result['labels']:,} labelled keys, {result['unmatched_labels']:,} matched none; "
-        f"{result['repeated_labels']:,} repeats and {result['blank_labels']:,} blanks were left out.{earlier}"
+        f"{result['repeated_labels']:,} repeats and {result['blank_labels']:,} blanks were left out."
+        f"{set_aside}{earlier}"
     )
     rows = [
         [
@@ -204,6 +206,8 @@ def print_job(job: "Job", result: Json | None) -> None:
         if "status" in result:
             print_lines(f"Status of the batch: {result['status']}")
         _print_target_error(result)
+        if "outcome_of_labels" in result:
+            print_lines(result["outcome_of_labels"])
         if "outcome_of_update" in result:
             print_lines(result["outcome_of_update"])
     else:

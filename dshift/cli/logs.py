@@ -17,7 +17,7 @@ log = logging.getLogger("dshift")
 SECONDS_BETWEEN_PROGRESS_LINES = 5.0
 STAGE_NAME_WIDTH = 44
 # What a log record may have in its `extra`, and a JSON line then has too.
-EXTRA_FIELDS = ("stage", "done", "total", "status", "batch_status", "target_error")
+EXTRA_FIELDS = ("stage", "done", "total", "status", "batch_status", "target_error", "labels")
 SILENCED_LOGGERS = ("distributed", "distributed.client", "dask_jobqueue", "tornado", "asyncio")
 
 

@@ -1,7 +1,7 @@
 """Writing a file of gauges in Prometheus's text format, for the node exporter's textfile collector.
 
-Several commands share one file. A gauge's group is the first word of its name: `model`, `batch`, `estimated` or
-`measured`. Each command replaces the groups that it has values for, and keeps the rest as they were.
+Several commands share one file. A gauge's group is the first word of its name: `model`, `batch`, `estimated`,
+`measured` or `labels`. Each command replaces the groups that it has values for, and keeps the rest as they were.
 """
 
 import contextlib
@@ -34,6 +34,7 @@ HELP = {  # for every gauge, in the order of the file
     "measured_error_high_ratio": "The high end of its 90% interval.",
     "measured_usual_error_ratio": "The error that was expected of the model which labelled that batch.",
     **{f"measured_{metric}_ratio": "Of each class, by late labels." for metric in CLASS_METRICS},
+    "labels_rows": "The last job's labels: scored, waiting for their batch, or set aside for a reason.",
     "model_info": "1 for the model in force.",
     "exit_status": "Of the last time that the command ran.",
     "last_success_timestamp_seconds": "When it last ended with status 0, or else 0.",
@@ -42,6 +43,7 @@ GROUPS_DATED_BY = {  # for each gauge of a date, the groups that are of that dat
     "batch_date_timestamp_seconds": {"batch", "estimated"},
     "measured_date_timestamp_seconds": {"measured"},
 }
+REHEARSAL_SPAN = datetime.timedelta(weeks=8)
 
 log = logging.getLogger("dshift")
 Json = dict[str, Any]
@@ -64,13 +66,13 @@ class Metrics:
     """The gauges that one command has values for, which it collects as it goes and writes at its end.
 
     Args:
-        date: The date that the command's batch or labels are of. Any but today is a backfill.
+        date: The date that the command's batch or labels are of.
     """
 
     def __init__(self, date: datetime.date) -> None:
         self.exit_status = 0
-        self._timestamp = (date - datetime.date(1970, 1, 1)).total_seconds()
-        self._is_backfill = date != datetime.date.today()
+        self._date = date
+        self._timestamp = _timestamp(date)
         self._samples: list[Sample] = []
         self._groups: set[str] = set()  # that are to be replaced, even where a gauge now has no value
 
@@ -102,6 +104,12 @@ class Metrics:
             usual_error = (score["estimated"] or {}).get("estimate")
         self._add("measured_usual_error_ratio", usual_error)
         self._add_class_metrics("measured", score["classes"], class_key="label")
+
+    def record_labels(self, counts: Mapping[str, int]) -> None:
+        """Record what became of a job's labels."""
+        self._groups.add("labels")
+        for state, count in counts.items():
+            self._add("labels_rows", count, {"state": state})
 
     def _add(self, gauge: str, value: float | None, labels: dict[str, object] | None = None) -> None:
         """Add a sample, unless its value is missing or is not finite."""
@@ -145,13 +153,25 @@ class Metrics:
         file.write(_format_file(values).encode())
 
     def _groups_to_replace(self, file: Location, earlier: Mapping[str, str]) -> set[str]:
-        """Return its groups, less any that the file has of a later date: a backfill must not clear a newer alert."""
+        """Return its groups, less any that the file has of a later date: a backfill must not clear a newer alert.
+
+        A date that has yet to come was a slip, and holds nothing back. Only a rehearsal, whose own date is in the
+        future too, respects those of its next weeks.
+        """
+        today = datetime.date.today()
+        if self._date == today:
+            return self._groups
+        horizon = today + datetime.timedelta(1) if self._date < today else self._date + REHEARSAL_SPAN
         groups = set(self._groups)
-        if self._is_backfill:
-            for date_gauge, dated_groups in GROUPS_DATED_BY.items():
-                if float(earlier.get(_series_name(file, date_gauge, {}), 0)) > self._timestamp:
-                    groups -= dated_groups
+        for date_gauge, dated_groups in GROUPS_DATED_BY.items():
+            if self._timestamp < float(earlier.get(_series_name(file, date_gauge, {}), 0)) <= _timestamp(horizon):
+                groups -= dated_groups
         return groups
+
+
+def _timestamp(date: datetime.date) -> float:
+    """Return the Unix time at which a date starts in UTC."""
+    return (date - datetime.date(1970, 1, 1)).total_seconds()
 
 
 def _series_name(file: Location, gauge: str, labels: dict[str, object]) -> str:

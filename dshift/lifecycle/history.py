@@ -1,57 +1,78 @@
-"""The history of a scheduled job: a small record for each date, batch and model, and each batch's late labels.
+"""The history of scheduled jobs: a small record of each revision of each batch, and each batch's late labels.
 
-    batches/DATE-BATCH-MODEL.json    what `check` or `predict` found. BATCH and MODEL are fingerprints
-    scores/BATCH-MODEL.json          what `score` measured, once labels came
-    labels/BATCH/                    the ledger of those labels
-    report.html                      a page of the latest dates
+    batches/DATE-FILES-REVISION.json    what `check` or `predict` found. FILES is the fingerprint of the batch's files
+    scores/BATCH-MODEL.json             what `score` measured, once labels came
+    labels/BATCH/                       the ledger of those labels
+    learned/REVISION.npz                any rows that the model had learned from before it predicted them
+    report.html                         a page of the latest dates
 
-A check and a score are separate files, named for what they are of. So a rerun rewrites its own file, and no job ever
-writes another's. Records are chosen by their names, so that a night reads no more after a year than after a season.
+A rerun rewrites its own files, and no job ever writes another's. Records are chosen by their names, so that a night
+reads no more after a year than after a season.
 """
 
 import datetime
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from dshift.data.files import overwriting
-from dshift.data.files.location import Location
-from dshift.errors import InputError
-from dshift.lifecycle.ledger import READER_THREADS, BatchLabels, Ledger
-from dshift.results.labels import BatchMetrics
+import numpy as np
 
-FORMAT = 2  # a record of format 1 names no model, and its file's name has only the batch
+from dshift.arrays import Array
+from dshift.data.files import overwriting, records
+from dshift.data.files.location import Location
+from dshift.data.tables.table import Table
+from dshift.errors import InputError
+from dshift.lifecycle.batches import (
+    Addresses,
+    AddressesOn,
+    Batch,
+    Revision,
+    batches_of_job,
+    group_into_batches,
+    normalised_record,
+)
+from dshift.lifecycle.ledger import READER_THREADS
+from dshift.pipeline.prediction.history import BatchVersion
+from dshift.results.labels import BatchMetrics
+from dshift.settings import fingerprint_of
+
+FORMAT = 3  # in 2, a batch is named by its files. In 1, a record also names no model, and its file has no date
 MAX_RECORDED_CLASSES = 20
 MAX_RECORDED_COLUMNS = 10
 REPORTED_DATES = 60
-RECORD_NAME = re.compile(r"(?:(?P<date>\d{4}-\d\d-\d\d)-)?(?P<batch>[0-9a-f]{20})(?:-[0-9a-f]{20})?\.json")
-AFTER_EVERY_DATE = "9"  # as text, this sorts after any date in ISO form
+RECORD_NAME = re.compile(r"(?:(?P<date>\d{4}-\d\d-\d\d)-)?(?P<files>[0-9a-f]{20})(?:-[0-9a-f]{20})?\.json")
 Json = dict[str, Any]
 
 
 class _RecordFile(NamedTuple):
-    """The file of one batch's record: its date, its batch's fingerprint and its name. Files sort by date."""
+    """The file of one revision's record: its date, the fingerprint of the batch's files, and its name."""
 
     date: str
-    batch: str
+    fingerprint: str
     name: str
 
 
 @dataclass(frozen=True)
 class History:
-    """The folder that `--history` names.
+    """The folder that `--history` names, as one job or command sees it.
 
     Attributes:
         location: The folder. It need not exist yet.
         render: Makes the report's page from some records.
         date: The date of the batch that is being added.
+        is_dated: Whether the user gave that date. If not, a day may have many batches, told apart by their rows.
+        run: The run that checks or predicts.
+        addresses_on: Gives a job file's addresses on any date. A command has none.
     """
 
     location: Location
     render: Callable[[list[Json]], bytes]
     date: datetime.date = field(default_factory=datetime.date.today)
+    is_dated: bool = False
+    run: Location | None = None
+    addresses_on: AddressesOn | None = None
 
     def __post_init__(self) -> None:
         """Refuse a location in which a history would replace something else."""
@@ -67,74 +88,173 @@ class History:
         """Raise an InputError if the history's report would be written over one of these inputs."""
         overwriting.refuse_to_overwrite_inputs(self._report_file, inputs, "--history")
 
-    def batch_labels(self, batch: str) -> BatchLabels:
-        """Return the ledger of late labels of the batch that has this fingerprint."""
-        return BatchLabels(Ledger(self.location / "labels" / batch))
+    # Adding to it.
 
-    def add_batch(self, batch: str, model: str | None, name: str, check: Json, predictions: Json | None = None) -> None:
-        """Record what was found of a batch on this date, and rewrite the report.
+    def add_batch(
+        self, version: BatchVersion, model: str | None, table: Table, check: Json, predictions: Json | None = None
+    ) -> None:
+        """Record what was found of this date's batch, as a revision of it if it has a record, and rewrite the report.
 
         Args:
-            batch: The batch's fingerprint.
+            version: What the batch holds.
             model: The model's fingerprint. It is None for predictions that release 0.3 wrote.
-            name: The batch's name, for the user.
-            check: The result of checking the batch.
+            table: The batch.
+            check: The result of checking it.
             predictions: Where its predictions went and what they are of, if it was predicted and not only checked.
         """
-        file = self._batch_file(batch, model)
-        record: Json
-        if file.exists():
-            record = self._read(file)
-        else:
-            record = {"seen": datetime.datetime.now(datetime.UTC).isoformat(), "predictions": None}
-        if predictions or not record["predictions"]:  # a later check must not replace what was estimated at the time
-            record |= {"format": FORMAT, "date": str(self.date), "batch": batch, "model": model, "name": name}
-            record |= _recorded_part(check)
-            record["predictions"] = predictions
-            file.write_json(record)
+        job = self._own_addresses(table, predictions)
+        batch = next(
+            (each for each in self.batches([str(self.date)]) if self._is_ours(each, job, version, model)), None
+        )
+        revisions = batch.revisions if batch else ()
+        alike = [each for each in revisions if each.record["model"] == model and version.is_recorded_in(each.record)]
+        has_predictions = any(each.origin for each in alike)
+        if predictions or not has_predictions:  # a later check must not replace what was estimated at the time
+            name = batch.name if batch else self._new_name(job, version)
+            record = {"format": FORMAT, "seen": _now(), "date": str(self.date), "batch": name, "model": model}
+            record |= {"fingerprint": version.fingerprint, "content": version.content, "job": job.to_json()}
+            record |= {"name": table.name, "predictions": predictions} | _recorded_part(check)
+            self._write_revision(record, alike, batch)
         self.write_report()
 
-    def add_score(self, batch: str, model: str | None, metrics: BatchMetrics, entry_count: int) -> None:
-        """Record what late labels show of a model's predictions of a batch.
+    def _write_revision(self, record: Json, alike: Sequence[Revision], batch: Batch | None) -> None:
+        """Write a revision's record, in place of an earlier one of the same work or of a mere check of it."""
+        work = (record["predictions"] or {}).get("revision")
+        file = f"{self.date}-{record['fingerprint']}-{fingerprint_of(record['batch'], record['model'], work)}.json"
+        for earlier in alike:
+            is_same_work = earlier.origin and earlier.origin.get("revision") == work
+            if earlier.is_legacy and (is_same_work or not earlier.origin):  # it may have given the batch its name
+                file = earlier.file
+                record = record | {key: earlier.record[key] for key in ("format", "seen", "batch", "job")}
+            elif earlier.file == file and batch and earlier is batch.latest:
+                record = record | {"seen": earlier.record["seen"]}
+        (self.location / "batches" / file).write_json(record)
+        for earlier in alike:
+            if not earlier.origin and earlier.file != file:
+                (self.location / "batches" / earlier.file).remove()
+
+    def _own_addresses(self, table: Table, predictions: Json | None) -> Addresses:
+        """Return the addresses of the job or command that is adding a batch."""
+        output = predictions["url"] if predictions else None
+        if self.addresses_on:
+            return replace(self.addresses_on(self.date), output=output)
+        return Addresses(str(self.location), str(self.run), table.address, output)
+
+    def _is_ours(self, batch: Batch, job: Addresses, version: BatchVersion, model: str | None) -> bool:
+        """Return whether one of this date's batches is the one that a job is adding a revision of."""
+        for revision in batch.revisions:
+            recorded = revision.addresses(self.location)
+            has_same_rows = version.is_recorded_in(revision.record)
+            has_same_run = job.shares(recorded, "run")
+            if revision.is_legacy:
+                is_revised = self.is_dated and job.shares(recorded, "output")
+                if is_revised or (has_same_rows and revision.record["model"] == model):
+                    return True
+            elif has_same_run and (has_same_rows or (self.is_dated and job.is_same_job(recorded))):
+                return True
+        return False
+
+    def _new_name(self, job: Addresses, version: BatchVersion) -> str:
+        """Return the name of a new batch, on which copies of a job that run at once agree."""
+        is_named_by_input = self.is_dated and job.input
+        return fingerprint_of(str(self.date), job.run, job.input if is_named_by_input else version.fingerprint)
+
+    def note_learned_rows(self, revision: str, positions: Array) -> None:
+        """Note which rows of some predictions their model had learned from already."""
+        if len(positions):
+            records.save(self.location / "learned" / f"{revision}.npz", {"format": FORMAT, "rows": positions})
+
+    def learned_rows(self, revision: Revision) -> Array:
+        """Return the positions of a revision's rows that its model had learned from already."""
+        file = self.location / "learned" / f"{revision.name}.npz"
+        return records.load(file)["rows"] if file.exists() else np.arange(0)
+
+    def add_score(self, revision: Revision, metrics: BatchMetrics, entry_count: int) -> None:
+        """Record what late labels show of a batch.
 
         Args:
-            batch: The batch's fingerprint.
-            model: The model's fingerprint, or None as for `add_batch`.
+            revision: The first of its revisions to be scored.
             metrics: What the labels show.
             entry_count: The number of entries of the batch's ledger that those labels came from.
         """
         record: Json = {
             "format": FORMAT,
-            "batch": batch,
-            "model": model,
+            "batch": revision.record["batch"],
+            "model": revision.record["model"],
             "classes": metrics.classes[:MAX_RECORDED_CLASSES],
             "matched": metrics.matched,
             "accuracy": metrics.accuracy,
             "error": metrics.error,
             "baseline": metrics.baseline,
         }
-        file = self._file("scores", batch, model)
-        if file.exists():
-            earlier = self._read(file)
-            # Releases before the ledger kept a score and not its labels, so theirs may rest on more of them.
-            if earlier["matched"] > metrics.matched:
-                record = earlier
-        file.write_json(record | {"entries": max(entry_count, record.get("entries", 0))})
+        earlier = self.score_of(revision)
+        # Releases before the ledger kept a score and not its labels, so theirs may rest on more of them.
+        if earlier and earlier["matched"] > metrics.matched:
+            record = earlier
+        entries = max(entry_count, record.get("entries", 0))
+        (self.location / "scores" / revision.score_name).write_json(record | {"entries": entries})
 
-    def records(self, first: str = "", last: str = AFTER_EVERY_DATE) -> list[Json]:
-        """Read the records of the dates from `first` to `last`, oldest first. Each has its `score`, or None."""
-        return self._read_with_scores([file for file in self._list_files() if first <= file.date <= last])
+    # Reading it.
 
-    def earlier(self, dates: int, batch: str) -> list[Json]:
-        """Read the records of so many dates before this one, and the latest earlier one of this batch, oldest first."""
+    def score_of(self, revision: Revision) -> Json | None:
+        """Read the score that is recorded under a revision, if there is one."""
+        file = self.location / "scores" / revision.score_name
+        return self._read(file) if file.exists() else None
+
+    def dates(self) -> list[str]:
+        """Return the dates that have a record, in order."""
+        return sorted({file.date for file in self._list_files()})
+
+    def batches(self, dates: Collection[str]) -> list[Batch]:
+        """Read every job's batches of these dates, oldest first."""
+        return self._read_batches([file for file in self._list_files() if file.date in dates])
+
+    def batches_with_files(self, fingerprint: str) -> list[Batch]:
+        """Read the batches of each date on which some revision had the files of this fingerprint."""
+        return self.batches({file.date for file in self._list_files() if file.fingerprint == fingerprint})
+
+    def own(self, batches: Sequence[Batch], label: str | None = None) -> list[Batch]:
+        """Return those of some batches that are this job's, whose model has this label.
+
+        A command cannot tell what its input was called on other dates. It takes its run's batches, or else all.
+        """
+        if self.addresses_on:
+            return batches_of_job(batches, self.location, self.addresses_on, label)
+        command = Addresses(str(self.location), str(self.run))
+        of_run = [batch for batch in batches if command.shares(batch.latest.addresses(self.location), "run")]
+        legacy = [batch for batch in batches if batch.latest.is_legacy]
+        return [batch for batch in batches if not of_run or batch in of_run or batch in legacy]
+
+    def earlier(self, dates: int, version: BatchVersion) -> list[Json]:
+        """Read this job's records of so many earlier dates, and the latest one of the same files, oldest first."""
         files = [file for file in self._list_files() if file.date < str(self.date)]
-        first = _first_of_latest_dates(files, dates)
-        same_batch = [file for file in files if file.batch == batch][-1:]
-        return self._read_in_order([file for file in files if file.date >= first or file in same_batch])
+        wanted = set(_latest_dates(files, dates))
+        wanted.update([file.date for file in files if file.fingerprint == version.fingerprint][-1:])
+        batches = self._read_batches([file for file in files if file.date in wanted])
+        return [batch.latest.record for batch in self.own(batches)]
 
     def latest_first(self) -> Iterator[Json]:
         """Read the records one at a time, from the latest date backwards."""
         return (self._read(self.location / "batches" / file.name) for file in reversed(self._list_files()))
+
+    def reported_records(self) -> list[Json]:
+        """Read the standing record of each batch of the latest dates, oldest first. Each has its `score`, or None.
+
+        A batch that has a score shows the model and the estimate of the predictions that were scored.
+        """
+        files = self._list_files()
+        dates = set(_latest_dates(files, REPORTED_DATES))
+        batches = self._read_batches([file for file in files if file.date in dates])
+        existing = set((self.location / "scores").names())
+        scored = [next((each for each in batch.predicted if each.score_name in existing), None) for batch in batches]
+        scores = iter(self._read_all([self.location / "scores" / each.score_name for each in scored if each]))
+        reported = []
+        for batch, revision in zip(batches, scored, strict=True):
+            record = batch.latest.record | {"score": next(scores) if revision else None}
+            if revision and revision.score_name != batch.latest.score_name:
+                record |= {key: revision.record[key] for key in ("model", "target_error")}
+            reported.append(record)
+        return reported
 
     def write_report(self) -> None:
         """Write the page of the latest dates.
@@ -142,57 +262,32 @@ class History:
         It is written again if another job added a record meanwhile. Whichever page lands last then has them all.
         """
         written = None
-        while True:
-            files = self._list_files()
-            first = _first_of_latest_dates(files, REPORTED_DATES)
-            records = self._read_with_scores([file for file in files if file.date >= first])
-            if not records or records == written:
-                return
-            overwriting.write_sealed_page(self._report_file, self.render(records))
-            written = records
+        while (reported := self.reported_records()) and reported != written:
+            overwriting.write_sealed_page(self._report_file, self.render(reported))
+            written = reported
 
     @property
     def _report_file(self) -> Location:
         """This is the history's page."""
         return self.location / "report.html"
 
-    def _file(self, folder: str, *name_parts: object) -> Location:
-        """Return the JSON file that is named for those of these parts that are not None."""
-        stem = "-".join(str(part) for part in name_parts if part)
-        return self.location / folder / f"{stem}.json"
-
-    def _batch_file(self, batch: str, model: str | None) -> Location:
-        """Return the file for a batch's record on this date. One of format 1 that has this date keeps its name."""
-        if model is None:
-            undated = self._file("batches", batch)
-            if undated.exists() and self._read(undated)["date"] == str(self.date):
-                return undated
-        return self._file("batches", self.date, batch, model)
-
     def _list_files(self) -> list[_RecordFile]:
-        """List the files of the batches' records, by date. Only those of format 1 must be read for their dates."""
+        """List the files of the revisions' records, by date. Only those of format 1 must be read for their dates."""
         folder = self.location / "batches"
         files = []
         for name in folder.names():
             match = RECORD_NAME.fullmatch(name)
             if match:
                 date = match["date"] or self._read(folder / name)["date"]
-                files.append(_RecordFile(date, match["batch"], name))
+                files.append(_RecordFile(date, match["files"], name))
         return sorted(files)
 
-    def _read_in_order(self, files: Sequence[_RecordFile]) -> list[Json]:
-        """Read these records, and sort them by date and then by when they were first written."""
-        records = self._read_all([self.location / "batches" / file.name for file in files])
-        return sorted(records, key=lambda record: (record["date"], record["seen"]))
-
-    def _read_with_scores(self, files: Sequence[_RecordFile]) -> list[Json]:
-        """Read these records in order, and give each its `score`, or None."""
-        records = self._read_in_order(files)
-        existing = set((self.location / "scores").names())
-        score_files = (self._file("scores", record["batch"], record["model"]) for record in records)
-        scores = self._read_all([file for file in score_files if file.url.rpartition("/")[2] in existing])
-        by_batch_and_model = {(score["batch"], score["model"]): score for score in scores}
-        return [record | {"score": by_batch_and_model.get((record["batch"], record["model"]))} for record in records]
+    def _read_batches(self, files: Sequence[_RecordFile]) -> list[Batch]:
+        """Read these records, and group them into batches."""
+        read = self._read_all([self.location / "batches" / file.name for file in files])
+        return group_into_batches(
+            Revision(file.name, normalised_record(record)) for file, record in zip(files, read, strict=True)
+        )
 
     def _read_all(self, files: Sequence[Location]) -> list[Json]:
         """Read several records, at the same time if the storage is remote."""
@@ -202,13 +297,18 @@ class History:
             return list(pool.map(self._read, files))
 
     def _read(self, file: Location) -> Json:
-        """Read the record of a batch or of a score, and refuse one of a later format."""
+        """Read the record of a revision or of a score, and refuse one of a later format."""
         record = file.read_json()
         if record.get("format") not in range(1, FORMAT + 1):
             raise InputError(
                 f"{file} has history format {record.get('format')}; this dshift reads {FORMAT}. Upgrade dshift."
             )
-        return {"model": None} | record
+        return record
+
+
+def _now() -> str:
+    """Return the time, as text that sorts in its order."""
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
 
 
 def _recorded_part(check: Json) -> Json:
@@ -223,7 +323,6 @@ def _recorded_part(check: Json) -> Json:
     }
 
 
-def _first_of_latest_dates(files: Sequence[_RecordFile], count: int) -> str:
-    """Return the earliest of the latest `count` dates that these files have, or "" if there are no files."""
-    dates = sorted({file.date for file in files})
-    return min(dates[-count:], default="")
+def _latest_dates(files: Sequence[_RecordFile], count: int) -> list[str]:
+    """Return the latest `count` dates that these files have."""
+    return sorted({file.date for file in files})[-count:]

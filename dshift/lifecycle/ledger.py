@@ -1,13 +1,13 @@
 """A ledger of late labels: an append-only log, kept as a folder of entries to which files are only ever added.
 
-A run has a ledger of the labels that `update` was given, and a history has one for each batch that was scored.
+A run has a ledger of the labels that `update` was given, and a history has one for each batch that was scored and for
+each night's labels that wait for their batch.
 
 An entry's name is a hash of what it holds and of the entries before it. So copies of one job write the same entry, and
 other jobs never write each other's. Its record is written last, so it is there whole or not at all. What later happens
 to an entry is noted by adding a small marker file to its folder.
 """
 
-import hashlib
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,23 +15,15 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-
-from dshift.arrays import Array
 from dshift.data.files.location import Location
-from dshift.data.store import outputs
-from dshift.data.tables.normalization import canonical_value
 from dshift.errors import InputError
-from dshift.options import REVIEW_WEIGHT
 
-FORMAT = 2  # an entry of format 1 holds all of a table, repeats included, and has its outcome in its record
+# Before 3, an entry names a batch by its files. In 1, it holds a whole table, and has its outcome in its record.
+FORMAT = 3
 ENTRY_NAME = re.compile(r"\d{6}-[0-9a-f]{20}")  # its number in the sequence, and its identity
 RECORD_FILE = "labels.json"
 JUDGED_FILE = "judged.json"
 CLEARED_FILE = "cleared-of-noise.json"
-ROWS_FILE = "rows.parquet"
-LABEL_COLUMNS = ["row", "key", "label"]  # the first columns of a batch's entry. What was predicted follows them
 READER_THREADS = 16  # for the small files of remote storage, each of which takes a round trip
 
 
@@ -139,69 +131,3 @@ def _read_entry(folder: Location) -> LedgerEntry | None:
     if record["format"] > FORMAT:
         raise InputError(f"{folder} has labels format {record['format']}; this dshift reads {FORMAT}. Upgrade dshift.")
     return LedgerEntry(folder, record, files)
-
-
-@dataclass(frozen=True)
-class BatchLabels:
-    """The ledger of one batch's late labels. Each entry's record has the date on which they `came`."""
-
-    ledger: Ledger
-
-    def entries(self) -> list[LedgerEntry]:
-        """Read the entries in order of that date, so that running an earlier night again undoes no correction."""
-        return sorted(self.ledger.entries(), key=lambda entry: entry.record["came"])
-
-    def add(self, labeled: pa.Table, arrival_date: str, record: dict[str, Any]) -> None:
-        """Add an entry for the rows whose labels were not yet known on a date, if there are any.
-
-        Args:
-            labeled: The labelled rows. Its first columns are `LABEL_COLUMNS`.
-            arrival_date: The date on which the labels came, in ISO form.
-            record: What else to note about them.
-        """
-        entries = self.entries()
-        earlier = [entry for entry in entries if entry.record["came"] <= arrival_date]
-        if earlier:
-            labeled = labeled.filter(_is_new_or_changed(labeled, latest_labels(earlier)))
-        if not len(labeled):
-            return
-        content = [arrival_date, [entry.identity for entry in entries], labeled.select(LABEL_COLUMNS).to_pydict()]
-        identity = hashlib.sha256(repr(content).encode()).hexdigest()[:20]
-        (folder,) = self.ledger.new_entry_folders([identity], after=entries)
-        outputs.write_tables(folder / ROWS_FILE, labeled.schema, [labeled], len(labeled))
-        LedgerEntry.commit(folder, record | {"came": arrival_date})
-
-
-def latest_labels(entries: Sequence[LedgerEntry]) -> pa.Table:
-    """Return the last label that some entries of a batch give each row, in the order of the rows.
-
-    The table has `LABEL_COLUMNS`, and also the rows' weights if every entry came from a review queue.
-    """
-    tables = [outputs.read_own_parquet(entry.folder / ROWS_FILE).replace_schema_metadata() for entry in entries]
-    columns = list(LABEL_COLUMNS)
-    if all(REVIEW_WEIGHT in table.column_names for table in tables):
-        columns.append(REVIEW_WEIGHT)
-    tables = [table.select(columns) for table in tables]
-    if len({table["label"].type for table in tables}) > 1:
-        label_index = columns.index("label")
-        tables = [table.set_column(label_index, "label", table["label"].cast(pa.string())) for table in tables]
-    joined = pa.concat_tables(tables)
-    last_from_the_end = np.unique(joined["row"].to_numpy()[::-1], return_index=True)[1]
-    return joined.take(len(joined) - 1 - last_from_the_end)
-
-
-def _is_new_or_changed(labeled: pa.Table, known: pa.Table) -> Array:
-    """Return whether each labelled row is missing from `known`, which is sorted by row, or has another label there."""
-    rows = labeled["row"].to_numpy()
-    known_rows = known["row"].to_numpy()
-    indices = np.minimum(np.searchsorted(known_rows, rows), len(known) - 1)
-    is_new = known_rows[indices] != rows
-    is_changed = _canonical_labels(labeled["label"]) != _canonical_labels(known["label"])[indices]
-    return is_new | is_changed
-
-
-def _canonical_labels(labels: pa.ChunkedArray) -> Array:
-    """Return each label in its canonical spelling, so that labels of different types can be compared."""
-    encoded = labels.combine_chunks().dictionary_encode()
-    spellings = np.array([canonical_value(value) for value in encoded.dictionary.to_pylist()], object)
-    return spellings[encoded.indices.to_numpy()]

@@ -175,18 +175,20 @@ def absent_domains(
     return [Finding(column, status, "absent", f"`{column}` has no rows of {quoted_list(absent)}", domains=absent)]
 
 
-def against_history(check: Record, batch: str, column: str | None, earlier: Sequence[Record]) -> list[Finding]:
+def against_history(
+    check: Record, repeated_dates: Sequence[str], column: str | None, earlier: Sequence[Record]
+) -> list[Finding]:
     """Return the faults that only earlier batches reveal: a resent batch, too few rows or absent domains.
 
     Args:
         check: The result of checking this batch.
-        batch: The batch's fingerprint.
+        repeated_dates: The earlier dates whose batch had the same rows.
         column: The column that names the domains, if there is one.
         earlier: The history's records of earlier dates, in order.
     """
     findings = []
-    if twins := [record["date"] for record in earlier if record["batch"] == batch]:
-        findings.append(Finding(ROWS, "broken", "stale", f"The batch is the same as that of {twins[-1]}"))
+    if repeated_dates:
+        findings.append(Finding(ROWS, "broken", "stale", f"The batch is the same as that of {repeated_dates[-1]}"))
     recent = list({record["date"]: record for record in earlier}.values())[-RECENT:]
     if len(recent) >= LEAST_RECENT:
         smaller, usual = np.quantile([record["rows"] for record in recent], [0.2, 0.5])

@@ -44,7 +44,7 @@ from dshift.pipeline.prediction.batch import (
     domain_shares,
     summarise_columns,
 )
-from dshift.pipeline.prediction.history import BatchHistory
+from dshift.pipeline.prediction.history import BatchHistory, BatchVersion
 from dshift.pipeline.prediction.predictor import Predictor
 from dshift.policy import DEFAULT_POLICY
 from dshift.results.batches import CheckResult, ColumnFinding, PredictedShare
@@ -231,24 +231,29 @@ def check_unusable_batch(model: FittedModel, result: Mapping[str, Any], table: T
 
 
 def with_history(
-    report: Mapping[str, Any], history: BatchHistory | None, batch: str, model: FittedModel, exempt: Collection[str]
+    report: Mapping[str, Any],
+    history: BatchHistory | None,
+    version: BatchVersion,
+    model: FittedModel,
+    exempt: Collection[str],
 ) -> CheckResult:
     """Return a check with the faults added that only earlier batches can show: a stale, short or incomplete batch.
 
     Args:
         report: The check so far. It may have come from a task or a receipt, as a plain dict.
         history: The record of earlier batches, if one is kept.
-        batch: The key by which the history knows this batch.
+        version: What the batch holds.
         model: The model that it was checked against.
         exempt: The columns whose faults are passed over.
     """
     checked = CheckResult.from_dict(report)
-    earlier = history.earlier(RECENT, batch) if history and checked.rows else []
+    earlier = history.earlier(RECENT, version) if history and checked.rows else []
     if not earlier:
         return checked
     if any(record.get("domains") for record in earlier):  # it knows better than the model which domains to expect
         checked = _without_absent_domains(checked)
-    findings = against_history(checked, batch, model.domain, earlier)
+    repeated_dates = [record["date"] for record in earlier if version.is_recorded_in(record)]
+    findings = against_history(checked, repeated_dates, model.domain, earlier)
     return _with_findings(checked, [finding for finding in findings if finding.name not in exempt])
 
 

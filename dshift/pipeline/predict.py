@@ -1,7 +1,8 @@
 """`predict` from end to end: refuse what would fail, predict and check a batch once, and publish one output.
 
 A scheduled job may be rerun at any time. So the work has a fingerprint, and a job leaves a *receipt* beside its output:
-its result, with that fingerprint and the output's own. A rerun that finds both unchanged does nothing more.
+its result, with that fingerprint and the output's own. A rerun that finds both unchanged does nothing more. Nor
+does one that finds the same rows in another order or in other files.
 """
 
 import hashlib
@@ -11,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+from dshift import registry
 from dshift.data.features.modality import external_fingerprints
 from dshift.data.features.read_counts import ReadCounts
 from dshift.data.files import overwriting, records
@@ -24,14 +26,15 @@ from dshift.options import OutputOptions
 from dshift.pipeline import check as check_pipeline
 from dshift.pipeline.prediction.columns import NONE_ACCEPTED_NOTE, OutputColumns, cost_file_fingerprints
 from dshift.pipeline.prediction.destinations import Destination, PredictionParts
-from dshift.pipeline.prediction.history import BatchHistory
+from dshift.pipeline.prediction.history import BatchHistory, BatchVersion
 from dshift.pipeline.prediction.missing_values import pad_missing_columns
 from dshift.pipeline.prediction.parts import PredictionTasks, TaskFile, submit_predictions, submit_revision
 from dshift.pipeline.prediction.predictor import ModelOnStorage
 from dshift.pipeline.scan import survey
+from dshift.pipeline.scan.content import has_content, hash_content
 from dshift.pipeline.scan.staging import stage_table
 from dshift.results.batches import CheckResult, Origin, PredictResult
-from dshift.results.common import InputRecord
+from dshift.results.common import ContentHash, InputRecord
 from dshift.runtime.attempt import refuse_changed_inputs, run_once
 from dshift.runtime.executor import Executor
 from dshift.runtime.workers import ClusterOptions
@@ -53,16 +56,16 @@ class PredictRequest:
 
     Attributes:
         run: The folder that `select` wrote.
-        result: The result of the model in force there.
+        run_result: The result of the model in force there.
         table: The batch to predict.
-        out: Where the predictions go.
-        output: Which columns to write.
+        destination: Where the predictions go.
+        output_options: Which columns to write.
         realign: Whether to adapt the model to this batch first.
         history: The history to record the batch in, if any.
-        changed_model: A model that was realigned in memory, to use in place of the run's.
+        realigned_model: A model that was realigned in memory, to use in place of the run's.
         cache: A folder in which encoders keep their output.
         exempt: The columns whose faults the check passes over.
-        monitored: Whether a gate or a file of metrics waits for the batch's status.
+        is_monitored: Whether a gate or a file of metrics waits for the batch's status.
     """
 
     run: RunFolder
@@ -152,17 +155,35 @@ class _Job:
         """The fingerprint of this work, under the model in force."""
         return self.fingerprint_under(self.request.model_folder.name)
 
-    def fingerprint_under(self, model_name: str, with_external_files: bool = True) -> str:
-        """Return the fingerprint that this work would have under the model of this name."""
+    def fingerprint_under(self, model_name: str, with_external_files: bool = True, batch: str | None = None) -> str:
+        """Return the fingerprint that this work would have under this model, and if its batch's were `batch`."""
         external = self.external_fingerprints if with_external_files else []
-        table_key = (self.batch_record.fingerprint, self.request.table.read_options)
+        table_key = (batch or self.batch_record.fingerprint, self.request.table.read_options)
         kept_columns = self.columns.options.keep
         return fingerprint_of("predict", model_name, *table_key, kept_columns, *self.used_options, *external)
 
     @property
-    def history_key(self) -> str:
-        """The key by which a history knows the batch."""
-        return batch_history_key(self.batch_record["fingerprint"], *self.external_fingerprints)
+    def batch_fingerprint(self) -> str:
+        """The fingerprint of the batch's files, and of any that they name."""
+        return batch_fingerprint(self.batch_record["fingerprint"], *self.external_fingerprints)
+
+    def has_same_rows(self, origin: Mapping[str, Any]) -> bool:
+        """Return whether the batch has the rows that some predictions are of, though its files may have changed.
+
+        With no kept column, only its position ties a prediction to its row. The order must then be the same too.
+        """
+        recorded = origin.get("content")
+        if not recorded:
+            return False
+        if recorded["order"] not in self._compared_contents:
+            is_same = has_content(self.request.table, recorded, in_order=not self.columns.options.keep)
+            self._compared_contents[recorded["order"]] = is_same
+        return self._compared_contents[recorded["order"]]
+
+    @cached_property
+    def _compared_contents(self) -> dict[str, bool]:
+        """A cache of the answers of `has_same_rows`, each of which takes a pass over the batch."""
+        return {}
 
 
 def _predict_and_publish(job: _Job, executor: Executor, work: Location) -> PredictResult:
@@ -176,8 +197,10 @@ def _predict_and_publish(job: _Job, executor: Executor, work: Location) -> Predi
     schema = job.columns.schema(table)
     out.refuse_columns(schema)
     parts, pending_check = submit_predictions(executor, tasks, job.model, request.realign, out.part_ending, work)
+    content = _hash_batch(job, executor, table)
+    version = BatchVersion(job.batch_fingerprint, content.rows if content else None)
     check = check_pipeline.with_history(
-        executor.result(pending_check), request.history, job.history_key, job.model, request.exempt
+        executor.result(pending_check), request.history, version, job.model, request.exempt
     )
 
     # Add what only the whole batch can say, and wait for every part.
@@ -191,16 +214,25 @@ def _predict_and_publish(job: _Job, executor: Executor, work: Location) -> Predi
         extra={"batch_status": check.status, "target_error": check.target_error.estimate},
     )
 
+    # Note the rows that can never judge this model, before there are predictions to score.
+    if request.history:
+        is_repeat = any(column.fault == "stale" for column in check.columns)
+        date = None if is_repeat else str(request.history.date)
+        learned = registry.learned_rows.find_learned_rows(executor, request.run, request.run_result, table, date)
+        request.history.note_learned_rows(job.fingerprint, learned)
+
     # Publish the parts as one output.
     refuse_changed_inputs([request.table])
     origin = Origin(
-        batch=job.history_key,
+        batch=job.batch_fingerprint,
         input=job.batch_record,
         model=request.run_result["fingerprint"],
         label=job.model.label,
         run_inputs=run_input_urls(request.run_result),
         target_error=check.target_error,
         usual_error=request.run_result["target_error"]["estimate"],
+        revision=job.fingerprint,
+        content=content,
     )
     predictions = PredictionParts(
         table=request.table,
@@ -241,6 +273,18 @@ def _predict_and_publish(job: _Job, executor: Executor, work: Location) -> Predi
     for file in (out.location, out.receipt_file):
         file.remove_temporary_files()
     return receipt
+
+
+def _hash_batch(job: _Job, executor: Executor, table: Table) -> ContentHash | None:
+    """Hash the columns that decide the predictions, if a rerun or late labels may need to know the rows again."""
+    request = job.request
+    is_needed = job.overwrite is not None or request.history or request.table.is_query
+    # A copy of an AnnData holds all of its input's columns.
+    if not is_needed or request.destination.has_coordinates:
+        return None
+    domain = [job.model.domain] if job.model.domain else []
+    columns = {*job.model.schema.columns, *domain, *job.columns.options.keep}
+    return hash_content(executor, table, list(columns - {table.find(job.model.label)}))  # labels are filled in later
 
 
 def _prepare_tasks(job: _Job, executor: Executor, work: Location) -> PredictionTasks:
@@ -290,8 +334,9 @@ def _record_in_history(job: _Job, receipt: PredictResult) -> PredictResult:
         "url": str(request.destination.location),
     }
     # The history is consulted again, since a finished job may be rerun for a later date.
-    check = check_pipeline.with_history(receipt.check, request.history, origin.batch, job.model, request.exempt)
-    request.history.add_batch(origin.batch, origin.model, request.table.name, check, predictions_record)
+    version = BatchVersion(origin.batch, origin.content.rows if origin.content else None)
+    check = check_pipeline.with_history(receipt.check, request.history, version, job.model, request.exempt)
+    request.history.add_batch(version, origin.model, request.table, check, predictions_record)
     return receipt.updated(check=check, status=check.status)
 
 
@@ -325,9 +370,8 @@ def _refuse_unusable_batch(request: PredictRequest, model: FittedModel) -> None:
         if check is None:
             raise
         if request.history:
-            request.history.add_batch(
-                batch_history_key(table.fingerprint()), request.run_result["fingerprint"], table.name, check
-            )
+            version = BatchVersion(batch_fingerprint(table.fingerprint()))
+            request.history.add_batch(version, request.run_result["fingerprint"], table, check)
         raise UnusableBatchError(f"The batch is broken, and was not labelled. {error}") from error
 
 
@@ -380,9 +424,14 @@ def _stored_receipt(job: _Job) -> PredictResult | None:
         model_name = receipt.get("model", model_name)
     # A receipt with no base is of release 0.4 or before, whose fingerprints left out the external files.
     with_external_files = "base" in receipt or job.overwrite
-    if receipt.get("fingerprint") != job.fingerprint_under(model_name, with_external_files):
+    origin = receipt.get("origin") or {}
+    earlier_batch = origin.get("input", {}).get("fingerprint")
+    if receipt.get("fingerprint") != job.fingerprint_under(model_name, with_external_files, earlier_batch):
         return None
-    return PredictResult.from_dict(receipt) if request.destination.has_fingerprint(receipt.get("output")) else None
+    if not request.destination.has_fingerprint(receipt.get("output")):
+        return None
+    has_same_files = earlier_batch in (None, job.batch_record.fingerprint)
+    return PredictResult.from_dict(receipt) if has_same_files or job.has_same_rows(origin) else None
 
 
 def _is_from_same_selection(receipt: Mapping[str, Any], request: PredictRequest) -> bool:
@@ -401,8 +450,8 @@ def _is_from_same_selection(receipt: Mapping[str, Any], request: PredictRequest)
     return base_fingerprint(request.run.archived_result(model_name)) == base
 
 
-def batch_history_key(fingerprint: str, *external: str) -> str:
-    """Return the key by which a history knows a batch, from the fingerprints of its table and of any files it names."""
+def batch_fingerprint(fingerprint: str, *external: str) -> str:
+    """Return a batch's fingerprint, from those of its table and of any files that it names."""
     return hashlib.sha256("".join([fingerprint, *external]).encode()).hexdigest()[:20]
 
 

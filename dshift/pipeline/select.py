@@ -18,6 +18,7 @@ from dshift.candidates.heads import FitOptions
 from dshift.data.files.location import Location
 from dshift.data.store.runs import RunFolder
 from dshift.data.tables.inputs import input_record
+from dshift.pipeline.scan import source_copy
 from dshift.pipeline.scan.staging import stage_table
 from dshift.pipeline.selection import assembly, identity, saving, stacking
 from dshift.pipeline.selection.evaluation import Evaluator
@@ -63,19 +64,29 @@ def select(
     plan, width = plan_ahead(request, options)
     tables = list(request.tables.values())
     inputs = {role: input_record(table) for role, table in request.tables.items()}
-    fingerprint = identity.run_fingerprint(request, inputs, run, overwrite)
+    own_fingerprint = identity.run_fingerprint(request, inputs, run, overwrite)
+    fingerprint = identity.run_of_same_rows(request, inputs, run, overwrite) or own_fingerprint
     locations = [location for table in tables for location in table.locations]
     run.refuse_other_work(fingerprint, overwrite, locations)
 
     def run_and_commit(executor: Executor, work: Location) -> dict[str, Any]:
         identity.check_workers_code(executor, request.settings)
-        result = _run_steps(executor, request, width, work, run.model_folder(fingerprint), fingerprint, inputs)
+        # A table that workers cannot read by ranges, such as a CSV file, is first copied.
+        staged_tables = {role: stage_table(executor, table, work / role) for role, table in request.tables.items()}
+        staged = replace(request, tables=staged_tables)
+        result = _run_steps(executor, staged, width, work, run.model_folder(fingerprint), fingerprint, inputs)
+        if request.keeps_source:
+            _keep_source(executor, staged, inputs["source"], run.source_folder(fingerprint), work / "kept")
         refuse_changed_inputs(tables)
         run.refuse_other_work(fingerprint, overwrite, locations)  # another job may have finished here meanwhile
-        return run.commit(strict_json(result))
+        committed = run.commit(strict_json(result))
+        source_copy.remove_unused_copies(run, committed)
+        return committed
 
     finished = partial(identity.finished_result, run, fingerprint, overwrite)
     result = run_once(run_and_commit, finished, run, fingerprint, tables, options, _job_size(request, plan, width))
+    if fingerprint == own_fingerprint:
+        identity.note_rows(request, inputs, run.source_folder(fingerprint), options)
     if render_report and not run.has_report_of(result["fingerprint"]):
         run.write_report(render_report(result))
     return SelectResult.from_dict(result)
@@ -98,9 +109,7 @@ def _run_steps(
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     settings = request.settings
 
-    # 1. Sample. A table that workers cannot read by ranges, such as a CSV file, is first copied into zarr.
-    staged_tables = {role: stage_table(executor, table, work / role) for role, table in request.tables.items()}
-    request = replace(request, tables=staged_tables)
+    # 1. Profile the tables, and sample them.
     search = search_for(request)
     intake = profile_tables(executor, request, width, work)
     if settings.reweight:
@@ -181,6 +190,15 @@ def _run_steps(
         costs=executor.finish(),
     )
     return summarise(record, intake, findings, saved, columns)
+
+
+def _keep_source(executor: Executor, request: Request, record: InputRecord, folder: Location, work: Location) -> None:
+    """Copy the source's rows into the run, so that an update needs nothing that may be gone."""
+    records = record.parts or [record]
+    names = source_copy.source_table_names([part.fingerprint or "" for part in records])
+    tables = dict(zip(names, request.source.stacked_tables, strict=True))
+    is_in_memory = not all(part.url for part in records)
+    source_copy.keep_source(executor, folder, tables, request.settings, is_in_memory, work)
 
 
 def search_for(request: Request) -> Search:

@@ -4,7 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from dshift.results.base import Record, Result
-from dshift.results.common import ClassPrior, ExpectedMetrics, InputRecord, Label, Promise, StageCosts, TargetError
+from dshift.results.common import (
+    ClassPrior,
+    ContentHash,
+    ExpectedMetrics,
+    InputRecord,
+    Label,
+    Promise,
+    StageCosts,
+    TargetError,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -97,13 +106,15 @@ class Origin(Record):
     """Where predictions came from. It is also kept in their file, for `score` to read.
 
     Attributes:
-        batch: The key by which a history knows the batch.
+        batch: A fingerprint of the batch's files.
         input: The table that was predicted.
         model: The model's fingerprint. Release 0.3 stored none.
         label: The name of the model's label column.
         run_inputs: The paths and URLs of the tables that the model was selected on.
         target_error: The error that was estimated for these predictions.
         usual_error: The model's own estimated error, on its target. Earlier releases stored none.
+        revision: A hash of the model, the batch and the options. Earlier releases stored none.
+        content: A hash of the batch's rows. It is taken in a job, with a history, or of a database's table.
     """
 
     batch: str
@@ -113,6 +124,8 @@ class Origin(Record):
     run_inputs: list[str]
     target_error: TargetError
     usual_error: float | None = None
+    revision: str | None = None
+    content: ContentHash | None = None
 
 
 class PredictResult(Result):

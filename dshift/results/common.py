@@ -89,6 +89,20 @@ class InputRecord(Record):
     parts: "list[InputRecord] | None" = None
 
 
+class ContentHash(Record):
+    """A hash of a table's rows, by which they are known again once their order or their files have changed.
+
+    Attributes:
+        columns: The columns that were hashed.
+        rows: The hash of the rows, in any order.
+        order: A hash that depends on their order too.
+    """
+
+    columns: list[str]
+    rows: str
+    order: str
+
+
 class StageCosts(Record):
     """What one stage of a job's tasks cost. A task's number counts through all the stages.
 

@@ -177,6 +177,7 @@ class ScoreResult(BatchMetrics, Result):
         labels: The number of distinct keys that have a label.
         repeated_labels: The number of labels that were left out because a later one has the same key.
         unmatched_labels: The number of labelled keys that no prediction has.
+        set_aside_labels: The number whose key several predictions have, or whose row the model had learned already.
         blank_labels: The number of rows of the labels' table whose key or label is missing.
         earlier_labels: The number of further labelled rows that the history had for this batch.
         by: For each column that was given as `by`, the metrics of each of its values, the commonest first.
@@ -186,6 +187,7 @@ class ScoreResult(BatchMetrics, Result):
     labels: int
     repeated_labels: int
     unmatched_labels: int
+    set_aside_labels: int
     blank_labels: int
     earlier_labels: int
     by: dict[str, list[SliceMetrics]]

@@ -12,9 +12,9 @@ import contextlib
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
-from typing import Literal
+from typing import Any, Literal
 
 from dshift.data.files.location import Location
 from dshift.errors import InputError, StorageError
@@ -105,8 +105,11 @@ def refuse_to_replace(
 
 
 @contextlib.contextmanager
-def sealing(out: Location, kind: TableKind = "predictions") -> Iterator[None]:
-    """Seal the table that a `with` block writes. If the block fails and leaves the old table, its seal is restored."""
+def sealing(out: Location, kind: TableKind = "predictions", note: Mapping[str, Any] | None = None) -> Iterator[None]:
+    """Seal the table that a `with` block writes. If the block fails and leaves the old table, its seal is restored.
+
+    The seal keeps any `note` about the table, for `sealed_note` to read.
+    """
     seal_file = _seal_file(out)
     old_seal = seal_file.read_json() if seal_file.exists() and out.exists() else None
     if old_seal:
@@ -121,7 +124,17 @@ def sealing(out: Location, kind: TableKind = "predictions") -> Iterator[None]:
             if old_seal and out.exists() and out.file_states() == old_state:
                 seal_file.write_json(old_seal)
         raise
-    seal_file.write_json({"format": SEAL_FORMAT, "kind": kind, "output": output_fingerprint(out)})
+    seal = {"format": SEAL_FORMAT, "kind": kind, "output": output_fingerprint(out)}
+    seal_file.write_json(seal | {"note": note} if note else seal)
+
+
+def sealed_note(out: Location) -> dict[str, Any] | None:
+    """Return the note in a table's seal, or None if it has none or the table has changed since it was sealed."""
+    seal_file = _seal_file(out)
+    if out.is_web or not seal_file.exists():
+        return None
+    seal = seal_file.read_json()
+    return seal["note"] if "note" in seal and has_fingerprint(out, seal["output"]) else None
 
 
 def _seal_file(out: Location) -> Location:

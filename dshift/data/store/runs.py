@@ -6,6 +6,7 @@ The folder holds:
 - `models/FINGERPRINT/`, for that model and for a few earlier ones, each of which keeps its own result.
 - `work/FINGERPRINT/`, with the checkpoints of each unfinished attempt.
 - `labels/FINGERPRINT/`, with the ledger of the labels that came after a `select`.
+- `sources/FINGERPRINT/`, with a copy of the rows that it was selected on.
 
 No lock is taken, so a killed job resumes at once. Copies of one job write the same files with the same content, and
 different jobs keep apart by their fingerprints.
@@ -53,6 +54,10 @@ class RunFolder:
     def ledger_folder(self, base: str) -> Location:
         """Return the folder of the labels that came after the `select` whose fingerprint is `base`."""
         return self.location / "labels" / base
+
+    def source_folder(self, base: str) -> Location:
+        """Return the folder for a copy of the source of the `select` whose fingerprint is `base`."""
+        return self.location / "sources" / base
 
     def result(self) -> dict[str, Any] | None:
         """Return the content of `result.json`, or None if there is none.
@@ -147,6 +152,11 @@ class RunFolder:
     def archived_result(self, fingerprint: str) -> dict[str, Any]:
         """Return the result that was kept with a model that is no longer in force."""
         return (self.model_folder(fingerprint) / RESULT_FILE).read_json()
+
+    def base_fingerprints(self, result: Mapping[str, Any]) -> set[str]:
+        """Return the fingerprint of each `select` from which this result's model or an earlier one descends."""
+        earlier = [name for name in result.get("earlier", ()) if (self.model_folder(name) / RESULT_FILE).exists()]
+        return {base_fingerprint(result), *(base_fingerprint(self.archived_result(name)) for name in earlier)}
 
     def roll_back(self) -> dict[str, Any]:
         """Put the previous model back in force, and return its result.

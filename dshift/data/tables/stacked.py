@@ -96,6 +96,11 @@ class StackedTable(Table):
         """The files or folders of all the parts."""
         return [location for part in self.parts for location in part.locations]
 
+    @property
+    def stacked_tables(self) -> list[Table]:
+        """The parts."""
+        return self.parts
+
     def fingerprint(self) -> str:
         """Return a hash of the parts' fingerprints, in their order."""
         return hashlib.sha256(repr([part.fingerprint() for part in self.parts]).encode()).hexdigest()

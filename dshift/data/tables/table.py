@@ -223,6 +223,16 @@ class Table(ABC):
         return [self.location] if self.location else []
 
     @property
+    def stacked_tables(self) -> list["Table"]:
+        """The tables that were stacked to make this one, or else just itself."""
+        return [self]
+
+    @property
+    def is_query(self) -> bool:
+        """Whether a database's query gave the rows, so that they may come in another order the next time."""
+        return self.is_live and not self.seekable
+
+    @property
     def origins(self) -> list[Location]:
         """The files or folders in which the user keeps the data, even if this table is a staged copy."""
         return self.copied_from or self.locations

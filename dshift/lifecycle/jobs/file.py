@@ -4,7 +4,8 @@ import datetime
 import os
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pydantic import (
@@ -20,6 +21,7 @@ from pydantic import (
 
 from dshift.data.files.location import Location
 from dshift.errors import InputError, as_names
+from dshift.lifecycle.retention import DEFAULT_DAYS
 from dshift.options import FLAGS, OPTIONS, OUTPUT_OPTIONS, OutputOptions
 from dshift.settings import Settings
 
@@ -114,7 +116,7 @@ class Score(Section):
     key: str
     label: str | None = None
     date: str | None = None  # of the labels' batch, where keys recur: a date, or a column of the labels
-    days: int = Field(default=60, ge=0)  # how far back the batches go that the labels may be of
+    days: int = Field(default=DEFAULT_DAYS, ge=0)  # how far back the batches go that the labels may be of
     by: str | list[str] = []
     metrics: str | None = None
 
@@ -238,6 +240,11 @@ class Job(Section):
     cluster: Cluster = Cluster()
     csv: Csv = Csv()
     _date: datetime.date = PrivateAttr(default_factory=datetime.date.today)
+    _on_date: Callable[[datetime.date], "Job"] = PrivateAttr()
+
+    def on(self, date: datetime.date) -> "Job":
+        """Return the same job, with its placeholders filled in for another date."""
+        return self._on_date(date)
 
     @property
     def date(self) -> datetime.date:
@@ -295,14 +302,21 @@ def read_job(file: Location, date: datetime.date) -> Job:
         raise InputError(f"{file} has job format {content['format']!r}; this dshift reads {FORMAT}. Upgrade dshift.")
     if isinstance(content.get("ingest"), dict):  # [ingest] in place of [[ingest]]
         content["ingest"] = [content["ingest"]]
+    job = _job_on_date(content, file, date)
+    if job.select:
+        Settings(job.select.label, **job.select.search_options())  # validates them before any ingest spends time
+    return job
+
+
+def _job_on_date(content: dict[str, Any], file: Location, date: datetime.date) -> Job:
+    """Validate a job file's content, with its placeholders filled in for this date."""
     try:
         job = Job.model_validate(_fill_placeholders(content, date, file))
     except ValidationError as error:
         faults = "; ".join(map(_describe_fault, error.errors()))
         raise InputError(f"{file}: {faults}. docs/jobs.md lists the keys.") from error
     job._date = date
-    if job.select:
-        Settings(job.select.label, **job.select.search_options())  # validates them before any ingest spends time
+    job._on_date = partial(_job_on_date, content, file)
     return job
 
 

@@ -1,32 +1,41 @@
-"""Running a job: ingest, select, predict, score and update on one cluster, and then its gates."""
+"""Running a job: ingest, select, score, update and predict on one cluster, and then its gates."""
 
+import datetime
 import logging
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from dshift import advice
-from dshift.api import open_request, update_order
+from dshift.api import open_request
 from dshift.data.files.location import Location
 from dshift.data.files.redaction import redact_address
 from dshift.data.store.runs import RunFolder
-from dshift.data.tables.addresses import pinning_snapshots
+from dshift.data.tables.addresses import DATABASE_URL, DELTA_PREFIX, ICEBERG_PREFIX, pinning_snapshots
 from dshift.data.tables.csv_options import parse_csv_options
-from dshift.data.tables.inputs import input_has_arrived, open_table
-from dshift.errors import GateError, UnusableBatchError, as_names
+from dshift.data.tables.inputs import open_table
+from dshift.errors import GateError, InputError, as_names
 from dshift.integrations.prometheus import Metrics, reporting
+from dshift.lifecycle.batches import Addresses
 from dshift.lifecycle.history import History
 from dshift.lifecycle.jobs import gates
-from dshift.lifecycle.jobs.file import Ingest, Job, Predict, Score, Select, Update
-from dshift.lifecycle.updates.recent_predictions import Joining, Outcome, learnable, score_recent
+from dshift.lifecycle.jobs.file import Ingest, Job, Predict, Select
+from dshift.lifecycle.scoring.accounting import ROUTINE, counts_in_words
 from dshift.model import Model
 from dshift.pipeline import predict as predict_pipeline
 from dshift.pipeline import select as select_pipeline
-from dshift.pipeline.prediction.destinations import open_destination
+from dshift.pipeline.prediction.destinations import is_delta, open_destination
 from dshift.pipeline.scan.ingest import ingest
 from dshift.recording import open_history
 from dshift.report.page import render_report
 from dshift.runtime.executor import shared_cluster
 from dshift.runtime.workers import ClusterOptions
+from dshift.settings import Settings
+
+if TYPE_CHECKING:
+    from dshift.lifecycle.jobs.learning import Learning
+    from dshift.lifecycle.scoring.nightly import NightlyScoring
 
 log = logging.getLogger("dshift")
 MAX_FAULTS_LOGGED = 5
@@ -39,16 +48,28 @@ class StepResults:
     Attributes:
         result: The result of the run that the job used.
         receipt: What `predict` returned.
-        unusable_batch: The error of a batch that could not be labelled, which is raised once the other steps are done.
-        scores: What the late labels showed of recent batches.
+        scoring: What became of the late labels, and what they showed of recent batches.
         update_outcome: What came of the update, in words.
+        errors: The error of each step that failed, the one to end the job with first.
     """
 
     result: dict[str, Any] | None = None
     receipt: dict[str, Any] | None = None
-    unusable_batch: UnusableBatchError | None = None
-    scores: Outcome | None = None
+    scoring: "NightlyScoring | None" = None
     update_outcome: str | None = None
+    errors: list[Exception] = field(default_factory=list)
+
+    def attempt(self, step: Callable[[], None], is_main: bool = False) -> bool:
+        """Run a step, and return whether it succeeded. Its error is put off, since other steps do not depend on it.
+
+        Labels may not come again, so a missing batch must not lose them. Nor may bad labels cost a night its batch.
+        """
+        try:
+            step()
+        except Exception as error:
+            self.errors.insert(0 if is_main else len(self.errors), error)
+            return False
+        return True
 
     @property
     def check(self) -> dict[str, Any] | None:
@@ -65,8 +86,8 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
         **cluster: Options of the cluster, which override the file's.
 
     Returns:
-        The run's result, with any batch's `status` and `target_error` and any `outcome_of_update`; or None if the job
-        only ingests.
+        The run's result, with any batch's `status` and `target_error` and the counts of its `labels`, the
+        `outcome_of_labels` and the `outcome_of_update` if it has those steps; or None if the job only ingests.
     """
     gauge_files = [step.metrics for step in (job.predict, job.score) if step]
     with reporting("run", *gauge_files, date=job.date) as gauges, pinning_snapshots():
@@ -80,6 +101,8 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
     summary = dict(done.result)
     if done.check:
         summary |= {"target_error": done.check["target_error"], "status": done.check["status"]}
+    if done.scoring:
+        summary |= {"labels": done.scoring.label_counts(), "outcome_of_labels": counts_in_words(done.scoring.counts)}
     if done.update_outcome:
         summary["outcome_of_update"] = done.update_outcome
     return summary
@@ -88,59 +111,91 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
 def _run_steps(job: Job, cluster: ClusterOptions, overwrite: bool, gauges: Metrics) -> StepResults:
     """Run each step that the job has, in order, and set the gauges as they go."""
     done = StepResults()
-    for step in job.ingest:
-        _ingest(job, step, cluster, overwrite)
-    if job.select:
-        done.result = _select(job, job.select, cluster, overwrite)
-    if job.predict:
-        result = RunFolder(Location.of(job.run)).select_result()
-        done.result = result
-        gauges.record_model(result)
-        gates.refuse_unknown_classes(job.gates.measured, result)
-        try:
-            done.receipt = _predict(job, job.predict, result, cluster, overwrite)
-        except UnusableBatchError as error:  # tonight's labels are of earlier batches, and may not come again
-            done.unusable_batch = error
+    history = _open_history(job)
+
+    def prepare() -> None:
+        for step in job.ingest:
+            _ingest(job, step, cluster, overwrite)
+        if job.select:
+            done.result = _select(job, job.select, cluster, overwrite)
+
+    def predict() -> None:
+        if job.predict:
+            done.result = RunFolder(Location.of(job.run)).select_result()
+            gauges.record_model(done.result)
+            gates.refuse_unknown_classes(job.gates.measured, done.result)
+            done.receipt = _predict(job, job.predict, done.result, history, cluster, overwrite)
         if done.receipt and done.check:
             gauges.record_batch(done.check, done.receipt["unsupported_share"])
-    history = open_history(job.predict.history, job.date) if job.predict and job.score else None
-    if job.score and history:
-        done.scores = _score(job, job.score, history)
-        scores = list(done.scores.measured.values())
-        well_labelled = [score for score in scores if score["matched"] >= gates.MIN_LABELS]
-        if scores:  # the gauges show the latest batch that has enough labels, or else the latest
-            gauges.record_score((well_labelled or scores)[-1])
-    if job.update:
-        done.update_outcome = _update(job, job.update, history, done.scores, cluster)
-        in_force = RunFolder(Location.of(job.update.run or job.run)).select_result()
-        gauges.record_model(in_force)
-        done.result = done.result or in_force
+
+    is_prepared = done.attempt(prepare, is_main=True)
+    if not (job.score or job.update):
+        if is_prepared:
+            done.attempt(predict, is_main=True)
+        return done
+
+    from dshift.lifecycle.jobs.learning import Learning  # pandas is slow to import
+
+    learning = Learning(job, history, cluster)
+    done.attempt(partial(learning.score, has_predicted=False))
+    done.attempt(partial(learning.update, has_predicted=False))
+    if is_prepared and job.predict and done.attempt(predict, is_main=True):
+        done.attempt(partial(learning.score, has_predicted=True))
+        done.attempt(partial(learning.update, has_predicted=True))
+    _record_learning(job, learning, done, gauges)
     return done
 
 
+def _record_learning(job: Job, learning: "Learning", done: StepResults, gauges: Metrics) -> None:
+    """Add what the job's scoring and updates found to its results and its gauges."""
+    done.update_outcome = " ".join(learning.outcomes) or None
+    if learning.scoring:
+        done.scoring = learning.scoring
+        gauges.record_labels(done.scoring.label_counts())
+        scores = [score for _, score in sorted(done.scoring.measured.items())]
+        well_labelled = [score for score in scores if score["matched"] >= gates.MIN_LABELS]
+        if scores:  # the gauges show the latest batch that has enough labels, or else the latest
+            gauges.record_score((well_labelled or scores)[-1])
+        if not done.errors:  # an update that failed may not have removed its own copies
+            done.scoring.remove_expired_copies()
+    in_force = RunFolder(Location.of(job.update.run or job.run)).intact_result() if job.update else None
+    if in_force and in_force["kind"] == "select":
+        gauges.record_model(in_force)
+        done.result = done.result or in_force
+
+
 def _log_warnings(job: Job, done: StepResults) -> None:
-    """Log the warnings of `select` and `predict` in the job's words, and the batch's worst faults."""
+    """Log the steps' warnings in the job's words, the batch's worst faults, and what became of the labels."""
     warnings = []
     if job.select and done.result:
         warnings += done.result["warnings"]
     if done.receipt:
         warnings += done.receipt["warnings"]
+    if done.scoring:
+        warnings += done.scoring.final_warnings()
     for warning in warnings:
         log.warning("%s", advice.for_job(warning))
     if done.check:
         for column in done.check["columns"][:MAX_FAULTS_LOGGED]:
             log.warning("%s.", column["what"])
+    if done.scoring:
+        counts = done.scoring.counts
+        is_routine = not any(count for state, count in counts.items() if state not in ROUTINE)
+        level = logging.INFO if is_routine else logging.WARNING
+        log.log(level, "%s", counts_in_words(counts), extra={"labels": done.scoring.label_counts()})
 
 
 def _raise_failures(job: Job, done: StepResults) -> None:
-    """Raise the error that a step put off, if any, or else a GateError that names every breach."""
-    if done.unusable_batch:
-        raise done.unusable_batch
-    if done.scores and done.scores.refusal:
-        raise done.scores.refusal
+    """Raise the first error that a step put off, if any, or else a GateError that names every breach."""
+    ambiguity = done.scoring.ambiguity_error(is_dated=bool(job.score.date)) if done.scoring and job.score else None
+    errors = [*done.errors, *filter(None, [ambiguity])]
+    if errors:
+        for message in dict.fromkeys(map(str, errors[1:])).keys() - {str(errors[0])}:
+            log.warning("%s", advice.for_job(message))
+        raise errors[0]
     breaches = gates.estimated_breaches(job.gates, done.result, done.receipt) if done.result else []
-    if done.scores:
-        for batch, score in done.scores.measured.items():
+    if done.scoring:
+        for batch, score in done.scoring.measured.items():
             breaches += gates.measured_breaches(job.gates.measured, batch, score)
     if breaches:
         raise GateError(f"The job's outputs are written, but {', and '.join(breaches)}.")
@@ -157,13 +212,36 @@ def _ingest(job: Job, step: Ingest, cluster: ClusterOptions, overwrite: bool) ->
 def _select(job: Job, step: Select, cluster: ClusterOptions, overwrite: bool) -> dict[str, Any]:
     """Select a model, unless its run is finished already, and return the run's result."""
     csv = job.csv.model_dump()
-    request = open_request(step.source, step.label, step.target, step.target_labeled, csv, **step.search_options())
-    return select_pipeline.select(request, RunFolder(Location.of(step.out)), cluster, overwrite, render_report)
+    run = RunFolder(Location.of(step.out))
+    try:
+        request = open_request(step.source, step.label, step.target, step.target_labeled, csv, **step.search_options())
+    except InputError:
+        result = _result_without_source(step, run)
+        if result is None:
+            raise
+        log.warning("The source is gone, so the job goes on with the model that %s has.", run.location)
+        return result
+    request = replace(request, keeps_source=True, is_scheduled=True)
+    return select_pipeline.select(request, run, cluster, overwrite, render_report)
+
+
+def _result_without_source(step: Select, run: RunFolder) -> dict[str, Any] | None:
+    """Return the run's result if this very step finished it, from files that have since been removed."""
+    result = run.intact_result() if run.location.is_folder() else None
+    if result is None or result["kind"] != "select":
+        return None
+    source = result["inputs"]["source"]
+    locations = [Location.of(path) for path in as_names(step.source)]
+    has_same_source = list(map(str, locations)) == [part["url"] for part in source.get("parts", [source])]
+    settings = Settings(step.label, **step.search_options())
+    has_same_settings = settings.fingerprint_fields() == Settings(**result["settings"]).fingerprint_fields()
+    is_gone = has_same_source and not DATABASE_URL.match(locations[0].url) and not all(map(Location.exists, locations))
+    return result if is_gone and has_same_settings else None
 
 
 @advice.in_section("predict", Predict.model_fields)
 def _predict(
-    job: Job, step: Predict, result: dict[str, Any], cluster: ClusterOptions, overwrite: bool
+    job: Job, step: Predict, result: dict[str, Any], history: History | None, cluster: ClusterOptions, overwrite: bool
 ) -> dict[str, Any]:
     """Label and check the batch with the model whose result this is, and return the receipt."""
     settings = result["settings"]
@@ -172,7 +250,6 @@ def _predict(
     cache = step.cache
     if not cache and job.select:
         cache = job.select.search_options()["cache"]
-    date = job.date if step.history else None
     has_gauges = bool(step.metrics or (job.score and job.score.metrics))
     is_monitored = has_gauges or job.gates.status is not None
     order = predict_pipeline.PredictRequest(
@@ -182,51 +259,33 @@ def _predict(
         destination=open_destination(step.out, Location.of(job.run), table, job.date),
         output_options=step.output_options(),
         realign=step.realign,
-        history=open_history(step.history, date),
+        history=history,
         cache=Location.of(cache) if cache else None,
         exempt=step.exempt,
         is_monitored=is_monitored,
     )
     receipt = predict_pipeline.predict(order, cluster, overwrite)
     if "check" not in receipt and (step.history or is_monitored):  # release 0.1 finished this job
-        receipt["check"] = Model(job.run).check(table, history=step.history, date=date)
+        receipt["check"] = Model(job.run).check(table, history=step.history, date=job.date if history else None)
     return receipt
 
 
-def _labels_have_come(path: str) -> bool:
-    """Tell whether there are labels at this path, and log it if there are none."""
-    if input_has_arrived(path):
-        return True
-    log.info("No labels have come in %s", redact_address(path))
-    return False
+def _open_history(job: Job) -> History | None:
+    """Return the history as this job sees it, if it keeps one."""
+    history = (
+        open_history(job.predict.history, job.date, Location.of(job.run))
+        if job.predict and job.predict.history
+        else None
+    )
+    return history and replace(history, addresses_on=cache(partial(_addresses_on, job, history.location)))
 
 
-@advice.in_section("score", Score.model_fields)
-def _score(job: Job, step: Score, history: History) -> Outcome:
-    """Join any new labels to the history's recent batches, and measure those."""
-    labels = None
-    if _labels_have_come(step.labels):
-        labels = open_table(step.labels, "labels", parse_csv_options(job.csv.model_dump()))
-    outcome = score_recent(history, labels, Joining(step.key, step.label, step.date, step.days, as_names(step.by)))
-    for warning in dict.fromkeys(outcome.warnings):
-        log.warning("%s", advice.for_job(warning))
-    return outcome
-
-
-@advice.in_section("update", Update.model_fields)
-def _update(
-    job: Job, step: Update, history: History | None, scores: Outcome | None, cluster: ClusterOptions
-) -> str | None:
-    """Update the run from the step's files, or else from the history. Return the outcome, or None if no labels came."""
-    from dshift.lifecycle.updates import recent_batches  # pandas is slow to import
-    from dshift.lifecycle.updates.update import update
-
-    run = RunFolder(Location.of(step.run or job.run))
-    files = [path for path in as_names(step.labelled) if _labels_have_come(path)]
-    order = replace(update_order(run, files, step.source, job.csv.model_dump()), by_job=True)
-    if not step.labelled and history and scores:
-        batches = learnable(scores.records)
-        recent_batches.keep_batches(order, batches, scores.first, cluster)
-        order = replace(order, labelled=recent_batches.labelled_batches(order, history, batches))
-    outcome = update(order, cluster, render_report)
-    return outcome if order.labelled or (scores and scores.has_labels) else None
+def _addresses_on(job: Job, history: Location, date: datetime.date) -> Addresses:
+    """Return where a job reads and writes on a date. Many jobs share a Delta table, so that output tells none apart."""
+    dated = job.on(date)
+    assert dated.predict
+    output = None if is_delta(dated.predict.out) else str(Location.of(dated.predict.out))
+    batch = dated.predict.input.removeprefix(DELTA_PREFIX)
+    is_path = not (DATABASE_URL.match(batch) or batch.startswith(ICEBERG_PREFIX))
+    batch = str(Location.of(batch)) if is_path else redact_address(batch)
+    return Addresses(str(history), str(Location.of(dated.run)), batch, output, is_scheduled=True)

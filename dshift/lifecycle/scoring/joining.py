@@ -4,11 +4,12 @@ Keys are compared by their hashes. How a key is hashed depends on what the other
 numbers, and does not beside text. So each side's keys are hashed for the `LogicalType` of the other side's.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,12 +17,19 @@ from dshift.arrays import Array
 from dshift.data.features.labels import key_hashes
 from dshift.data.tables.arrow_types import LogicalType, logical_type
 from dshift.data.tables.normalization import canonical_value
+from dshift.data.tables.sampling import read_rows_at
 from dshift.data.tables.table import Table, batch_rows
 from dshift.errors import InputError, quoted_list
 
 MISSING_HASH = np.uint64(0)  # is the hash of a missing key, and matches nothing
 END_OF_ANY_TABLE = 2**62  # where to stop reading a stream, whose number of rows is not known
 SNIFFED_ROWS = 1000  # are read to tell which column is the label
+BESIDE_TEXT = "key_beside_text"
+BESIDE_NUMBERS = "key_beside_numbers"
+REPEATED_KEYS = (
+    "{:,} labelled keys are each in several rows of a batch, so their labels were set aside. Give a key that tells "
+    "its rows apart."
+)
 Columns = dict[str, pa.Array]
 
 
@@ -58,12 +66,100 @@ class Match(NamedTuple):
     Attributes:
         rows: The positions of the predictions that have a label, in order.
         label_indices: The index of each one's label among the late labels.
+        repeated: The indices of the labels whose key several predictions have. Nothing says which of those each is of.
         prediction_count: The number of all the predictions.
     """
 
     rows: Array
     label_indices: Array
+    repeated: Array
     prediction_count: int
+
+
+def join_by_hash(label_hashes: Array, prediction_hashes: Iterable[Array]) -> Match:
+    """Join labels to a stream of predictions, by the hashes of their keys. Of a key's several labels, the last holds.
+
+    Example:
+        >>> match = join_by_hash(np.array([5, 7, 9], np.uint64), [np.array([9, 7, 8, 7], np.uint64)])
+        >>> match.rows.tolist(), match.label_indices.tolist(), match.repeated.tolist()
+        ([0], [2], [1])
+    """
+    index = pd.Index(label_hashes)
+    candidates = np.flatnonzero(~index.duplicated("last") & (label_hashes != MISSING_HASH))
+    distinct = index[candidates]
+    matched_rows = [np.arange(0)]
+    matched_labels = [np.arange(0)]
+    prediction_count = 0
+    for piece in prediction_hashes:
+        found = distinct.get_indexer(piece)
+        matched = np.flatnonzero(found >= 0)
+        matched_rows.append(prediction_count + matched)
+        matched_labels.append(candidates[found[matched]])
+        prediction_count += len(piece)
+    rows = np.concatenate(matched_rows)
+    label_indices = np.concatenate(matched_labels)
+    is_repeated = pd.Index(label_indices).duplicated(False)
+    return Match(
+        rows[~is_repeated], label_indices[~is_repeated], np.unique(label_indices[is_repeated]), prediction_count
+    )
+
+
+@dataclass(frozen=True)
+class HashedKeys:
+    """Some keys in the form in which a history keeps them, since it holds no key as it was written.
+
+    Attributes:
+        beside_text: The hash of each by which it is compared with text.
+        beside_numbers: That by which it is compared if either side's keys are numbers, so that "007" is 7.
+        are_numbers: Whether these are numbers.
+    """
+
+    beside_text: Array
+    beside_numbers: Array
+    are_numbers: bool
+
+    @classmethod
+    def of(cls, keys: pa.Array) -> "HashedKeys":
+        """Hash a column of keys."""
+        are_numbers = logical_type(keys.type) == LogicalType.NUMBER
+        beside_numbers = key_hashes(keys, LogicalType.NUMBER)
+        return cls(beside_numbers if are_numbers else key_hashes(keys, LogicalType.TEXT), beside_numbers, are_numbers)
+
+    @classmethod
+    def concatenate(cls, pieces: Sequence["HashedKeys"]) -> "HashedKeys":
+        """Join several sets of keys end to end."""
+        return cls(
+            np.concatenate([piece.beside_text for piece in pieces]),
+            np.concatenate([piece.beside_numbers for piece in pieces]),
+            any(piece.are_numbers for piece in pieces),
+        )
+
+    def take(self, rows: Array) -> "HashedKeys":
+        """Return the keys that a mask or some indices select."""
+        return HashedKeys(self.beside_text[rows], self.beside_numbers[rows], self.are_numbers)
+
+    def columns(self) -> dict[str, Array]:
+        """Return the two hashes under the names of their columns in a file."""
+        return {BESIDE_TEXT: self.beside_text, BESIDE_NUMBERS: self.beside_numbers}
+
+    def column_beside(self, others_are_numbers: bool) -> str:
+        """Return the name of the hash by which both these and some other keys are compared."""
+        return BESIDE_NUMBERS if self.are_numbers or others_are_numbers else BESIDE_TEXT
+
+
+def read_hashed_keys(table: Table, column: str) -> HashedKeys:
+    """Read and hash the whole of a table's column of keys."""
+    return HashedKeys.concatenate([HashedKeys.of(piece[column]) for piece in stream_columns(table, [column])])
+
+
+def read_rows_by_key(table: Table, names: Sequence[str], key: str, wanted: Array) -> tuple[Array, pa.Table]:
+    """Read some columns of the rows whose keys have the `wanted` hashes beside text, in the table's own order.
+
+    Returns:
+        The index in `wanted` of each row that was found, and those rows.
+    """
+    match = join_by_hash(wanted, [read_hashed_keys(table, table.require(key, "given to --key")).beside_text])
+    return match.label_indices, read_rows_at(table, names, match.rows) if len(match.rows) else pa.table({})
 
 
 class JoinCounts(NamedTuple):
@@ -125,60 +221,32 @@ class LateLabels:
             self._hash_cache[other_meaning] = key_hashes(self.keys, other_meaning)
         return self._hash_cache[other_meaning]
 
-    def match(self, prediction_hashes: Iterable[Array], meaning: LogicalType, among: Array | None = None) -> Match:
-        """Join the labels to a stream of predictions. Of a key's several labels, the last holds.
-
-        Args:
-            prediction_hashes: The hashes of the predictions' keys, in pieces.
-            meaning: What the predictions' keys are.
-            among: Whether each label may be used. By default all may.
-        """
+    def counts(self, match: Match, meaning: LogicalType) -> JoinCounts:
+        """Count the labels that a join to keys of this meaning left out, and warn of repeated keys."""
         hashes = self.hashes(meaning)
-        if among is not None:
-            hashes = np.where(among, hashes, MISSING_HASH)
-        distinct, last_from_the_end = np.unique(hashes[::-1], return_index=True)
-        last_indices = len(hashes) - 1 - last_from_the_end
-        rows = []
-        label_indices = []
-        prediction_count = 0
-        for piece in prediction_hashes:
-            nearest = np.minimum(np.searchsorted(distinct, piece), len(distinct) - 1)
-            if len(distinct):
-                matched = np.flatnonzero((distinct[nearest] == piece) & (piece != MISSING_HASH))
-            else:
-                matched = nearest[:0]
-            rows.append(prediction_count + matched)
-            label_indices.append(last_indices[nearest[matched]])
-            prediction_count += len(piece)
-        return Match(np.concatenate(rows), np.concatenate(label_indices), prediction_count)
-
-    def counts(self, match: Match, meaning: LogicalType, among: Array | None = None) -> JoinCounts:
-        """Count the labels that a join left out, and warn of repeated keys. `meaning` and `among` are the join's."""
-        indices = np.arange(len(self.keys)) if among is None else np.flatnonzero(among)
-        distinct, firsts, key_codes = np.unique(self.hashes(meaning)[indices], return_index=True, return_inverse=True)
-        first_label_of_key = self.labels.take(indices[firsts[key_codes]])
-        differs = pc.not_equal(self.labels.take(indices), first_label_of_key).to_numpy(zero_copy_only=False)
-        conflicting_keys = len(np.unique(key_codes[differs]))
-        matched_keys = len(np.unique(match.label_indices))
-        repeated_predictions = len(match.rows) - matched_keys
-
-        warnings = []
-        if conflicting_keys:
-            warnings.append(f"{conflicting_keys:,} keys have labels that differ. The last of each was used.")
-        if repeated_predictions:
-            warnings.append(
-                f"{repeated_predictions:,} predictions repeat another's key, and were scored against the same label."
-            )
+        distinct_count = len(pd.unique(hashes))
+        warnings = conflict_warnings(hashes, self.labels)
+        if len(match.repeated):
+            warnings.append(REPEATED_KEYS.format(len(match.repeated)))
         return JoinCounts(
-            labels=len(distinct),
-            repeated_labels=len(indices) - len(distinct),
-            unmatched_labels=len(distinct) - matched_keys,
+            labels=distinct_count,
+            repeated_labels=len(hashes) - distinct_count,
+            unmatched_labels=distinct_count - len(match.rows) - len(match.repeated),
             blank_labels=len(self.is_usable) - len(self.keys),
             warnings=warnings,
         )
 
 
-def find_label_column(labels: Table, keys: Sequence[str], label: str | None, predictions: Table) -> str:
+def conflict_warnings(hashes: Array, labels: pa.Array) -> list[str]:
+    """Return a warning if some of the keys that have these hashes have labels that differ."""
+    pairs = pd.DataFrame({"key": hashes, "label": labels.dictionary_encode().indices.to_numpy()}).drop_duplicates()
+    count = pairs.key[pairs.key.duplicated()].nunique()
+    return [f"{count:,} keys have labels that differ. The last of each was used."] if count else []
+
+
+def find_label_column(
+    labels: Table, keys: Sequence[str], label: str | None, classes: Callable[[], Iterable[Any]]
+) -> str:
     """Return the name of the column that holds the late labels.
 
     Where nothing records the model's label, it is the one column that holds only the predicted classes.
@@ -187,18 +255,17 @@ def find_label_column(labels: Table, keys: Sequence[str], label: str | None, pre
         labels: The table of late labels.
         keys: Its columns that are known not to be the label.
         label: The name that the user gave or that the model recorded, if any.
-        predictions: The table of predictions.
+        classes: Gives the classes that were predicted.
     """
     # A name in brackets is a placeholder, which a model has if its labels were given as an array.
     if label and (labels.find(label) or not label.startswith("(")):
         return labels.require(label, "the label: name another with --label")
     candidates = [name for name in labels.types if name not in keys]
     if len(candidates) > 1:
-        predicted = first_cells(predictions, predictions.require("prediction", "which predict writes"))
-        classes = _canonical_values(predicted)
+        known = set(map(canonical_value, classes()))
         first_batch = next(labels.batches(0, labels.rows, SNIFFED_ROWS, [], candidates))
         cells = {name: labels.exact_values(first_batch.others[name]).drop_null() for name in candidates}
-        candidates = [name for name in candidates if len(cells[name]) and _canonical_values(cells[name]) <= classes]
+        candidates = [name for name in candidates if len(cells[name]) and _canonical_values(cells[name]) <= known]
     if len(candidates) != 1:
         raise InputError(
             f"Say which column of {labels.name} is the label, with --label. It has {quoted_list(labels.types)}."

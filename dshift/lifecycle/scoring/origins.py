@@ -5,6 +5,7 @@ was, the model's label, and the error that was estimated. A Parquet, Delta or za
 file it is in the job's receipt, or in the history.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from dshift.data.files import overwriting
 from dshift.data.files.location import Location
 from dshift.data.store import outputs
 from dshift.data.tables.arrow_types import logical_type
-from dshift.data.tables.inputs import reopen_input
+from dshift.data.tables.csv_options import CsvOptions
+from dshift.data.tables.inputs import open_table, reopen_input
 from dshift.data.tables.stacked import StackedTable
 from dshift.data.tables.table import Table
 from dshift.errors import InputError
@@ -23,6 +25,7 @@ from dshift.integrations.delta_predictions import Partition
 from dshift.lifecycle.history import History
 from dshift.lifecycle.scoring.joining import read_columns, stream_columns
 from dshift.pipeline.prediction.destinations import Destination
+from dshift.pipeline.scan.content import has_content
 
 Origin = dict[str, Any]  # as it is stored. It is empty if none was found
 
@@ -48,11 +51,19 @@ def locate_predictions(
 
 
 def reopen_batch(origin: Origin, layer: str | None = None) -> Table | None:
-    """Open the table that was predicted, or return None if it is gone or has changed."""
-    try:
-        return reopen_input({"name": "", "url": None} | origin.get("input", {}), "", layer=layer)[0]
-    except InputError:
-        return None
+    """Open the table that was predicted, or return None if it is gone or no longer has the same rows.
+
+    Those may have moved, so they must be found by their keys.
+    """
+    record = {"name": "", "url": None} | origin.get("input", {})
+    with contextlib.suppress(InputError):
+        return reopen_input(record, "", layer=layer)[0]
+    if record["url"] and origin.get("content"):
+        with contextlib.suppress(InputError):
+            table = open_table(record["url"], "batch", CsvOptions(**(record["reading"] or {})), layer=layer)
+            if has_content(table, origin["content"]):
+                return table
+    return None
 
 
 def _recorded_origin(predictions: Table, history: History | None) -> Origin:

@@ -14,14 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import Array
-from dshift.data.features.labels import key_hashes
-from dshift.data.tables.arrow_types import LogicalType
 from dshift.data.tables.normalization import canonical_value
 from dshift.data.tables.table import Table
 from dshift.decisions.estimates import class_prior_records
-from dshift.errors import InputError, quoted_list
-from dshift.lifecycle.history import History
-from dshift.lifecycle.ledger import latest_labels
+from dshift.errors import quoted_list
 from dshift.lifecycle.scoring.joining import Columns, concat_columns, stream_columns
 from dshift.lifecycle.scoring.label_selection import (
     OUTSIDE_QUEUE,
@@ -102,52 +98,26 @@ class PredictionTable:
 
     Attributes:
         table: The table that `predict` wrote, or a history's copy of it.
-        key: Its column by which labels are joined to it.
         origin: What was noted when it was written.
-        is_hashed: Whether its keys are hashes already, as in a history's copy.
     """
 
     table: Table
-    key: str
     origin: Origin
-    is_hashed: bool = False
 
-    def record_labels(self, history: History, positions: Array, labels: pa.Array, arrival_date: str) -> None:
-        """Add the labels of the rows at these positions to their batch's ledger, with what was predicted for them."""
-        ledger = history.batch_labels(self.origin["batch"])
+    def read_answers(self, positions: Array) -> Columns:
+        """Read the prediction, the confidence and any queue weight of the rows at these positions, for a ledger."""
         names = self._output_columns()
-        key_name = self.origin.get("key", self.key)
-        entries = [entry for entry in ledger.entries() if entry.record["key"] == key_name]
-        if entries:
-            self._refuse_moved_rows(latest_labels(entries))
-        cells = self._read_rows(positions, [self.key, *names.without_probabilities])
-        labeled = {
-            "row": positions,
-            "key": self._hash_keys(cells[self.key]),
-            "label": labels,
-            "prediction": cells[names.prediction],
-            "confidence": self.table.notation.parse_numbers(cells[names.confidence])[0],
-        }
-        if names.queue_weight:
-            labeled[names.queue_weight] = self._as_floats(cells[names.queue_weight])
-        ledger.add(pa.table(labeled), arrival_date, {"key": key_name, "model": self.origin.get("model")})
-
-    def score_ledger(self, history: History) -> ScoredBatch:
-        """Measure the predictions against all the labels in their batch's ledger, and add the score to the history."""
-        ledger = history.batch_labels(self.origin["batch"])
-        while True:
-            entries = ledger.entries()
-            labeled = latest_labels(entries)
-            scored = self.score(labeled["row"].to_numpy(), labeled["label"].combine_chunks())
-            history.add_score(self.origin["batch"], self.origin.get("model"), scored.metrics, len(entries))
-            if len(ledger.entries()) == len(entries):  # else another job's labels came meanwhile
-                return scored
+        cells = self.read_rows(positions, names.without_probabilities)
+        answers = {"prediction": cells[names.prediction]}
+        for name in names.without_probabilities[1:]:
+            answers[name] = pa.array(self._as_floats(cells[name]))
+        return answers
 
     def score(self, positions: Array, labels: pa.Array) -> ScoredBatch:
         """Measure the predictions against the labels of the rows at these positions, undoing any selection bias."""
         names = self._output_columns()
         totals = self._sum_batch(names)
-        cells = self._read_rows(positions, [*names.without_probabilities, *names.probabilities])
+        cells = self.read_rows(positions, [*names.without_probabilities, *names.probabilities])
 
         # The predictions, the labels and the names of the columns may each spell a class in their own way.
         coder = _ClassCoder()
@@ -228,7 +198,7 @@ class PredictionTable:
             proba_sums += [np.nansum(self._as_floats(piece[name])) for name in names.probabilities]
         return _BatchTotals(histograms, proba_sums)
 
-    def _read_rows(self, positions: Array, names: Sequence[str]) -> Columns:
+    def read_rows(self, positions: Array, names: Sequence[str]) -> Columns:
         """Read some columns of the rows at these positions, which must be in order."""
         pieces = []
         start = 0
@@ -238,19 +208,6 @@ class PredictionTable:
             pieces.append({name: column.take(positions[first:last] - start) for name, column in piece.items()})
             start = stop
         return concat_columns(pieces)
-
-    def _refuse_moved_rows(self, known: pa.Table) -> None:
-        """Raise an InputError unless the rows that a ledger has labels for still have the same keys."""
-        keys = self._read_rows(known["row"].to_numpy(), [self.key])[self.key]
-        if not np.array_equal(self._hash_keys(keys), known["key"]):
-            raise InputError(
-                f"The rows of {self.table.name} are not those that were scored before. Give the file as predict "
-                "wrote it, or score it without --history."
-            )
-
-    def _hash_keys(self, keys: pa.Array) -> Array:
-        """Return the hashes under which a ledger keeps these keys."""
-        return keys.to_numpy() if self.is_hashed else key_hashes(keys, LogicalType.NUMBER)
 
     def _as_floats(self, cells: pa.Array) -> Array:
         """Return a column's cells as numbers, by the table's own notation."""

@@ -2,6 +2,9 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +19,21 @@ from dshift.data.tables.sampling import read_rows_at
 from dshift.data.tables.table import Table
 from dshift.errors import InputError, quoted_list
 from dshift.lifecycle.history import History
-from dshift.lifecycle.scoring.joining import LateLabels, Match, find_label_column, first_cells, stream_columns
+from dshift.lifecycle.scoring.joining import (
+    REPEATED_KEYS,
+    HashedKeys,
+    LateLabels,
+    Match,
+    find_label_column,
+    first_cells,
+    join_by_hash,
+    read_rows_by_key,
+    stream_columns,
+)
 from dshift.lifecycle.scoring.label_selection import RANDOM
 from dshift.lifecycle.scoring.origins import Origin, locate_predictions, reopen_batch
 from dshift.lifecycle.scoring.predictions import PredictionTable, ScoredBatch, added_columns
+from dshift.lifecycle.scoring.recorded import score_in_history
 from dshift.lifecycle.scoring.slices import slice_warnings
 from dshift.options import REVIEW_WEIGHT
 from dshift.results.labels import ScoreResult
@@ -58,36 +72,44 @@ def score(
         raise InputError(f"{predictions.name} has no column {key!r} to join by. Predict again with --keep {key}.")
     prediction_key = predictions.require(key, "given to --key")
     label_key = labels.require(key, "given to --key")
+    address = predictions.address
 
     with tempfile.TemporaryDirectory() as scratch:
         predictions = _on_storage(predictions, Location.of(scratch) / "0")
         labels = _on_storage(labels, Location.of(scratch) / "1")
-        label = find_label_column(labels, [label_key], label or origin.get("label"), predictions)
+        label = find_label_column(labels, [label_key], label or origin.get("label"), lambda: _classes(predictions))
         late = LateLabels.read(labels, label_key, label)
-        predicted = PredictionTable(predictions, prediction_key, origin)
-        match = _join(predicted, late, labels.name)
-        slice_tables = {column: _table_with(column, predicted, labels) for column in by}
+        predicted = PredictionTable(predictions, origin)
+        match = _join(predictions, prediction_key, late, labels.name)
+        rows = _RowReader(predicted, prediction_key)
+        slice_tables = {column: _table_with(column, rows, labels) for column in by}
 
+        counts = late.counts(match, logical_type(predictions.types[prediction_key]))
         matched_labels = late.labels.take(match.label_indices)
         if history:
-            scored = _record_and_score(history, predicted, match.rows, matched_labels)
+            scored, notices, note = score_in_history(
+                history, predicted, address, prediction_key, match.rows, matched_labels
+            )
         else:
             scored = predicted.score(match.rows, matched_labels)
-        counts = late.counts(match, logical_type(predictions.types[prediction_key]))
-        warnings = counts.warnings + scored.metrics.warnings
+            notices = []
+            note = None
+        warnings = counts.warnings + notices + scored.metrics.warnings
+        is_scored = np.isin(match.rows, scored.positions)
 
         slices = {}
         for column, table in slice_tables.items():
             if table is labels:  # it has nothing of the rows whose labels came earlier
-                indices = np.searchsorted(scored.positions, match.rows)
-                cells = late.read_slice_column(labels, column).take(match.label_indices)
+                indices = np.searchsorted(scored.positions, match.rows[is_scored])
+                cells = late.read_slice_column(labels, column).take(match.label_indices[is_scored])
             else:
                 indices = np.arange(len(scored.positions))
-                cells = read_slice_cells(table, column, scored.positions)
+                name = table.require(column, "given to --by")
+                cells = table.exact_values(rows.read(table, [name], scored.positions)[name].combine_chunks())
             slices[column] = scored.slices(column, cells, indices)
             warnings += slice_warnings(column, slices[column])
         if out is not None:
-            warnings += _write_labeled_rows(out, predicted, scored, origin.get("label") or label)
+            warnings += _write_labeled_rows(out, rows, scored, origin.get("label") or label, note)
 
     metrics = scored.metrics
     return ScoreResult(
@@ -95,9 +117,10 @@ def score(
         labels=counts.labels,
         repeated_labels=counts.repeated_labels,
         unmatched_labels=counts.unmatched_labels,
+        set_aside_labels=len(match.repeated) + int(np.sum(~is_scored)),
         blank_labels=counts.blank_labels,
         warnings=warnings,
-        earlier_labels=len(scored.positions) - len(match.rows),
+        earlier_labels=len(scored.positions) - int(is_scored.sum()),
         matched=metrics.matched,
         picking=metrics.picking,
         accuracy=metrics.accuracy,
@@ -110,6 +133,37 @@ def score(
         usual_error=metrics.usual_error,
         by=slices,
     )
+
+
+@dataclass(frozen=True)
+class _RowReader:
+    """Reads the rows that some predictions are of, from those or from their batch.
+
+    Attributes:
+        predicted: The predictions.
+        key: Their column of keys.
+    """
+
+    predicted: PredictionTable
+    key: str
+
+    @cached_property
+    def batch(self) -> Table | None:
+        """This is the table that was predicted, unless it is gone or no longer has the same rows."""
+        return reopen_batch(self.predicted.origin)
+
+    def read(self, table: Table, names: Sequence[str], positions: Array) -> pa.Table:
+        """Read some columns of the rows whose predictions are at these sorted positions."""
+        if table is self.predicted.table:
+            return read_rows_at(table, names, positions)
+        keys = HashedKeys.of(self.predicted.read_rows(positions, [self.key])[self.key])
+        indices, rows = read_rows_by_key(table, names, self.key, keys.beside_text)
+        if len(indices) < len(positions):
+            raise InputError(
+                f"The keys in {self.predicted.table.name} are not those of {table.name}. Give the file as predict "
+                "wrote it."
+            )
+        return rows.take(np.argsort(indices))
 
 
 def _check_output(out: Location, predictions: Table, labels: Table, origin: Origin) -> None:
@@ -125,74 +179,64 @@ def _on_storage(table: Table, scratch: Location) -> Table:
     return table if table.location else table.stage(scratch)
 
 
-def _join(predicted: PredictionTable, late: LateLabels, labels_name: str) -> Match:
-    """Join the labels to the predictions by their keys, and raise an InputError if none match."""
-    table = predicted.table
-    key = predicted.key
-    hashes = (key_hashes(piece[key], late.meaning) for piece in stream_columns(table, [key]))
-    match = late.match(hashes, logical_type(table.types[key]))
-    if not len(match.rows):
-        label_keys = quoted_list(late.keys[:SHOWN_KEYS].to_pylist())
-        prediction_keys = quoted_list(first_cells(table, key)[:SHOWN_KEYS].to_pylist())
-        raise InputError(
-            f"No key of {labels_name} is among the predictions: it has {label_keys}, and "
-            f"they have {prediction_keys}. Check --key, and that the labels are of this batch."
-        )
-    return match
+def _classes(predictions: Table) -> list[Any]:
+    """Return the classes that occur among the first predictions."""
+    return first_cells(predictions, predictions.require("prediction", "which predict writes")).unique().to_pylist()
 
 
-def _record_and_score(history: History, predicted: PredictionTable, positions: Array, labels: pa.Array) -> ScoredBatch:
-    """Add some labels to their batch's ledger, measure all that it then holds, and rewrite the history's report."""
-    entries = history.batch_labels(predicted.origin["batch"]).entries()
-    # They are dated no earlier than any entry before them, so that they overrule those.
-    arrival_date = max([str(history.date), *(entry.record["came"] for entry in entries)])
-    predicted.record_labels(history, positions, labels, arrival_date)
-    scored = predicted.score_ledger(history)
-    history.write_report()
-    return scored
+def _join(predictions: Table, key: str, late: LateLabels, labels_name: str) -> Match:
+    """Join the labels to the predictions by their keys, and raise an InputError if none can be scored."""
+    hashes = (key_hashes(piece[key], late.meaning) for piece in stream_columns(predictions, [key]))
+    match = join_by_hash(late.hashes(logical_type(predictions.types[key])), hashes)
+    if len(match.rows):
+        return match
+    if len(match.repeated):
+        raise InputError(f"--key {key!r}: {REPEATED_KEYS.format(len(match.repeated))}")
+    label_keys = quoted_list(late.keys[:SHOWN_KEYS].to_pylist())
+    prediction_keys = quoted_list(first_cells(predictions, key)[:SHOWN_KEYS].to_pylist())
+    raise InputError(
+        f"No key of {labels_name} is among the predictions: it has {label_keys}, and "
+        f"they have {prediction_keys}. Check --key, and that the labels are of this batch."
+    )
 
 
-def _table_with(column: str, predicted: PredictionTable, labels: Table) -> Table:
+def _table_with(column: str, rows: _RowReader, labels: Table) -> Table:
     """Return the first of the predictions, the labels and the batch that has a column which was given to `--by`."""
-    for table in (predicted.table, labels):
+    predictions = rows.predicted.table
+    for table in (predictions, labels):
         if table.find(column):
             return table
-    batch = reopen_batch(predicted.origin)
-    if batch and batch.find(column):
-        return batch
+    if rows.batch and rows.batch.find(column):
+        return rows.batch
     raise InputError(
-        f"--by {column!r} is no column of {predicted.table.name}, of its batch or of {labels.name}. Check its name, or "
+        f"--by {column!r} is no column of {predictions.name}, of its batch or of {labels.name}. Check its name, or "
         f"predict again with --keep {column}."
     )
 
 
-def read_slice_cells(table: Table, column: str, positions: Array) -> pa.Array:
-    """Read the cells at these positions of a column that was given to `--by`."""
-    name = table.require(column, "given to --by")
-    return table.exact_values(read_rows_at(table, [name], positions)[name].combine_chunks())
-
-
-def _write_labeled_rows(out: Location, predicted: PredictionTable, scored: ScoredBatch, label: str) -> list[str]:
+def _write_labeled_rows(
+    out: Location, rows: _RowReader, scored: ScoredBatch, label: str, note: dict[str, Any] | None
+) -> list[str]:
     """Write the batch's rows that have a label, with that label, and return any warnings.
 
     Unless the rows are a random sample, their weights are written too, where those can make them represent the batch.
-    If the batch is gone, the columns that were kept with the predictions are all that there is.
+    If the batch is gone, the columns that were kept with the predictions are all that there is. The file's seal keeps
+    any `note` of which batch they are of.
     """
-    batch = reopen_batch(predicted.origin)
-    table = batch or predicted.table
+    table = rows.batch or rows.predicted.table
     left_out = {table.find(label), REVIEW_WEIGHT}
     warnings = []
-    if not batch:
+    if not rows.batch:
         left_out.update(added_columns(table))
         warnings.append(
             f"The batch was not found, so {out} has only the columns that were kept, and update may lack some. "
             "Predict from a file, into Parquet or with --history; or --keep every feature."
         )
     names = [name for name in (*table.types, *table.list_types) if name not in left_out]
-    labeled = read_rows_at(table, names, scored.positions)
+    labeled = rows.read(table, names, scored.positions)
     if scored.selection.mechanism != RANDOM and scored.selection.measurable.whole_batch:
         labeled = labeled.append_column(REVIEW_WEIGHT, pa.array(scored.selection.weights))
     labeled = labeled.append_column(label, scored.labels)
-    with overwriting.sealing(out, "labelled rows"):
+    with overwriting.sealing(out, "labelled rows", note):
         outputs.write_tables(out, labeled.schema, [labeled], len(labeled))
     return warnings

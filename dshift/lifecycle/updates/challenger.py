@@ -22,6 +22,7 @@ from dshift.lifecycle.updates import recency
 from dshift.lifecycle.updates.copies import Gathered, ThinnedTable
 from dshift.lifecycle.updates.marks import class_hashes
 from dshift.methods.stratified_sampling import MIN_CLASS_ROWS
+from dshift.methods.two_sample_test import are_distinguishable
 from dshift.pipeline.prediction.predictor import ModelOnStorage
 from dshift.pipeline.selection.request import Request
 from dshift.runtime.executor import Executor
@@ -90,7 +91,7 @@ class Trial:
             if piece.texts:  # trees read no text, but they can read what the champion makes of it
                 numbers = np.hstack([numbers, piece.predict(Decision()).proba])
             labels = classes.encode(table.exact_values(piece.cells(label)))
-            weights = np.where(np.isin(positions, always), 0, 1 / min(share, 1))
+            weights = np.where(np.isin(positions, always), 0, 1 / min(share or 1, 1))
             blocks.append(RowBlock(hashed_uniform(positions, 0, 12), positions, numbers, {}, labels, weights))
         records.save(file, blocks)
 
@@ -99,6 +100,20 @@ class Trial:
 
         Each file comes with the number of its part, which is its index in `rates`.
         """
+        sample, inputs, code_counts = self._load_sample(files)
+        assert sample.weights is not None
+        weights = sample.weights * rates[sample.domains]
+        return recency.losses(inputs, code_counts, sample.labels, weights, sample.weights == 0)
+
+    def tells_apart(self, files: Sequence[tuple[int, Location]], code: int, other_code: int | None) -> bool:
+        """Test whether the sampled rows of one class differ from those of another, or from all the others."""
+        sample, inputs, code_counts = self._load_sample(files)
+        is_own = sample.labels == code
+        rows = np.flatnonzero(is_own | (other_code is None) | (sample.labels == other_code))
+        return are_distinguishable(inputs.take(rows), code_counts, is_own[rows])
+
+    def _load_sample(self, files: Sequence[tuple[int, Location]]) -> tuple[RowBlock, Inputs, Array]:
+        """Load sampled rows in a random order, with their inputs for trees and each category's count of codes."""
         blocks = zip(files, records.load_each([file for _, file in files]), strict=True)
         sample = RowBlock.concat_by_rank(
             replace(block, domains=np.full(len(block), part)) for (part, _), of_file in blocks for block in of_file
@@ -110,10 +125,7 @@ class Trial:
         inputs = Inputs(
             sample.numbers[:, counts == 0].astype(np.float32, "C"), sample.numbers[:, counts > 0].astype(np.int32, "C")
         )
-        assert sample.weights is not None
-        return recency.losses(
-            inputs, counts[counts > 0], sample.labels, sample.weights * rates[sample.domains], sample.weights == 0
-        )
+        return sample, inputs, counts[counts > 0]
 
 
 @dataclass(frozen=True)
@@ -143,6 +155,20 @@ class Challenge:
         pieces = zip(*self.executor.map("Labelling the newest rows", tasks), strict=True)
         proba, codes, supported, labels = map(np.concatenate, pieces)
         return LabeledPredictions(proba, codes, supported, labels, self.weights[chosen])
+
+    def tells_apart(self, chosen: Array, code: int, other_codes: Sequence[int]) -> bool:
+        """Test whether the chosen rows of one class differ from the rest, and from those of each of some classes."""
+        files = []
+        calls = {}
+        for part, (table, flags) in enumerate(zip(self.rows.tables, self.rows.by_table(chosen), strict=True)):
+            if flags.any():
+                file = self.work / "classes" / f"{code}-{part}.npz"
+                files.append((part, file))
+                rows = np.flatnonzero(flags)
+                calls[part] = partial(self.trial.sample, table, (0, int(rows[-1]) + 1), 0.0, rows, self.classes, file)
+        self.executor.map("Sampling", calls)
+        tests = {other: partial(self.trial.tells_apart, files, code, other) for other in (None, *other_codes)}
+        return all(self.executor.map("Testing a new class", tests))
 
     def _thinned(self, table: Table, rates: Array, dropped: Array) -> Table:
         """Return a view of a table in the source's columns, with its labels subsampled by class."""

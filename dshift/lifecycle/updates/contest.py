@@ -31,9 +31,10 @@ from dshift.errors import quoted_list
 from dshift.lifecycle.ledger import LedgerEntry, SetAsideReason
 from dshift.lifecycle.updates.challenger import Challenge, Trial
 from dshift.lifecycle.updates.copies import Gathered, gather
-from dshift.lifecycle.updates.marks import class_hashes, is_among, row_ids
+from dshift.lifecycle.updates.marks import class_hashes, is_among, row_ids, stored_marks
+from dshift.lifecycle.updates.new_classes import unproven_labels
 from dshift.lifecycle.updates.newest import newest_rows, recency_of
-from dshift.lifecycle.updates.recorder import new_classes, stored_marks
+from dshift.lifecycle.updates.recorder import WHOLE_SHARE, new_classes
 from dshift.methods.grouping import MISSING_KEY, groups_by_key
 from dshift.methods.horvitz_thompson import resample_by_weight, usable_queue_weights
 from dshift.options import REVIEW_WEIGHT
@@ -52,6 +53,10 @@ NOISE = "The labels look like noise: no model can predict them. The model stays,
 PICKED = (
     "Some labels were set aside: their rows lack a class, or a kind of row, that a usual batch has. Give them again "
     "together with the rest, or label the queue of `predict --review`. If the population has changed, select again."
+)
+UNPROVEN = (
+    "{count:,} rows with the labels {labels} were not learned: they look like respellings or placeholders, or are "
+    "still too few to tell. Correct them; or if they are new classes, give them to `dshift update`."
 )
 Result = dict[str, Any]
 
@@ -82,11 +87,13 @@ class Contest:
     new: Sequence[LedgerEntry]  # among those
     doubted: Sequence[LedgerEntry]  # that looked like noise since the champion took over
     attempt: Location  # its folder of work
+    by_job: bool  # then a new label must show itself to be a class
+    unproven: Sequence[Any] = ()  # the new labels that have not, and so count as missing
 
     @cached_property
     def work(self) -> Location:
         """Return the working folder for this set of ledger entries."""
-        return self.attempt / fingerprint_of([entry.identity for entry in self.entries])
+        return self.attempt / fingerprint_of([entry.identity for entry in self.entries], list(self.unproven))
 
     @property
     def draft(self) -> RunFolder:
@@ -100,11 +107,14 @@ class Contest:
         labels look like noise, are set aside in the ledger.
         """
         challenge = self._challenge()
+        added = new_classes(self.model, challenge.classes)
+        if self.by_job and not self.unproven and (unproven := unproven_labels(challenge, added)):
+            return self._without_labels(challenge, unproven, options)
         rows = challenge.rows
         learned = set(learned_ledger_entries(self.result))
         was_learned = np.array([entry.identity in learned or was_given_to_select(entry) for entry in self.entries])
         seen = [
-            rows.marks.ids[was_learned[rows.entries]],
+            rows.marks.ids[was_learned[rows.entries] & (rows.marks.labels != 0)],
             *(ids for ids, _ in self._corrected_in_source(rows.marks.ids)),
         ]
         unseen = rows.standing & (challenge.weights > 0) & ~is_among(rows.marks.ids, np.concatenate(seen))
@@ -153,11 +163,22 @@ class Contest:
         of_groups = None if groups is None else groups[held_out]
         result |= _measured(result, self.draft, champion, challenger, of_groups, figures["clearly"])
         result |= {"update": update | figures}
-        if added := new_classes(self.model, challenge.classes):
+        if added:
             notice = f"The classes {quoted_list(added)} are new to this model. If they are slips, roll back."
             logging.getLogger("dshift").warning("%s", notice)
             result["warnings"] = [*result["warnings"], notice]
         return Outcome(words, result, self.draft)
+
+    def _without_labels(self, challenge: Challenge, unproven: Sequence[Any], options: ClusterOptions) -> Outcome:
+        """Hold the contest without the rows that have these labels, and say so if any of those have just come."""
+        rows = challenge.rows
+        count = np.sum(is_among(rows.marks.labels, class_hashes(unproven)) & self._is_new[rows.entries])
+        outcome = replace(self, unproven=unproven).hold(options)
+        if not count:
+            return outcome
+        notice = UNPROVEN.format(count=count, labels=quoted_list(unproven))
+        logging.getLogger("dshift").warning("%s", notice)
+        return outcome._replace(words=f"{outcome.words} {notice}")
 
     @cached_property
     def _units(self) -> Array:
@@ -170,7 +191,10 @@ class Contest:
         Entries that are biased on their own may be a fair sample together.
         """
         is_whole = np.array([bool(entry.record.get("whole")) for entry in self.entries])
-        units = self._units[challenge.rows.entries]
+        rows = challenge.rows
+        unlabeled_shares = pd.Series(rows.marks.labels == 0).groupby(rows.entries).mean().to_numpy()
+        is_whole &= unlabeled_shares < 1 - WHOLE_SHARE
+        units = self._units[rows.entries]
         doubted = unseen & ~np.isin(units, self._units[is_whole])
         if not (basis := self.model.threshold_sample) or not doubted.any():
             return []
@@ -275,6 +299,8 @@ class Contest:
         stored = stored_marks(self.entries)
         newest = len(self.entries) - int(self._is_new.argmax())
         rows = gather(self.executor, self.entries, [each.marks for each in stored], newest, self.work / "labels")
+        labels = np.where(is_among(rows.marks.labels, class_hashes(self.unproven)), np.uint64(0), rows.marks.labels)
+        rows = replace(rows, marks=replace(rows.marks, labels=labels))
         spelled = list({value: None for each in stored for value in each.classes})
         standing = is_among(class_hashes(spelled), rows.marks.labels[rows.standing])
         cache = Location.of(settings.cache) if settings.cache else self.work / "encoded"

@@ -1,8 +1,8 @@
-"""This module copies a user's rows into a run, and joins them into the few tables that a challenger reads."""
+"""This module joins the rows of a run's ledger into the few tables that a challenger reads."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,94 +14,16 @@ from dshift.arrays import Array, hashed_uniform
 from dshift.data.features.labels import Classes
 from dshift.data.files.location import Location
 from dshift.data.store import outputs
-from dshift.data.tables.matrices import MatrixTable
-from dshift.data.tables.notation import MISSING_MARKERS, Notation
-from dshift.data.tables.parquet import ParquetTable
-from dshift.data.tables.table import BATCH_ROWS, Batch, Table, batch_rows
-from dshift.data.tables.views import SubsetTable
-from dshift.lifecycle.ledger import ROWS_FILE, LedgerEntry
+from dshift.data.tables.table import BATCH_ROWS, Batch, Table
+from dshift.lifecycle.ledger import LedgerEntry
 from dshift.lifecycle.updates import recency
 from dshift.lifecycle.updates.marks import Marks
-from dshift.options import REVIEW_WEIGHT
+from dshift.pipeline.scan.row_copies import ROWS_FILE, open_copy
 from dshift.runtime.executor import Executor
-from dshift.settings import Settings
 
-DATASET = "rows.zarr"
-Record = dict[str, Any]
 FEW_ENTRIES = 8  # of one age, which stay apart
 SMALL_ENTRY = 2**16  # rows. A larger one is read where it lies
 PART_BYTES = 2**27
-
-
-def columns_to_keep(table: Table, known: Sequence[str], settings: Settings) -> list[str]:
-    """Return the columns to copy, which are those that the run knows and was not told to ignore.
-
-    Columns that have a role, such as the label or the weight, are always kept.
-    """
-    needed = filter(
-        None, (settings.label, settings.domain, settings.time, settings.group, settings.weight, REVIEW_WEIGHT)
-    )
-    kept = (set(map(table.find, known)) - set(map(table.find, settings.ignore))) | set(map(table.find, needed))
-    if table.partial_overlap:  # genes go by several names, and a cell's counts are scaled by all of them
-        kept |= table.types.keys() - table.annotations
-    return [name for name in (*table.types, *table.embeddings) if name in kept]
-
-
-def write(
-    executor: Executor, tables: Mapping[Location, SubsetTable], label: str | None, scratch: Location
-) -> list[Record]:
-    """Copy each table into its folder, and return for each the record that `opened` needs."""
-    matrices = {folder: table for folder, table in tables.items() if isinstance(table.underlying, MatrixTable)}
-    for folder, table in matrices.items():
-        from dshift.data.tables import datasets  # zarr is slow to import
-        from dshift.pipeline.scan.copier import copy_table
-
-        place = folder / DATASET
-        work = scratch / folder.name
-        datasets.commit(place, copy_table(executor, table, place, label and table.find(label), {}, folder.name, work))
-    frames = {folder: table for folder, table in tables.items() if folder not in matrices}
-    executor.map(
-        "Keeping the rows", {folder.name: partial(_copy, frames[folder], folder / ROWS_FILE) for folder in frames}
-    )
-    return [
-        {
-            "name": table.name,
-            "file": DATASET if folder in matrices else ROWS_FILE,
-            "typed": table.is_csv_text,
-            "notation": asdict(table.notation),
-            "annotations": sorted(table.annotations),
-            "origins": list(map(str, table.origins)),
-        }
-        for folder, table in tables.items()
-    ]
-
-
-def _copy(table: Table, file: Location) -> None:
-    """Write a table's rows to a Parquet file, in their stored types."""
-    schema = pa.schema((name, table.stored_type(name)) for name in (*table.types, *table.list_types))
-    names = list(map(table.stored_name, schema.names))
-    batches = table.batches(0, table.rows, min(batch_rows(table.width(schema.names)), 8192), [], names)
-    pieces = (pa.table([batch.others[name] for name in names], schema=schema) for batch in batches)
-    outputs.write_tables(file, schema, pieces, table.rows)
-
-
-def opened(folder: Location, record: Record) -> Table:
-    """Open the copy in a folder, so that its values are parsed as the original table's were."""
-    if record["file"] == DATASET:
-        from dshift.data.tables.datasets import open_zarr  # zarr is slow to import
-
-        table = open_zarr(folder / DATASET, record["name"])
-    else:
-        table = ParquetTable(folder / ROWS_FILE, record["name"])
-    spelling = record["notation"]
-    table.notation = Notation(
-        **spelling
-        | {"missing": (*MISSING_MARKERS, *(mark for mark in spelling["missing"] if mark not in MISSING_MARKERS))}
-    )
-    table.is_csv_text = record["typed"]
-    table.annotations = frozenset(record["annotations"])
-    table.copied_from = [Location.of(url) for url in record["origins"]]  # where pictures' paths start
-    return table
 
 
 class ThinnedTable(Table):
@@ -252,7 +174,7 @@ def _joined(entries: Sequence[LedgerEntry], folder: Location) -> list[tuple[Tabl
     Each table is returned with the indices of its entries.
     """
     if len(entries) == 1:
-        return [(opened(entries[0].folder, entries[0].record), [0])]
+        return [(open_copy(entries[0].folder, entries[0].record), [0])]
     parts = list[tuple[Table, list[int]]]()
     waiting = dict[str, dict[int, pa.Table]]()
 
@@ -261,7 +183,7 @@ def _joined(entries: Sequence[LedgerEntry], folder: Location) -> list[tuple[Tabl
         place = folder / str(len(parts))
         with (place / ROWS_FILE).atomic_write() as path:
             pq.write_table(pa.concat_tables(pieces.values()), path, row_group_size=8192)
-        parts.append((opened(place, entries[max(pieces)].record), list(pieces)))
+        parts.append((open_copy(place, entries[max(pieces)].record), list(pieces)))
 
     for place, entry in enumerate(entries):
         rows = outputs.read_own_parquet(entry.folder / ROWS_FILE)

@@ -1,12 +1,12 @@
 """This module tells whether a run has had a labelled row before, by a few hashes that are called its marks.
 
-A row that a job brings is identified by its batch and its position there. Any other row is identified by
-its values, which give the same hashes from a CSV file as from Parquet. Where rows are equal by chance, as
-in a table of a few categories, a row must also have the key or the position that it had before.
+A row of a history's batch is known by that batch and its key. Any other table comes with no key, and a row's values
+stand in for one. Where rows are often equal by chance, as in a table of a few categories, a row must also have the id
+or the position that it had before.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pandas.util import hash_array
-from scipy.special import bdtrc
 
 from dshift.arrays import Array, hash_integers
 from dshift.data.features.labels import Classes, read_row_times
@@ -25,12 +24,12 @@ from dshift.data.files.location import Location
 from dshift.data.tables.arrow_types import LogicalType, is_number, is_text, logical_type, stringify
 from dshift.data.tables.normalization import as_utc_timestamps, normalize_keys
 from dshift.data.tables.table import Table, batch_rows
+from dshift.lifecycle.ledger import LedgerEntry
 from dshift.methods.duplicate_detection import content_hashes
 from dshift.stored import stored
 
-UNLIKELY = 1e-4  # the chance at which a likeness is taken for no accident
-SURE = 0.9  # the least share of the rows that look like repeats which must be
-FEW_COPIES = 3  # cells that more rows share do not tell a row
+MARKS_FILE = "marks.npz"
+SURE = 0.9  # of the rows that look as if they were sent again, the least share that chance must not explain
 LEAST_SCRAMBLED = 100
 MOST_COLUMNS = 256  # are plenty to tell rows apart
 
@@ -44,12 +43,12 @@ class Marks:
     """
 
     ids: Array  # the same wherever the row comes again
-    by_batch: Array  # whether its id is of a batch and a place in it
+    by_batch: Array  # whether its id is of a batch and a key
     contents: Array  # a hash of its cells
     labels: Array  # a hash of its class, or zero if it has none
     keys: Array  # a hash of its id column, or zero
     positions: Array  # in the table that it came in
-    series: Array  # the same for the rows of a file that has grown
+    series: Array  # a hash of the table that it came in, or of its batch's date
     times: Array
 
     def __len__(self) -> int:
@@ -80,6 +79,20 @@ class Marks:
         for name in ("ids", "contents", "positions"):
             relevant |= is_among(getattr(self, name), getattr(new, name))
         return self.take(relevant)
+
+
+@dataclass(frozen=True)
+class StoredMarks:
+    """This class holds the contents of a ledger entry's file of marks."""
+
+    columns: list[str]  # that the marks are of. They are the same throughout a ledger
+    classes: list[Any]
+    marks: Marks
+
+
+def stored_marks(entries: Sequence[LedgerEntry]) -> list[StoredMarks]:
+    """Load the file of marks of each entry."""
+    return [StoredMarks(**content) for content in records.load_each([entry.folder / MARKS_FILE for entry in entries])]
 
 
 def is_sampled(contents: Array, share: float) -> Array:
@@ -120,14 +133,14 @@ def chance_of_a_twin(known: Marks, sampled: float) -> float:
 def earlier_rows(new: Marks, known: Marks, chance: float) -> Array:
     """Return for each new row its index among the known rows, or -1 if it is fresh.
 
-    Rows are matched by id, then by their values together with their key or position, and last by their values
-    alone if chance cannot explain the matches. `chance` is the probability that a fresh row equals a known one.
-    No two known rows may have the same id.
+    Rows are matched by id, and else by their values. Those of batches of different dates never are. `chance` is the
+    probability that a fresh row equals a known one. No two known rows may have the same id.
     """
     found = pd.Index(new.ids).get_indexer(known.ids)
     places = np.full(len(new), -1)
     places[found[found >= 0]] = np.flatnonzero(found >= 0)
-    is_free = (found < 0) & ~(known.by_batch & new.by_batch.any()) & is_among(known.contents, new.contents)
+    is_of_other_date = known.by_batch & new.by_batch.any() & ~is_among(known.series, new.series[:1])
+    is_free = (found < 0) & ~is_of_other_date & is_among(known.contents, new.contents)
 
     def pair(ours: Array, theirs: Array, among: Array) -> None:
         """Match the unmatched new rows to unmatched known rows in `among` that have equal hashes."""
@@ -143,61 +156,39 @@ def earlier_rows(new: Marks, known: Marks, chance: float) -> Array:
             ours = getattr(new, name)
             theirs = getattr(known, name)
             pair(new.contents + ours, known.contents + theirs, _in_step(new, known, ours, theirs))
-    if is_free.any() and _contents_tell(int(is_among(new.contents, known.contents).sum()), len(new), chance):
-        codes = pd.factorize(known.contents)[0]
-        is_telling = np.bincount(codes)[codes] <= FEW_COPIES
-        pair(new.contents + new.labels, known.contents + known.labels, is_telling)
-        pair(new.contents, known.contents, is_telling)
+    if is_free.any() and _values_suffice(float(is_among(new.contents, known.contents).mean()), chance):
+        pair(new.contents + new.labels, known.contents + known.labels, is_free)
+        pair(new.contents, known.contents, is_free)
     return places
 
 
 def _in_step(new: Marks, known: Marks, ours: Array, theirs: Array) -> Array:
-    """Return whether each known row is of a series that lines up with the new rows.
+    """Return whether each known row is of a table that has the new rows' values at nearly all the same places.
 
-    A series lines up if it nearly always has the new rows' values at the same keys or positions, and a binomial
-    test rules out chance. `ours` and `theirs` are those keys or positions, of the new and the known rows.
+    `ours` and `theirs` are the places, which are ids or positions, of the new and the known rows.
     """
     distinct = np.flatnonzero(~pd.Index(ours).duplicated(False))
     found = pd.Index(ours[distinct]).get_indexer(theirs)
-    shared = np.flatnonzero(found >= 0)
-    if not len(shared):
-        return np.zeros(len(known), bool)
-    twins = distinct[found[shared]]
-    cells = pd.factorize(new.contents)[0]
-    commonness = (np.bincount(cells)[cells] / len(new))[twins]  # of a match by chance
-    series, names = pd.factorize(known.series[shared])
-    tried = np.bincount(series)
-    agreed = np.bincount(series, known.contents[shared] == new.contents[twins])
-    by_chance = bdtrc(agreed.astype(int) - 1, tried, np.minimum(np.bincount(series, commonness) / tried, 1))
-    return is_among(known.series, names[(agreed >= SURE * tried) & (by_chance < UNLIKELY)])
+    is_shared = found >= 0
+    agrees = pd.Series(known.contents[is_shared] == new.contents[distinct[found[is_shared]]])
+    agreement = agrees.groupby(known.series[is_shared]).mean()
+    return is_among(known.series, agreement.index[agreement >= SURE].to_numpy())
 
 
-def _contents_tell(twins: int, rows: int, chance: float) -> bool:
-    """Return whether so many new rows equal known ones that nearly all of them must have been resent.
-
-    Of `rows` new rows, `twins` equal a known row, and a fresh row does so with probability `chance`.
-    """
-    if chance > 0.5:
-        return False
-    repeats = (twins - chance * rows) / (1 - chance)
-    return repeats >= SURE * twins and bdtrc(twins - 1, rows, chance) < max(UNLIKELY, 0.01 * (twins == rows))
+def _values_suffice(matched_share: float, chance: float) -> bool:
+    """Return whether so large a share of a table's rows equal known ones that nearly all of those were sent again."""
+    return chance <= 0.5 and (matched_share - chance) / (1 - chance) >= SURE * matched_share
 
 
 def identified(new: Marks, known: Marks, places: Array, chance: float) -> Marks:
-    """Return the new rows' marks, with the ids and the series that those rows had before.
+    """Return the new rows' marks, with the ids that those rows had before.
 
     Fresh rows whose values tell them apart get ids made from those values, on which overlapping updates agree.
     """
-    had = places >= 0
-    earlier = known.take(places[places >= 0])
     is_told = ~new.by_batch & (chance < 0.01) & ~is_among(new.contents, known.contents)
     ids = np.where(is_told, numbered(new.contents), new.ids)
-    by_batch = new.by_batch.copy()
-    ids[had] = earlier.ids
-    by_batch[had] = earlier.by_batch
-    in_place = earlier.series[earlier.positions == new.positions[had]]
-    series = np.full(len(new), in_place[-1]) if len(in_place) else new.series
-    return replace(new, ids=ids, by_batch=by_batch, series=series)
+    ids[places >= 0] = known.ids[places[places >= 0]]
+    return replace(new, ids=ids)
 
 
 def are_scrambled(labels: Array, earlier: Array) -> bool:
@@ -223,9 +214,9 @@ def telling_columns(schema: Schema, source: Table, time: str | None) -> list[str
     return list(dict.fromkeys([*names[:: -(-len(names) // MOST_COLUMNS)], *filter(None, [time])]))
 
 
-def row_ids(series: str, positions: Array) -> Array:
-    """Return the ids of the rows at these positions in the table or batch whose fingerprint is `series`."""
-    return hash_integers(positions.astype(np.uint64) + np.uint64(int(series[:16], 16)), 0, 14)
+def row_ids(series: str, places: Array) -> Array:
+    """Return the ids of the rows that have these positions, or hashes of keys, in the table or batch of this name."""
+    return hash_integers(places.astype(np.uint64) + np.uint64(int(series[:16], 16)), 0, 14)
 
 
 def class_hashes(values: Sequence[Any]) -> Array:
@@ -238,13 +229,14 @@ class Marker:
     """A marker computes the marks of a table's rows from a fixed set of columns."""
 
     columns: Sequence[str]
-    label: str
+    label: str | None  # None for a batch, whose rows have no labels yet
     time: str | None
-    classes: Classes
+    classes: Classes | None = None
+    is_usable: Callable[[Any], bool] | None = None  # says which labels count, if not all do
 
     def marks(self, table: Table, span: tuple[int, int], series: str) -> tuple[Marks, Counter[Any]]:
         """Return the marks of a span of rows, and the count of each label as it is spelled."""
-        label = table.require(self.label, "the label")
+        label = self.label and table.require(self.label, "the label")
         time = self.time and table.find(self.time)
         names = list(map(table.find, self.columns))
         key = table.key or next((name for name in table.types if name not in names and ID_NAME.search(name)), None)
@@ -259,11 +251,14 @@ class Marker:
             blank = np.full(len(batch), np.nan)
             positions = np.arange(batch.start, batch.start + len(batch), dtype=np.uint64)
             keys = _as_numbers(table, batch.others[key], whole=True)[:, None] if key else None
+            labels = np.zeros(len(batch), np.uint64)
+            if label:
+                labels = self._labels(table.exact_values(batch.others[label]), counts)
             marks = Marks(
                 ids=row_ids(series, positions),
                 by_batch=np.zeros(len(batch), bool),
                 contents=content_hashes(np.column_stack([cells.get(name or "", blank) for name in names])),
-                labels=self._labels(table.exact_values(batch.others[label]), counts),
+                labels=labels,
                 keys=np.zeros(len(batch), np.uint32) if keys is None else content_hashes(keys).astype(np.uint32),
                 positions=positions,
                 series=np.full(len(batch), int(series[:16], 16), np.uint64),
@@ -278,8 +273,11 @@ class Marker:
         values = cells.dictionary.drop_null().to_pylist()
         codes = cells.indices.fill_null(-1).to_numpy()
         counts.update(dict(zip(values, np.bincount(codes[codes >= 0], minlength=len(values)).tolist(), strict=True)))
+        assert self.classes
         classes = self.classes.extended(values)
         hashes = class_hashes([classes.values[code] for code in classes.codes_for(values)])
+        if self.is_usable:
+            hashes[[not self.is_usable(value) for value in values]] = 0
         return np.append(hashes, np.uint64(0))[codes]
 
     def relevant(self, table: Table, span: tuple[int, int], series: str, new: Location, sampled: float) -> Marks:

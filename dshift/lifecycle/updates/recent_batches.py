@@ -1,101 +1,175 @@
-"""This module gives a job's update stage the rows of recent batches, with the labels that their ledgers hold.
+"""A job's recent batches, with the labels that their ledgers hold, as tables for `update` to learn from.
 
-A batch may be archived before its labels arrive, so the run keeps a copy of the columns that it reads for
-as long as labels may still come.
+A batch may be archived before its labels arrive, so the run keeps a copy of the columns that it reads for as long as
+labels may still come.
 """
 
 import logging
+import uuid
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from dshift.arrays import Array
+from dshift.data.files import records
 from dshift.data.files.location import Location
-from dshift.data.store import models
 from dshift.data.tables.table import Table
 from dshift.data.tables.views import SubsetTable
 from dshift.errors import InputError
-from dshift.lifecycle.history import History
-from dshift.lifecycle.ledger import latest_labels
+from dshift.lifecycle.batches import Revision
+from dshift.lifecycle.scoring.batch_scorer import BatchScorer, StandingLabels, concat_labels
+from dshift.lifecycle.scoring.joining import BESIDE_TEXT, join_by_hash, read_hashed_keys
 from dshift.lifecycle.scoring.origins import reopen_batch
-from dshift.lifecycle.updates import copies
-from dshift.lifecycle.updates.recorder import Labelled
+from dshift.lifecycle.updates.marks import row_ids
+from dshift.lifecycle.updates.recorder import WHOLE_SHARE, Labelled
 from dshift.lifecycle.updates.update import Order, had_tables
-from dshift.options import REVIEW_WEIGHT
+from dshift.pipeline.scan.row_copies import columns_to_copy, open_copy, write_copies
 from dshift.pipeline.scan.staging import stage_table
 from dshift.runtime.executor import open_executor
 from dshift.runtime.workers import ClusterOptions
 from dshift.settings import fingerprint_of
 
-FORMAT = 1
-RECORD = "batch.json"
-WHOLE = 0.99  # of a batch's rows
-Record = dict[str, Any]
+FORMAT = 2  # a copy of format 1 has no file of keys, and its rows are in the order of their predictions
+RECORD_FILE = "batch.json"
+KEYS_FILE = "keys.npz"
+log = logging.getLogger("dshift")
 
 
-def _place(order: Order, record: Record) -> Location:
-    """Return the folder in which the run keeps its copy of a batch."""
-    return order.run.location / "batches" / f"{record['date']}-{record['batch']}"
+def _copy_folder(order: Order, revision: Revision) -> Location:
+    """Return the folder in which the run keeps its copy of a revision's rows."""
+    return order.run.location / "batches" / f"{revision.record['date']}-{revision.record['fingerprint']}"
 
 
-def keep_batches(order: Order, records: Sequence[Record], first: str, options: ClusterOptions) -> None:
-    """Copy each of these batches that still exists, and remove the copies of dates before `first`."""
-    folder = order.run.location / "batches"
-    for name in filter(lambda name: name < first, folder.names()):
-        (folder / name / RECORD).remove()
-        (folder / name).remove()
-    for record in records:
-        place = _place(order, record)
-        if (place / RECORD).exists() or not (batch := reopen_batch(record["predictions"], order.settings.layer)):
-            continue
-        if not batch.partial_overlap:  # a copy of counts would be many times their size
-            with open_executor(options, 0) as executor:
-                rows = stage_table(executor, batch, place / "work")
-                kept = copies.columns_to_keep(rows, _known_columns(order), order.settings)
-                picked = SubsetTable(rows, kept, np.arange(rows.rows))
-                (described,) = copies.write(executor, {place: picked}, None, place / "work")
-            (place / "work").remove()
-            (place / RECORD).write_json({"format": FORMAT} | described)
+def _sound_revisions(scorer: BatchScorer) -> list[Revision]:
+    """Return the latest revision of each version of a batch's files that was not broken, from the latest back."""
+    by_files: dict[str, Revision] = {}
+    for revision in reversed(scorer.batch.predicted):
+        if revision.record["status"] != "broken":
+            by_files.setdefault(revision.record["fingerprint"], revision)
+    return list(by_files.values())
 
 
-def _known_columns(order: Order) -> list[str]:
-    """Return the source's columns, or the model's if the source cannot be opened."""
+def keep_batches(order: Order, scorers: Sequence[BatchScorer], options: ClusterOptions) -> None:
+    """Copy the rows of each sound revision of these batches, unless that is done or they are gone."""
+    for scorer in scorers:
+        for revision in _sound_revisions(scorer):
+            folder = _copy_folder(order, revision)
+            if (folder / RECORD_FILE).exists():
+                continue
+            table = reopen_batch(revision.origin, order.settings.layer)
+            is_dense = table and not table.partial_overlap  # a copy of counts would be many times their size
+            if table and is_dense and table.find(scorer.copies.key):
+                _copy_rows(order, table, scorer.copies.key, folder, options)
+
+
+def _copy_rows(order: Order, table: Table, key: str, folder: Location, options: ClusterOptions) -> None:
+    """Copy the columns of a batch that the run knows, and the hashes of its keys. The record is written last."""
+    work = folder / f"work-{uuid.uuid4().hex}"  # a copy of this job may be at work beside it
     try:
-        source = order.sources()[0]
-        return [*source.types, *source.embeddings]
-    except InputError:  # the update will say so, once labels have come
-        return models.load_model(order.run.model_folder(order.result["fingerprint"])).schema.columns
+        with open_executor(options, 0) as executor:
+            staged = stage_table(executor, table, work)
+            columns = columns_to_copy(staged, order.known_columns(), order.settings)
+            rows = SubsetTable(staged, columns, np.arange(staged.rows))
+            (description,) = write_copies(executor, {folder: rows}, None, work)
+            records.save(folder / KEYS_FILE, read_hashed_keys(staged, staged.require(key, "the key")).beside_text)
+    finally:
+        work.remove()
+    (folder / RECORD_FILE).write_json({"format": FORMAT, "key": key} | description)
 
 
-def labelled_batches(order: Order, history: History, records: Sequence[Record]) -> list[Labelled]:
-    """Return the batches that have labels which the run has not yet had."""
-    had = had_tables(order.ledger.entries(), by_job=True)
-    labelled = []
-    for record in records:
-        entries = history.batch_labels(record["batch"]).entries()
-        if not entries or (mark := fingerprint_of(record["batch"], [entry.identity for entry in entries])) in had:
+def remove_batches(order: Order, scorers: Sequence[BatchScorer]) -> None:
+    """Remove the run's copies of these batches."""
+    for scorer in scorers:
+        for revision in scorer.batch.predicted:
+            folder = _copy_folder(order, revision)
+            (folder / RECORD_FILE).remove()
+            folder.remove()
+
+
+def labelled_batches(order: Order, scorers: Sequence[BatchScorer], offered: set[str]) -> list[Labelled]:
+    """Return the rows of those batches that have labels which the run has not had, nor been `offered`."""
+    had = had_tables(order.ledger.entries(), by_job=True) | offered
+    return [labelled for scorer in scorers for labelled in _labelled_rows(order, scorer, had)]
+
+
+def _labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> list[Labelled]:
+    """Return a batch's labelled rows, each from the latest sound revision that has its key."""
+    batch = scorer.batch
+    labeled = scorer.ledger.read()
+    identities = [entry.identity for each in labeled for entry in each.entries]
+    revisions = _sound_revisions(scorer)
+    marks = [_table_mark(scorer, revision, identities) for revision in revisions]
+    if not labeled or had.issuperset(marks):
+        return []
+
+    standing = scorer.standing_labels(labeled)
+    keys = np.concatenate([each.keys for each in standing])
+    ids = np.concatenate([_row_ids(batch.name, each) for each in standing])
+    labels = concat_labels(standing)
+    weights = [each.weights for each in standing if each.weights is not None]
+    queue_weights = pa.concat_arrays(weights) if len(weights) == len(standing) else None
+
+    found = []
+    is_left = np.ones(len(keys), bool)
+    for revision, mark in zip(revisions, marks, strict=True):
+        opened = _open_rows(order, scorer, revision) if is_left.any() else None
+        if opened is None:
             continue
-        if (batch := _rows_of(order, record)) is None:
-            logging.getLogger("dshift").warning(
-                "The batch of %s is gone or has changed, so its labels are kept in the history and not learned from. "
-                "Put it back at %s.",
-                record["date"],
-                record["name"],
+        table, own_keys = opened
+        match = join_by_hash(np.where(is_left, keys, np.uint64(0)), [own_keys])
+        is_left[match.label_indices] = False
+        if len(match.rows) and mark not in had:
+            labelled = Labelled(
+                table=table,
+                mark=mark,
+                batch=batch.predicted[0].record["batch"],
+                date=batch.date,
+                rows=match.rows,
+                ids=ids[match.label_indices],
+                labels=labels.take(match.label_indices),
+                weights=queue_weights and queue_weights.take(match.label_indices),
+                is_whole=len(match.rows) >= WHOLE_SHARE * revision.record["rows"],
             )
-            continue
-        labels = latest_labels(entries)
-        rows = labels["row"].to_numpy()
-        truth = labels["label"].combine_chunks()
-        weights = labels[REVIEW_WEIGHT].combine_chunks() if REVIEW_WEIGHT in labels.column_names else None
-        is_whole = len(rows) >= WHOLE * record["rows"]
-        labelled.append(Labelled(batch, mark, record["batch"], record["date"], rows, truth, weights, is_whole))
-    return labelled
+            found.append(labelled)
+    if is_left.all():
+        log.warning(
+            "The batch of %s is gone or has changed, so its labels are kept in the history and not learned from. "
+            "Put it back at %s.",
+            batch.date,
+            batch.latest.record["name"],
+        )
+    return found
 
 
-def _rows_of(order: Order, record: Record) -> Table | None:
-    """Open the run's copy of a batch, or else the original, or return None if that is gone or changed."""
-    if not (file := _place(order, record) / RECORD).exists():
-        return reopen_batch(record["predictions"], order.settings.layer)
-    if (described := file.read_json())["format"] > FORMAT:
-        raise InputError(f"{file} has format {described['format']}; this dshift reads {FORMAT}. Upgrade dshift.")
-    return copies.opened(file.parent, described)
+def _table_mark(scorer: BatchScorer, revision: Revision, identities: list[str]) -> str:
+    """Return a fingerprint of a revision's rows with these entries of labels, by which the run knows them again."""
+    fingerprint = revision.record["fingerprint"]
+    if revision.is_legacy:
+        return fingerprint_of(fingerprint, identities)
+    return fingerprint_of(scorer.batch.name, fingerprint, identities)
+
+
+def _row_ids(batch: str, standing: StandingLabels) -> Array:
+    """Return the ids by which the run's ledger knows some labelled rows. An earlier release's go by their positions."""
+    revision = standing.predictions.revision
+    if revision.is_legacy:
+        return row_ids(revision.name, standing.predictions.batch_positions(standing.rows))
+    return row_ids(batch, standing.keys)
+
+
+def _open_rows(order: Order, scorer: BatchScorer, revision: Revision) -> tuple[Table, Array] | None:
+    """Open the run's copy of a revision's rows or else the original, with the hash of each row's key."""
+    folder = _copy_folder(order, revision)
+    key = scorer.copies.key
+    if (folder / RECORD_FILE).exists():
+        record = (folder / RECORD_FILE).read_json()
+        if record["format"] > FORMAT:
+            raise InputError(f"{folder} has format {record['format']}; this dshift reads {FORMAT}. Upgrade dshift.")
+        if record.get("key") == key:
+            return open_copy(folder, record), records.load(folder / KEYS_FILE)
+        if record["format"] == 1 and (kept := scorer.copies.open(revision)):
+            return open_copy(folder, record), np.concatenate(list(kept.hashes(BESIDE_TEXT)))
+    table = reopen_batch(revision.origin, order.settings.layer)
+    column = table and table.find(key)
+    return (table, read_hashed_keys(table, column).beside_text) if table and column else None

@@ -4,6 +4,7 @@ An entry holds just the rows that are new, or whose label has changed.
 """
 
 import datetime
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,18 +15,20 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import Array
-from dshift.data.features.labels import Classes
+from dshift.data.features.labels import UNLABELED, Classes
 from dshift.data.features.rows import partition_spans
 from dshift.data.features.schema import Schema
-from dshift.data.files import records
+from dshift.data.files import overwriting, records
 from dshift.data.files.location import Location
 from dshift.data.store.models import FittedModel
 from dshift.data.tables.table import Table
 from dshift.data.tables.views import SubsetTable
 from dshift.errors import InputError, quoted_list
 from dshift.lifecycle.ledger import Ledger, LedgerEntry, SetAsideReason
-from dshift.lifecycle.updates import copies
+from dshift.lifecycle.scoring.accounting import is_placeholder
+from dshift.lifecycle.scoring.joining import read_hashed_keys
 from dshift.lifecycle.updates.marks import (
+    MARKS_FILE,
     Marker,
     Marks,
     are_scrambled,
@@ -34,52 +37,61 @@ from dshift.lifecycle.updates.marks import (
     identified,
     is_among,
     row_ids,
+    stored_marks,
     telling_columns,
 )
 from dshift.options import REVIEW_WEIGHT
 from dshift.pipeline.prediction.missing_values import pad_missing_columns
 from dshift.pipeline.scan import survey
+from dshift.pipeline.scan.row_copies import columns_to_copy, open_copy, write_copies
 from dshift.pipeline.scan.staging import stage_table
 from dshift.runtime.attempt import refuse_changed_inputs
 from dshift.runtime.executor import Executor
 from dshift.settings import Settings, fingerprint_of
 
-MARKS = "marks.npz"
+WHOLE_SHARE = 0.99  # of a batch's rows, which must have labels for it to need no test of selection bias
 SAMPLED_ROWS = 5000  # that show how often rows are alike by chance
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """This class holds a table with its labels, or a batch with the labels that have come for some of its rows."""
+    """A table with its labels, or a batch with the labels that have come for some of its rows.
+
+    Attributes:
+        table: The table or the batch.
+        mark: A fingerprint, which is the same if the same rows and labels are given again.
+        batch: The name of the history's batch that the rows are of, if that is known.
+        date: That batch's date.
+        key: The table's column of keys, if it has its own labels and is of a batch.
+        rows: The sorted positions of the rows that have labels, if those are given beside the table.
+        ids: Those rows' ids.
+        labels: Their labels.
+        weights: Their weights in the batch's review queue, if they are of one.
+        is_whole: Whether the batch has no other rows to speak of.
+        given_to_select: Whether these are the target labels of the original selection.
+    """
 
     table: Table
-    mark: str  # the same if it is given again
+    mark: str
     batch: str | None = None
-    date: str | None = None  # of the batch
+    date: str | None = None
+    key: str | None = None
     rows: Array | None = None
+    ids: Array | None = None
     labels: pa.Array | None = None
-    weights: pa.Array | None = None  # of those rows, in the batch's queue
-    is_whole: bool = False  # whether the batch has no other rows to speak of
+    weights: pa.Array | None = None
+    is_whole: bool = False
     given_to_select: bool = False
 
     @classmethod
     def of(cls, table: Table) -> "Labelled":
-        """Wrap a table that has its own label column, under a fingerprint of the table and of how it is read."""
-        return cls(table, fingerprint_of("labels", table.fingerprint(), table.read_options))
-
-
-@dataclass(frozen=True)
-class Stored:
-    """This class holds the contents of a ledger entry's file of marks."""
-
-    columns: list[str]  # that the marks are of. They are the same throughout a ledger
-    classes: list[Any]
-    marks: Marks
-
-
-def stored_marks(entries: Sequence[LedgerEntry]) -> list[Stored]:
-    """Load the file of marks of each entry."""
-    return [Stored(**content) for content in records.load_each([entry.folder / MARKS for entry in entries])]
+        """Wrap a table that has its own label column. If `score` wrote it, its seal says which batch it is of."""
+        mark = fingerprint_of("labels", table.fingerprint(), table.read_options)
+        note = overwriting.sealed_note(table.location) if table.location and not table.is_live else None
+        key = note and table.find(note["key"])
+        if not (note and key):
+            return cls(table, mark)
+        return cls(table, fingerprint_of(mark, note), note["batch"], note["date"], key)
 
 
 @dataclass(frozen=True)
@@ -106,18 +118,22 @@ class Recorder:
     def record(self, given: Sequence[Labelled]) -> list[LedgerEntry]:
         """Add an entry for each table that has new rows or changed labels, and return those entries."""
         entries = self.ledger.entries()
-        marked, unmarked = ([entry for entry in entries if (MARKS in entry.files) == has] for has in (True, False))
+        marked, unmarked = ([entry for entry in entries if (MARKS_FILE in entry.files) == has] for has in (True, False))
         stored = stored_marks(marked)
         source = next(iter(self.sources.values()))
         columns = stored[0].columns if stored else telling_columns(self.model.schema, source, self.settings.time)
         marker = Marker(columns, self.model.label, self.settings.time, self.model.classes)
-        old = [Labelled(copies.opened(entry.folder, entry.record), entry.identity) for entry in unmarked]  # of format 1
+        if self.by_job:
+            marker = replace(marker, is_usable=partial(_is_usable_by_job, self.model.classes, _has_costs(self.model)))
+        old = [Labelled(open_copy(entry.folder, entry.record), entry.identity) for entry in unmarked]  # of format 1
         if not (read := self._read(marker, old, given)):
             return []
         new = Marks.joined([each.marks for each in read])
         rows = sum(table.rows for table in self.sources.values()) + sum(len(each.marks) for each in stored)
-        known = _Known(self._of_source(marker, new, sampled := min(1.0, SAMPLED_ROWS / rows)), sampled)
-        known.add_stored(marked, [each.marks for each in stored], new, self.by_job)
+        sampled = min(1.0, SAMPLED_ROWS / rows)
+        known = _Known(self._of_source(replace(marker, is_usable=None), new, sampled), sampled)
+        dated = [_of_date(each.marks, entry.record.get("date")) for entry, each in zip(marked, stored, strict=True)]
+        known.add_stored(marked, dated, new, self.by_job)
 
         for entry, each in zip(unmarked, read, strict=False):
             marks = known.compared(each.marks)[0]
@@ -149,13 +165,34 @@ class Recorder:
         answers = self.executor.map("Checking the labels", tasks)
         for i, (labelled, table, (marks, counts)) in enumerate(zip(everything, tables, answers, strict=True)):
             if i >= len(old):
-                refuse_labels(self.model, table, counts, is_whole=labelled.batch is None)
-            if labelled.batch and labelled.rows is not None:
-                ids = row_ids(labelled.batch, labelled.rows)
-                positions = labelled.rows.astype(np.uint64)
-                marks = replace(marks, ids=ids, by_batch=np.ones(len(ids), bool), positions=positions)
+                counts = self._checked_labels(marker, labelled, table, counts)
+            if labelled.batch:
+                marks = _with_batch_ids(marks, labelled, table)
             read.append(_Read(table, marks, counts))
         return read
+
+    def _checked_labels(self, marker: Marker, labelled: Labelled, table: Table, counts: Counter[Any]) -> Counter[Any]:
+        """Refuse labels that the model cannot take, and return the counts of those that are to be recorded."""
+        if not counts:
+            raise InputError(
+                f"The label {self.model.label!r} of {table.name} is blank in every row. Update once some are filled in."
+            )
+        unusable = [label for label in counts if marker.is_usable and not marker.is_usable(label)]
+        if unusable:
+            count = sum(counts.pop(label) for label in unusable)
+            logging.getLogger("dshift").warning(
+                "%s labels of %s are not learned, since %s cannot be classes of this model.",
+                f"{count:,}",
+                table.name,
+                quoted_list(unusable),
+            )
+        # The few labels of a batch that have come so far may all be of a new class, so only a whole table must match.
+        is_whole_table = labelled.rows is None and counts
+        spelled = counts if is_whole_table else counts + Counter(self.model.classes.values)
+        classes = survey.with_target_classes(self.model.classes, table, spelled)[0]
+        if _has_costs(self.model) and (new := new_classes(self.model, classes)):
+            raise InputError(f"The run has no costs for the labels {quoted_list(new)}. Mend them, or select again.")
+        return counts
 
     def _table(self, labelled: Labelled) -> Table:
         """Return the labelled rows as a seekable table, with a batch's late labels joined to it."""
@@ -179,7 +216,7 @@ class Recorder:
     def _save(self, folder: Location, columns: list[str], read: _Read, marks: Marks) -> None:
         """Write an entry's file of marks, with the hashed columns and the classes."""
         classes = self.model.classes.extended(list(read.counts))
-        records.save(folder / MARKS, {"columns": columns, "classes": list(classes.values), "marks": marks})
+        records.save(folder / MARKS_FILE, {"columns": columns, "classes": list(classes.values), "marks": marks})
 
     def _add(
         self,
@@ -201,9 +238,9 @@ class Recorder:
         source = next(iter(self.sources.values()))
         tables = {}
         for folder, (_, read, rows, _) in zip(folders, additions, strict=True):
-            kept = copies.columns_to_keep(read.table, [*source.types, *source.embeddings], self.settings)
+            kept = columns_to_copy(read.table, [*source.types, *source.embeddings], self.settings)
             tables[folder] = SubsetTable(read.table, kept, rows)
-        described = copies.write(self.executor, tables, self.model.label, self.work)
+        described = write_copies(self.executor, tables, self.model.label, self.work)
         added = []
         came = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         for folder, record, (labelled, read, rows, is_scrambled) in zip(folders, described, additions, strict=True):
@@ -228,19 +265,34 @@ def _checked(marker: Marker, schema: Schema | None, table: Table, series: str) -
     return marker.marks(table, (0, table.rows), series)
 
 
-def refuse_labels(model: FittedModel, table: Table, counts: Counter[Any], is_whole: bool) -> None:
-    """Refuse labels that are all missing, do not match the model's classes, or have no costs.
+def _with_batch_ids(marks: Marks, labelled: Labelled, table: Table) -> Marks:
+    """Return the marks of a batch's labelled rows, with ids that are made of the batch's name and their keys."""
+    ids = labelled.ids
+    if ids is None:
+        assert labelled.batch and labelled.key
+        ids = row_ids(labelled.batch, read_hashed_keys(table, labelled.key).beside_text)
+    positions = marks.positions if labelled.rows is None else labelled.rows.astype(np.uint64)
+    return _of_date(replace(marks, ids=ids, positions=positions), labelled.date)
 
-    The few labels of a batch that have come so far may all be of a new class, so only a whole table must match.
-    """
-    if not counts:
-        raise InputError(
-            f"The label {model.label!r} of {table.name} is blank in every row. Update once some are filled in."
-        )
-    spelled = counts if is_whole else counts + Counter(model.classes.values)
-    classes = survey.with_target_classes(model.classes, table, spelled)[0]
-    if model.threshold_sample and model.threshold_sample.rule.kind == "costs" and (new := new_classes(model, classes)):
-        raise InputError(f"The run has no costs for the labels {quoted_list(new)}. Mend them, or select again.")
+
+def _of_date(marks: Marks, date: str | None) -> Marks:
+    """Return the marks of rows that are of a batch of this date, or as they are if there is none."""
+    if date is None:
+        return marks
+    day = datetime.date.fromisoformat(date).toordinal()
+    return replace(marks, by_batch=np.ones(len(marks), bool), series=np.full(len(marks), day, np.uint64))
+
+
+def _has_costs(model: FittedModel) -> bool:
+    """Return whether the model decides by a table of costs, which has no place for a new class."""
+    return bool(model.threshold_sample and model.threshold_sample.rule.kind == "costs")
+
+
+def _is_usable_by_job(classes: Classes, has_costs: bool, label: Any) -> bool:
+    """Return whether a label is a class or could become one. A job passes over any other, and goes on."""
+    if classes.codes_for([label]) != [UNLABELED]:
+        return True
+    return not (has_costs or is_placeholder(label) or classes.extended([label]) == classes)
 
 
 def new_classes(model: FittedModel, classes: Classes) -> list[Any]:
@@ -291,6 +343,8 @@ class _Known:
         is_scrambled = are_scrambled(new.labels[relabelled], earlier[relabelled])
         for aside in self._aside:  # one that is corrected comes back whole, or only its slips would be learned
             found = earlier_rows(new, aside, chance)
-            if np.array_equal(aside.labels[found[found >= 0]], new.labels[found >= 0]):
+            ours = new.take(found >= 0)
+            theirs = aside.take(found[found >= 0])
+            if np.array_equal(ours.labels, theirs.labels) and np.array_equal(ours.contents, theirs.contents):
                 is_news &= found < 0
         return identified(new, known, places, chance), is_news, is_scrambled

@@ -12,13 +12,15 @@ from dshift.data.store import models
 from dshift.data.store.models import FittedModel
 from dshift.data.store.runs import RunFolder, base_fingerprint, learned_ledger_entries
 from dshift.data.tables.inputs import input_record, reopen_input
-from dshift.data.tables.stacked import StackedTable
 from dshift.data.tables.table import Table
 from dshift.errors import ChangedError, InputError
 from dshift.lifecycle.ledger import Ledger, LedgerEntry, SetAsideReason
 from dshift.lifecycle.updates.contest import Contest, was_given_to_select
 from dshift.lifecycle.updates.recorder import Labelled, Recorder
+from dshift.lifecycle.updates.sources import Source, open_source, stand_in_source
 from dshift.pipeline.scan import survey
+from dshift.pipeline.scan.row_copies import open_copy
+from dshift.pipeline.scan.source_copy import keep_source, open_source_copy
 from dshift.pipeline.scan.staging import stage_table
 from dshift.runtime.attempt import refuse_changed_inputs, run_once
 from dshift.runtime.executor import Executor, shared_cluster
@@ -52,21 +54,32 @@ class Order:
         """Return the run's ledger of late labels for this model and its updates."""
         return Ledger(self.run.ledger_folder(base_fingerprint(self.result)))
 
-    def sources(self) -> list[Table]:
-        """Return the source's tables, from the order if it has a source, or else from the run's record."""
-        if self.source is not None:
-            return self.source.parts if isinstance(self.source, StackedTable) else [self.source]
-        return self._reopened("source", "Pass the run's source as --source.")
+    @property
+    def source_folder(self) -> Location:
+        """Return the folder in which the run keeps its copy of the source."""
+        return self.run.source_folder(base_fingerprint(self.result))
 
-    def _reopened(self, role: str, mend: str) -> list[Table]:
-        """Reopen the run's input of this role, with `mend` as the advice to give if that fails."""
-        return reopen_input(self.result["inputs"][role], mend, self.settings.label, self.settings.layer)
+    def open_source(self) -> Source:
+        """Open the order's source if it has one, or else the run's."""
+        if self.source is not None:
+            return Source.of(self.source.stacked_tables)
+        return open_source(self.result["inputs"]["source"], self.source_folder, self.settings)
+
+    def known_columns(self) -> list[str]:
+        """Return the source's columns, or the model's if nothing is left of the source."""
+        copy = open_source_copy(self.source_folder, self.settings) if self.source is None else None
+        tables = copy.tables if copy else self.open_source().tables
+        for table in tables.values():
+            return [*table.types, *table.embeddings]
+        return models.load_model(self.run.model_folder(self.result["fingerprint"])).schema.columns
 
     def given_to_select(self) -> list[Labelled]:
         """Return the target labels of the original selection, unless they are gone or were in memory."""
+        if "update" in self.result or "labeled" not in self.result["inputs"]:
+            return []
         try:
-            has_some = "update" not in self.result and "labeled" in self.result["inputs"]
-            tables = self._reopened("labeled", "To learn from it, pass it to update.") if has_some else []
+            advice = "To learn from it, pass it to update."
+            tables = reopen_input(self.result["inputs"]["labeled"], advice, self.settings.label, self.settings.layer)
         except InputError as error:
             logging.getLogger("dshift").warning("%s", error)
             return []
@@ -148,14 +161,14 @@ def _attempt(order: Order, options: ClusterOptions) -> str:
     given = list({each.mark: each for each in order.labelled if each.mark not in had}.values())
     if not (given or waiting(entries)):
         return NOTHING_NEW
-    sources = {fingerprint_of(i, table.fingerprint()): table for i, table in enumerate(order.sources())}
+    source = order.open_source()
     if not any(map(was_given_to_select, entries)):
         given = [*order.given_to_select(), *given]
     marks = [each.mark for each in order.labelled]
-    fingerprint = fingerprint_of("update", order.result["fingerprint"], marks, list(sources))
-    inputs = [*sources.values(), *(each.table for each in given)]
+    fingerprint = fingerprint_of("update", order.result["fingerprint"], marks, list(source.tables))
+    inputs = [*source.tables.values(), *(each.table for each in given)]
     cells = sum(table.rows for table in inputs) * max(model.schema.batch_width, 4) // 20
-    work = partial(_update, order, model, given, sources, options)
+    work = partial(_update, order, model, given, source, options)
     return run_once(work, lambda: None, order.run, fingerprint, inputs, options, cells, keep_other_work=True)
 
 
@@ -163,13 +176,13 @@ def _update(
     order: Order,
     model: FittedModel,
     given: Sequence[Labelled],
-    sources: dict[str, Table],
+    source: Source,
     options: ClusterOptions,
     executor: Executor,
     work: Location,
 ) -> str:
     """Add the labels to the ledger, hold the contest, and return its outcome in words."""
-    copies = {mark: stage_table(executor, table, work / mark) for mark, table in sources.items()}
+    copies = _stage_source(order, model, given, source, executor, work)
     added = Recorder(executor, order.ledger, model, order.settings, copies, work, order.by_job).record(given)
     own = {entry.identity for entry in added}
     entries = order.ledger.entries()
@@ -188,17 +201,32 @@ def _update(
     since = max((place for place, entry in enumerate(entries) if entry.identity in learned), default=0)
     doubted = [entry for entry in entries[since:] if entry.set_aside_reason == SetAsideReason.NOISE]
     try:
-        contest = Contest(executor, order.run, order.result, model, copies, live, new, doubted, work)
+        contest = Contest(executor, order.run, order.result, model, copies, live, new, doubted, work, order.by_job)
         words, challenger, draft = contest.hold(options)
     except InputError:
         for entry in new:
             entry.set_aside(SetAsideReason.REFUSED)
         raise
     if challenger:
-        _take_over(order, draft, challenger, list(sources.values()))
+        _take_over(order, draft, challenger, list(source.tables.values()))
     for entry in new:
         entry.judge(words)
     return words
+
+
+def _stage_source(
+    order: Order, model: FittedModel, given: Sequence[Labelled], source: Source, executor: Executor, work: Location
+) -> dict[str, Table]:
+    """Return the source's tables in a form that workers can seek in, and make sure that the run has a copy of them."""
+    if not source.tables:
+        entries = order.ledger.entries()
+        first = open_copy(entries[0].folder, entries[0].record) if entries else given[0].table
+        return stand_in_source(stage_table(executor, first, work / "first"), model, order.settings)
+    staged = {name: stage_table(executor, table, work / name) for name, table in source.tables.items()}
+    if source.is_original:
+        is_in_memory = not all(table.address for table in source.tables.values())
+        keep_source(executor, order.source_folder, staged, order.settings, is_in_memory, work / "kept")
+    return staged
 
 
 def _take_over(order: Order, draft: RunFolder, result: Result, sources: list[Table]) -> None:

@@ -1,21 +1,52 @@
 """What `check` and `predict` need of a history of batches. `lifecycle/history.py` implements it."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol
+import datetime
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
+from dshift.arrays import Array
 from dshift.data.files.location import Location
+from dshift.data.tables.table import Table
+
+
+class BatchVersion(NamedTuple):
+    """What a batch held when it was read. That tells whether it was revised or repeats another, and does not name it.
+
+    Attributes:
+        fingerprint: The fingerprint of its files.
+        content: The hash of its rows in any order, if that was taken.
+    """
+
+    fingerprint: str
+    content: str | None = None
+
+    def is_recorded_in(self, record: Mapping[str, Any]) -> bool:
+        """Return whether one of a history's records is of the same files or the same rows."""
+        return record["fingerprint"] == self.fingerprint or bool(self.content and record["content"] == self.content)
 
 
 class BatchHistory(Protocol):
     """A record of the batches that a job has checked."""
 
+    @property
+    def date(self) -> datetime.date:
+        """The date of the batch that is being added."""
+
     def refuse_inputs(self, inputs: Sequence[Location]) -> None:
         """Raise an InputError if the history would be written over one of these inputs."""
 
-    def earlier(self, dates: int, batch: str) -> list[dict[str, Any]]:
-        """Return the records of so many dates before today's, and any earlier one of this batch, oldest first."""
+    def earlier(self, dates: int, version: BatchVersion) -> list[dict[str, Any]]:
+        """Return this job's records of so many earlier dates, and any earlier one of these files, oldest first."""
+
+    def note_learned_rows(self, revision: str, positions: Array) -> None:
+        """Note which rows of some predictions their model had learned from already."""
 
     def add_batch(
-        self, batch: str, model: str | None, name: str, check: dict[str, Any], predictions: dict[str, Any] | None = None
+        self,
+        version: BatchVersion,
+        model: str | None,
+        table: Table,
+        check: dict[str, Any],
+        predictions: dict[str, Any] | None = None,
     ) -> None:
-        """Record a batch's check and any predictions, under the fingerprints of the batch and the model."""
+        """Record a batch's check, and any predictions that the model of this fingerprint made of it."""

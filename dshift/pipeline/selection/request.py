@@ -22,6 +22,8 @@ class Request:
             mean the same by them, however the late labels are spelled.
         rule: That model's decision rule, likewise, since its file of costs may have moved.
         policy: The tuned constants.
+        keeps_source: Whether the run keeps a copy of the source, for later updates.
+        is_scheduled: Whether a job makes the request, and so will make it again every night.
     """
 
     tables: dict[str, Table]
@@ -29,6 +31,8 @@ class Request:
     classes: Classes | None = None
     rule: DecisionRule | None = None
     policy: Policy = DEFAULT_POLICY
+    keeps_source: bool = False
+    is_scheduled: bool = False
 
     @property
     def source(self) -> Table:

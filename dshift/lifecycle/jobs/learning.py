@@ -1,0 +1,129 @@
+"""A job's `[score]` and `[update]`: what it does with late labels, before it predicts and again afterwards."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from dshift import advice
+from dshift.api import update_order
+from dshift.data.files.location import Location
+from dshift.data.files.redaction import redact_address
+from dshift.data.store.runs import RunFolder
+from dshift.data.tables.csv_options import parse_csv_options
+from dshift.data.tables.inputs import input_has_arrived, open_table
+from dshift.errors import DshiftError, as_names
+from dshift.lifecycle.history import History
+from dshift.lifecycle.jobs.file import Job, Score, Update
+from dshift.lifecycle.scoring.deliveries import Delivery, read_delivery
+from dshift.lifecycle.scoring.joining import HashedKeys, read_hashed_keys
+from dshift.lifecycle.scoring.nightly import NightlyScoring
+from dshift.lifecycle.updates import recent_batches
+from dshift.lifecycle.updates.update import update
+from dshift.report.page import render_report
+from dshift.runtime.workers import ClusterOptions
+
+log = logging.getLogger("dshift")
+
+
+@dataclass
+class Learning:
+    """The steps of one job that take in late labels, with what they have found so far.
+
+    Attributes:
+        job: The job.
+        history: Its history, if it keeps one.
+        cluster: Where its tasks run.
+        has_labels: Whether a table of labels has come.
+        outcomes: What came of each update, in words.
+        offered: The marks of the batches' labels that its updates have had.
+    """
+
+    job: Job
+    history: History | None
+    cluster: ClusterOptions
+    has_labels: bool = False
+    outcomes: list[str] = field(default_factory=list)
+    offered: set[str] = field(default_factory=set)
+
+    @cached_property
+    def _result(self) -> dict[str, Any] | None:
+        """This is the result of the job's model, unless its `select` has failed."""
+        result = RunFolder(Location.of(self.job.run)).intact_result()
+        return result if result and result["kind"] == "select" else None
+
+    @cached_property
+    def scoring(self) -> NightlyScoring | None:
+        """This is the job's scoring, if it has a `[score]`."""
+        step = self.job.score
+        if not (step and self.history):
+            return None
+        label = self._result["settings"]["label"] if self._result else None
+        return NightlyScoring(self.history, step.key, step.days, label, as_names(step.by))
+
+    @advice.in_section("score", Score.model_fields)
+    def score(self, has_predicted: bool) -> None:
+        """Join labels to the recent batches, and measure those: first tonight's labels, and later the waiting ones."""
+        step = self.job.score
+        if not (step and self.scoring):
+            return
+        self.scoring.open()
+        if has_predicted:
+            self.scoring.receive(None)
+        else:
+            self.scoring.receive(self._read_delivery(step, self.scoring), lambda: self._upcoming_keys(step.key))
+        self.scoring.measure()
+
+    def _read_delivery(self, step: Score, scoring: NightlyScoring) -> Delivery | None:
+        """Read tonight's table of labels, if there is one."""
+        if not _labels_have_come(step.labels):
+            return None
+        self.has_labels = True
+        table = open_table(step.labels, "labels", parse_csv_options(self.job.csv.model_dump()))
+        label = step.label or scoring.label
+        classes = [each["label"] for each in self._result["classes"]] if self._result else []
+        if not self._result and scoring.open_batches:
+            record = scoring.open_batches[-1].batch.latest.record
+            label = label or record["predictions"].get("label")
+            classes = [each["label"] for each in record["classes"]]
+        return read_delivery(table, step.key, label, step.date, classes)
+
+    def _upcoming_keys(self, key: str) -> HashedKeys | None:
+        """Read the keys of tonight's batch. If that cannot be done, predicting it will say why."""
+        assert self.job.predict
+        layer = self._result["settings"].get("layer") if self._result else None
+        try:
+            table = open_table(
+                self.job.predict.input, "input", parse_csv_options(self.job.csv.model_dump()), layer=layer
+            )
+            return read_hashed_keys(table, table.require(key, "the key"))
+        except DshiftError:
+            return None
+
+    @advice.in_section("update", Update.model_fields)
+    def update(self, has_predicted: bool) -> None:
+        """Update the run from the step's files, or else from the labels that the history has."""
+        step = self.job.update
+        if not step or (step.labelled and has_predicted):
+            return
+        run = RunFolder(Location.of(step.run or self.job.run))
+        files = [path for path in as_names(step.labelled) if _labels_have_come(path)]
+        order = replace(update_order(run, files, step.source, self.job.csv.model_dump()), by_job=True)
+        if self.scoring and not step.labelled:
+            recent_batches.keep_batches(order, self.scoring.open_batches, self.cluster)
+            recent_batches.remove_batches(order, self.scoring.expired)
+            labelled = recent_batches.labelled_batches(order, self.scoring.open_batches, self.offered)
+            self.offered.update(each.mark for each in labelled)
+            order = replace(order, labelled=labelled)
+        if order.labelled or not has_predicted:
+            outcome = update(order, self.cluster, render_report)
+            if order.labelled or self.has_labels:
+                self.outcomes.append(outcome)
+
+
+def _labels_have_come(path: str) -> bool:
+    """Tell whether there are labels at this path, and log it if there are none."""
+    if input_has_arrived(path):
+        return True
+    log.info("No labels have come in %s", redact_address(path))
+    return False

@@ -1,0 +1,106 @@
+"""Copying some of a user's rows into a run, so that they are later parsed exactly as the original table's were."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from dshift.data.files.location import Location
+from dshift.data.store import outputs
+from dshift.data.tables.matrices import MatrixTable
+from dshift.data.tables.notation import MISSING_MARKERS, Notation
+from dshift.data.tables.parquet import ParquetTable
+from dshift.data.tables.table import Table, batch_rows
+from dshift.data.tables.views import SubsetTable
+from dshift.options import REVIEW_WEIGHT
+from dshift.runtime.executor import Executor
+from dshift.settings import Settings
+
+ROWS_FILE = "rows.parquet"
+DATASET = "rows.zarr"
+ROW_GROUP_ROWS = 8192
+Json = dict[str, Any]
+
+
+def role_columns(settings: Settings) -> list[str]:
+    """Return the columns that describe a row and are no features, such as the label and the weight."""
+    named = (settings.label, settings.domain, settings.time, settings.group, settings.weight)
+    return [name for name in named if name]
+
+
+def columns_to_copy(table: Table, known: Sequence[str], settings: Settings) -> list[str]:
+    """Return the table's columns that have a role, and those `known` to the run that it was not told to ignore."""
+    kept = set(map(table.find, known)) - set(map(table.find, settings.ignore))
+    kept |= set(map(table.find, [*role_columns(settings), REVIEW_WEIGHT]))
+    if table.partial_overlap:  # genes go by several names, and a cell's counts are scaled by all of them
+        kept |= table.types.keys() - table.annotations
+    return [name for name in (*table.types, *table.embeddings) if name in kept]
+
+
+def write_copies(
+    executor: Executor, tables: Mapping[Location, SubsetTable], label: str | None, scratch: Location
+) -> list[Json]:
+    """Copy each table into its folder, and return for each the description that `open_copy` needs."""
+    matrices = {folder: table for folder, table in tables.items() if _is_matrix(table)}
+    for folder, table in matrices.items():
+        from dshift.data.tables import datasets  # zarr is slow to import
+        from dshift.pipeline.scan.copier import copy_table
+
+        dataset = folder / DATASET
+        own_label = label and table.find(label)
+        manifest = copy_table(executor, table, dataset, own_label, {}, folder.name, scratch / folder.name)
+        datasets.commit(dataset, manifest)
+    calls = {
+        folder.name: partial(_write_parquet, table, folder / ROWS_FILE)
+        for folder, table in tables.items()
+        if folder not in matrices
+    }
+    executor.map("Keeping the rows", calls)
+    return [
+        {
+            "name": table.name,
+            "file": DATASET if folder in matrices else ROWS_FILE,
+            "typed": table.is_csv_text,
+            "notation": asdict(table.notation),
+            "annotations": sorted(table.annotations),
+            "categorical": sorted(table.declared_categorical),
+            "origins": list(map(str, table.origins)),
+        }
+        for folder, table in tables.items()
+    ]
+
+
+def _is_matrix(table: SubsetTable) -> bool:
+    """Return whether the rows are of a matrix, which may be too wide for Parquet or have arrays that it cannot hold."""
+    has_arrays = bool(table.embeddings.keys() - table.list_types.keys())
+    return isinstance(table.underlying, MatrixTable) or table.partial_overlap or has_arrays
+
+
+def _write_parquet(table: Table, file: Location) -> None:
+    """Write a table's rows to a Parquet file, in their stored types."""
+    schema = pa.schema((name, table.stored_type(name)) for name in (*table.types, *table.list_types))
+    names = list(map(table.stored_name, schema.names))
+    size = min(batch_rows(table.width(schema.names)), ROW_GROUP_ROWS)
+    batches = table.batches(0, table.rows, size, [], names)
+    pieces = (pa.table([batch.others[name] for name in names], schema=schema) for batch in batches)
+    outputs.write_tables(file, schema, pieces, table.rows)
+
+
+def open_copy(folder: Location, description: Json) -> Table:
+    """Open the copy in a folder."""
+    if description["file"] == DATASET:
+        from dshift.data.tables.datasets import open_zarr  # zarr is slow to import
+
+        table = open_zarr(folder / DATASET, description["name"])
+    else:
+        table = ParquetTable(folder / ROWS_FILE, description["name"])
+    notation = description["notation"]
+    own_markers = [marker for marker in notation["missing"] if marker not in MISSING_MARKERS]
+    table.notation = Notation(**notation | {"missing": (*MISSING_MARKERS, *own_markers)})
+    table.is_csv_text = description["typed"]
+    table.annotations = frozenset(description["annotations"])
+    table.declared_categorical |= frozenset(description.get("categorical", ()))
+    table.copied_from = [Location.of(url) for url in description["origins"]]  # where pictures' paths start
+    return table
