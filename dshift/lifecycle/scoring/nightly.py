@@ -30,6 +30,7 @@ from dshift.lifecycle.scoring.waiting import Labels, WaitingEntry, WaitingLabels
 from dshift.results.labels import BatchMetrics
 
 log = logging.getLogger("dshift")
+WEEK = datetime.timedelta(7)
 STATE_OF_OBSTACLE = {
     Obstacle.NONE: LabelState.SCORED,
     Obstacle.REPEATED_KEY: LabelState.REPEATED_KEY,
@@ -149,19 +150,33 @@ class NightlyScoring:
 
     @property
     def _latest_night(self) -> str:
-        """This is tonight's date, or in a backfill that of the night that ran last."""
+        """This is tonight's date; or in a backfill or under a wrong year, that of the night which ran last."""
+        tonight = self.history.date
         last = max(self.open_batches, key=lambda scorer: scorer.batch.first_seen, default=None)
-        return max(str(self.history.date), last.batch.date if last else "")
+        last_night = datetime.date.fromisoformat(last.batch.date) if last else tonight
+        return str(tonight if 0 <= (tonight - last_night).days <= self.days else last_night)
+
+    @property
+    def _oldest_open_date(self) -> str:
+        """This is the first date whose batch may still get labels. Under a wrong year, it is earlier than `days` ago."""
+        return min([self._first_date, *(scorer.batch.date for scorer in self.open_batches)])
 
     def _read_waiting(self) -> list[WaitingEntry]:
-        """Read the labels that still wait, and count those whose time has run out since the last night."""
-        tonight = self.history.date
-        dates = [datetime.date.fromisoformat(scorer.batch.date) for scorer in (*self.expired, *self.open_batches)]
-        last_night = max((date for date in dates if date < tonight), default=tonight)
-        entries = self._waiting.read(str(last_night - datetime.timedelta(self.days)))
-        expired_count = sum(len(entry.labels) for entry in entries if entry.since < self._first_date)
-        self.counts[LabelState.EXPIRED] = max(self.counts[LabelState.EXPIRED], expired_count)
-        return [entry for entry in entries if entry.since >= self._first_date]
+        """Read the labels that still wait, and set aside those that have waited for over `days`.
+
+        If an open batch is older than that, tonight's date may be wrong, and the days are counted from that batch's.
+        """
+        days = datetime.timedelta(self.days)
+        oldest = datetime.date.fromisoformat(self._oldest_open_date)
+        first = oldest if str(oldest) == self._first_date else oldest - days
+        if not self.open_batches:
+            return self._waiting.read("")
+        entries = self._waiting.read(str(first - days - WEEK))
+        for entry in entries:
+            if entry.since < str(first):
+                self.counts[LabelState.EXPIRED] += len(entry.labels)
+                entry.settle(np.ones(len(entry.labels), bool))
+        return [entry for entry in entries if entry.since >= str(first)]
 
     def _may_be_of_tonight(self, labels: Labels, upcoming_keys: Callable[[], HashedKeys | None] | None) -> Array:
         """Return whether each label has no date and a key of tonight's batch, and so must wait until that is known."""
@@ -203,8 +218,7 @@ class NightlyScoring:
         A label with no date is known by that batch's ledger, as in a file that grows. Those are read from the newest
         back, until one has none of the keys.
         """
-        first_date = min([self._first_date, *(scorer.batch.date for scorer in self.open_batches)])
-        is_too_late = labels.dates < np.datetime64(first_date)
+        is_too_late = labels.dates < np.datetime64(self._oldest_open_date)
         is_undated = np.isnat(labels.dates)
         copies = PredictionCopies(self.history.location, self.key)
         old_dates = [date for date in self.history.dates() if date < self._first_date] if is_undated.any() else []

@@ -99,12 +99,13 @@ class WaitingLabels:
     key: str
 
     def read(self, first_date: str) -> list[WaitingEntry]:
-        """Read the entries that have labels which have waited since this date or later, oldest first."""
+        """Read the entries that have labels which have waited since this date or later, in the order of their writing."""
         folder = self.history / "waiting"
         waiting = []
         for since in folder.names():
             entries = Ledger(folder / since).entries() if since >= first_date else []
             waiting += [_unsettled(entry, since) for entry in entries if self._is_ours(entry)]
+        waiting.sort(key=lambda each: each.entry.record["written"])
         return [each for each in waiting if len(each.rows)]
 
     def _is_ours(self, entry: LedgerEntry) -> bool:
@@ -123,7 +124,8 @@ class WaitingLabels:
         table = pa.table(labels.keys.columns() | {"label": labels.values, "date": labels.dates})
         outputs.write_tables(folder / ROWS_FILE, table.schema, [table], len(table))
         record = {"came": str(came), "job": job, "key": self.key, "has_number_keys": labels.keys.are_numbers}
-        LedgerEntry.commit(folder, record)
+        written = datetime.datetime.now(datetime.UTC).isoformat(timespec="microseconds")
+        LedgerEntry.commit(folder, record | {"written": written})
 
 
 def _unsettled(entry: LedgerEntry, since: str) -> WaitingEntry:

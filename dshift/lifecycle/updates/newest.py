@@ -24,7 +24,8 @@ def recency_of(marks: Marks, entries: Array, dates: Array) -> Array:
     """
     places = marks.positions.copy()
     for rows in pd.Series(entries).groupby(entries).indices.values():
-        if follows_the_calendar(pd.factorize(marks.labels[rows])[0], ()):  # it was sorted by its label, not by time
+        is_sorted_by_label = len(rows) > 1 and follows_the_calendar(pd.factorize(marks.labels[rows])[0], ())
+        if is_sorted_by_label:
             places[rows] = marks.contents[rows]
     keys = [places, entries, dates[entries]]
     keys.insert(1 if np.isnan(marks.times).any() else 3, np.nan_to_num(marks.times))
