@@ -194,7 +194,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         with run_in_memory() as run:
             request = open_request(source, label, target, labeled, None, beside=beside, **options)
             select_pipeline.select(replace(request, policy=self._policy), run, IN_PROCESS, False, None)
-            self._model = Model(run.location.url, self.cache)
+            self._model = Model(run.location, self.cache)
             self._model._detach()
 
         result = self._model.result

@@ -65,7 +65,7 @@ Csv = Mapping[str, Any] | None
 MIN_ROWS_TO_CHECK = 3  # in fewer, no fault can be told from chance
 
 
-def run_folder_at(path: Path) -> RunFolder:
+def run_folder_at(path: Path | Location) -> RunFolder:
     """Return the run at a path that the user gave, or explain what may stand for a run."""
     if not isinstance(path, str | PathLike | Location):
         fix = "Save the estimator, and pass what `save` returns." if class_has(path, "save") else "Pass one of those."
@@ -99,7 +99,7 @@ class Model:
     _predictor: Predictor | None  # built on first use
 
     @entry_point()
-    def __init__(self, run: "Path | Model", cache: Path | None = None) -> None:
+    def __init__(self, run: "Path | Location | Model", cache: Path | None = None) -> None:
         if isinstance(run, Model):
             self._assign(run._run, run.result, run._saved, cache or run._cache)
             self._files = run._files
@@ -135,7 +135,10 @@ class Model:
         return f"<div><code>{html.escape(repr(self))}</code>{note}{self.result._repr_html_()}</div>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return plain values, and the model in its own versioned format, so that a pickle names no other class."""
+        """Return plain values, and the model in its own versioned format, so that a pickle names no other class.
+
+        The credentials of its run and its cache are left out.
+        """
         stored = {"format": models.FORMAT, "model": self._saved.with_cache(None), "files": self._files}
         return {
             "run": self._run.location.url,
@@ -149,7 +152,7 @@ class Model:
         """Restore a pickle of this release or of any earlier one."""
         state = legacy.model_state(state)
         stored = records.from_bytes(state["stored"], "This pickle")
-        self._assign(RunFolder(Location(state["run"])), state["result"], stored["model"], state["cache"])
+        self._assign(RunFolder(Location.of(state["run"])), state["result"], stored["model"], state["cache"])
         self._files = stored["files"]
         self._realigned = state["realigned"]
 

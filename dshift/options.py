@@ -21,7 +21,9 @@ REVIEW = "review"
 REVIEW_WEIGHT = "review_weight"
 
 
-def _option(default: Any, help_text: str, metavar: str | None = None, adds: str | None = None) -> Any:
+def _option(
+    default: Any, help_text: str, metavar: str | None = None, adds: str | None = None, has_address: bool = False
+) -> Any:
     """Declare an option as a dataclass field.
 
     Args:
@@ -29,8 +31,10 @@ def _option(default: Any, help_text: str, metavar: str | None = None, adds: str 
         help_text: What `--help` and the docstrings say of it.
         metavar: What stands for its value in `--help`.
         adds: A regular expression for the names of the output columns that it adds.
+        has_address: Whether its value may hold a URL, and so is left out of the `repr` for fear of credentials.
     """
-    return field(default=default, metadata={"help": help_text, "metavar": metavar, "adds": adds})
+    metadata = {"help": help_text, "metavar": metavar, "adds": adds}
+    return field(default=default, repr=not has_address, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +51,9 @@ class Options:
     text: Sequence[str] = _option((), "A column of free text, if that is not plain from its cells.", "COL")
     image: Sequence[str] = _option((), "A column of pictures' bytes or paths, if that is not plain.", "COL")
     encoders: Sequence[str] = _option((), "A pretrained model of text or pictures: a hub's name, or a folder.", "NAME")
-    cache: str | None = _option(None, "Keep what the encoders give in this folder, for later runs.", "DIR")
+    cache: str | None = _option(
+        None, "Keep what the encoders give in this folder, for later runs.", "DIR", has_address=True
+    )
     budget: float | None = _option(
         None, "How much to spend on learning. Default: enough for all the rows, up to 10.", "CPU_MINUTES"
     )
@@ -57,7 +63,10 @@ class Options:
         "SPEC",
     )
     decide: str = _option(
-        "accuracy", "accuracy, balanced, f1:CLASS, recall:CLASS=0.8, precision:CLASS=0.9 or costs:FILE.", "RULE"
+        "accuracy",
+        "accuracy, balanced, f1:CLASS, recall:CLASS=0.8, precision:CLASS=0.9 or costs:FILE.",
+        "RULE",
+        has_address=True,
     )
     adapt: str = _option(
         "auto", "auto adapts where the evidence allows; never leaves the target alone; always aligns it."
@@ -80,7 +89,7 @@ class OutputOptions:
     keep: Sequence[str] = _option((), "Copy this column into the output.", "COL")
     probabilities: bool = _option(False, "Add a column for each class's probability.", adds=f"{PROBABILITY}.*?")
     unassigned: str | None = _option(None, "The prediction of rows that are not supported.", "TEXT")
-    decide: str | None = _option(None, "As in select. Default: the run's own.", "RULE")
+    decide: str | None = _option(None, "As in select. Default: the run's own.", "RULE", has_address=True)
     accept: float | None = _option(
         None, "Add `accepted`: the most rows that are together right this often.", "P", adds=ACCEPTED
     )

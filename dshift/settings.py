@@ -10,7 +10,8 @@ from typing import Any
 
 from dshift.candidates.specs import Spec
 from dshift.data.files.location import Location
-from dshift.data.files.redaction import without_secrets
+from dshift.data.files.redaction import redact_address
+from dshift.data.files.urls import parse_address
 from dshift.decisions.rules import DecisionRule
 from dshift.errors import InputError, as_names, quoted_list
 from dshift.learners.neighbors.approximate import ENGINES
@@ -42,6 +43,12 @@ def check_count(option: str, value: Any, least: int = 1, most: int = 2**32 - 1) 
         raise InputError(f"--{option} must be a whole number from {least} to {most:,}, not {value!r}.")
 
 
+def public_rule(rule: str) -> str:
+    """Return a rule of --decide without the credentials of any file of costs. A class's name is no address."""
+    kind, _, file = rule.partition(":")
+    return f"costs:{redact_address(file)}" if kind == "costs" else rule
+
+
 @dataclass(frozen=True)
 class Settings(Options):
     """The options of one `select` with the name of its label, validated and in the types that JSON holds."""
@@ -57,7 +64,10 @@ class Settings(Options):
             if not isinstance(value, str | None):
                 raise InputError(f"--{name} must be one name, not a {type(value).__name__}.")
         if self.cache is not None:
-            self._set("cache", Location.of(self.cache).url)
+            self._set("cache", Location.of(self.cache).secret_url)
+        for name in self.encoders:
+            if parse_address(name).credentials:
+                raise InputError(f"--encoder takes a hub's name or a folder, and not the URL {redact_address(name)}.")
         if self.budget is not None:
             if not (isinstance(self.budget, numbers.Real) and 0 < self.budget < MAX_BUDGET_MINUTES):
                 raise InputError(f"--budget must be a number of CPU minutes above zero, not {self.budget!r}.")
@@ -132,16 +142,14 @@ class Settings(Options):
         return [f"--{name} does not apply to a named rule, and did not steer the search." for name in unused]
 
     def to_record(self) -> dict[str, Any]:
-        """Return the settings as a result stores them, with no password in any URL."""
-        return asdict(self) | {
-            "cache": self.cache and without_secrets(self.cache),
-            "decide": without_secrets(self.decide),
-        }
+        """Return the settings as a result stores them, with no credentials in any URL."""
+        return asdict(self) | {"cache": self.cache and str(Location.of(self.cache)), "decide": public_rule(self.decide)}
 
     def fingerprint_fields(self) -> dict[str, Any]:
         """Return the settings that go into a fingerprint: all but the cache, and the later options that are unused."""
         unused = {name for name in LATER_OPTIONS if getattr(self, name) == getattr(Options, name)}
-        return {name: value for name, value in vars(self).items() if name not in unused and name != "cache"}
+        values = vars(self) | {"decide": public_rule(self.decide)}
+        return {name: value for name, value in values.items() if name not in unused and name != "cache"}
 
 
 def package_versions() -> dict[str, str]:

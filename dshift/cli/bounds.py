@@ -10,6 +10,7 @@ from dshift import bounds as theory
 from dshift.cli import display, json_output
 from dshift.cli.options import AsJson
 from dshift.data.files.location import Location
+from dshift.data.files.redaction import redact_address
 from dshift.data.store.runs import RunFolder
 from dshift.errors import InputError
 
@@ -63,7 +64,7 @@ def bounds(
     computed: list[theory.Bound] = []
     for folder in run or ():
         result = _read_result(folder)
-        quantities = _quantities_in(result, folder) | quantities
+        quantities = _quantities_in(result, redact_address(folder)) | quantities
         computed += _measured_bounds(result)
 
     used: set[str] = set()
@@ -90,7 +91,7 @@ def _read_result(run: str) -> dict[str, Any]:
     """Return the result of a finished `select` or `reweight`."""
     result = RunFolder(Location.of(run)).result()
     if result is None:
-        raise InputError(f"{run} holds no finished run. Give a folder that select or reweight wrote.")
+        raise InputError(f"{redact_address(run)} holds no finished run. Give a folder that select or reweight wrote.")
     return result
 
 

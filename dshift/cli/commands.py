@@ -13,6 +13,7 @@ from dshift.cli import display
 from dshift.cli.json_output import print_document, reserving_stdout
 from dshift.cli.options import AsJson, Group, Label, Overwrite, Source, with_groups
 from dshift.data.files.location import Location
+from dshift.data.files.redaction import redact_address
 from dshift.data.store.runs import RunFolder
 from dshift.errors import GateError, InputError, UnusableBatchError
 
@@ -54,13 +55,13 @@ def ingest(
     arrays = {}
     for text in embedding or ():
         name, _, path = text.partition("=")
-        if not (name and path):
+        if not (name and path) or "://" in name:  # the "=" would be a part of a URL's query
             raise InputError("--embedding takes NAME=ARRAY, as in --embedding text=vectors.npy.")
         if name in arrays:
             raise InputError("--embedding gives one name to two arrays. Give each its own.")
         arrays[name] = path
     dshift.ingest(data, out, label=label, embeddings=arrays, overwrite=overwrite, csv=csv, **cluster)
-    display.print_lines(f"Dataset: {out}")
+    display.print_lines(f"Dataset: {redact_address(out)}")
 
 
 @with_groups
@@ -268,7 +269,8 @@ def ask(
     """Write the target rows most worth labelling next."""
     positions = dshift.load(run).ask(rows, out, overwrite=overwrite, **cluster)
     display.print_lines(
-        f"Wrote {len(positions):,} rows to {out}. Fill in its last column, and pass it to select as --target-labeled."
+        f"Wrote {len(positions):,} rows to {redact_address(out)}. Fill in its last column, and pass it to select as "
+        "--target-labeled."
     )
 
 

@@ -13,6 +13,7 @@ from rich.text import Text
 
 from dshift.bounds import Bound
 from dshift.cli.logs import printable
+from dshift.data.files.redaction import redact_address
 from dshift.errors import format_mib
 from dshift.report import words
 
@@ -28,7 +29,7 @@ CANDIDATE_METRICS = ("source_loss", "source_error", "source_margin", "target_mar
 
 
 def print_lines(*lines: str) -> None:
-    """Print lines of text, with secrets and control characters made harmless."""
+    """Print lines of text, with their control characters made harmless."""
     print(*map(printable, lines), sep="\n")
 
 
@@ -85,7 +86,9 @@ def print_predictions(result: Json, out: str) -> None:
     warn(result["warnings"])
     print_check(result["check"])
     unsupported = result["unsupported_share"]
-    print_lines(f"Labelled {result['rows']:,} rows, of which {unsupported:.1%} lie far from the source: {out}")
+    print_lines(
+        f"Labelled {result['rows']:,} rows, of which {unsupported:.1%} lie far from the source: {redact_address(out)}"
+    )
 
 
 def print_check(result: Json) -> None:
@@ -177,6 +180,8 @@ def _format_measured_error(error: Json | None) -> str:
 def print_comparison(result: Json, run: str, other: str) -> None:
     """Print both runs' scores overall, for each domain and for each class, and which run is better."""
     warn(result["warnings"])
+    run = redact_address(run)
+    other = redact_address(other)
     of_run, of_other = result["in_words"]
     print_lines(f"{run} {of_run}.", f"{other} {of_other}.", "")
     subsets = [("all rows", result)]
@@ -211,9 +216,9 @@ def print_job(job: "Job", result: Json | None) -> None:
     if job.select:
         _print_report_path(job.select.out)
     if job.predict:
-        print_lines(f"Predictions: {job.predict.out}")
+        print_lines(f"Predictions: {redact_address(job.predict.out)}")
     if job.predict and job.predict.history:
-        print_lines(f"History: {job.predict.history.rstrip('/')}/report.html")
+        print_lines(f"History: {redact_address(job.predict.history).rstrip('/')}/report.html")
 
 
 def print_plan(plan: "Plan") -> None:
@@ -245,7 +250,7 @@ def print_weighting(result: Json, out: str) -> None:
         f"Total variation: {before:.3f} before sampling, {after:.3f} after",
         f"Target mass outside the source's support: {result['unsupported_mass']:.1%}",
         f"Rows: {result['rows']:,}; effective {result['effective_rows']:,.0f}; accepted {result['accepted_rows']:,}",
-        f"Weights: {out.rstrip('/')}/weights.parquet",
+        f"Weights: {redact_address(out).rstrip('/')}/weights.parquet",
     )
 
 
@@ -289,4 +294,4 @@ def _print_target_error(result: Json) -> None:
 
 def _print_report_path(run: str) -> None:
     """Print where a run's report is."""
-    print_lines(f"Report: {run.rstrip('/')}/report.html")
+    print_lines(f"Report: {redact_address(run).rstrip('/')}/report.html")

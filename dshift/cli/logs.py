@@ -9,7 +9,7 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from dshift.data.files.redaction import without_secrets
+from dshift.data.files.redaction import redact_message
 from dshift.errors import InputError
 
 log = logging.getLogger("dshift")
@@ -22,11 +22,11 @@ SILENCED_LOGGERS = ("distributed", "distributed.client", "dask_jobqueue", "torna
 
 
 def printable(text: str) -> str:
-    """Return the text without secrets, and with control characters escaped.
+    """Return the text with its control characters escaped.
 
     Names from users' files must not steer the terminal, or start a line of their own.
     """
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in without_secrets(text))
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 class LineHandler(logging.Handler):
@@ -45,10 +45,11 @@ class LineHandler(logging.Handler):
             return
         self._last_line_time = time.monotonic()
         now = datetime.datetime.now(datetime.UTC)
-        message = printable(record.getMessage())
+        # An unexpected error, or a URL that was given in place of a name, has been through no parsing.
+        message = printable(redact_message(record.getMessage()))
         level = record.levelname.lower()
         if record.exc_info:  # indented, since it may quote a name
-            traceback = logging.Formatter().formatException(record.exc_info).splitlines()
+            traceback = redact_message(logging.Formatter().formatException(record.exc_info)).splitlines()
             message = "\n  ".join([message, *map(printable, traceback)])
         if self.as_json:
             timestamp = now.isoformat(timespec="milliseconds")

@@ -1,9 +1,10 @@
 """The options that several commands share, and the changes that dshift makes to how Typer parses them."""
 
+import contextlib
 import functools
 import inspect
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import Field
 from typing import Annotated, Any
 
@@ -138,12 +139,31 @@ def _without_types_of_switches(parameters: list[Any]) -> list[Any]:
     return parameters
 
 
+@contextlib.contextmanager
+def _redacting_usage_errors(arguments: Sequence[str]) -> Iterator[None]:
+    """Put the public form of each argument into Click's errors, which quote one that is stray or of the wrong type."""
+    values = [argument.split("=", 1)[-1] if argument.startswith("--") else argument for argument in arguments]
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "message"):
+            for value in sorted(values, key=len, reverse=True):
+                public = redact_address(value)
+                error.message = error.message.replace(repr(value), repr(public)).replace(value, public)
+        raise
+
+
 class CommandGroup(TyperGroup):
     """The top level of the command."""
 
     def get_params(self, ctx: Any) -> Any:
         """Return the options, with no type shown beside a switch."""
         return _without_types_of_switches(super().get_params(ctx))
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """Find the command that the first argument names."""
+        with _redacting_usage_errors(args):
+            return super().resolve_command(ctx, args)
 
 
 class StrictCommand(TyperCommand):
@@ -154,15 +174,10 @@ class StrictCommand(TyperCommand):
         return _without_types_of_switches(super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Parse the arguments, refusing repeats, and keep passwords out of Click's own errors."""
+        """Parse the arguments, and refuse repeats."""
         _, _, given_options = self.make_parser(ctx).parse_args(list(args))
         for option, times in Counter(given_options).items():
             if times > 1 and not option.multiple:
                 raise InputError(f"{option.opts[0]} was given {times} times, and takes one value. Give it once.")
-        try:
+        with _redacting_usage_errors(args):
             return super().parse_args(ctx, list(args))
-        except Exception as error:
-            if hasattr(error, "message"):  # Click quotes a stray argument, which may be a URL with a password
-                for argument in args:
-                    error.message = error.message.replace(argument, redact_address(argument))
-            raise

@@ -5,6 +5,7 @@ sample of the target gives a `Decision`, which has the threshold or the costs th
 the same for `--accept`: the confidence from which a prediction needs no review.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -58,7 +59,8 @@ class DecisionRule:
         is_valid_goal = goal.replace(".", "", 1).isdecimal() and 0 < float(goal) <= 1
         if kind in ("recall", "precision") and class_name and is_valid_goal:
             return cls(kind, class_name, float(goal))
-        raise InputError(f"--decide {text!r} is not a RULE. Write {RULE_FORMS}, with a goal above 0 and at most 1.")
+        shown = re.sub("://.*", "://…", str(text), flags=re.S)  # the rest of a URL may hold credentials
+        raise InputError(f"--decide {shown!r} is not a RULE. Write {RULE_FORMS}, with a goal above 0 and at most 1.")
 
 
 @dataclass(frozen=True)

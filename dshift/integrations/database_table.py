@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dshift.data.files.location import Location
+from dshift.data.files.redaction import redacting_errors
 from dshift.data.tables.addresses import split_partition
 from dshift.data.tables.arrow_batches import batches_in_range, rebatch, set_column_types
 from dshift.data.tables.arrow_types import LogicalType, logical_type, plain_type, to_plain
@@ -48,7 +49,9 @@ class DatabaseTable(Table):
         self._lock = threading.Lock()  # readers share the file's position
 
         table_name, where = split_partition(parsed.table)
-        with READERS[parsed.system](parsed.database, table_name, where, self.name) as stream:
+        database = database_urls.connection_url(parsed) if parsed.system == "postgresql" else parsed.database
+        reader = READERS[parsed.system](database, table_name, where, self.name)
+        with redacting_errors(parsed.credentials), reader as stream:
             names = require_distinct_names(stream.schema.names, self.name)
             self.types = dict(zip(names, map(plain_type, stream.schema.types), strict=True))
             self.embeddings = {}

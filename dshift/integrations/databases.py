@@ -212,8 +212,11 @@ def read_postgresql(url: str, table: str, where: RowFilter, address: str) -> Ite
     require_extra("sql", "adbc_driver_postgresql", address)
     from adbc_driver_postgresql import dbapi
 
+    # Until the server has accepted the password, what was taken for the table may be the end of that password.
+    subject, _, _ = address.rpartition("#")
     try:
         with dbapi.connect(url) as connection, connection.cursor() as cursor:
+            subject = address
             for name, value in POSTGRESQL_SETTINGS.items():
                 cursor.execute("SELECT set_config($1, $2, true)", (name, value))
                 cursor.fetchall()
@@ -233,7 +236,7 @@ def read_postgresql(url: str, table: str, where: RowFilter, address: str) -> Ite
     except (dbapi.Error, OSError) as error:
         error_class = InputError if POSTGRESQL_PERMANENT_ERROR.search(str(error)) else StorageError
         one_line = " ".join(str(error).split())
-        raise error_class(f"Cannot read {address}: {one_line}") from error
+        raise error_class(f"Cannot read {subject}: {one_line}") from error
 
 
 def _holds_long_integers(cursor: Any, source: str, name: str) -> bool:

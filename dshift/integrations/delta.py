@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dshift.arrays import Array
 from dshift.data.files.location import Location
-from dshift.data.files.redaction import without_secrets
+from dshift.data.files.redaction import redacting_errors
 from dshift.data.tables.addresses import RowFilter, pinned_snapshot
 from dshift.errors import InputError, StorageError, require_extra
 from dshift.integrations.lake import DataFile, LakeTable
@@ -30,12 +30,13 @@ def delta_errors(root: Location, action: str) -> Iterator[None]:
     from deltalake import exceptions
 
     permanent = (exceptions.DeltaProtocolError, exceptions.SchemaMismatchError, exceptions.TableNotFoundError)
-    try:
-        yield
-    except (exceptions.DeltaError, exceptions.SchemaMismatchError, OSError) as error:
-        one_line = " ".join(without_secrets(str(error)).split())
-        error_class = InputError if isinstance(error, permanent) else StorageError
-        raise error_class(f"Cannot {action} the Delta table {root}: {one_line}") from error
+    with redacting_errors():
+        try:
+            yield
+        except (exceptions.DeltaError, exceptions.SchemaMismatchError, OSError) as error:
+            one_line = " ".join(str(error).split())
+            error_class = InputError if isinstance(error, permanent) else StorageError
+            raise error_class(f"Cannot {action} the Delta table {root}: {one_line}") from error
 
 
 def storage_options() -> dict[str, str]:

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.data.files.location import Location
-from dshift.data.files.redaction import without_secrets
+from dshift.data.files.redaction import redacting_errors
+from dshift.data.files.urls import parse_address
 from dshift.data.tables.addresses import ICEBERG_PREFIX, pinned_snapshot, split_partition
 from dshift.errors import DshiftError, InputError, StorageError, require_extra
 from dshift.integrations.lake import DataFile, LakeTable, parse_filter
@@ -25,11 +26,11 @@ class CatalogFile(Location):
 
     def open(self, read_ahead: bool = True) -> IO[bytes]:
         """Open the file for reading. PyIceberg decides how far it reads ahead."""
-        return self.io.new_input(self.url).open()
+        return self.io.new_input(self.secret_url).open()
 
     def exists(self) -> bool:
         """Return whether the file is there."""
-        return self.io.new_input(self.url).exists()
+        return self.io.new_input(self.secret_url).exists()
 
 
 @contextlib.contextmanager
@@ -43,7 +44,7 @@ def _iceberg_errors(address: str) -> Iterator[None]:
     except DshiftError:
         raise
     except Exception as error:
-        message = f"Cannot open {address}: {without_secrets(str(error)).rstrip('.')}."
+        message = f"Cannot open {address}: {str(error).rstrip('.')}."
         if isinstance(error, transient) or type(error).__name__ == "OperationalError":  # of an SQL catalog
             raise StorageError(message) from error
         raise InputError(f"{message} Check its name, and the catalog's settings in .pyiceberg.yaml.") from error
@@ -56,6 +57,9 @@ def open_iceberg(address: str, snapshot: int | None = None) -> LakeTable:
         address: As iceberg:CATALOG.NAMESPACE.TABLE, which may be followed by the values of a partition.
         snapshot: Its id. By default it is the latest, or the one at which the running job first opened this table.
     """
+    parsed = parse_address(address)
+    if parsed.credentials:
+        raise InputError(f"{parsed.public} takes no credentials. Put them in .pyiceberg.yaml.")
     require_extra("iceberg", "pyiceberg", address)
     name, where = split_partition(address.removeprefix(ICEBERG_PREFIX))
     if name.count(".") < 2:
@@ -64,7 +68,7 @@ def open_iceberg(address: str, snapshot: int | None = None) -> LakeTable:
     from pyiceberg.io.pyarrow import schema_to_pyarrow
 
     catalog, _, identifier = name.partition(".")
-    with _iceberg_errors(address):
+    with redacting_errors(), _iceberg_errors(address):
         table = pinned_snapshot(ICEBERG_PREFIX + name, lambda: load_catalog(catalog).load_table(identifier))
         scan = table.scan(snapshot_id=snapshot)
         schema = schema_to_pyarrow(scan.projection(), include_field_ids=False)
@@ -110,7 +114,7 @@ def _location(table: Any, url: str) -> Location:
     """Return the location of a URL in the table's metadata. A remote one is read with the catalog's credentials."""
     is_short_file_url = url.startswith("file:/") and "://" not in url
     location = Location.of(url.removeprefix("file:") if is_short_file_url else url)
-    return location if location.is_local else CatalogFile(url, table.io)
+    return location if location.is_local else CatalogFile(location.url, table.io, credentials=location.credentials)
 
 
 def _data_file(table: Any, task: Any, schema: pa.Schema) -> DataFile:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from dshift.data.files.location import Location
-from dshift.data.files.redaction import without_secrets
+from dshift.data.files.redaction import redact_message
 from dshift.data.store.runs import RunFolder
 from dshift.data.tables.table import Table
 from dshift.errors import ChangedError, DamagedError, DshiftError, InputError, StorageError, UserCodeError
@@ -167,4 +167,4 @@ def _tidy_after_failure(error: Exception, run: RunFolder, fingerprint: str, stat
         run.clear_work(fingerprint)
     else:
         with contextlib.suppress(DshiftError):
-            status.write(error=without_secrets(str(error)))
+            status.write(error=redact_message(str(error)))

@@ -19,7 +19,8 @@ from distributed.client import ClosedClientError
 from distributed.comm import CommClosedError
 
 from dshift.data.files.location import Location
-from dshift.data.files.redaction import without_secrets
+from dshift.data.files.redaction import redacting_errors
+from dshift.data.files.urls import parse_address
 from dshift.errors import ClusterError, InputError, UnreachableError
 from dshift.runtime.launch import local_cluster, shielded_from_signals, slurm_cluster, tls_settings
 from dshift.runtime.tasks import Task, TaskReport, clear_worker_cache
@@ -239,12 +240,11 @@ def _unseen_locations(locations: Sequence[Location]) -> list[str]:
     return [str(location) for location in locations if not is_seen(location)]
 
 
-def _connect(target: Any, options: ClusterOptions, security: Security) -> Client:
+def _connect(target: Any, name: str, options: ClusterOptions, security: Security) -> Client:
     """Connect to a cluster or an address, trying again for a while, since a scheduler may start later than its job."""
     timeout = options.timeout or (TYPED_ADDRESS_SECONDS if options.scheduler else WORKER_SECONDS)
     deadline = time.monotonic() + timeout
     seconds_per_try = min(CONNECT_SECONDS, max(timeout, 3))
-    name = without_secrets(str(target))
     fix = (
         "Check the address and any TLS settings, or leave out --scheduler and DASK_SCHEDULER_ADDRESS to start a local "
         "cluster."
@@ -280,7 +280,12 @@ def dask_backend(options: ClusterOptions) -> Iterator[DaskBackend]:
         if not target:
             launch = slurm_cluster if options.slurm else local_cluster
             target = stack.enter_context(shielded_from_signals(launch(options, security)))
-        client = stack.enter_context(_connect(target, options, security))
+        address = parse_address(str(target))
+        # Dask would take them for a part of the host's name, and send them to a name server.
+        if address.credentials and not address.public.startswith(("ws://", "wss://")):
+            raise InputError(f"A scheduler's address takes no password and no query. Give {address.public}.")
+        with redacting_errors(address.credentials):
+            client = stack.enter_context(_connect(target, address.public, options, security))
         backend = DaskBackend(client, options)
         if options.address or options.slurm:
             backend.check_versions()

@@ -1,7 +1,7 @@
 """The workers that the user asks for, and how each one's memory is shared out."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dshift.data.features.schema import Schema
@@ -35,7 +35,7 @@ class ClusterOptions:
 
     workers: int | None = None
     memory_limit: str | int | None = None
-    scheduler: str | None = None
+    scheduler: str | None = field(default=None, repr=False)  # it may hold credentials
     timeout: float | None = None
     slurm: dict[str, Any] | None = None
     host: str = "127.0.0.1"

@@ -109,9 +109,9 @@ def test_a_remote_parquet_file_is_read_once_and_only_in_the_columns_needed(model
         Location("memory://t.parquet"),
     )
     file.write(wide.to_parquet(row_group_size=1000))
-    footer, sizes, read = pq.read_metadata(file.open()), [], location._RemoteFile.read
+    footer, sizes, read = pq.read_metadata(file.open()), [], location.RemoteFile.read
     needed = sum(footer.row_group(group).column(i).total_compressed_size for group in range(60) for i in range(3))
-    monkeypatch.setattr(location._RemoteFile, "read", lambda *a: sizes.append(len(content := read(*a))) or content)
+    monkeypatch.setattr(location.RemoteFile, "read", lambda *a: sizes.append(len(content := read(*a))) or content)
     assert (model.predict(file.url) == wide.label).mean() > 0.99
     assert needed < sum(sizes) < 1.5 * needed
     file.remove()

@@ -53,9 +53,9 @@ def test_an_edited_module_is_run_again(module):
 def test_costs_are_read_once_and_their_url_keeps_no_secret(tmp_path):
     table = pd.DataFrame({"a": np.arange(100.0), "label": np.arange(100) % 3 == 0})
     (costs := Location.of("memory://me:SECRET@costs/costs.csv")).write(b"true,False,True\nFalse,0,1\nTrue,50,0\n")
-    model = dshift.select(table, "label", candidates="columns:a", decide=f"costs:{costs.url}", out=tmp_path)
+    model = dshift.select(table, "label", candidates="columns:a", decide=f"costs:{costs.secret_url}", out=tmp_path)
     assert not any(b"SECRET" in file.read_bytes() for file in tmp_path.rglob("*.*"))
-    options = OutputOptions(decide=f"costs:{costs.url}")
+    options = OutputOptions(decide=f"costs:{costs.secret_url}")
     columns = OutputColumns.of(options, model._saved, model._open_table(table, "input", None))
     costs.remove()
     assert columns.with_thresholds(model._saved).decision.costs.tolist() == [[0, 1], [50, 0]]

@@ -12,7 +12,6 @@ from distributed import LocalCluster
 
 from dshift.data.files import location
 from dshift.data.files.location import Location
-from dshift.data.files.redaction import without_secrets
 from dshift.errors import ClusterError, DamagedError, StorageError
 from dshift.runtime import cluster
 from dshift.runtime.executor import open_executor
@@ -108,7 +107,6 @@ def test_a_task_is_retried_only_after_a_transient_failure(monkeypatch):
 def test_urls_lose_their_secrets_and_nothing_else():
     azure = "abfss://container@account.example/rows.parquet"
     assert str(Location.of(azure)) == azure
-    assert without_secrets("see ftp://me:word@127.0.0.1/a?token=1 now") == "see ftp://127.0.0.1/a now"
     assert all(Location(f"{kind}://b/k").storage_options for kind in ("s3", "gcs", "az", "abfss"))
 
 

@@ -12,6 +12,7 @@ from dshift.candidates.encoders import MISSING_CODE, UNSEEN_CODE
 from dshift.data.features.feature import FIRST_CATEGORY_CODE, Feature
 from dshift.data.features.profile import MAX_MAGNITUDE, refuse_huge
 from dshift.data.features.read_counts import MAX_NAMED, ReadCounts
+from dshift.data.files.redaction import redact_address
 from dshift.data.tables.arrow_types import free_texts, is_text, logical_type
 from dshift.data.tables.table import Batch, Table, unreadable_number_error
 from dshift.errors import InputError
@@ -216,5 +217,5 @@ def _describe_row(batch: Batch, column: str, row: int) -> str:
     path = cell.get("path") if isinstance(cell, dict) else cell
     description = f"row {batch.start + row + 1:,}"
     if isinstance(path, str) and path.strip():
-        description += f" ({path[-SHOWN_PATH_CHARACTERS:]})"
+        description += f" ({redact_address(path)[-SHOWN_PATH_CHARACTERS:]})"
     return description

@@ -4,13 +4,12 @@ It adds three guarantees to fsspec:
 
 - Writes are atomic. Content goes to a temporary file, which takes the real name only once it is complete.
 - A remote request that fails is tried again, and a failing service is never taken for a missing or damaged file.
-- An error of the storage becomes a `StorageError` that names the location, without any password in its URL.
+- An error of the storage becomes a `StorageError` that names the location, without its credentials.
 """
 
 import contextlib
 import errno
 import hashlib
-import io
 import json
 import logging
 import os
@@ -23,14 +22,16 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar, cast
 
 import fsspec
 
-from dshift.data.files.redaction import without_secrets
+from dshift.data.files.redaction import redacting_errors
+from dshift.data.files.remote_file import RemoteFile
+from dshift.data.files.urls import NO_CREDENTIALS, Credentials, parse_address, require_usable
 from dshift.errors import ChangedError, DamagedError, DshiftError, InputError, StorageError
 
 T = TypeVar("T")
@@ -79,14 +80,16 @@ def _indicates_damage(error: Exception) -> bool:
 class Location:
     """The address of a file or a folder, which need not exist.
 
-    It is used much as a `pathlib.Path` is: `folder / "name"` is a child. It holds only its URL, so it can be pickled,
-    hashed and sent to a worker. Build one from the user's input with `Location.of`.
+    It is used much as a `pathlib.Path` is: `folder / "name"` is a child. It is plain data, so it can be hashed and
+    sent to a worker. Build one from the user's input with `Location.of`.
 
     Attributes:
-        url: An absolute local path, or an fsspec URL. It may hold a password, so show or store `str(location)` instead.
+        url: An absolute local path, or an fsspec URL without its credentials. It may be shown and stored.
+        credentials: Those of the URL. `Location.of(location.url)` has lost them, so pass on the location itself.
     """
 
     url: str
+    credentials: Credentials = field(default=NO_CREDENTIALS, kw_only=True, repr=False)
 
     @classmethod
     def of(cls, path: "str | os.PathLike[str] | Location") -> "Location":
@@ -94,31 +97,46 @@ class Location:
         if isinstance(path, Location):
             return path
         text = os.fspath(path).removeprefix("file://")
-        if "://" in text:
-            return cls(text.rstrip("/"))
-        return cls(os.path.abspath(os.path.expanduser(text)))
+        local_path = os.path.abspath(os.path.expanduser(text))
+        if "://" not in text and os.path.lexists(local_path):  # however much its name is like a URL's
+            return cls(local_path)
+        address = parse_address(text)
+        require_usable(address)
+        if "://" not in text:
+            return cls(local_path)
+        url = address.public if address.credentials.query else address.public.rstrip("/")
+        return cls(url, credentials=address.credentials)
 
     def __str__(self) -> str:
-        return without_secrets(self.url)
+        return self.url
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.url}/{name}")
+        return self.with_url(f"{self.url}/{name}")
 
     # The address itself.
 
+    def with_url(self, url: str) -> "Location":
+        """Return another location in the same storage. It has the same password, but a query belongs to one file."""
+        return Location(url, credentials=Credentials(self.credentials.userinfo))
+
+    @property
+    def secret_url(self) -> str:
+        """The URL with its credentials. It is for opening the file, and must never be shown or stored."""
+        return self.credentials.added_to(self.url) if self.credentials else self.url
+
     @property
     def name(self) -> str:
-        """The last component of the path, without any query."""
-        return str(self).rpartition("/")[2]
+        """The last component of the path."""
+        return self.url.rpartition("/")[2]
 
     def sibling(self, name: str) -> "Location":
         """Return the location of this name in the same folder."""
-        return Location(f"{self.url.rpartition('/')[0]}/{name}")
+        return self.with_url(f"{self.url.rpartition('/')[0]}/{name}")
 
     @property
     def parent(self) -> "Location":
         """The folder that holds it."""
-        return Location(self.url.rpartition("/")[0] or "/")
+        return self.with_url(self.url.rpartition("/")[0] or "/")
 
     @property
     def resolved(self) -> "Location":
@@ -154,15 +172,17 @@ class Location:
     @property
     def fs(self) -> Any:
         """Its fsspec file system."""
-        try:
-            return fsspec.core.url_to_fs(self.url, **self.storage_options)[0]
-        except (ImportError, ValueError) as error:
-            raise InputError(f"Cannot open {self}: {error}. For s3://, install dshift's `s3` extra.") from error
+        url = self.url if self.is_web else self.secret_url  # fsspec would take a "::" in a query for a chain of URLs
+        with redacting_errors(self.credentials):
+            try:
+                return fsspec.core.url_to_fs(url, **self.storage_options)[0]
+            except (ImportError, ValueError) as error:
+                raise InputError(f"Cannot open {self}: {error}. For s3://, install dshift's `s3` extra.") from error
 
     @property
     def path(self) -> str:
         """Its path as its file system spells it, such as `bucket/key`."""
-        return fsspec.core.url_to_fs(self.url, **self.storage_options)[1]
+        return fsspec.core.url_to_fs(self.secret_url, **self.storage_options)[1]
 
     # Errors and retries.
 
@@ -176,16 +196,17 @@ class Location:
             action: A verb, such as "read" or "write". For "read", a missing or corrupt file gives a `DamagedError`.
         """
         request_counter.count = getattr(request_counter, "count", 0) + 1
-        try:
-            yield
-        except DshiftError:
-            raise
-        except Exception as error:
-            error_class = DamagedError if action == "read" and _indicates_damage(error) else StorageError
-            advice = ""
-            if isinstance(error, PermissionError) and not self.is_local:
-                advice = ". The credentials must allow reading, writing and listing, as S3's ListBucket does."
-            raise error_class(f"Cannot {action} {self}: {without_secrets(str(error))}{advice}") from error
+        with redacting_errors(self.credentials):
+            try:
+                yield
+            except DshiftError:
+                raise
+            except Exception as error:
+                error_class = DamagedError if action == "read" and _indicates_damage(error) else StorageError
+                advice = ""
+                if isinstance(error, PermissionError) and not self.is_local:
+                    advice = ". The credentials must allow reading, writing and listing, as S3's ListBucket does."
+                raise error_class(f"Cannot {action} {self}: {error}{advice}") from error
 
     def _request(self, action: str, call: Callable[[], T]) -> T:
         """Make one request to the storage, wrapping its errors. A remote one is tried again if it fails."""
@@ -222,7 +243,7 @@ class Location:
     def _entry_type(self) -> str | None:
         """Return fsspec's type of what is here, such as "file" or "directory", or None if nothing is."""
         # fsspec's own `exists` and `isdir` take a failing service for a missing file.
-        return self._request_if_present("reach", lambda: self.fs.info(self.url)["type"])
+        return self._request_if_present("reach", lambda: self.fs.info(self.secret_url)["type"])
 
     def open(self, read_ahead: bool = True) -> IO[bytes]:
         """Open the file as a seekable stream of bytes.
@@ -233,11 +254,27 @@ class Location:
         """
         if self.is_local:
             return self.fs.open(self.url, "rb")
-        return cast(IO[bytes], _RemoteFile(self, read_ahead))
+        caching: dict[str, Any]
+        if self.is_web:  # a web server may not answer for a range at all
+            caching = {}
+        elif read_ahead:  # s3fs would otherwise fetch 50 MiB at every miss
+            caching = {"block_size": READ_AHEAD_BYTES}
+        else:
+            caching = {"cache_type": "none"}
+        file = self._request("read", lambda: self.fs.open(self.secret_url, "rb", **caching))
+        return cast(IO[bytes], RemoteFile(file, lambda read: with_retries(partial(self._read_open_file, read))))
+
+    def _read_open_file(self, read: Callable[[], bytes]) -> bytes:
+        """Read from an open remote file. Any failure is the service's, and no reader may take it for damage."""
+        with redacting_errors(self.credentials):
+            try:
+                return read()
+            except Exception as error:
+                raise StorageError(f"Cannot read {self}: {error}") from error
 
     def read(self, start: int | None = None, stop: int | None = None) -> bytes:
         """Return the file's bytes, or those in the range [start, stop)."""
-        return self._request("read", lambda: self.fs.cat_file(self.url, start=start, end=stop))
+        return self._request("read", lambda: self.fs.cat_file(self.secret_url, start=start, end=stop))
 
     def read_json(self) -> Any:
         """Parse the file as JSON, and raise a `DamagedError` if it is not."""
@@ -253,7 +290,7 @@ class Location:
         if self.is_local:
             names = self._request_if_present("list", lambda: os.listdir(self.url)) or []
             return sorted(set(names) - {"lost+found"})
-        paths = self._request_if_present("list", lambda: self.fs.ls(self.url, detail=False)) or []
+        paths = self._request_if_present("list", lambda: self.fs.ls(self.secret_url, detail=False)) or []
         # A cloud console makes an empty folder as a key with the folder's own name, which is no child.
         inside = {path.rstrip("/") for path in paths} - {self.path.rstrip("/")}
         return sorted(path.rpartition("/")[2] for path in inside)
@@ -264,7 +301,7 @@ class Location:
 
     def file_infos(self) -> dict[str, dict[str, Any]]:
         """Return fsspec's information, such as the size, about each file directly in this folder, by its name."""
-        infos = self._request_if_present("list", lambda: self.fs.ls(self.url, detail=True)) or []
+        infos = self._request_if_present("list", lambda: self.fs.ls(self.secret_url, detail=True)) or []
         return {info["name"].rpartition("/")[2]: info for info in infos if info["type"] == "file"}
 
     def files(self) -> dict["Location", dict[str, Any]]:
@@ -273,8 +310,8 @@ class Location:
         Links to folders are followed. Temporary files, and a desktop's own files such as `.DS_Store`, are left out.
         """
         if not self.is_folder():
-            return {self: self._request("reach", lambda: self.fs.info(self.url))}
-        infos = self._request("reach", lambda: self.fs.find(self.url, detail=True))
+            return {self: self._request("reach", lambda: self.fs.info(self.secret_url))}
+        infos = self._request("reach", lambda: self.fs.find(self.secret_url, detail=True))
         root = self.path
         files: dict[Location, dict[str, Any]] = {}
         for path in sorted(infos):
@@ -294,7 +331,7 @@ class Location:
     def write(self, *content: bytes) -> None:
         """Write these bytes in turn as the file's whole content, atomically."""
         if self.in_memory:
-            self._request("write", lambda: self.fs.pipe_file(self.url, b"".join(content)))
+            self._request("write", lambda: self.fs.pipe_file(self.secret_url, b"".join(content)))
             return
         with self.atomic_write() as path, path.open("wb") as file:
             file.writelines(content)
@@ -325,7 +362,7 @@ class Location:
                     _copy_permissions(temporary, destination)
                     temporary.replace(destination)
                 elif self._is_in_object_store or self.in_memory:
-                    self._request("write", lambda: self.fs.put_file(str(temporary), self.url))
+                    self._request("write", lambda: self.fs.put_file(str(temporary), self.secret_url))
                 else:  # a remote file system shows a file while it is being written
                     self._request("write", lambda: self._upload_and_rename(temporary))
             finally:
@@ -395,7 +432,7 @@ class Location:
             def remove_file(path: str) -> None:
                 self._request("remove", partial(self.fs.rm_file, path))
 
-            paths = self._request("list", lambda: self.fs.find(self.url))
+            paths = self._request("list", lambda: self.fs.find(self.secret_url))
             with ThreadPoolExecutor(8) as pool:
                 list(pool.map(remove_file, paths))
 
@@ -435,67 +472,6 @@ class Location:
         return fingerprint_of_files(self.files(), len(self.url), ignore_ctime)
 
 
-class _RemoteFile(io.RawIOBase):
-    """A remote file whose reads are retried, and fail with a `StorageError`.
-
-    That way no reader takes a failing service for a damaged file.
-    """
-
-    def __init__(self, location: Location, read_ahead: bool) -> None:
-        caching: dict[str, Any]
-        if location.is_web:  # a web server may not answer for a range at all
-            caching = {}
-        elif read_ahead:  # s3fs would otherwise fetch 50 MiB at every miss
-            caching = {"block_size": READ_AHEAD_BYTES}
-        else:
-            caching = {"cache_type": "none"}
-        self._location = location
-        self._file = location._request("read", lambda: location.fs.open(location.url, "rb", **caching))
-
-    def read(self, size: int | None = -1) -> bytes:
-        """Read up to `size` bytes, starting again from the same position after a failure."""
-        start = self._file.tell()
-
-        def attempt() -> bytes:
-            try:
-                if self._file.tell() != start:  # the last attempt failed part way
-                    self._file.seek(start)
-                return self._file.read(size)
-            except Exception as error:
-                raise StorageError(f"Cannot read {self._location}: {without_secrets(str(error))}") from error
-
-        return with_retries(attempt)
-
-    def readinto(self, buffer: Any) -> int:
-        """Fill a buffer by way of `read`, and return the number of bytes."""
-        view = memoryview(buffer).cast("B")
-        content = self.read(len(view))
-        view[: len(content)] = content
-        return len(content)
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        """Move to a position in the file."""
-        return self._file.seek(offset, whence)
-
-    def tell(self) -> int:
-        """Return the position in the file."""
-        return self._file.tell()
-
-    def close(self) -> None:
-        """Close the file, if it ever opened."""
-        if hasattr(self, "_file"):
-            self._file.close()
-        super().close()
-
-    def readable(self) -> bool:
-        """Return True, since the file is open for reading."""
-        return True
-
-    def seekable(self) -> bool:
-        """Return True, since any range can be fetched."""
-        return True
-
-
 def _copy_permissions(temporary: Path, replaced: Path, extra_mode: int = 0) -> None:
     """Give a temporary file the group and the mode of what it will replace, so that what was private stays so."""
     if replaced.exists():
@@ -530,7 +506,7 @@ def fingerprint_of_files(
             size_and_time = (status.st_size, status.st_mtime_ns)
             version = size_and_time if ignore_ctime else (*size_and_time, status.st_ctime_ns)
         else:
-            tag = info.get("ETag") or file._request("reach", partial(file.fs.ukey, file.url))
+            tag = info.get("ETag") or file._request("reach", partial(file.fs.ukey, file.secret_url))
             version = (info["size"], tag)
         name = "" if prefix_length is None else file.url[prefix_length:]
         digest.update(repr((name, version)).encode())

@@ -31,7 +31,7 @@ def store_at(location: Location, read_only: bool = True) -> Any:
     """Return the zarr store for a local or a remote location."""
     if location.is_local:
         return LocalStore(location.url, read_only=read_only)
-    return FsspecStore.from_url(location.url, storage_options=location.storage_options, read_only=read_only)
+    return FsspecStore.from_url(location.secret_url, storage_options=location.storage_options, read_only=read_only)
 
 
 class StrictStore(WrapperStore[Any]):

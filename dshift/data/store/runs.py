@@ -177,7 +177,7 @@ class RunFolder:
         """
         with final.atomic_write() as path:
             with draft.wrapping_errors("read"):
-                draft.fs.get_file(draft.url, str(path))
+                draft.fs.get_file(draft.secret_url, str(path))
             replaced = self.intact_result()
             if replaced is not None and replaced["fingerprint"] != result["fingerprint"]:
                 self.result_file.remove()

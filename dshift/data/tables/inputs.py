@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from dshift import registry
 from dshift.data.files.location import Location
+from dshift.data.files.redaction import redact_address
 from dshift.data.tables.addresses import DATABASE_URL, DELTA_PREFIX, ICEBERG_PREFIX, find_delta_root, pinned_snapshot
 from dshift.data.tables.arrow_types import is_text
 from dshift.data.tables.csv_options import CsvOptions
@@ -79,7 +80,8 @@ def open_table(
     else:
         rows, labels = data if isinstance(data, tuple) else (data, None)
         if labels is not None and isinstance(rows, str | os.PathLike):
-            raise InputError(f"The labels of {rows} must be one of its columns. Pass that column's name as `label`.")
+            name = redact_address(os.fspath(rows))
+            raise InputError(f"The labels of {name} must be one of its columns. Pass that column's name as `label`.")
         table = _open_in_memory(rows, labels, label or GIVEN_LABELS_COLUMN, f"the {role}", layer)
     if csv and csv.date_order:
         table.notation = replace(table.notation, date_order=csv.date_order)
@@ -137,7 +139,7 @@ def _open_managed_table(data: Any, label: str | None, version: int | None) -> Ta
         return pinned_snapshot(address, lambda: registry.database_table.DatabaseTable(address, label))
     if address.startswith(ICEBERG_PREFIX):
         return registry.iceberg.open_iceberg(address, version)
-    location = Location.of(address.removeprefix(DELTA_PREFIX))
+    location = Location.of(data if isinstance(data, Location) else address.removeprefix(DELTA_PREFIX))
     may_be_delta = "=" in location.name or location.is_folder()  # a partition need not have a folder
     found = find_delta_root(location) if may_be_delta else None
     if found:

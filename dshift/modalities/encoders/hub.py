@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dshift.data.files.location import Location
-from dshift.data.files.redaction import without_secrets
+from dshift.data.files.redaction import redacting_errors
 from dshift.errors import DshiftError, InputError, StorageError, UserCodeError
 
 CONFIG_FILE = "config.json"
@@ -133,19 +133,20 @@ def _is_transient(error: BaseException | None) -> bool:
 def loading_errors(name: str) -> Iterator[None]:
     """Turn whatever the libraries raise while they load an encoder into an error that says whether to try again."""
     _quieten_libraries()
-    try:
-        yield
-    except DshiftError:
-        raise
-    except ImportError as error:
-        raise UserCodeError(
-            f"--encoder {name} needs the package {error.name or error}, here and on every worker. Install dshift's "
-            "`text` extra for text, or its `image` extra for pictures."
-        ) from error
-    except Exception as error:
-        first_line = without_secrets(str(error)).strip().partition("\n")[0]
-        cause = f"Cannot load --encoder {name} ({first_line})."
-        offline = "On a worker with no network, download the model first, and name a folder that every worker sees."
-        if _is_transient(error):
-            raise StorageError(f"{cause} The hub does not answer: try again later. {offline}") from error
-        raise UserCodeError(f"{cause} Check its spelling. {offline}") from error
+    with redacting_errors():  # the hub redirects to signed URLs
+        try:
+            yield
+        except DshiftError:
+            raise
+        except ImportError as error:
+            raise UserCodeError(
+                f"--encoder {name} needs the package {error.name or error}, here and on every worker. Install "
+                "dshift's `text` extra for text, or its `image` extra for pictures."
+            ) from error
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            cause = f"Cannot load --encoder {name} ({first_line})."
+            offline = "On a worker with no network, download the model first, and name a folder that every worker sees."
+            if _is_transient(error):
+                raise StorageError(f"{cause} The hub does not answer: try again later. {offline}") from error
+            raise UserCodeError(f"{cause} Check its spelling. {offline}") from error

@@ -20,6 +20,7 @@ from dshift.data.features.modality import IMAGE, TEXT, Modality, RankLimits, Tas
 from dshift.data.features.rows import RowBlock, ShuffledTable
 from dshift.data.features.schema import Schema
 from dshift.data.files.location import Location
+from dshift.data.files.redaction import redact_address
 from dshift.data.tables.arrow_types import free_texts
 from dshift.data.tables.sampling import read_rows_at
 from dshift.data.tables.stacked import StackedTable
@@ -167,7 +168,7 @@ class EncodersModality(Modality):
             tokens = [len(text.encode()) / ASSUMED_BYTES_PER_TOKEN + SPECIAL_TOKENS for text in texts]
             mean_steps = float(np.minimum(tokens, encoder.max_steps).mean())
         derived = EncodedColumn(
-            (column,), optional=False, encoder=encoder, mean_steps=mean_steps, cache_url=cache_root.url, verified=True
+            (column,), optional=False, encoder=encoder, mean_steps=mean_steps, cache_folder=cache_root, verified=True
         )
         name = f"{column} ({encoder.name})"
         mean = (0.0,) * encoder.width
@@ -252,7 +253,7 @@ def _refuse_unreadable_pictures(table: Table, encoded: EncodedColumn, positions:
     cells = read_rows_at(table, [column], np.sort(positions)[:20])[0].drop_null().to_pylist()
     if encoded.encoder.medium == IMAGE and cells:
         path = picture_path(cells[0])
-        example = f", such as {path!r}" if path else ""
+        example = f", such as {redact_address(path)!r}" if path else ""
         raise InputError(
             f"No picture in {column!r} of {table.name} could be read, of {len(positions):,} that were tried{example}. "
             "A path must start at the table's folder, or at the working one."

@@ -47,7 +47,7 @@ _network_lock = threading.RLock()  # a tokenizer cannot be shared by threads, an
 _networks: dict[tuple[str, NetworkSettings], Network] = {}  # that this process has loaded, by `cache_name`
 
 
-def _standard_probes(medium: str) -> list[bytes]:
+def standard_probes(medium: str) -> list[bytes]:
     """Return the made-up texts or picture by whose vectors a change in a network is noticed."""
     if medium == TEXT:
         return [b"A source and a target differ.", "Zwölf Boxkämpfer, 猫".encode()]
@@ -86,7 +86,7 @@ class PretrainedEncoder:
             files = hub.latest_files(name)
             medium, settings = inspect_model(files, media)
             loaded = load_network(files, medium, settings)
-            probe_vectors = loaded.encode(_standard_probes(medium))
+            probe_vectors = loaded.encode(standard_probes(medium))
             token_count = loaded.count_tokens(texts) if medium == TEXT else 0
             encoder = cls(
                 name=name,
@@ -165,7 +165,7 @@ class PretrainedEncoder:
             if files:
                 with contextlib.suppress(Exception):
                     downloaded = load_network(files, self.medium, self.settings)
-                    if _are_close(downloaded.encode(_standard_probes(self.medium)), self.probe_vectors, TOLERANCE):
+                    if _are_close(downloaded.encode(standard_probes(self.medium)), self.probe_vectors, TOLERANCE):
                         return downloaded
             return load_network(hub.ModelFiles(self.name, self.revision, None), self.medium, self.settings)
 
@@ -181,7 +181,7 @@ class PretrainedEncoder:
 
     def verify(self) -> None:
         """Raise an `InputError` unless it still gives the recorded output on its probes."""
-        probes = [text.encode() for text in self.probes] or _standard_probes(self.medium)
+        probes = [text.encode() for text in self.probes] or standard_probes(self.medium)
         if not _are_close(self.encode(probes), self.probe_vectors, TOLERANCE):
             raise InputError(
                 f"{self.name} no longer gives the output that it gave when it was fitted, at revision {self.revision}. "
@@ -224,7 +224,7 @@ def _cell_contents(table: Table, medium: str, cells: pa.Array) -> Iterator[bytes
     return (read_picture(table, cell.as_py()) for cell in cells)
 
 
-@stored("embedded", mean_steps="steps", cache_url="cache")
+@stored("embedded", mean_steps="steps", cache_folder="cache")
 @dataclass(frozen=True)
 class EncodedColumn(ColumnDerivation):
     """The embedding of one column by one encoder. Each distinct cell is encoded once, and its vector is cached."""
@@ -232,7 +232,7 @@ class EncodedColumn(ColumnDerivation):
     encoder: PretrainedEncoder
     mean_steps: float = 1.0  # tokens in a row of the source, on average; or one picture
     # The last two belong to one job, and are reset before a model is saved.
-    cache_url: str | None = None  # of the folder that holds each encoder's cache
+    cache_folder: Location | None = None  # which holds each encoder's cache
     verified: bool = False  # whether the encoder is already known to give its recorded output
 
     @property
@@ -261,11 +261,11 @@ class EncodedColumn(ColumnDerivation):
     @property
     def cache(self) -> Cache | None:
         """The cache of its encoder's vectors, if it has one."""
-        return Cache(Location(self.cache_url) / self.encoder.cache_name) if self.cache_url else None
+        return Cache(self.cache_folder / self.encoder.cache_name) if self.cache_folder else None
 
     def with_cache(self, folder: Location | None) -> Self:
         """Return a copy that caches its vectors in this folder, or nowhere, and that verifies its encoder anew."""
-        return replace(self, cache_url=folder.url if folder else None, verified=False)
+        return replace(self, cache_folder=folder, verified=False)
 
     @cached_property
     def _verified_encoder(self) -> PretrainedEncoder:

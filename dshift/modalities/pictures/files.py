@@ -4,6 +4,7 @@ A cell may hold the picture's bytes, or its path, or a dict with `bytes` and `pa
 """
 
 import contextlib
+import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -15,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dshift.data.files.location import Location, fingerprint_of_files
+from dshift.data.files.urls import parse_address
 from dshift.data.tables.arrow_types import is_text
 from dshift.data.tables.parts import PICTURE_EXTENSION
 from dshift.data.tables.table import Table
@@ -128,17 +130,26 @@ def _possible_locations(table: Table, path: str) -> list[Location]:
     """
     if FOLDER_SEPARATOR in path:
         folder, _, relative_path = path.partition(FOLDER_SEPARATOR)
-        if any(origin.parent.url == folder for origin in table.origins):
-            return [Location(f"{folder}/{relative_path}"), Location.of(relative_path)]
+        for origin in table.origins:
+            if origin.parent.url == folder:
+                return [origin.parent / relative_path, _local_file(relative_path)]
     if "::" in path:  # fsspec's chain of URLs
         return []
     if "://" in path:
-        own_storage = [_scheme_and_host(origin.url) for origin in table.origins if not origin.is_local]
-        return [Location(path)] if _scheme_and_host(path) in own_storage else []
+        url, credentials, _ = parse_address(path)
+        for origin in table.origins:
+            if not origin.is_local and _scheme_and_host(origin.url) == _scheme_and_host(url):
+                return [Location(url, credentials=credentials) if credentials else origin.with_url(url)]
+        return []
     if path.startswith("/"):
-        return [Location.of(path)]
+        return [_local_file(path)]
     beside_table = [origin.sibling(path) for origin in table.origins]
-    return [*beside_table, Location.of(path)]
+    return [*beside_table, _local_file(path)]
+
+
+def _local_file(path: str) -> Location:
+    """Return the local file that a cell names. Unlike an address that a user typed, no odd cell is refused."""
+    return Location(os.path.abspath(os.path.expanduser(path)))
 
 
 def _scheme_and_host(url: str) -> list[str]:

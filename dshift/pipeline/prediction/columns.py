@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from dshift.adaptation.classifier import Prediction
 from dshift.arrays import Array
 from dshift.data.features.labels import UNLABELED, Classes
-from dshift.data.files.redaction import without_secrets
+from dshift.data.files.redaction import redact_address
 from dshift.data.store.models import FittedModel
 from dshift.data.tables.csv_options import CsvOptions
 from dshift.data.tables.inputs import open_table
@@ -164,7 +164,7 @@ def resolve_decision_rule(text: str, classes: Classes) -> DecisionRule:
     """Parse the rule that was given to --decide, and look up the class or read the file of costs that it names."""
     rule = DecisionRule.parse(text)
     if rule.kind == "costs":
-        return replace(rule, subject=without_secrets(rule.subject), costs=_read_cost_matrix(rule.subject, classes))
+        return replace(rule, subject=redact_address(rule.subject), costs=_read_cost_matrix(rule.subject, classes))
     if not rule.subject:
         return rule
     (code,) = classes.codes_for([rule.subject])
