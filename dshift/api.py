@@ -285,7 +285,7 @@ def update(
     order = update_order(folder, labelled if is_list_of_tables(labelled) else [labelled], source, csv)
     outcome = update_pipeline.update(order, ClusterOptions(workers, memory_limit, scheduler), render_report)
     log.info("%s", advice.reworded(outcome))
-    return Model(folder.location.url)
+    return Model(folder.location)
 
 
 def update_order(run: RunFolder, labelled: Sequence[Any], source: Any, csv: Csv) -> "Order":
@@ -322,7 +322,7 @@ def rollback(run: Path | Model) -> Model:
     set_aside = update_pipeline.rollback(folder, render_report)
     if set_aside:
         log.info("Set aside %d entries of labels. To learn from one, give it to update again.", set_aside)
-    return Model(folder.location.url)
+    return Model(folder.location)
 
 
 @public()

@@ -146,7 +146,7 @@ class Executor:
             stem: The output's file, without its suffix.
             urgent: Whether it goes before the other tasks that are ready, which go in the order of their submission.
         """
-        output = TaskOutput[T](_new_key(call), Location(stem.url + OUTPUT_SUFFIX))
+        output = TaskOutput[T](_new_key(call), stem.sibling(stem.name + OUTPUT_SUFFIX))
         self._add_stage(stage, [_Submission(output.key, call, output)], urgent)
         return output
 

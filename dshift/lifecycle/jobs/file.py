@@ -46,7 +46,7 @@ PATH_KEYS = {
 class Section(BaseModel):
     """The base class of the sections. It refuses an unknown key, and a value of another type."""
 
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="forbid", strict=True, hide_input_in_errors=True)
 
 
 class Ingest(Section):

@@ -286,7 +286,7 @@ class Contest:
             trial=Trial(
                 ModelOnStorage(self.run.model_folder(self.result["fingerprint"]), self.executor.backend.memory, cache)
             ),
-            settings=replace(settings, cache=cache.url),
+            settings=replace(settings, cache=cache.secret_url),
             classes=self.model.classes.extended(list(itertools.compress(spelled, standing))),
             costs=basis.rule if basis and basis.rule.kind == "costs" else None,
             source_sizes=dict(self.result["update"]["source_sizes"] if "update" in self.result else sizes),
