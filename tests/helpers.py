@@ -74,13 +74,13 @@ def brute_force(X, y, Q, k, classes, weights=None):
 
 
 def dshift(*words, status=0, cwd=".", env=None):
-    """Runs the command in this process; or with `env`, in one of its own."""
+    """Runs the command in this process; or with `env`, in one of its own. `status` may be several."""
     words = list(map(str, words))
     if env is None:
         done = _in_process(words, cwd)
     else:
         done = subprocess.run([*DSHIFT, *words], capture_output=True, text=True, timeout=240, cwd=cwd, env=env)
-    assert done.returncode == status, done.stderr
+    assert done.returncode in np.atleast_1d(status), done.stderr
     assert "Traceback" not in done.stderr, done.stderr
     return done
 
