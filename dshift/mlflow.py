@@ -1,6 +1,7 @@
 """Packaging a run as an MLflow model, which loads and serves after the run is gone.
 
 It is a `pyfunc` model, and nothing in it is pickled. Its data is a copy of the run that has only the model in force.
+Unless the run was selected with `examples`, that copy holds none of the user's texts.
 Its loader is this module, so saved models name both this module's path and `_load_pyfunc`, and neither may change.
 """
 
@@ -16,8 +17,10 @@ from dshift.data.files.location import Location
 from dshift.data.store.models import source_votes
 from dshift.errors import InputError, require_extra
 from dshift.modalities.encoders.pretrained import EncodedColumn
+from dshift.modalities.text.removal import CONSENT_ADVICE, model_without_texts, reads_text, result_without_texts
 from dshift.model import Model
 from dshift.report.page import render_report
+from dshift.results.selection import SelectResult
 
 require_extra("mlflow", "mlflow", "dshift.mlflow")
 
@@ -90,6 +93,8 @@ def _metrics(result: dict[str, Any]) -> dict[str, float]:
 
 def _package(model: Model, scratch: Path, options: dict[str, Any]) -> dict[str, Any]:
     """Copy the model and dshift's own code into a scratch folder, and return the arguments for MLflow to save them."""
+    if not model.result["settings"].get("examples"):
+        model = _without_texts(model, options)
     run = Location.of(scratch / "run")
     result = _write_standalone_run(model, run)
     # The package goes with the model: whatever a package index has under the name dshift need not be this.
@@ -104,6 +109,16 @@ def _package(model: Model, scratch: Path, options: dict[str, Any]) -> dict[str, 
         "metadata": metadata | _metrics(result) | options.get("metadata", {}),
     }
     return defaults | options | required
+
+
+def _without_texts(model: Model, options: dict[str, Any]) -> Model:
+    """Return a copy of the model that holds none of the user's texts, and refuse options that would store some."""
+    if options.get("input_example") is not None and reads_text(model._saved.schema):
+        raise InputError(f"MLflow would store the texts of `input_example`. Leave it out. {CONSENT_ADVICE}")
+    shared = Model(model)
+    shared._saved = model_without_texts(model._saved)
+    shared.result = SelectResult.from_dict(result_without_texts(model.result))
+    return shared
 
 
 def _write_standalone_run(model: Model, run: Location) -> dict[str, Any]:
