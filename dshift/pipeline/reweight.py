@@ -35,11 +35,12 @@ from dshift.pipeline.scan.staging import stage_table
 from dshift.results.weighting import Clipping, ReweightResult, ReweightSettings, SampledClass, Weighting
 from dshift.runtime.attempt import refuse_changed_inputs, run_once
 from dshift.runtime.executor import Executor
-from dshift.runtime.tasks import TaskOutput
+from dshift.runtime.tasks import TaskOutput, own_side_file
 from dshift.runtime.workers import ClusterOptions
 from dshift.settings import Settings, fingerprint_of, package_versions
 
 WEIGHTS_FILE = "weights.parquet"
+WEIGHTS_SUFFIX = ".parquet"  # of the side files that hold weights
 WEIGHTS_SCHEMA = pa.schema({"weight": pa.float64(), "accepted": pa.bool_()})
 ROWS_PER_EFFECTIVE_ROW = 100  # with more than this, the weights are warned of as too uneven
 USE_SELECT = "Reweighting assumes that the source covers the target; `dshift select` seeks a map under which it does."
@@ -91,7 +92,7 @@ def reweight(
         """Weigh the source, and move the weights and the result into the run's folder."""
         staged_source = stage_table(executor, source, work / "source")
         staged_target = stage_table(executor, target, work / "target")
-        weighting = _profile_and_weigh(executor, staged_source, staged_target, wanted, space, settings, work)
+        weighting, weights = _profile_and_weigh(executor, staged_source, staged_target, wanted, space, settings, work)
         result = ReweightResult(
             format=runs.FORMAT,
             kind="reweight",
@@ -103,7 +104,7 @@ def reweight(
         )
         refuse_changed_inputs([source, target])
         run.refuse_other_work(fingerprint, overwrite, inputs)  # another job may have finished here meanwhile
-        run.commit_with(result, work / WEIGHTS_FILE, run.location / WEIGHTS_FILE)
+        run.commit_with(result, weights, run.location / WEIGHTS_FILE)
         return result
 
     stored_result = partial(_stored_result, run, fingerprint, overwrite)
@@ -155,7 +156,7 @@ def _profile_and_weigh(
     space: RatioSpace | None,
     settings: Settings,
     work: Location,
-) -> Weighting:
+) -> tuple[Weighting, Location]:
     """Profile the source for its classes and, with no `space`, for its usable columns. Then weigh it."""
     survey.refuse_empty(target, NO_TARGET)  # its rows may only have been counted by staging it
     profile, parts = survey.profile_table(executor, source, wanted, len(wanted.to_profile), work / "profile")
@@ -168,14 +169,14 @@ def _profile_and_weigh(
         space = RatioSpace(features.schema)
         notices = features.notices
     rows = ShuffledTable(source, parts, profile.rows, settings.seed, wanted.label, classes)
-    weighting = weigh_source(executor, rows, target, space, work)
-    return weighting.updated(warnings=weighting["warnings"] + notices)
+    weighting, weights = weigh_source(executor, rows, target, space, work)
+    return weighting.updated(warnings=weighting["warnings"] + notices), weights
 
 
 def weigh_source(
     executor: Executor, source: ShuffledTable, target: Table, space: RatioSpace, work: Location
-) -> Weighting:
-    """Write a weight and an accept flag for every source row to `weights.parquet` in `work`. Return the diagnostics."""
+) -> tuple[Weighting, Location]:
+    """Write a weight and an accept flag for every source row to a file in `work`. Return the diagnostics, and it."""
     # Estimate the density ratio.
     source_rows = ShuffledTable.unlabeled(source.table, space.schema.batch_width, source.seed)
     target_rows = ShuffledTable.unlabeled(target, space.schema.batch_width, source.seed)
@@ -189,18 +190,18 @@ def weigh_source(
         )
 
     # Weigh and sample each part of the source.
-    part_files = []
-    weigh_calls = {}
-    for part in source_rows.partitions:
-        file = work / "weights" / f"{part.start}.parquet"
-        part_files.append(file)
-        weigh_calls[str(part.start)] = partial(_weigh_part, source, space, ratio_tasks.fitted, part.span, file)
-    totals = functools.reduce(SamplingTotals.__add__, executor.map("Weighing rows", weigh_calls, work / "tallies"))
+    weigh_calls = {
+        part.start: partial(_weigh_part, source, space, ratio_tasks.fitted, part.span)
+        for part in source_rows.partitions
+    }
+    weighed = list(executor.submit("Weighing rows", weigh_calls, work / "parts").values())
+    totals = functools.reduce(SamplingTotals.__add__, executor.results(weighed))
 
     # Join the parts' weights into one file.
-    join_call = partial(outputs.join_parquet_files, work / WEIGHTS_FILE, WEIGHTS_SCHEMA, part_files, source.table.rows)
-    executor.run_one("Writing weights", join_call)
-    return _diagnostics(summary, totals, source, ratio_tasks.warnings)
+    join_call = partial(_join_weights, weighed, source.table.rows)
+    joined = executor.submit_one("Writing weights", join_call, work / "weights")
+    executor.result(joined)
+    return _diagnostics(summary, totals, source, ratio_tasks.warnings), joined.side_file(WEIGHTS_SUFFIX)
 
 
 def _cause_of_disjoint_supports(executor: Executor, space: RatioSpace, samples: TaskOutput[Samples] | None) -> str:
@@ -216,9 +217,9 @@ def _cause_of_disjoint_supports(executor: Executor, space: RatioSpace, samples: 
 
 
 def _weigh_part(
-    source: ShuffledTable, space: RatioSpace, fitted: TaskOutput[FittedRatio], span: tuple[int, int], out: Location
+    source: ShuffledTable, space: RatioSpace, fitted: TaskOutput[FittedRatio], span: tuple[int, int]
 ) -> SamplingTotals:
-    """Write the clipped weights and the accept flags of a span of source rows to `out`, and return their totals."""
+    """Write the clipped weights and the accept flags of a span of source rows, and return their totals."""
     ratio, summary = fitted.load()
     table = source.table
     other_columns = space.discrete_columns(table)
@@ -251,8 +252,14 @@ def _weigh_part(
             yield pa.table([weights, accepted], schema=WEIGHTS_SCHEMA)
 
     start, stop = span
-    outputs.write_tables(out, WEIGHTS_SCHEMA, weighed_batches(), stop - start)
+    outputs.write_tables(own_side_file(WEIGHTS_SUFFIX), WEIGHTS_SCHEMA, weighed_batches(), stop - start)
     return functools.reduce(SamplingTotals.__add__, batch_totals)
+
+
+def _join_weights(parts: Sequence[TaskOutput[SamplingTotals]], rows: int) -> None:
+    """Join the files of weights that the parts' tasks wrote into one."""
+    files = [part.side_file(WEIGHTS_SUFFIX) for part in parts]
+    outputs.join_parquet_files(own_side_file(WEIGHTS_SUFFIX), WEIGHTS_SCHEMA, files, rows)
 
 
 def _diagnostics(

@@ -3,6 +3,9 @@
 A job is known by the fingerprint of its inputs and settings. An *attempt* is one execution of it. The attempts at one
 job share a work folder, which holds their checkpoints and a status file. So an attempt resumes where the last one
 stopped, and one that finds the job finished does nothing.
+
+Attempts may split the work differently, since they may have other workers or memory. Each checkpoint is named by the
+hash of its task's inputs, so they share only the tasks that they have in common.
 """
 
 import contextlib
@@ -26,7 +29,7 @@ log = logging.getLogger("dshift")
 
 STATUS_FILE = "status.json"
 STATUS_INTERVAL_SECONDS = 2.0
-CHECKPOINT_VERSION = 3  # of what the tasks store
+CHECKPOINT_VERSION = 4  # of what the tasks store
 ABANDONED_AFTER = datetime.timedelta(days=1)  # with no write to its status file
 
 
@@ -89,7 +92,7 @@ def run_once(
         work: Does the job and commits its result. It gets an executor, and a folder for its checkpoints.
         finished: Returns the job's stored result, or None if there is none.
         run: The folder under which the attempts keep their work.
-        fingerprint: Identifies the job.
+        fingerprint: Identifies the job. It must cover the cells of its inputs in their order, as no checkpoint does.
         inputs: The tables that it reads, which every worker must be able to see.
         options: Where the user wants the tasks to run.
         cells: The job's size, by which a small one is kept in this process.

@@ -19,7 +19,17 @@ from typing import Any, NamedTuple, TypeVar
 from dshift.data.files.location import Location
 from dshift.results.common import StageCosts
 from dshift.runtime.backends import Backend, ThreadBackend
-from dshift.runtime.tasks import Cost, Task, TaskOutput, TaskReport, clear_worker_cache, find_inputs, read_outputs
+from dshift.runtime.hashing import CallHasher
+from dshift.runtime.tasks import (
+    OUTPUT_SUFFIX,
+    Cost,
+    Task,
+    TaskOutput,
+    TaskReport,
+    clear_worker_cache,
+    find_inputs,
+    read_outputs,
+)
 from dshift.runtime.threads import one_thread
 from dshift.runtime.workers import ClusterOptions
 
@@ -28,7 +38,6 @@ K = TypeVar("K")
 log = logging.getLogger("dshift")
 
 MIN_CLUSTER_CELLS = 2_000_000  # for a smaller job, starting workers takes longer than the work
-OUTPUT_SUFFIX = ".out"
 # The backend is given only a window of the tasks at once, so the scheduler's load is flat however many there are.
 MIN_WINDOW = 128
 WINDOW_PER_SLOT = 8
@@ -100,7 +109,8 @@ class Executor:
 
     `submit` starts calls and returns handles on their outputs, without waiting. A call that has such a handle among its
     arguments depends on that task, and `result` waits for one on the driver. `map` submits and waits in one step. A
-    stored output is also a checkpoint, so a job that is run again makes only the calls that had not ended.
+    stored output is also a checkpoint, so a job that is run again makes only the calls that had not ended. It
+    is known by the hash of its call, so a job whose plan has changed also makes the calls that the change reaches.
 
     A call takes no arguments, so it is usually a `functools.partial`. It must be picklable, and it may be made twice if
     its worker dies. A result that is to be stored must be one that `dshift.data.files.records` can write.
@@ -113,6 +123,7 @@ class Executor:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.listeners: list[Callable[[str, int, int], None]] = []
+        self._hasher = CallHasher()
         self._stages: list[Stage] = []
         self._number_of_key: dict[str, int] = {}
         self._unfinished: dict[str, tuple[Stage, TaskOutput | None]] = {}  # by key, whether it has been sent or not
@@ -129,10 +140,12 @@ class Executor:
         Args:
             stage: The stage's name, which the user sees.
             calls: The calls, by a name that is the same in every attempt at the job.
-            folder: The folder for the outputs. Each is a file that is named for its call.
+            folder: The folder for the outputs. Each is a file that is named by its call's name and hash.
         """
+        hashes = self._hasher.hash_stage(calls.values())
         outputs = {
-            name: TaskOutput[T](_new_key(call), folder / f"{name}{OUTPUT_SUFFIX}") for name, call in calls.items()
+            name: _new_output(call, folder / str(name), call_hash)
+            for (name, call), call_hash in zip(calls.items(), hashes, strict=True)
         }
         self._add_stage(stage, [_Submission(output.key, calls[name], output) for name, output in outputs.items()])
         return outputs
@@ -143,10 +156,11 @@ class Executor:
         Args:
             stage: The stage's name, which the user sees.
             call: The call.
-            stem: The output's file, without its suffix.
+            stem: The output's file, without the call's hash and the suffix.
             urgent: Whether it goes before the other tasks that are ready, which go in the order of their submission.
         """
-        output = TaskOutput[T](_new_key(call), Location(stem.url + OUTPUT_SUFFIX))
+        (call_hash,) = self._hasher.hash_stage([call])
+        output = _new_output(call, stem, call_hash)
         self._add_stage(stage, [_Submission(output.key, call, output)], urgent)
         return output
 
@@ -251,6 +265,11 @@ class Executor:
         log.info("%s: %d/%d", stage.name, done, total, extra={"stage": stage.name, "done": done, "total": total})
         for listener in self.listeners:
             listener(stage.name, done, total)
+
+
+def _new_output(call: Callable[[], T], stem: Location, call_hash: str) -> TaskOutput[T]:
+    """Return a handle on the output of a new task, whose file is named by the stem and the hash of the call."""
+    return TaskOutput(_new_key(call), stem.sibling(f"{stem.name}-{call_hash}{OUTPUT_SUFFIX}"))
 
 
 def _new_key(call: Callable[[], Any]) -> str:

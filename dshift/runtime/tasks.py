@@ -4,7 +4,11 @@ A task is a call with a declared output. The outputs of other tasks that are amo
 graph's edges are never written by hand.
 
 An output is a file in shared storage, and not a value in a worker's memory. So it outlives a worker that is killed, and
-it is also the task's checkpoint: a rerun that finds it sound does not make the call again.
+it is also the task's checkpoint: a rerun that finds it sound does not make the call again. The file's name
+holds a hash of the call, so only the same call on the same inputs finds it.
+
+Whatever else a task writes for later tasks is a *side file*. It lies beside the checkpoint and shares its name, so the
+two always come from the same call.
 """
 
 import dataclasses
@@ -28,12 +32,15 @@ T = TypeVar("T", covariant=True)
 Cached = TypeVar("Cached")
 log = logging.getLogger("dshift")
 
+OUTPUT_SUFFIX = ".out"
 MAX_INLINE_BYTES = 2**16  # an output so small also travels to the driver, and on with later tasks, to spare a read
 MAX_SERIAL_READS = 4
 READING_THREADS = 16
 
 # The keys of the inputs of the task that is running in this thread.
 _declared_inputs: ContextVar[frozenset[str]] = ContextVar("declared_inputs", default=frozenset())
+# The file for the output of that task, if it stores one.
+_output_file: ContextVar[Location | None] = ContextVar("output_file", default=None)
 
 _slots_lock = threading.RLock()
 _slots: dict[str, tuple[Hashable, Any]] = {}  # each slot's key and value
@@ -63,6 +70,23 @@ class TaskOutput(Generic[T]):
     def read(self) -> T:
         """Return the value, with no check that it is an input. The driver does this once it has waited for it."""
         return records.unpack(self.content or records.read(self.file), self.file.name)
+
+    def side_file(self, suffix: str) -> Location:
+        """Return the file or folder that its task writes as `own_side_file(suffix)`."""
+        return _side_file(self.file, suffix)
+
+
+def own_side_file(suffix: str) -> Location:
+    """Return where the running task writes the side file, or folder, whose name ends in this suffix."""
+    file = _output_file.get()
+    if file is None:
+        raise RuntimeError("Only a task that stores its output can have side files.")
+    return _side_file(file, suffix)
+
+
+def _side_file(output_file: Location, suffix: str) -> Location:
+    """Return the location that has this suffix in place of that of an output's file."""
+    return output_file.sibling(output_file.name.removesuffix(OUTPUT_SUFFIX) + suffix)
 
 
 def load_inputs(outputs: Sequence[TaskOutput[T]]) -> Iterator[T]:
@@ -166,11 +190,13 @@ class Task:
         start = time.perf_counter()
         request_counter.count = 0
         call = partial(_call_with_checkpoint, self.call, self.file) if self.file else self.call
-        token = _declared_inputs.set(frozenset(self.inputs))
+        inputs_token = _declared_inputs.set(frozenset(self.inputs))
+        file_token = _output_file.set(self.file)
         try:
             value = with_retries(call)
         finally:
-            _declared_inputs.reset(token)
+            _output_file.reset(file_token)
+            _declared_inputs.reset(inputs_token)
         seconds = round(time.perf_counter() - start, 3)
         return TaskReport(value, Cost(seconds, request_counter.count))
 

@@ -83,7 +83,7 @@ def test_a_damaged_checkpoint_is_named_and_recomputed(tmp_path, monkeypatch, cap
         patched.setattr("dshift.pipeline.selection.race.Race.run", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             dshift.select(table, "label", out=tmp_path / "run", **given)
-    flip(sample := next(tmp_path.rglob("sample.out")))
+    flip(sample := next(tmp_path.rglob("sample-*.out")))
     resumed, fresh = (dshift.select(table, "label", out=tmp_path / name, **given) for name in ("run", "fresh"))
     assert decisions(resumed.result) == decisions(fresh.result) and str(sample) in caplog.text
 

@@ -40,7 +40,7 @@ def test_a_transient_failure_to_read_a_checkpoint_keeps_them_all(at_stage, tmp_p
     with monkeypatch.context() as patched, pytest.raises(StorageError, match="Service Unavailable"):
         at_stage("Racing", lambda: patched.setattr(LocalFileSystem, "cat_file", unavailable))
         dshift.select(blobs(300), "label", out=tmp_path, **QUICK)
-    assert list(tmp_path.glob("work/*/sample.out")) and list(tmp_path.glob("work/*/profile/*.out"))
+    assert list(tmp_path.glob("work/*/sample-*.out")) and list(tmp_path.glob("work/*/profile/*.out"))
 
 
 @pytest.mark.parametrize("form", ["parquet", "csv"])
@@ -55,7 +55,7 @@ def test_a_worker_that_lacks_the_users_module_costs_no_work(at_stage, tmp_path, 
     at_stage("Racing", lambda: monkeypatch.delattr("numpy.cbrt"))
     with pytest.raises(InputError, match="Cannot load"):
         dshift.select(blobs(300), "label", candidates="python:numpy:cbrt", out=tmp_path)
-    assert list(tmp_path.glob("work/*/sample.out"))
+    assert list(tmp_path.glob("work/*/sample-*.out"))
 
 
 @pytest.mark.parametrize("command", ["select", "predict", "ingest"])

@@ -39,8 +39,8 @@ def total(own, inputs, log=None):
     return own + sum(output.load() for output in inputs)
 
 
-def once_there(path):
-    until(Path(path).exists, 30)
+def once_there(folder, pattern):
+    until(lambda: any(folder.glob(pattern)), 30)
     return 1
 
 
@@ -60,7 +60,7 @@ def test_a_random_graph_gives_what_a_loop_does(start, tmp_path, monkeypatch):
 def test_a_task_starts_while_the_stage_before_it_is_unfinished(start, tmp_path):
     folder = Location.of(tmp_path)
     with start() as executor:
-        calls = {"slow": partial(once_there, tmp_path / "later.out"), "quick": partial(total, 2, [])}
+        calls = {"slow": partial(once_there, tmp_path, "later-*.out"), "quick": partial(total, 2, [])}
         first = executor.submit("Fitting", calls, folder)
         executor.submit_one("Embedding", partial(total, 1, [first["quick"]]), folder / "later")
         assert executor.result(first["slow"]) == 1
@@ -89,8 +89,8 @@ def test_a_rerun_makes_only_the_outputs_that_are_missing_or_damaged(start, tmp_p
             large = executor.submit_one("Counting", partial(np.arange, 10**5), folder / "large")
             last = executor.submit_one("Summing", partial(total, 8, [*first.values(), large], log), folder / "8")
             np.testing.assert_array_equal(executor.result(last), np.arange(10**5) + 15)
-        (tmp_path / "2.out").write_bytes(b"damaged")
-        (tmp_path / "8.out").unlink()
+        Path(first[2].file.url).write_bytes(b"damaged")
+        Path(last.file.url).unlink()
     assert log.read_text().split() == ["2", "8"]
 
 

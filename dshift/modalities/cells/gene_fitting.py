@@ -20,6 +20,7 @@ from dshift.modalities.cells import expression
 from dshift.modalities.cells.expression import CELLS_AT_ONCE, COUNTS, INSPECTED_CELLS
 from dshift.modalities.cells.genes import GeneAxes, highly_variable_genes
 from dshift.results.modalities import GenePreparation, GeneTable
+from dshift.runtime.tasks import own_side_file
 
 MIN_SHARED_FRACTION = 0.1  # of the genes of whichever table has fewer
 # A narrower table than these may be a panel of proteins, whose levels mean more than their proportions.
@@ -101,13 +102,12 @@ def fit_gene_axes(
 ) -> GeneAxes:
     """Sample the labelled cells on the workers, then select genes and fit the axes on that sample in one task."""
     probabilities = _inclusion_probabilities(source, class_sizes)
-    files = []
-    calls = {}
-    for part in source.partitions:
-        file = work / "cells" / f"{part.start}.npz"
-        files.append(file)
-        calls[str(part.start)] = partial(_sample_part, source, shared.columns, probabilities, part, file)
-    tasks.map("Sampling cells", calls, work / "sampled")
+    calls = {
+        str(part.start): partial(_sample_part, source, shared.columns, probabilities, part)
+        for part in source.partitions
+    }
+    folder = work / "sampled"
+    files = [folder / name for name in tasks.map("Sampling cells", calls, folder)]
     return tasks.run_one("Finding variable genes", partial(_fit_on_sample, source, shared, files), work / "axes")
 
 
@@ -122,10 +122,8 @@ def _inclusion_probabilities(source: ShuffledTable, class_sizes: Sequence[int]) 
     return np.maximum(0.75 * sample_size / source.usable_rows, cells_per_rare_class / np.maximum(class_sizes, 1))
 
 
-def _sample_part(
-    source: ShuffledTable, columns: list[str], probabilities: Array, part: Partition, file: Location
-) -> None:
-    """Draw a Poisson sample of one part's labelled cells, and save its matrix and its labels in the file."""
+def _sample_part(source: ShuffledTable, columns: list[str], probabilities: Array, part: Partition) -> str:
+    """Draw a Poisson sample of one part's labelled cells, save its matrix and labels, and name the file."""
     from scipy import sparse
 
     label_batches = source.table.batches(*part.span, CELLS_AT_ONCE, [], [source.label_column or ""])
@@ -141,7 +139,9 @@ def _sample_part(
     sample = sparse.vstack(sampled_matrices, "csr")
     sample.sum_duplicates()
     sample.eliminate_zeros()
+    file = own_side_file(".npz")
     records.save(file, ((sample.data, sample.indices, sample.indptr), np.concatenate(sampled_labels)))
+    return file.name
 
 
 def _load_sample(files: Sequence[Location], gene_count: int) -> tuple[Any, Array]:

@@ -38,7 +38,7 @@ from dshift.pipeline.prediction.predictor import ModelOnStorage
 from dshift.results.batches import CheckResult
 from dshift.results.common import Promise
 from dshift.runtime.executor import Executor
-from dshift.runtime.tasks import TaskOutput, cached_on_worker
+from dshift.runtime.tasks import TaskOutput, cached_on_worker, own_side_file
 
 # A part has PART_ROWS rows, unless the table would then have too few parts or too many.
 PART_ROWS = 2**16
@@ -53,6 +53,10 @@ PART_SECONDS = 10
 MIN_ENCODED_PART_ROWS = 64  # however slow the encoders are
 PARTS_PER_PRESAMPLED_PART = 8  # at most one part in so many is read twice
 
+# The suffixes of the tasks' side files.
+SAMPLE_SUFFIX = "-sample.npz"
+REALIGNED_SUFFIX = "-model"
+
 Span = tuple[int, int]
 PendingCheck = TaskOutput[Mapping[str, Any]]  # a checkpoint gives a `CheckResult` back as a plain dict
 QueueAndStarts = tuple[ReviewQueue, list[int]]  # a review queue, and the row at which each part starts
@@ -60,10 +64,15 @@ QueueAndStarts = tuple[ReviewQueue, list[int]]  # a review queue, and the row at
 
 @dataclass(frozen=True)
 class TaskFile:
-    """A file that a task writes, with that task's output. A later task that is passed this waits for the file."""
+    """A task's side file, by that task's output and its suffix. A later task that is passed this waits for the file."""
 
-    file: Location
     output: TaskOutput[Any]
+    suffix: str
+
+    @property
+    def file(self) -> Location:
+        """Where the task writes it."""
+        return self.output.side_file(self.suffix)
 
 
 @dataclass(frozen=True)
@@ -88,8 +97,8 @@ class PredictionTasks:
     exempt: Sequence[str]
     realigned_by: PendingCheck | None = None
 
-    def predict_part(self, span: Span, out: Location, sample_file: Location | None) -> tuple[int, ReadCounts]:
-        """Write the predictions of a span of rows to `out`, and its share of the batch's sample to any `sample_file`.
+    def predict_part(self, span: Span, suffix: str, with_sample: bool) -> tuple[int, ReadCounts]:
+        """Write a span's predictions to the side file with this suffix, and perhaps its share of the batch's sample.
 
         Returns:
             How many of the rows are unsupported, and the counts of the values that were amiss in reading them.
@@ -103,7 +112,7 @@ class PredictionTasks:
         def on_read(encoded: EncodedBatch) -> None:
             """Count and sample the rows as they pass, so that they are read only once."""
             read_counts.append(encoded.counts)
-            if sample_file:
+            if with_sample:
                 samples.append(sampler.sample_rows(encoded))
 
         chunk_tables = []
@@ -116,25 +125,25 @@ class PredictionTasks:
                 chunk_table = chunk_table.append_column(COORDINATES_COLUMN, vectors)
             chunk_tables.append(chunk_table)
         predictions = pa.concat_tables(chunk_tables)
-        _write_part(out, predictions)
-        if sample_file:
-            records.save(sample_file, BatchSample.concatenate(samples))
+        _write_part(own_side_file(suffix), predictions)
+        if with_sample:
+            records.save(own_side_file(SAMPLE_SUFFIX), BatchSample.concatenate(samples))
         unsupported_count = len(predictions) - pc.sum(predictions[SUPPORTED]).as_py()
         return unsupported_count, sum(read_counts, ReadCounts())
 
-    def sample_part(self, span: Span, sample_file: Location) -> None:
+    def sample_part(self, span: Span) -> None:
         """Write a span's share of the batch's sample, without predicting it."""
         sampler = BatchSampler.for_model(self.model.predictor().model, self.table)
-        records.save(sample_file, sampler.sample_span(span))
+        records.save(own_side_file(SAMPLE_SUFFIX), sampler.sample_span(span))
 
-    def check_batch(self, samples: Sequence[TaskFile], realigned_folder: Location | None = None) -> CheckResult:
-        """Check the batch on its parts' samples. Given a folder, first realign the model to them, and save it there."""
+    def check_batch(self, samples: Sequence[TaskFile], realign: bool) -> CheckResult:
+        """Check the batch on its parts' samples. With `realign`, first realign the model to them, and save it."""
         predictor = self.model.predictor()
         sample = BatchSample.concatenate(list(records.load_each([part.file for part in samples])))
         realigned_model = None
-        if realigned_folder:
+        if realign:
             realigned_model = check_pipeline.realign(predictor.model, sample, self.table.rows)
-            models.save_model(realigned_folder, realigned_model)
+            models.save_model(own_side_file(REALIGNED_SUFFIX), realigned_model)
         columns = self.columns.with_thresholds(realigned_model or predictor.model)
         check = check_pipeline.check(
             predictor, self.run_result, self.table, sample, self.exempt, realigned_model, columns.decision
@@ -160,39 +169,33 @@ def submit_predictions(
     slots = executor.backend.slots
     span_of = {f"{start}-{stop}": (start, stop) for start, stop in _part_spans(table, model, tasks.columns, slots)}
     names = list(span_of)
-    sample_files = {name: work / "sample" / f"{name}.npz" for name in names}
-    part_files = {name: work / "parts" / f"{name}.{part_ending}" for name in names}
+    suffix = f".{part_ending}"
 
     presampled_count = len(names) if realign else min(slots, len(names) // PARTS_PER_PRESAMPLED_PART)
     presampled_names = names[len(names) - presampled_count :]
-    sample_calls = {name: partial(tasks.sample_part, span_of[name], sample_files[name]) for name in presampled_names}
+    sample_calls = {name: partial(tasks.sample_part, span_of[name]) for name in presampled_names}
     presampled: dict[str, TaskOutput[Any]] = executor.submit("Sampling the batch", sample_calls, work / "sampled")
 
     check: PendingCheck
     if realign:
-        samples = [TaskFile(sample_files[name], presampled[name]) for name in names]
-        realigned_folder = work / "realigned"
-        realign_call = partial(tasks.check_batch, samples, realigned_folder)
+        samples = [TaskFile(presampled[name], SAMPLE_SUFFIX) for name in names]
+        realign_call = partial(tasks.check_batch, samples, realign=True)
         check = executor.submit_one("Realigning", realign_call, work / "checked")
         index_folder = tasks.model.index_folder or tasks.model.folder
-        realigned_model = replace(tasks.model, folder=realigned_folder, index_folder=index_folder)
+        realigned_model = replace(tasks.model, folder=check.side_file(REALIGNED_SUFFIX), index_folder=index_folder)
         tasks = replace(tasks, model=realigned_model, realigned_by=check)
 
-    predict_calls = {}
-    for name, span in span_of.items():
-        if name in presampled:
-            # This checkpoint has another name, since a rerun on other workers may need the task to take the sample.
-            predict_calls[f"{name}-alone"] = partial(tasks.predict_part, span, part_files[name], None)
-        else:
-            predict_calls[name] = partial(tasks.predict_part, span, part_files[name], sample_files[name])
-    submitted = executor.submit(f"Labelling {table.rows:,} rows", predict_calls, work / "counts")
-    predicted = dict(zip(names, submitted.values(), strict=True))
+    predict_calls = {
+        name: partial(tasks.predict_part, span, suffix, with_sample=name not in presampled)
+        for name, span in span_of.items()
+    }
+    predicted = executor.submit(f"Labelling {table.rows:,} rows", predict_calls, work / "parts")
 
     if not realign:
-        samples = [TaskFile(sample_files[name], presampled.get(name, predicted[name])) for name in names]
-        check_call = partial(tasks.check_batch, samples)
+        samples = [TaskFile(presampled.get(name, predicted[name]), SAMPLE_SUFFIX) for name in names]
+        check_call = partial(tasks.check_batch, samples, realign=False)
         check = executor.submit_one("Checking the batch", check_call, work / "checked", urgent=True)
-    return [TaskFile(part_files[name], predicted[name]) for name in names], check
+    return [TaskFile(predicted[name], suffix) for name in names], check
 
 
 def _part_spans(table: Table, model: FittedModel, columns: OutputColumns, slots: int) -> list[Span]:
@@ -236,12 +239,9 @@ def submit_revision(
     queue = None
     if review_rows:
         queue = executor.submit_one("Filling the queue", partial(_fill_queue, parts, review_rows), folder / "queue")
-    calls = {
-        part.file.name: partial(_revise_part, part, number, queue, accept_none, folder / part.file.name)
-        for number, part in enumerate(parts)
-    }
-    revised = executor.submit("Revising the parts", calls, folder / "done")
-    return [TaskFile(folder / name, output) for name, output in revised.items()]
+    calls = {number: partial(_revise_part, part, number, queue, accept_none) for number, part in enumerate(parts)}
+    revised = executor.submit("Revising the parts", calls, folder / "parts")
+    return [TaskFile(revised[number], part.suffix) for number, part in enumerate(parts)]
 
 
 def _fill_queue(parts: Sequence[TaskFile], size: int) -> QueueAndStarts:
@@ -258,17 +258,15 @@ def _fill_queue(parts: Sequence[TaskFile], size: int) -> QueueAndStarts:
     return queue, starts
 
 
-def _revise_part(
-    part: TaskFile, number: int, queue: TaskOutput[QueueAndStarts] | None, accept_none: bool, out: Location
-) -> None:
-    """Copy the part of this number to `out`, with its rows of any review queue, and perhaps with none accepted."""
+def _revise_part(part: TaskFile, number: int, queue: TaskOutput[QueueAndStarts] | None, accept_none: bool) -> None:
+    """Copy the part of this number, with its rows of any review queue, and perhaps with none accepted."""
     predictions = _read_part(part.file)
     if queue:
         review_queue, starts = queue.load()
         predictions = with_review_queue(predictions, starts[number], review_queue)
     if accept_none:
         predictions = with_none_accepted(predictions)
-    _write_part(out, predictions)
+    _write_part(own_side_file(part.suffix), predictions)
 
 
 def _read_part(file: Location) -> pa.Table:

@@ -21,6 +21,7 @@ from dshift.decisions.rules import Decision
 from dshift.learners.transforms import Side
 from dshift.pipeline.prediction.explanations import Explainer
 from dshift.pipeline.prediction.missing_values import MissingValueCheck
+from dshift.runtime.hashing import UNHASHED
 from dshift.runtime.tasks import cached_on_worker
 from dshift.runtime.workers import index_memory, streaming_memory
 
@@ -174,17 +175,17 @@ class ModelOnStorage:
 
     Attributes:
         folder: The model's folder.
-        memory: The bytes that a worker may use for it and its indexes.
+        memory: The bytes that a worker may use for it and its indexes. It changes no answer.
         cache: A folder in which its encoders keep their output.
         index_folder: The folder that holds its source rows, if it is a changed copy of the model there.
         token: Makes the reference unique, so that no worker takes a model that it loaded for an earlier job.
     """
 
     folder: Location
-    memory: int
+    memory: int = field(metadata=UNHASHED)
     cache: Location | None = None
     index_folder: Location | None = None
-    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    token: str = field(default_factory=lambda: uuid.uuid4().hex, metadata=UNHASHED)
 
     def load(self) -> Predictor:
         """Read the model afresh, and make it ready to predict."""

@@ -28,7 +28,7 @@ from dshift.data.files import records
 from dshift.data.files.location import Location
 from dshift.errors import InputError
 from dshift.runtime.executor import Executor
-from dshift.runtime.tasks import TaskOutput, load_inputs
+from dshift.runtime.tasks import TaskOutput, load_inputs, own_side_file
 from dshift.stored import stored
 
 # The bounds on how many rows of a rare class the first part aims to have, if the source has so many.
@@ -36,6 +36,7 @@ MIN_RARE_CLASS_ROWS = 10
 MAX_RARE_CLASS_ROWS = 100
 SLICES = 16  # of a partition, unless there are far more parts than partitions
 READING_THREADS = 8
+PARTITIONS_FOLDER = "dealt"  # has the output of each partition's task, and its side file of pieces
 
 # These are stored in checkpoints, which give any tuple back as a plain one.
 Piece = tuple[str, int, int]  # a file's name, and the start and the stop of the piece's bytes in it
@@ -113,7 +114,7 @@ class Sampler:
         for role in roles:
             for partition in tables[role].partitions:
                 calls[_partition_name(role, partition)] = partial(self.sample_partition, role, tables[role], partition)
-        outputs = executor.submit("Sampling", calls, self.folder / "dealt")
+        outputs = executor.submit("Sampling", calls, self.folder / PARTITIONS_FOLDER)
         by_role = {
             role: [outputs[_partition_name(role, partition)] for partition in tables[role].partitions] for role in roles
         }
@@ -153,9 +154,9 @@ class Sampler:
             keys = [] if taken.domains is None else np.unique(taken.domains).tolist()
             return Samples({role: taken}, {key: domain_names[key] for key in keys}, times_are_dates)
 
-        name = _partition_name(role, partition)
-        offsets = records.save_many(self.folder / "pieces" / name, map(piece, range(1 + slices)))
-        return counts, [(name, start, stop) for start, stop in itertools.pairwise(offsets)]
+        file = own_side_file(".pieces")
+        offsets = records.save_many(file, map(piece, range(1 + slices)))
+        return counts, [(file.name, start, stop) for start, stop in itertools.pairwise(offsets)]
 
     def _slices_per_partition(self, partitions: int) -> int:
         """Return the number of slices to cut from each of the source's partitions.
@@ -214,7 +215,7 @@ class Sampler:
 
         def load(piece: Piece) -> Samples:
             name, start, stop = piece
-            return records.load_range(self.folder / "pieces" / name, start, stop)
+            return records.load_range(self.folder / PARTITIONS_FOLDER / name, start, stop)
 
         with ThreadPoolExecutor(READING_THREADS) as pool:
             return list(pool.map(load, pieces))
@@ -251,7 +252,7 @@ class SamplingOutputs:
 
 
 def _partition_name(role: str, partition: Partition) -> str:
-    """Return the name of a partition's task, and of its file of pieces."""
+    """Return the name of a partition's task."""
     return f"{role}-{partition.start}"
 
 

@@ -41,9 +41,10 @@ from dshift.pipeline.selection.points import Indexer
 from dshift.pipeline.selection.sample import Probes, SplitSample
 from dshift.policy import Policy
 from dshift.runtime.executor import Executor
-from dshift.runtime.tasks import TaskOutput, load_inputs
+from dshift.runtime.tasks import TaskOutput, load_inputs, own_side_file
 from dshift.stored import stored
 
+ARRAY_SUFFIX = ".zarr"  # of the side file that holds an embedding
 EMBEDDED_ROWS = 2**14  # at once
 VOTED_ROWS = 500  # on which the k-NN vote of a finalist's index is scored
 FoldScores = Sequence[TaskOutput[Array]]  # one candidate's outputs of `score`, for each fold in order
@@ -76,12 +77,12 @@ class Embedding:
     """A handle on the output of `embed`, and on the zarr array that it wrote."""
 
     record: TaskOutput[EmbeddingRecord]
-    array: Location
 
     def load(self) -> EmbeddedSample:
         """Read the embedding."""
         record = self.record.load()
-        source, probes = np.split(embeddings.read(self.array), [len(record.rows)])
+        points = embeddings.read(self.record.side_file(ARRAY_SUFFIX))
+        source, probes = np.split(points, [len(record.rows)])
         return EmbeddedSample(record, source, np.split(probes, 2))
 
 
@@ -159,14 +160,13 @@ class Evaluator:
             if candidate.is_supervised and not candidate.head.votes_with_whole_source
         }
 
-        arrays = {index: self.work / "embeddings" / f"{index}.zarr" for index in candidates}
         index_rows = self.trainer.budget.index_rows
         embedding_calls = {
-            index: partial(embed, sample, whole[index][UNALIGNED], cross_fitted.get(index), index_rows, arrays[index])
+            index: partial(embed, sample, whole[index][UNALIGNED], cross_fitted.get(index), index_rows)
             for index in candidates
         }
         records = executor.submit("Embedding", embedding_calls, self.work / "embeddings")
-        embedded = {index: Embedding(records[index], arrays[index]) for index in candidates}
+        embedded = {index: Embedding(records[index]) for index in candidates}
 
         scoring_calls = {
             f"{index}-{fold}": partial(score, sample, fold, maps_of(index, fold))
@@ -204,9 +204,7 @@ class Evaluator:
         return {index: each.evidence for index, each in zip(finalists, evaluations, strict=True) if each.evidence}
 
 
-def embed(
-    sample: SplitSample, whole: Fit, cross_fitted: Fit | None, index_rows: int, array: Location
-) -> EmbeddingRecord:
+def embed(sample: SplitSample, whole: Fit, cross_fitted: Fit | None, index_rows: int) -> EmbeddingRecord:
     """Write source rows and the target's probe rows, in one finalist's embedding, as a zarr array. This is a task.
 
     `ImportanceEmbedding` defines that embedding, from the map's encoded columns and their permutation importance.
@@ -230,7 +228,7 @@ def embed(
     if probes.unlabeled:
         variants = probes.encoded(sample, fitted.encoder, fitted.inputs, fitted.source_moments)
         points += [metric(variant.take(slice(probes.unlabeled))) for variant in variants]
-    embeddings.write(array, np.concatenate(points))
+    embeddings.write(own_side_file(ARRAY_SUFFIX), np.concatenate(points))
     empty_index = SourceIndex(fitted.inputs, fitted.encoder, fitted.source_moments, metric, np.zeros(0), None, 0.0, 0.0)
     return EmbeddingRecord(rows, empty_index)
 

@@ -120,6 +120,7 @@ def index_source(
         chunks = (records.load(folder / name) for name in files)
         _, approximation, audit = indexer.build(engine, chunks, k, np.nan_to_num(queries))
         if approximation:
-            engine_file = f"engine-{key}.npz"
+            # The engine is tuned for k, and an attempt with other memory may have chosen another k.
+            engine_file = f"engine-{key}-k{k}.npz"
             records.save(folder / engine_file, approximation)
     return FinalVote(SourceVote(tuple(files), engine_file, k, np.exp(sample.log_prior())), audit)

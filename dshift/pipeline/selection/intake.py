@@ -21,7 +21,7 @@ from dshift.methods.horvitz_thompson import resample_by_weight, usable_queue_wei
 from dshift.options import REVIEW_WEIGHT
 from dshift.pipeline.prediction.columns import resolve_decision_rule
 from dshift.pipeline.ratio_estimation import RatioSpace
-from dshift.pipeline.reweight import WEIGHTS_FILE, weigh_source
+from dshift.pipeline.reweight import weigh_source
 from dshift.pipeline.scan import survey
 from dshift.pipeline.scan.features import ChosenFeatures, choose_features
 from dshift.pipeline.selection.request import Request
@@ -114,9 +114,9 @@ def with_importance_weights(executor: Executor, intake: Intake, folder: Location
     """Weight each source row by the density ratio p_target / p_source, which corrects covariate shift."""
     source = intake.tables["source"]
     target = intake.tables["target"].table
-    weighting = weigh_source(executor, source, target, RatioSpace(intake.features.schema), folder)
+    weighting, weights = weigh_source(executor, source, target, RatioSpace(intake.features.schema), folder)
     warnings = weighting.pop("warnings")
-    tables = intake.tables | {"source": replace(source, importance_weights=ParquetTable(folder / WEIGHTS_FILE))}
+    tables = intake.tables | {"source": replace(source, importance_weights=ParquetTable(weights))}
     return replace(intake, tables=tables, weighting=weighting, notices=intake.notices + warnings)
 
 

@@ -145,7 +145,7 @@ class PaperSearch(Search):
         executor = evaluator.executor
         shares = max(1, min(executor.backend.slots // len(candidates), rule.reader.table.usable_rows // MIN_SHARE_ROWS))
         calls = {
-            f"{index}-{share}-of-{shares}": partial(rule.apply_rule, candidate, encoders.get(index), (share, shares))
+            f"{index}-{share}": partial(rule.apply_rule, candidate, encoders.get(index), (share, shares))
             for index, candidate in enumerate(candidates)
             for share in range(shares)
         }

@@ -88,22 +88,21 @@ def _as_points(encoder: Encoder, features: Array, block: RowBlock) -> Points:
     return Points(coordinates, block.labels, block.ranks, block.weights)
 
 
-def write_chunks(chunks: Iterable[EmbeddedRows], folder: Location, part: Partition) -> list[str]:
-    """Write each chunk's coordinates as a zarr array, with the rest in a record beside it. Return the chunks' names."""
-    names = list[str]()
+def write_chunks(chunks: Iterable[EmbeddedRows], folder: Location) -> int:
+    """Write each chunk's coordinates as a zarr array, with the rest in a record beside it. Return their count."""
+    count = 0
     for chunk in chunks:
-        name = f"{part.start}-{len(names)}"
-        embeddings.write(folder / f"{name}.zarr", chunk.points.coordinates)
-        records.save(folder / f"{name}.npz", replace(chunk, points=replace(chunk.points, coordinates=np.zeros(0))))
-        names.append(name)
-    return names
+        embeddings.write(folder / f"{count}.zarr", chunk.points.coordinates)
+        records.save(folder / f"{count}.npz", replace(chunk, points=replace(chunk.points, coordinates=np.zeros(0))))
+        count += 1
+    return count
 
 
-def read_chunks(folder: Location, names: Sequence[str]) -> Iterator[EmbeddedRows]:
-    """Yield the chunks that `write_chunks` wrote under these names."""
-    for name in names:
-        chunk: EmbeddedRows = records.load(folder / f"{name}.npz")
-        yield replace(chunk, points=replace(chunk.points, coordinates=embeddings.read(folder / f"{name}.zarr")))
+def read_chunks(folder: Location, count: int) -> Iterator[EmbeddedRows]:
+    """Yield the `count` chunks that `write_chunks` wrote into this folder."""
+    for number in range(count):
+        chunk: EmbeddedRows = records.load(folder / f"{number}.npz")
+        yield replace(chunk, points=replace(chunk.points, coordinates=embeddings.read(folder / f"{number}.zarr")))
 
 
 class BuiltIndex(NamedTuple):

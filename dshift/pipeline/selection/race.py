@@ -1,5 +1,6 @@
 """Racing the k-NN votes of listed maps: each round indexes more of the source, and drops those that cannot win."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,7 +11,6 @@ from dshift.arrays import Array, normalise_rows, spans
 from dshift.candidates.candidate import Candidate, TrainingRows
 from dshift.candidates.encoders import Encoder
 from dshift.data.features.rows import Partition
-from dshift.data.files.location import Location
 from dshift.learners.neighbors.choice_of_k import k_grid
 from dshift.learners.neighbors.index import MAX_KDTREE_DIMENSIONS
 from dshift.methods.cross_validation import NEVER, HeldOutRows
@@ -31,9 +31,10 @@ from dshift.pipeline.selection.points import EmbeddedRows, Indexer, SourceReader
 from dshift.pipeline.selection.ranking import Reducer
 from dshift.pipeline.selection.sample import Probes, SplitSample
 from dshift.policy import Policy
-from dshift.runtime.tasks import TaskOutput, load_inputs
+from dshift.runtime.tasks import TaskOutput, load_inputs, own_side_file
 from dshift.runtime.workers import sample_rows
 
+CHUNKS_SUFFIX = "-chunks"  # of the side folder that holds one part of an embedding
 FEW_CANDIDATES = 16
 FIRST_ROUND_SCORED_ROWS = 3000  # of the held-out rows, if the candidates are more than a few
 ENCODER_ROWS = 20_000
@@ -61,14 +62,13 @@ class Runner:
     Attributes:
         candidate: The candidate.
         encoders: Its encoder without each group of folds. A choice of columns has none, since that is quick to refit.
-        folder: The folder of its zarr embedding, if the round has more rows than the sample.
-        chunks: The names of that embedding's chunks, from each part of the source.
+        chunks: For each part of the source, the number of chunks in its zarr embedding. There is one only if the round
+            has more rows than the sample.
     """
 
     candidate: Candidate
     encoders: dict[FoldGroup, TaskOutput[Encoder]]
-    folder: Location
-    chunks: Sequence[TaskOutput[list[str]]] = ()
+    chunks: Sequence[TaskOutput[int]] = ()
 
     def encoder(self, sample: SplitSample, group: FoldGroup) -> Encoder:
         """Return its encoder for scoring these folds."""
@@ -79,7 +79,8 @@ class Runner:
         """Yield the source's first `size` rows under that encoder."""
         inputs = self.candidate.layout.names
         if self.chunks:
-            return read_chunks(self.folder, [name for names in load_inputs(self.chunks) for name in names])
+            folders = [output.side_file(CHUNKS_SUFFIX) for output in self.chunks]
+            return itertools.chain.from_iterable(map(read_chunks, folders, load_inputs(self.chunks)))
         if size <= reader.sample_size:
             return reader.from_sample(encoder, inputs, size)
         return reader.from_table(encoder, inputs, (0, size))
@@ -184,7 +185,7 @@ class Race:
             for low, high in spans(len(indices), per_task)
         }
         stage = f"Racing {len(indices):,} candidates on {this.size:,} rows"
-        answers = self._executor.map(stage, calls, self._work / f"round-{this.size}-{this.scored}")
+        answers = self._executor.map(stage, calls, self._work / "rounds")
         return dict(zip(indices, (evidence for of_task in answers for evidence in of_task), strict=True))
 
     def _submit_encoders(self, indices: Sequence[int], this: Round) -> dict[int, Runner]:
@@ -205,7 +206,6 @@ class Race:
             index: Runner(
                 candidate=self._candidates[index],
                 encoders={left_out: self._encoders[name] for left_out, name in names[index].items()},
-                folder=self._work / "embeddings" / f"{index}-of-{this.size}",
             )
             for index in indices
         }
@@ -223,7 +223,7 @@ class Race:
             for index, runner in embedded.items()
             for part in parts
         }
-        folder = self._work / f"embedded-{this.size}-{this.scored}"
+        folder = self._work / "embedded"
         written = self._executor.submit(f"Embedding {this.size:,} rows", calls, folder)
         return runners | {
             index: replace(runner, chunks=[written[f"{index}-{part.start}"] for part in parts])
@@ -236,11 +236,11 @@ def fit_encoder(sample: SplitSample, candidate: Candidate, left_out: FoldGroup) 
     return candidate.fit_encoder(_encoder_rows(sample, candidate, left_out))
 
 
-def embed_runner(reader: SourceReader, runner: Runner, size: int, part: Partition) -> list[str]:
-    """Write one part's share of the source's first `size` rows into a runner's zarr embedding. This is a task."""
+def embed_runner(reader: SourceReader, runner: Runner, size: int, part: Partition) -> int:
+    """Write one part's share of the source's first `size` rows as zarr chunks, and count them. This is a task."""
     encoder = runner.encoder(reader.sample, ())
     chunks = reader.from_table(encoder, runner.candidate.layout.names, (0, size), [part])
-    return write_chunks(chunks, runner.folder, part)
+    return write_chunks(chunks, own_side_file(CHUNKS_SUFFIX))
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,8 @@ def index_neighbors(sample: SampledRows, assembled: Assembled) -> NeighborIndex 
         return None
 
     first = sample.source()
+    # An attempt with other memory may have formed another ensemble, so the files are named for their feature.
+    stem = f"neighbors-{list(sample.schema.by_name).index(name)}"
     files = []
     for number in range(sample.sampler.parts):
         block = sample.later_part(number) if number else first
@@ -36,7 +38,7 @@ def index_neighbors(sample: SampledRows, assembled: Assembled) -> NeighborIndex 
         if number:  # a later part shares the first one's rows of the rare classes
             is_kept = is_kept & ~np.isin(block.positions, first.positions)
         if is_kept.any():
-            files.append(f"neighbors-{number}.npz")
+            files.append(f"{stem}-{number}.npz")
             points = values[is_kept] if values.dtype == object else values[is_kept].astype(np.float32)
             records.save(assembled.folder / files[-1], (block.positions[is_kept], points))
     return NeighborIndex(name, tuple(files))
