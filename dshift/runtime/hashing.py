@@ -94,7 +94,7 @@ def _parts(value: Any) -> list[Any] | None:
     if isinstance(value, type):
         return [value.__module__, value.__qualname__]
     if dataclasses.is_dataclass(value):
-        return [getattr(value, name) for name in _hashed_fields(type(value))]
+        return [getattr(value, field.name) for field in dataclasses.fields(value) if field.metadata != UNHASHED]
     if isinstance(value, Mapping):
         return [list(value), list(value.values())]
     if isinstance(value, functools.partial):
@@ -109,12 +109,6 @@ def _parts(value: Any) -> list[Any] | None:
     if hasattr(value, "__dict__"):
         return [(name, item) for name, item in vars(value).items() if not _is_cached_property(type(value), name)]
     return None
-
-
-@functools.cache
-def _hashed_fields(kind: type) -> list[str]:
-    """Return the names of a dataclass's fields, except those that are marked `UNHASHED`."""
-    return [field.name for field in dataclasses.fields(kind) if field.metadata.get("hashed", True)]
 
 
 def _is_cached_property(kind: type, name: str) -> bool:
