@@ -100,6 +100,13 @@ class StackedTable(Table):
         """Return a hash of the parts' fingerprints, in their order."""
         return hashlib.sha256(repr([part.fingerprint() for part in self.parts]).encode()).hexdigest()
 
+    def legacy_fingerprint(self) -> str | None:
+        """Return a hash of the parts' fingerprints in release 0.5, if any of those is not the same as today's."""
+        if not any(part.legacy_fingerprint() for part in self.parts):
+            return None
+        fingerprints = [part.legacy_fingerprint() or part.fingerprint() for part in self.parts]
+        return hashlib.sha256(repr(fingerprints).encode()).hexdigest()
+
     def has_changed(self) -> bool:
         """Return whether any part has been written to since it was opened."""
         return any(part.has_changed() for part in self.parts)

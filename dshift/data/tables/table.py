@@ -243,6 +243,10 @@ class Table(ABC):
                 digest.update(bytes_to_hash(array))
         return digest.hexdigest()
 
+    def legacy_fingerprint(self) -> str | None:
+        """Return the fingerprint that release 0.5 gave this table, or None if that is the same as today's."""
+        return None
+
     def with_label_unhashed(self, label: str | None) -> "Table":
         """Return this table with a fingerprint that will not change when its labels are filled in later.
 
