@@ -72,33 +72,45 @@ def table_from_log(log: Any, root: Location, where: RowFilter, name: str) -> Lak
         add_actions = pa.table(log.get_add_actions(flatten=False))  # a row for each data file
         has_deletion_vectors = "deletionVectors" in (log.protocol().reader_features or ())
         deletion_vectors = pa.table(log.deletion_vectors()) if has_deletion_vectors and len(add_actions) else None
-    deleted_rows = _deleted_rows(deletion_vectors) if deletion_vectors else {}
+    deleted_rows = _deleted_rows(deletion_vectors, log.table_uri, root) if deletion_vectors else {}
     if len(add_actions):
         add_actions = add_actions.sort_by([("modification_time", "ascending"), ("path", "ascending")])
 
     is_partitioned = "partition" in add_actions.column_names
     files = []
     for row in range(len(add_actions)):
-        path = unquote(add_actions["path"][row].as_py())
-        location = Location.of(path) if "://" in path else root / path
+        path = add_actions["path"][row].as_py()
+        location = _file_location(path, log.table_uri, root)
         partition_values = dict(add_actions["partition"][row].items()) if is_partitioned else {}
-        file = DataFile(location, partition_values)
-        if location.name in deleted_rows:
-            file = file.without_rows(deleted_rows[location.name])
+        file = DataFile(location, partition_values, revision=add_actions["modification_time"][row].as_py())
+        if location in deleted_rows:
+            file = file.without_rows(deleted_rows.pop(location))
         files.append(file)
+    if deleted_rows:  # to go on would be to read those rows as if they were live
+        unlisted = next(iter(deleted_rows))
+        raise InputError(f"{name} has a deletion vector for {unlisted}, which is none of its files. Compact the table.")
 
     physical_names = {
         column.name: column.metadata[PHYSICAL_NAME].decode()
         for column in schema
         if PHYSICAL_NAME in (column.metadata or {})
     }
-    return LakeTable(name, root, log.version(), schema, files, where, physical_names)
+    return LakeTable(name, root, root, log.version(), schema, files, where, physical_names)
 
 
-def _deleted_rows(deletion_vectors: pa.Table) -> dict[str, Array]:
-    """Return a mask of the deleted rows for each file's name, from the library's table of URIs and of kept rows."""
+def _file_location(uri: str, table_uri: str, root: Location) -> Location:
+    """Return the location of a data file, from a URI that is absolute or is relative to the table.
+
+    The library resolves links in the table's own URI. So a file within the table is put under `root`, to have the same
+    location in either form.
+    """
+    path = unquote(uri).removeprefix(unquote(table_uri).rstrip("/") + "/")
+    return Location.of(path) if "://" in path else root / path
+
+
+def _deleted_rows(deletion_vectors: pa.Table, table_uri: str, root: Location) -> dict[Location, Array]:
+    """Return a mask of the deleted rows of each file, from the library's table of URIs and of kept rows."""
     masks = {}
     for uri, is_kept in zip(*deletion_vectors.columns, strict=True):
-        file_name = unquote(uri.as_py()).rpartition("/")[2]
-        masks[file_name] = ~is_kept.values.to_numpy(zero_copy_only=False)
+        masks[_file_location(uri.as_py(), table_uri, root)] = ~is_kept.values.to_numpy(zero_copy_only=False)
     return masks

@@ -6,8 +6,11 @@ in here: the values of its partition, and the columns that were renamed or added
 """
 
 import hashlib
+import os
+import re
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,16 +18,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dshift.arrays import Array
+from dshift.arrays import Array, cached_property
 from dshift.data.files.location import Location
 from dshift.data.tables.addresses import RowFilter
 from dshift.data.tables.arrow_batches import set_column_types
 from dshift.data.tables.arrow_types import plain_type
-from dshift.data.tables.parquet import ParquetTable, footer_schema, read_footer
+from dshift.data.tables.parquet import REMOTE_FOOTER_THREADS, ParquetTable, footer_schema, read_footer
 from dshift.data.tables.table import BATCH_ROWS
 from dshift.errors import InputError, suggest_name
 
 FIELD_ID = b"PARQUET:field_id"  # the key of a column's id in its Arrow metadata
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+TRAILER_BYTES = 8  # after a Parquet file's footer: its length, and the magic bytes
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class DataFile:
     partition_values: Mapping[str, pa.Scalar] = field(default_factory=dict)  # by column: the same for all its rows
     # A bit for each row, set if it is deleted or filtered out. It is compressed, since it travels with every task.
     dropped_bitmap: bytes = b""
+    # From the log: Delta's time of modification, or the Iceberg snapshot that added it. It tells apart the files that
+    # have had one path.
+    revision: int | None = None
 
     def without_rows(self, is_dropped: Array) -> "DataFile":
         """Return a copy in which these rows are dropped too. The mask may be shorter than the file."""
@@ -86,6 +94,7 @@ class LakeTable(ParquetTable):
     Args:
         name: Its address, by which messages call it too.
         location: Where it is stored.
+        root: The folder into which the format's own writers put its data files.
         version: The Delta version or the Iceberg snapshot, if it has one.
         schema: Its columns at that version.
         files: Its data files, in the order in which their rows are read.
@@ -99,6 +108,7 @@ class LakeTable(ParquetTable):
         self,
         name: str,
         location: Location,
+        root: Location,
         version: int | None,
         schema: pa.Schema,
         files: Sequence[DataFile],
@@ -108,6 +118,7 @@ class LakeTable(ParquetTable):
         self.name = name
         self.location = location
         self.version = version
+        self._root = root
         self._physical_ids = physical_ids
         self._schema = pa.schema([pa.field(column.name, plain_type(column.type)) for column in schema])
         wanted = parse_filter(where, schema, name)
@@ -130,14 +141,63 @@ class LakeTable(ParquetTable):
         return self.name
 
     def fingerprint(self) -> str:
-        """Hash its files' names, their dropped rows and partitions, and its columns.
+        """Hash what identifies its files, their dropped rows and partitions, and its columns.
 
-        Files are never changed in place. So a later version that leaves these as they are is the same table.
+        A later version that leaves these as they are is the same table.
         """
+        return self._hash_names(*self._distinctions)
+
+    def legacy_fingerprint(self) -> str | None:
+        """Return release 0.5's fingerprint, which knew files and columns by their names alone, if it is another."""
+        return self._hash_names() if self._distinctions else None
+
+    def _hash_names(self, *distinctions: object) -> str:
+        """Hash its files' names, their dropped rows and partitions, and its columns, with anything more."""
         files = [(location.name, file.packed_bitmap) for location, file in self._data_files.items()]
         partitions = [sorted(map(str, file.partition_values.items())) for file in self._data_files.values()]
         columns = [(column.name, str(column.type)) for column in self._schema]
-        return hashlib.sha256(repr((files, partitions, columns)).encode()).hexdigest()
+        return hashlib.sha256(repr((files, partitions, columns, *distinctions)).encode()).hexdigest()
+
+    @cached_property
+    def _distinctions(self) -> list[object]:
+        """What identifies each file and each column for which a name is not enough. Most tables have none.
+
+        The format's own writers put a UUID in each file's name, and never change a file. One that was imported, by
+        Iceberg's `add_files` or Delta's `CONVERT`, may be called `part-0.parquet` like the one that it replaces.
+        """
+        imported = [
+            file
+            for location, file in self._data_files.items()
+            if not (UUID.search(location.name) and location.url.startswith(f"{self._root.url}/"))
+        ]
+        with ThreadPoolExecutor(REMOTE_FOOTER_THREADS) as pool:
+            return [*pool.map(self._identify_file, imported), *self._ambiguous_columns()]
+
+    def _identify_file(self, file: DataFile) -> tuple[str, int | None, str]:
+        """Return a file's path, its revision, and a hash of its footer, which shows if it was overwritten in place."""
+        location = file.location
+        size = read_footer(location, self.open_id).serialized_size + TRAILER_BYTES
+        with location.wrapping_errors("read"), location.open(read_ahead=False) as content:
+            content.seek(-size, os.SEEK_END)
+            footer_hash = hashlib.sha256(content.read(size)).hexdigest()
+        return str(location).removeprefix(str(self._root)), file.revision, footer_hash
+
+    def _ambiguous_columns(self) -> list[tuple[str, str | int]]:
+        """Return the name and the physical id of each column that the last file lacks, or has under another's name.
+
+        A column that is dropped and added again keeps its name, and loses its values without a change to any file.
+        """
+        if not self._files:
+            return []
+        last = self._data_files[self._files[-1]]
+        stored_names = {name: stored for stored, name in self._columns_in_file(last, self._schema.names).items()}
+        ambiguous = []
+        for name, physical_id in self._physical_ids.items():
+            stored = stored_names.get(name)
+            is_absent = stored is None and name not in last.partition_values
+            if is_absent or (stored != name and stored in self._physical_ids):
+                ambiguous.append((name, physical_id))
+        return ambiguous
 
     def _filter_rows(self, file: DataFile, wanted: Mapping[str, pa.Scalar]) -> DataFile:
         """Drop the file's rows that lack a wanted value, by reading each such column that it is not partitioned by."""

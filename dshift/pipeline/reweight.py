@@ -82,9 +82,9 @@ def reweight(
         wanted = replace(wanted, to_profile=[], categorical=[])
 
     # Identify the job, and refuse a folder that holds anything else.
-    table_keys = [(table.fingerprint(), table.read_options) for table in (source, target)]
     model_name = model_folder.name if model_folder else None
-    fingerprint = fingerprint_of("reweight", table_keys, settings.fingerprint_fields(), list(discrete), model_name)
+    option_keys = (settings.fingerprint_fields(), list(discrete), model_name)
+    fingerprint = _job_fingerprint([source, target], option_keys, run, overwrite)
     inputs = [*source.locations, *target.locations]
     _refuse_output(run, fingerprint, overwrite, inputs)
 
@@ -110,6 +110,17 @@ def reweight(
     stored_result = partial(_stored_result, run, fingerprint, overwrite)
     workload = (source.rows + target.rows) * max(len(wanted.to_profile), 2)
     return run_once(weigh_and_commit, stored_result, run, fingerprint, [source, target], options, workload)
+
+
+def _job_fingerprint(tables: Sequence[Table], option_keys: Sequence[object], run: RunFolder, overwrite: bool) -> str:
+    """Return the fingerprint of the tables and the options. A job that release 0.5 finished keeps the one it had."""
+    if not overwrite and any(table.legacy_fingerprint() for table in tables):
+        legacy_keys = [(table.legacy_fingerprint() or table.fingerprint(), table.read_options) for table in tables]
+        legacy = fingerprint_of("reweight", legacy_keys, *option_keys)
+        if _stored_result(run, legacy, overwrite):
+            return legacy
+    table_keys = [(table.fingerprint(), table.read_options) for table in tables]
+    return fingerprint_of("reweight", table_keys, *option_keys)
 
 
 def _requested_space(

@@ -53,6 +53,7 @@ def open_table(
     label: str | None = None,
     layer: str | None = None,
     version: int | None = None,
+    fingerprint: str | None = None,
 ) -> Table:
     """Open any supported input as a table.
 
@@ -64,12 +65,13 @@ def open_table(
         label: The name of the label's column. Labels that come beside the rows are put under it.
         layer: The layer of an AnnData to read the genes from.
         version: The version of a Delta or Iceberg table to read, if not the latest.
+        fingerprint: That which this version had when it was read before. It picks an Iceberg table's schema.
     """
     if isinstance(data, Table):
         return data
     if isinstance(data, str | os.PathLike | Location):
         required_label = label if role == "source" else None
-        table = _open_managed_table(data, required_label, version)
+        table = _open_managed_table(data, required_label, version, fingerprint)
         if table is None:
             location = Location.of(data)
             table = _open_stored(location, csv or CsvOptions(), layer, label)
@@ -123,11 +125,11 @@ def input_has_arrived(address: str) -> bool:
 
     A managed table is one that a database or a lakehouse keeps.
     """
-    table = _open_managed_table(address, label=None, version=None)
+    table = _open_managed_table(address, label=None, version=None, fingerprint=None)
     return bool(table.rows) if table else Location.of(address).exists()
 
 
-def _open_managed_table(data: Any, label: str | None, version: int | None) -> Table | None:
+def _open_managed_table(data: Any, label: str | None, version: int | None, fingerprint: str | None) -> Table | None:
     """Open a table that a database or a lakehouse keeps, or return None if the address names no such table.
 
     A database's table that lacks the `label` is refused before its rows are read.
@@ -136,7 +138,7 @@ def _open_managed_table(data: Any, label: str | None, version: int | None) -> Ta
     if DATABASE_URL.match(address):
         return pinned_snapshot(address, lambda: registry.database_table.DatabaseTable(address, label))
     if address.startswith(ICEBERG_PREFIX):
-        return registry.iceberg.open_iceberg(address, version)
+        return registry.iceberg.open_iceberg(address, version, fingerprint)
     location = Location.of(address.removeprefix(DELTA_PREFIX))
     may_be_delta = "=" in location.name or location.is_folder()  # a partition need not have a folder
     found = find_delta_root(location) if may_be_delta else None
@@ -247,6 +249,30 @@ def input_record(table: Table) -> InputRecord:
     return record
 
 
+def has_fingerprint(table: Table, fingerprint: str) -> bool:
+    """Return whether this is the table's fingerprint, today or in release 0.5."""
+    return fingerprint in (table.fingerprint(), table.legacy_fingerprint())
+
+
+def rerun_input_record(table: Table, recorded: dict[str, Any] | None) -> InputRecord:
+    """Return the record of an input, for a job whose last result has this record of it, if any.
+
+    An unchanged table keeps the fingerprint that release 0.5 gave it, so that the job stays finished. That fingerprint
+    does not show a file that was replaced by one of the same name, so the recorded version is opened and compared.
+    """
+    record = input_record(table)
+    legacy = table.legacy_fingerprint()
+    if not (recorded and legacy and recorded.get("fingerprint") == legacy):
+        return record
+    try:
+        recorded_tables = reopen_input(recorded, "")
+    except InputError:
+        return record
+    fingerprints = [part["fingerprint"] for part in record.get("parts", [record])]
+    is_unchanged = [each.fingerprint() for each in recorded_tables] == fingerprints
+    return record.updated(fingerprint=legacy) if is_unchanged else record
+
+
 def reopen_input(
     record: dict[str, Any], advice: str, label: str | None = None, layer: str | None = None
 ) -> list[Table]:
@@ -277,7 +303,7 @@ def _reopen_part(record: dict[str, Any], advice: str, label: str | None, layer: 
         raise InputError(f"{record['name']} is gone. {advice}")
     try:
         csv = CsvOptions(**(record["reading"] or {}))
-        table = open_table(url, "", csv, label, layer, record.get("version"))
+        table = open_table(url, "", csv, label, layer, record.get("version"), record["fingerprint"])
         table = table.with_label_unhashed(record.get("unread"))
     except (StorageError, InputError) as error:
         if "version" not in record:
@@ -285,6 +311,6 @@ def _reopen_part(record: dict[str, Any], advice: str, label: str | None, layer: 
         raise InputError(
             f"Version {record['version']} of {record['name']} cannot be read ({error}). {advice}"
         ) from error
-    if table.fingerprint() != record["fingerprint"]:
+    if not has_fingerprint(table, record["fingerprint"]):
         raise InputError(f"{record['name']} has changed since the run. {advice}")
     return table

@@ -57,6 +57,11 @@ def ingest(
     embedding_fingerprints = {name: embedding.fingerprint() for name, embedding in embeddings.items()}
     generation = fingerprint_of("ingest", table.fingerprint(), table.read_options, label, embedding_fingerprints)
     existing = datasets.read_manifest(out)
+    legacy = table.legacy_fingerprint()
+    if existing and legacy and not overwrite:  # what release 0.5 finished stays finished
+        legacy_generation = fingerprint_of("ingest", legacy, table.read_options, label, embedding_fingerprints)
+        if existing.generation == legacy_generation:
+            generation = legacy_generation
     old_generation = existing.generation if existing and existing.generation != generation else None
     if old_generation and not overwrite:
         raise InputError(f"{out} holds a dataset of other inputs. Choose another path, or replace it with --overwrite.")
