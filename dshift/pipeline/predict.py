@@ -17,7 +17,7 @@ from dshift.data.files import overwriting, records
 from dshift.data.files.location import Location
 from dshift.data.store.models import FittedModel, load_model, save_model, source_votes
 from dshift.data.store.runs import RunFolder, base_fingerprint, run_input_urls
-from dshift.data.tables.inputs import input_record
+from dshift.data.tables.inputs import rerun_input_record
 from dshift.data.tables.table import Table
 from dshift.errors import InputError, UnusableBatchError
 from dshift.options import OutputOptions
@@ -105,7 +105,7 @@ def predict(request: PredictRequest, options: ClusterOptions, overwrite: bool | 
         model=model,
         columns=columns,
         overwrite=overwrite,
-        batch_record=input_record(request.table),
+        batch_record=rerun_input_record(request.table, _recorded_batch(request, overwrite)),
         used_options=_used_options(request, model),
         external_fingerprints=external_fingerprints(model.schema, request.table),
     )
@@ -303,6 +303,13 @@ def _refuse_output(request: PredictRequest, overwrite: bool | None) -> None:
         overwriting.refuse_to_replace(request.destination.receipt_file, _is_receipt)
     if request.history:
         request.history.refuse_inputs(inputs)
+
+
+def _recorded_batch(request: PredictRequest, overwrite: bool | None) -> dict[str, Any] | None:
+    """Return the record of the batch that is in a job's receipt, if there is one."""
+    file = request.destination.receipt_file
+    receipt = file.read_json() if overwrite is not None and file.exists() else {}
+    return (receipt.get("origin") or {}).get("input")
 
 
 def _is_receipt(file: Location) -> bool:

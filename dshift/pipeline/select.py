@@ -17,7 +17,7 @@ from typing import Any
 from dshift.candidates.heads import FitOptions
 from dshift.data.files.location import Location
 from dshift.data.store.runs import RunFolder
-from dshift.data.tables.inputs import input_record
+from dshift.data.tables.inputs import rerun_input_record
 from dshift.pipeline.scan.staging import stage_table
 from dshift.pipeline.selection import assembly, identity, saving, stacking
 from dshift.pipeline.selection.evaluation import Evaluator
@@ -62,7 +62,8 @@ def select(
     """
     plan, width = plan_ahead(request, options)
     tables = list(request.tables.values())
-    inputs = {role: input_record(table) for role, table in request.tables.items()}
+    recorded = (run.intact_result() or {}).get("inputs", {})
+    inputs = {role: rerun_input_record(table, recorded.get(role)) for role, table in request.tables.items()}
     fingerprint = identity.run_fingerprint(request, inputs, run, overwrite)
     locations = [location for table in tables for location in table.locations]
     run.refuse_other_work(fingerprint, overwrite, locations)
