@@ -3,12 +3,17 @@
 The table is partitioned by date and by job, where a job is one run applied to one input. A write replaces its whole
 partition in one commit. So it is atomic and idempotent, and many jobs can share a table. What Delta has no place for,
 such as the origin of the predictions, is kept in sidecar files within the table's folder.
+
+A user may restore the table, or delete or update its rows, and the log's record of dshift's last write stays as it was.
+So each write's sidecar holds a hash of its rows, and the partition is known by the rows that it has now.
 """
 
+import functools
 import hashlib
+import itertools
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +28,7 @@ from dshift.data.tables.sampling import read_rows_at
 from dshift.data.tables.table import BATCH_ROWS, Table
 from dshift.errors import InputError, StorageError, quoted_list, require_extra
 from dshift.integrations.delta import delta_errors, read_log, storage_options, table_from_log
+from dshift.integrations.delta_row_hashes import hash_rows
 
 FORMAT = 1  # of the sidecar files
 DATE = "dshift_date"
@@ -80,7 +86,7 @@ class Partition:
         return self.root / SIDECAR_FOLDER / f"{self.date}-{self.job}{ending}"
 
     def _origin_sidecar(self, write_id: int) -> Location:
-        """Return the sidecar file that holds the origin and the column names of one write."""
+        """Return the sidecar file that holds the origin, the column names and the hash of the rows of one write."""
         return self.sidecar(f"-{write_id:x}.json")
 
     @property
@@ -98,7 +104,7 @@ class Partition:
         return table_from_log(log, self.root, {DATE: self.date, JOB: self.job}, str(self.location))
 
     def fingerprint(self) -> str | None:
-        """Return the id of the last write and the count of rows, or None if the partition was never written.
+        """Return a hash of the partition's rows, or None if it was never written.
 
         Compacting the table changes its files, and leaves this as it is.
         """
@@ -106,7 +112,30 @@ class Partition:
         write_id = log.transaction_version(self._app_id) if log else None
         if write_id is None:
             return None
-        return f"{write_id:x}-{self._rows(log).rows}"
+        table = self._rows(log)
+        # Release 0.5 kept no hash of the rows. Its receipts hold the write's id and their count.
+        return self._describe_rows(table, write_id).get("rows", f"{write_id:x}-{table.rows}")
+
+    def _describe_rows(self, table: Table, last_write_id: int) -> dict[str, Any]:
+        """Return the record of the write whose rows these are. If there is none, it has only their columns and hash.
+
+        The rows are read only if the partition's files have changed since the last write.
+        """
+        last = _read_sidecar(self._origin_sidecar(last_write_id))
+        if "rows" not in last or last["files"] == table.fingerprint():
+            return last
+        hash_of_columns = functools.cache(functools.partial(_hash_rows, table))
+        for record in itertools.chain([last], self._records_of_writes()):
+            if record.get("rows") == hash_of_columns(tuple(record["columns"])):
+                return record
+        return {"columns": last["columns"], "rows": hash_of_columns(tuple(last["columns"]))}
+
+    def _records_of_writes(self) -> Iterator[dict[str, Any]]:
+        """Yield the record of each write that the partition has had, since a restore can bring any of them back."""
+        prefix = self.sidecar("-").name
+        for sidecar in (self.root / SIDECAR_FOLDER).children():
+            if sidecar.name.startswith(prefix) and sidecar.name.endswith(".json"):
+                yield _read_sidecar(sidecar)
 
     def refuse_foreign_table(self) -> None:
         """Raise an `InputError` unless the table's folder is new, is empty, or holds dshift's predictions."""
@@ -161,18 +190,34 @@ class Partition:
             fingerprint: The job's, in hexadecimal.
         """
         write_id = int(fingerprint[:15], 16)  # which fits the 64-bit version of a Delta transaction
-        self._origin_sidecar(write_id).write_json({"format": FORMAT, "origin": origin, "columns": schema.names})
+        sidecar = self._origin_sidecar(write_id)
+        record = {"format": FORMAT, "origin": origin, "columns": schema.names}
+        if not sidecar.exists():  # so that the rows have an origin, should the job be killed just after its commit
+            sidecar.write_json(record)
         own_columns = [(column.name, _delta_type(column.type)) for column in schema]
         delta_schema = pa.schema([*own_columns, *ADDED_COLUMNS.items()])
         for tries_left in reversed(range(COMMIT_TRIES)):
             try:
                 batches = self._with_added_columns(read_parts(), delta_schema, origin["model"])
                 self._commit(pa.RecordBatchReader.from_batches(delta_schema, batches), write_id)
-                return
+                break
             except StorageError:
+                if self._has_rows_of(write_id):  # a copy of this job has won, and may have cleared the parts away
+                    return
                 if not tries_left:
                     raise
                 time.sleep(random.random())
+
+        # The rows are hashed as they are read back, since Delta converts them to the table's types.
+        log = self._log()
+        if log.transaction_version(self._app_id) == write_id:
+            table = self._rows(log)
+            sidecar.write_json(record | {"rows": _hash_rows(table, schema.names), "files": table.fingerprint()})
+
+    def _has_rows_of(self, write_id: int) -> bool:
+        """Return whether this write was completed, and the partition has its rows."""
+        rows_hash = _read_sidecar(self._origin_sidecar(write_id)).get("rows")
+        return rows_hash is not None and rows_hash == self.fingerprint()
 
     def _with_added_columns(self, parts: Iterable[pa.Table], schema: pa.Schema, model: str) -> Iterator[pa.RecordBatch]:
         """Yield each part with its date, job, model and positions added, in the types of the Delta table's schema."""
@@ -209,14 +254,11 @@ class Partition:
     def read(self) -> tuple[Table, dict[str, Any]]:
         """Return the predictions in the order and the columns that they were written in, and their origin.
 
-        The origin is empty if their positions show that rows were since removed or added, and so are not the batch's.
+        The origin is empty if rows were since added, removed or edited, and so are not what any job wrote.
         """
         log = self._log()
         table = self._rows(log)
-        sidecar = self._origin_sidecar(log.transaction_version(self._app_id) or 0)
-        record: dict[str, Any] = sidecar.read_json() if sidecar.exists() else {"format": FORMAT}
-        if record["format"] > FORMAT:
-            raise InputError(f"{sidecar} has format {record['format']}; this dshift reads {FORMAT}. Upgrade dshift.")
+        record = self._describe_rows(table, log.transaction_version(self._app_id) or 0)
         names = record.get("columns") or [name for name in table.types if name not in ADDED_COLUMNS]
 
         batches = table.batches(0, table.rows, BATCH_ROWS, [], [POSITION])
@@ -229,6 +271,19 @@ class Partition:
         is_intact = np.array_equal(np.sort(positions), np.arange(len(positions)))
         origin = record.get("origin", {}) if is_intact else {}
         return table, origin
+
+
+def _read_sidecar(sidecar: Location) -> dict[str, Any]:
+    """Return the record of one write, which is empty if its sidecar is gone."""
+    record: dict[str, Any] = sidecar.read_json() if sidecar.exists() else {}
+    if record.get("format", FORMAT) > FORMAT:
+        raise InputError(f"{sidecar} has format {record['format']}; this dshift reads {FORMAT}. Upgrade dshift.")
+    return record
+
+
+def _hash_rows(table: Table, columns: Sequence[str]) -> str:
+    """Hash the columns that a job wrote. Those that another job or the user adds to the table do not count."""
+    return hash_rows(table, [*columns, MODEL], POSITION)
 
 
 def _delta_type(arrow_type: pa.DataType) -> pa.DataType:
