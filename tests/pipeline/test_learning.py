@@ -190,7 +190,8 @@ def test_each_candidates_index_is_built_on_a_worker_from_its_zarr_embedding(engi
     read, built, real_read, real_prepare = set(), [], embeddings.read, points.build_and_audit
 
     def reading(location, *rows):
-        read.add((get_worker().name is not None, location.parent.name))
+        if location.parent.name.endswith("-chunks"):  # of the whole source, and named first for its candidate
+            read.add((get_worker().name is not None, location.parent.name.partition("-")[0]))
         return real_read(location, *rows)
 
     def preparing(name, *rest):
@@ -211,7 +212,7 @@ def test_each_candidates_index_is_built_on_a_worker_from_its_zarr_embedding(engi
         found = dshift.select(
             source, "label", engine=engine, scheduler=cluster.scheduler_address, out=tmp_path / "a", **given
         )
-    assert {(True, "0-of-3000"), (True, "1-of-3000")} <= read and {name for name, _ in built} == {engine}
+    assert {(True, "0"), (True, "1")} <= read and {name for name, _ in built} == {engine}
     monkeypatch.undo()
     exact = dshift.select(source, "label", engine="exact", out=tmp_path / "b", **given)
     assert found.result["selected"]["name"] == exact.result["selected"]["name"] == "embedding:good"
