@@ -142,7 +142,7 @@ def test_the_parts_hold_every_row_once_in_a_file_for_each_span(tmp_path, monkeyp
     def spying(sampler, number, samples):
         block = later_part(sampler, number, samples)
         positions.extend([*block.positions, *(samples.blocks["source"].positions if number == 1 else ())])
-        files.add(len((sampler.folder / "pieces").children()))
+        files.add(sum(name.endswith(".pieces") for name in (sampler.folder / "dealt").names()))
         return block
 
     monkeypatch.setattr(Sampler, "later_part", spying)
