@@ -12,6 +12,7 @@ import logging
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from dshift import advice
@@ -342,16 +343,26 @@ def compare(
     Args:
         run: The run or `Model` by whose `decide` both are judged.
         other: The other run or `Model`.
-        labelled: Labelled rows that neither has learned from.
+        labelled: Labelled rows. Any that an update gave to either model are left out.
     """
     from dshift.lifecycle import compare as compare_pipeline
+    from dshift.lifecycle.updates.learned_rows import find_learned_rows
 
-    with _stored_model(run) as (folder, result), _stored_model(other) as (other_folder, _):
+    with _stored_model(run) as (folder, result), _stored_model(other) as (other_folder, other_result):
         settings = result["settings"]
         table = open_table(labelled, "labelled table", parse_csv_options(csv), settings["label"], settings.get("layer"))
         cluster = _cluster_that_can_read([run, other], ClusterOptions(workers, memory_limit, scheduler))
-        comparison = compare_pipeline.compare((folder, other_folder), table, run_group_column(result), cluster)
+        finders = [
+            partial(find_learned_rows, _run_folder(each), of_each, None)
+            for each, of_each in ((run, result), (other, other_result))
+        ]
+        comparison = compare_pipeline.compare((folder, other_folder), table, run_group_column(result), finders, cluster)
     return CompareResult.from_dict(comparison)
+
+
+def _run_folder(run: Path | Model) -> RunFolder:
+    """Return the folder of a run, or of the run that a `Model` came from."""
+    return run._run if isinstance(run, Model) else run_folder_at(run)
 
 
 def _run_to_change(run: Path | Model) -> RunFolder:

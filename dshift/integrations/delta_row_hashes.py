@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dshift.arrays import Array, hash_integers
-from dshift.data.tables.arrow_types import LogicalType, logical_type, stringify
+from dshift.data.tables.cell_hashes import cell_hashes
 from dshift.data.tables.table import Table, batch_rows
 
 HASH_STREAM = 32  # the purpose of a seeded random stream. Stored hashes depend on this number
@@ -32,18 +32,5 @@ def hash_rows(table: Table, columns: Sequence[str], position_column: str) -> str
 def _sum_of_hashes(cells: pa.Array, position_hashes: Array) -> np.uint64:
     """Return the sum of the hashes of the cells that are not missing, each mixed with that of its position."""
     is_present = cells.is_valid().to_numpy(zero_copy_only=False)
-    mixed = _cell_hashes(cells.drop_null()) + position_hashes[is_present]
+    mixed = cell_hashes(cells.drop_null()) + position_hashes[is_present]
     return hash_integers(mixed, 0, HASH_STREAM).sum()
-
-
-def _cell_hashes(cells: pa.Array) -> Array:
-    """Return a 64-bit hash of each cell's exact value. None may be missing."""
-    from pandas.util import hash_array
-
-    if pa.types.is_primitive(cells.type):
-        return hash_array(cells.to_numpy(zero_copy_only=False))
-    if logical_type(cells.type) not in (LogicalType.TEXT, LogicalType.BYTES):
-        cells = stringify(cells.to_pylist())
-    encoded = cells.dictionary_encode()  # classes repeat, so each is hashed only once
-    distinct_hashes = hash_array(encoded.dictionary.to_numpy(zero_copy_only=False), categorize=False)
-    return distinct_hashes[encoded.indices.to_numpy()]

@@ -27,6 +27,7 @@ from dshift.data.features.rows import partition_spans
 from dshift.data.files.location import Location
 from dshift.data.store.models import FittedModel, load_model
 from dshift.data.tables.table import BATCH_ROWS, Table
+from dshift.data.tables.views import SubsetTable
 from dshift.decisions.comparison import METRIC_NAMES, PairedOutcomes, compare_outcomes, describe_performance
 from dshift.decisions.labeled_predictions import LabeledPredictions, has_selection_bias
 from dshift.decisions.rules import DecisionRule
@@ -41,7 +42,7 @@ from dshift.pipeline.prediction.predictor import ModelOnStorage
 from dshift.pipeline.scan import survey
 from dshift.pipeline.scan.staging import stage_table
 from dshift.results.labels import CompareResult, SubsetComparison
-from dshift.runtime.executor import open_executor
+from dshift.runtime.executor import Executor, open_executor
 from dshift.runtime.tasks import cached_on_worker
 from dshift.runtime.workers import ClusterOptions
 
@@ -166,7 +167,11 @@ class _ComparisonTask:
 
 
 def compare(
-    folders: tuple[Location, Location], table: Table, group: str | None, options: ClusterOptions
+    folders: tuple[Location, Location],
+    table: Table,
+    group: str | None,
+    learned_row_finders: Sequence[Callable[[Executor, Table], Array]],
+    options: ClusterOptions,
 ) -> CompareResult:
     """Compare two models on the same labelled rows, by the metric of the first one's decision rule.
 
@@ -174,6 +179,7 @@ def compare(
         folders: The folders of the two models.
         table: The labelled rows.
         group: The first model's column that says which rows belong together, if it has one.
+        learned_row_finders: Each gives the positions of the rows that one model has learned as late labels.
         options: Where the tasks run.
     """
     run, other = map(load_model, folders)
@@ -189,6 +195,11 @@ def compare(
     ):
         executor.backend.require_visible([*folders, *table.locations])
         rows = stage_table(executor, table, Location.of(scratch))
+        learned = np.unique(np.concatenate([find(executor, rows) for find in learned_row_finders]))
+        if len(learned) == rows.rows:
+            raise InputError(f"One of the models has learned from every row of {table.name}. Compare them on others.")
+        if len(learned):
+            rows = SubsetTable(rows, [*rows.types, *rows.embeddings], np.setdiff1d(np.arange(rows.rows), learned))
         task = _ComparisonTask(
             models=tuple(ModelOnStorage(folder, executor.backend.memory // 2) for folder in folders),
             table=rows,
@@ -219,7 +230,10 @@ def compare(
         _has_selection_bias(model, [span.samples[index] for span in counted])
         for index, model in enumerate((run, other))
     )
-    return _build_result(run, other, counts, effective_fraction, is_biased)
+    result = _build_result(run, other, counts, effective_fraction, is_biased)
+    if len(learned):
+        result.warnings.append(f"{len(learned):,} rows that one of the models has learned from were left out.")
+    return result
 
 
 def _has_selection_bias(model: FittedModel, samples: Sequence[LabeledPredictions]) -> bool:

@@ -38,7 +38,7 @@ from dshift.results.common import ContentHash, InputRecord
 from dshift.runtime.attempt import refuse_changed_inputs, run_once
 from dshift.runtime.executor import Executor
 from dshift.runtime.workers import ClusterOptions
-from dshift.settings import fingerprint_of, package_versions
+from dshift.settings import fingerprint_of, package_versions, public_rule
 
 RECEIPT_FORMAT = 1
 # A fingerprint lists these options first, in this order, so that a finished job stays finished.
@@ -218,7 +218,7 @@ def _predict_and_publish(job: _Job, executor: Executor, work: Location) -> Predi
     if request.history:
         is_repeat = any(column.fault == "stale" for column in check.columns)
         date = None if is_repeat else str(request.history.date)
-        learned = registry.learned_rows.find_learned_rows(executor, request.run, request.run_result, table, date)
+        learned = registry.learned_rows.find_learned_rows(request.run, request.run_result, date, executor, table)
         request.history.note_learned_rows(job.fingerprint, learned)
 
     # Publish the parts as one output.
@@ -396,6 +396,7 @@ def _used_options(request: PredictRequest, model: FittedModel) -> list[dict[str,
     """Return the options for the fingerprint. An unused one is left out, so that a new option unfinishes no job."""
     values = dict.fromkeys(FIRST_OPTIONS) | vars(request.output_options)
     values["keep"] = None  # the fingerprint has these apart, as the table spells them
+    values["decide"] = values["decide"] and public_rule(values["decide"])
     values["realign"] = request.realign
     values["exempt"] = request.exempt
     values["costs"] = cost_file_fingerprints(request.output_options.decide)

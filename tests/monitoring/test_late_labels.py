@@ -72,7 +72,7 @@ def test_reruns_and_jobs_at_once_leave_one_record_for_each_batch(model, tmp_path
         list(pool.map(lambda seed: model.check(night(seed), history=tmp_path), [1, 2, 3, 4, 1, 2]))
     assert len(list(tmp_path.glob("batches/*"))) == 4 and "4 ok" in (tmp_path / "report.html").read_text()
     record = next(tmp_path.glob("batches/*"))
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 3}))
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 4}))
     with pytest.raises(ValueError, match="Upgrade dshift"):
         model.check(night(5), history=tmp_path)
 

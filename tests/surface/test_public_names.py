@@ -130,7 +130,6 @@ def test_python_errors_speak_of_keywords(model, estimators, tmp_path):
         (lambda: dshift.load(tmp_path), "`run` is the folder"),
         (lambda: dshift.Model(tmp_path), "`run` is the folder"),
         (lambda: dshift.reweight(rows, rows, "label", workers=0, out=out), "`workers` must be"),
-        (lambda: dshift.update(model, blobs(200, 3)), "Pass the run's source as `source`."),
         (lambda: model.neighbors(rows, k=0), "`k` must be"),
         (lambda: model.ask(0), "`rows` must be"),
         (lambda: model.predict_frame(rows, per_class=True), "`per_class` says how the promise of `accept`"),

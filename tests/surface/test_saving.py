@@ -63,7 +63,9 @@ def test_a_saved_estimator_is_a_run_that_every_command_takes(kind, request, tmp_
     assert "cannot tell" in helpers.dshift("compare", "run", "run", "batch.parquet").stdout
     SOURCE.to_csv("source.csv", index=False)
     relabelled(800, 4).to_csv("late.csv", index=False)
-    assert "--source" in helpers.dshift("update", "run", "late.csv", status=2).stderr
+    shutil.copytree("run", "alone")
+    alone = helpers.dshift("update", "alone", "late.csv")
+    assert "takes over" in alone.stdout and "late labels alone" in alone.stderr
     assert "takes over" in helpers.dshift("update", "run", "late.csv", "--source", "source.csv").stdout
 
 

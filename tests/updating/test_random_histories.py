@@ -6,7 +6,15 @@ import pytest
 from tests.helpers import need_packages
 from tests.updating.random_histories import JOB, ParquetFeed, run_random_history, select_first_model
 
-EVENTS = {"labels early", "wrong date", "withheld", "backfilled", "rearranged", "revised", "relabelled by a newer model"}
+EVENTS = {
+    "labels early",
+    "wrong date",
+    "withheld",
+    "backfilled",
+    "rearranged",
+    "revised",
+    "relabelled by a newer model",
+}
 
 
 class DeltaFeed(ParquetFeed):

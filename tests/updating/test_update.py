@@ -85,7 +85,7 @@ def test_bad_input_records_no_labels_and_a_moved_source_can_be_given_again(tmp_p
     dshift.select(source, "label", candidates="subsets:1", ignore=["id", "site"], out=(run := tmp_path / "run"))
     moved, late = source.rename(tmp_path / "moved.parquet"), rows_of(800, 1, "c")
     for given, options, message in [
-        (late, {}, "is gone. Pass the run's source as `source`"),
+        (late, {"source": source}, "does not exist"),
         (late.drop(columns="label"), {"source": moved}, "no column 'label'"),
         (late.assign(label=None), {"source": moved}, "blank in every row"),
         (late.assign(label="maybe"), {"source": moved}, "Spell them alike"),

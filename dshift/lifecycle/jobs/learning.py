@@ -12,6 +12,7 @@ from dshift.data.files.redaction import redact_address
 from dshift.data.store.runs import RunFolder
 from dshift.data.tables.csv_options import parse_csv_options
 from dshift.data.tables.inputs import input_has_arrived, open_table
+from dshift.data.tables.table import Table
 from dshift.errors import DshiftError, as_names
 from dshift.lifecycle.history import History
 from dshift.lifecycle.jobs.file import Job, Score, Update
@@ -34,6 +35,7 @@ class Learning:
         job: The job.
         history: Its history, if it keeps one.
         cluster: Where its tasks run.
+        predicted: Tonight's batch, once it has been predicted.
         has_labels: Whether a table of labels has come.
         outcomes: What came of each update, in words.
         offered: The marks of the batches' labels that its updates have had.
@@ -42,6 +44,7 @@ class Learning:
     job: Job
     history: History | None
     cluster: ClusterOptions
+    predicted: Table | None = None
     has_labels: bool = False
     outcomes: list[str] = field(default_factory=list)
     offered: set[str] = field(default_factory=set)
@@ -62,13 +65,13 @@ class Learning:
         return NightlyScoring(self.history, step.key, step.days, label, as_names(step.by))
 
     @advice.in_section("score", Score.model_fields)
-    def score(self, has_predicted: bool) -> None:
+    def score(self) -> None:
         """Join labels to the recent batches, and measure those: first tonight's labels, and later the waiting ones."""
         step = self.job.score
         if not (step and self.scoring):
             return
         self.scoring.open()
-        if has_predicted:
+        if self.predicted:
             self.scoring.receive(None)
         else:
             self.scoring.receive(self._read_delivery(step, self.scoring), lambda: self._upcoming_keys(step.key))
@@ -101,21 +104,21 @@ class Learning:
             return None
 
     @advice.in_section("update", Update.model_fields)
-    def update(self, has_predicted: bool) -> None:
+    def update(self) -> None:
         """Update the run from the step's files, or else from the labels that the history has."""
         step = self.job.update
-        if not step or (step.labelled and has_predicted):
+        if not step or (step.labelled and self.predicted):
             return
         run = RunFolder(Location.of(step.run or self.job.run))
         files = [path for path in as_names(step.labelled) if _labels_have_come(path)]
         order = replace(update_order(run, files, step.source, self.job.csv.model_dump()), by_job=True)
         if self.scoring and not step.labelled:
-            recent_batches.keep_batches(order, self.scoring.open_batches, self.cluster)
+            recent_batches.keep_batches(order, self.scoring.open_batches, self.predicted, self.cluster)
             recent_batches.remove_batches(order, self.scoring.expired)
             labelled = recent_batches.labelled_batches(order, self.scoring.open_batches, self.offered)
             self.offered.update(each.mark for each in labelled)
             order = replace(order, labelled=labelled)
-        if order.labelled or not has_predicted:
+        if order.labelled or not self.predicted:
             outcome = update(order, self.cluster, render_report)
             if order.labelled or self.has_labels:
                 self.outcomes.append(outcome)

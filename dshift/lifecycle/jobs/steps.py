@@ -15,6 +15,7 @@ from dshift.data.store.runs import RunFolder
 from dshift.data.tables.addresses import DATABASE_URL, DELTA_PREFIX, ICEBERG_PREFIX, pinning_snapshots
 from dshift.data.tables.csv_options import parse_csv_options
 from dshift.data.tables.inputs import open_table
+from dshift.data.tables.table import Table
 from dshift.errors import GateError, InputError, as_names
 from dshift.integrations.prometheus import Metrics, reporting
 from dshift.lifecycle.batches import Addresses
@@ -47,6 +48,7 @@ class StepResults:
 
     Attributes:
         result: The result of the run that the job used.
+        batch: The table that it predicted.
         receipt: What `predict` returned.
         scoring: What became of the late labels, and what they showed of recent batches.
         update_outcome: What came of the update, in words.
@@ -54,6 +56,7 @@ class StepResults:
     """
 
     result: dict[str, Any] | None = None
+    batch: Table | None = None
     receipt: dict[str, Any] | None = None
     scoring: "NightlyScoring | None" = None
     update_outcome: str | None = None
@@ -124,7 +127,8 @@ def _run_steps(job: Job, cluster: ClusterOptions, overwrite: bool, gauges: Metri
             done.result = RunFolder(Location.of(job.run)).select_result()
             gauges.record_model(done.result)
             gates.refuse_unknown_classes(job.gates.measured, done.result)
-            done.receipt = _predict(job, job.predict, done.result, history, cluster, overwrite)
+            done.batch = _open_batch(job, job.predict, done.result["settings"])
+            done.receipt = _predict(job, job.predict, done.batch, done.result, history, cluster, overwrite)
         if done.receipt and done.check:
             gauges.record_batch(done.check, done.receipt["unsupported_share"])
 
@@ -137,11 +141,12 @@ def _run_steps(job: Job, cluster: ClusterOptions, overwrite: bool, gauges: Metri
     from dshift.lifecycle.jobs.learning import Learning  # pandas is slow to import
 
     learning = Learning(job, history, cluster)
-    done.attempt(partial(learning.score, has_predicted=False))
-    done.attempt(partial(learning.update, has_predicted=False))
+    done.attempt(learning.score)
+    done.attempt(learning.update)
     if is_prepared and job.predict and done.attempt(predict, is_main=True):
-        done.attempt(partial(learning.score, has_predicted=True))
-        done.attempt(partial(learning.update, has_predicted=True))
+        learning.predicted = done.batch
+        done.attempt(learning.score)
+        done.attempt(learning.update)
     _record_learning(job, learning, done, gauges)
     return done
 
@@ -240,13 +245,23 @@ def _result_without_source(step: Select, run: RunFolder) -> dict[str, Any] | Non
 
 
 @advice.in_section("predict", Predict.model_fields)
+def _open_batch(job: Job, step: Predict, settings: dict[str, Any]) -> Table:
+    """Open tonight's batch, as the run's settings say."""
+    table = open_table(step.input, "input", parse_csv_options(job.csv.model_dump()), layer=settings.get("layer"))
+    return table.with_label_unhashed(settings.get("label"))
+
+
+@advice.in_section("predict", Predict.model_fields)
 def _predict(
-    job: Job, step: Predict, result: dict[str, Any], history: History | None, cluster: ClusterOptions, overwrite: bool
+    job: Job,
+    step: Predict,
+    table: Table,
+    result: dict[str, Any],
+    history: History | None,
+    cluster: ClusterOptions,
+    overwrite: bool,
 ) -> dict[str, Any]:
     """Label and check the batch with the model whose result this is, and return the receipt."""
-    settings = result["settings"]
-    table = open_table(step.input, "input", parse_csv_options(job.csv.model_dump()), layer=settings.get("layer"))
-    table = table.with_label_unhashed(settings.get("label"))
     cache = step.cache
     if not cache and job.select:
         cache = job.select.search_options()["cache"]

@@ -158,7 +158,7 @@ class NightlyScoring:
 
     @property
     def _oldest_open_date(self) -> str:
-        """This is the first date whose batch may still get labels. Under a wrong year, it is earlier than `days` ago."""
+        """This is the first date whose batch may still get labels. Under a wrong year, it is over `days` ago."""
         return min([self._first_date, *(scorer.batch.date for scorer in self.open_batches)])
 
     def _read_waiting(self) -> list[WaitingEntry]:

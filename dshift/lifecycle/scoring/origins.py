@@ -20,7 +20,7 @@ from dshift.data.tables.csv_options import CsvOptions
 from dshift.data.tables.inputs import open_table, reopen_input
 from dshift.data.tables.stacked import StackedTable
 from dshift.data.tables.table import Table
-from dshift.errors import InputError
+from dshift.errors import InputError, StorageError
 from dshift.integrations.delta_predictions import Partition
 from dshift.lifecycle.history import History
 from dshift.lifecycle.scoring.joining import read_columns, stream_columns
@@ -51,15 +51,15 @@ def locate_predictions(
 
 
 def reopen_batch(origin: Origin, layer: str | None = None) -> Table | None:
-    """Open the table that was predicted, or return None if it is gone or no longer has the same rows.
+    """Open the table that was predicted, or return None if it is gone, out of reach or has other rows.
 
     Those may have moved, so they must be found by their keys.
     """
     record = {"name": "", "url": None} | origin.get("input", {})
-    with contextlib.suppress(InputError):
+    with contextlib.suppress(InputError, StorageError):
         return reopen_input(record, "", layer=layer)[0]
     if record["url"] and origin.get("content"):
-        with contextlib.suppress(InputError):
+        with contextlib.suppress(InputError, StorageError):
             table = open_table(record["url"], "batch", CsvOptions(**(record["reading"] or {})), layer=layer)
             if has_content(table, origin["content"]):
                 return table

@@ -99,7 +99,7 @@ class WaitingLabels:
     key: str
 
     def read(self, first_date: str) -> list[WaitingEntry]:
-        """Read the entries that have labels which have waited since this date or later, in the order of their writing."""
+        """Read the entries whose labels have waited since this date or later, in the order of their writing."""
         folder = self.history / "waiting"
         waiting = []
         for since in folder.names():

@@ -16,17 +16,17 @@ from dshift.settings import fingerprint_of
 
 
 def find_learned_rows(
-    executor: Executor, run: RunFolder, result: dict[str, Any], table: Table, date: str | None
+    run: RunFolder, result: dict[str, Any], date: str | None, executor: Executor, table: Table
 ) -> Array:
     """Return the positions of a seekable table's rows that were among the late labels which a model learned from.
 
     Args:
-        executor: Runs the tasks.
         run: The model's run.
         result: The model's result.
-        table: The batch.
         date: The batch's date. The rows of another date's batch are other rows, so most nights have nothing to look
             for. With None, they are looked for too.
+        executor: Runs the tasks.
+        table: The batch.
     """
     learned = set(learned_ledger_entries(result))
     ledger = Ledger(run.ledger_folder(base_fingerprint(result)))

@@ -50,14 +50,19 @@ def _sound_revisions(scorer: BatchScorer) -> list[Revision]:
     return list(by_files.values())
 
 
-def keep_batches(order: Order, scorers: Sequence[BatchScorer], options: ClusterOptions) -> None:
-    """Copy the rows of each sound revision of these batches, unless that is done or they are gone."""
+def keep_batches(order: Order, scorers: Sequence[BatchScorer], tonight: Table | None, options: ClusterOptions) -> None:
+    """Copy the rows of each sound revision of these batches, unless that is done or they are gone.
+
+    The table that the job has just predicted is not opened again: a database's rows may have changed already, and a
+    history has no credentials.
+    """
     for scorer in scorers:
         for revision in _sound_revisions(scorer):
             folder = _copy_folder(order, revision)
             if (folder / RECORD_FILE).exists():
                 continue
-            table = reopen_batch(revision.origin, order.settings.layer)
+            is_tonights = tonight and tonight.fingerprint() == revision.origin["input"]["fingerprint"]
+            table = tonight if is_tonights else reopen_batch(revision.origin, order.settings.layer)
             is_dense = table and not table.partial_overlap  # a copy of counts would be many times their size
             if table and is_dense and table.find(scorer.copies.key):
                 _copy_rows(order, table, scorer.copies.key, folder, options)

@@ -15,8 +15,7 @@ import pyarrow as pa
 from dshift.arrays import Array, hash_integers
 from dshift.data.features.rows import partition_spans
 from dshift.data.files.location import Location
-from dshift.data.tables.arrow_types import LogicalType, as_floats, logical_type, stringify
-from dshift.data.tables.normalization import as_utc_timestamps
+from dshift.data.tables.cell_hashes import cell_hashes
 from dshift.data.tables.table import Table, batch_rows
 from dshift.methods.duplicate_detection import content_hashes
 from dshift.pipeline.scan.staging import stage_table
@@ -68,27 +67,8 @@ def _sum_hashes(table: Table, span: tuple[int, int], names: Sequence[str]) -> Ar
     for batch in table.batches(*span, batch_rows(table.width(names)), floats, others):
         hashes = content_hashes(batch.numbers)
         for name in others:
-            hashes = hash_integers(hashes + _cell_hashes(batch.others[name]), 0, HASH_STREAM)
+            hashes = hash_integers(hashes + cell_hashes(batch.others[name]), 0, HASH_STREAM)
         positions = np.arange(batch.start, batch.start + len(batch), dtype=np.uint64)
         with_positions = hash_integers(hashes + positions, 0, HASH_STREAM)
         sums += np.array([hashes.sum(), with_positions.sum()], np.uint64)
     return sums
-
-
-def _cell_hashes(cells: pa.Array | Array) -> Array:
-    """Return a hash of each cell's exact value, which is zero for a missing one."""
-    if isinstance(cells, np.ndarray):
-        return content_hashes(cells)
-    meaning = logical_type(cells.type)
-    if meaning == LogicalType.TIME:
-        cells = as_utc_timestamps(cells).cast(pa.int64())
-    if pa.types.is_integer(cells.type):
-        hashes = hash_integers(cells.fill_null(0).to_numpy(), 0, HASH_STREAM)
-    elif pa.types.is_boolean(cells.type):
-        hashes = content_hashes(as_floats(cells)[:, None])
-    else:
-        texts = cells if meaning in (LogicalType.TEXT, LogicalType.BYTES) else stringify(cells.to_pylist())
-        encoded = texts.dictionary_encode()
-        distinct = content_hashes(encoded.dictionary.to_numpy(zero_copy_only=False).astype(object)[:, None])
-        hashes = np.append(distinct, np.uint64(0))[encoded.indices.fill_null(-1).to_numpy()]
-    return np.where(cells.is_valid().to_numpy(zero_copy_only=False), hashes, np.uint64(0))

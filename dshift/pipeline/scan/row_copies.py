@@ -19,7 +19,6 @@ from dshift.runtime.executor import Executor
 from dshift.settings import Settings
 
 ROWS_FILE = "rows.parquet"
-DATASET = "rows.zarr"
 ROW_GROUP_ROWS = 8192
 Json = dict[str, Any]
 
@@ -40,20 +39,20 @@ def columns_to_copy(table: Table, known: Sequence[str], settings: Settings) -> l
 
 
 def write_copies(
-    executor: Executor, tables: Mapping[Location, SubsetTable], label: str | None, scratch: Location
+    executor: Executor, tables: Mapping[Location, SubsetTable], label: str | None, scratch: Location, stem: str = "rows"
 ) -> list[Json]:
-    """Copy each table into its folder, and return for each the description that `open_copy` needs."""
+    """Copy each table into its folder under this name, and return for each the description that `open_copy` needs."""
     matrices = {folder: table for folder, table in tables.items() if _is_matrix(table)}
     for folder, table in matrices.items():
         from dshift.data.tables import datasets  # zarr is slow to import
         from dshift.pipeline.scan.copier import copy_table
 
-        dataset = folder / DATASET
+        dataset = folder / f"{stem}.zarr"
         own_label = label and table.find(label)
         manifest = copy_table(executor, table, dataset, own_label, {}, folder.name, scratch / folder.name)
         datasets.commit(dataset, manifest)
     calls = {
-        folder.name: partial(_write_parquet, table, folder / ROWS_FILE)
+        folder.name: partial(_write_parquet, table, folder / f"{stem}.parquet")
         for folder, table in tables.items()
         if folder not in matrices
     }
@@ -61,7 +60,7 @@ def write_copies(
     return [
         {
             "name": table.name,
-            "file": DATASET if folder in matrices else ROWS_FILE,
+            "file": f"{stem}.zarr" if folder in matrices else f"{stem}.parquet",
             "typed": table.is_csv_text,
             "notation": asdict(table.notation),
             "annotations": sorted(table.annotations),
@@ -90,12 +89,13 @@ def _write_parquet(table: Table, file: Location) -> None:
 
 def open_copy(folder: Location, description: Json) -> Table:
     """Open the copy in a folder."""
-    if description["file"] == DATASET:
+    file = folder / description["file"]
+    if file.name.endswith(".zarr"):
         from dshift.data.tables.datasets import open_zarr  # zarr is slow to import
 
-        table = open_zarr(folder / DATASET, description["name"])
+        table = open_zarr(file, description["name"])
     else:
-        table = ParquetTable(folder / ROWS_FILE, description["name"])
+        table = ParquetTable(file, description["name"])
     notation = description["notation"]
     own_markers = [marker for marker in notation["missing"] if marker not in MISSING_MARKERS]
     table.notation = Notation(**notation | {"missing": (*MISSING_MARKERS, *own_markers)})

@@ -83,7 +83,7 @@ def keep_source(
     for name, table in tables.items():
         copy_name = name if share == 1 else fingerprint_of(name, "sample")  # its rows have other positions
         subsets[folder / copy_name] = SubsetTable(table, columns[name], _sampled_rows(table.rows, share))
-    descriptions = write_copies(executor, subsets, settings.label, work)
+    descriptions = write_copies(executor, subsets, settings.label, work, stem="source")
     parts = [{"folder": part.name} | description for part, description in zip(subsets, descriptions, strict=True)]
     (folder / RECORD_FILE).write_json({"format": FORMAT, "of": list(tables), "rows": rows, "parts": parts})
     for replaced in record["parts"] if record else ():
