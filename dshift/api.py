@@ -343,7 +343,7 @@ def compare(
     Args:
         run: The run or `Model` by whose `decide` both are judged.
         other: The other run or `Model`.
-        labelled: Labelled rows. Any that an update gave to either model are left out.
+        labelled: Labelled rows that neither has learned from. If an update gave them to one, `better` is None.
     """
     from dshift.lifecycle import compare as compare_pipeline
     from dshift.lifecycle.updates.learned_rows import find_learned_rows

@@ -110,7 +110,12 @@ def test_select_predict_ask_and_status_work_in_sequence(files):
     assert "Candidates: 10" in plan and "Projected memory" in plan and not (files / "run").exists()
     done = dshift(*words)
     assert "Selected: columns:f0,f1" in done.stdout and "\x1b" not in done.stdout + done.stderr
-    assert sorted(path.name for path in (files / "run").iterdir()) == ["models", "report.html", "result.json"]
+    assert sorted(path.name for path in (files / "run").iterdir()) == [
+        "models",
+        "report.html",
+        "result.json",
+        "sources",
+    ]
     assert {"name", "source_loss", "source_margin", "target_margin", "target_risk"} < set(
         result_of("run")["candidates"][0]
     )

@@ -27,7 +27,6 @@ from dshift.data.features.rows import partition_spans
 from dshift.data.files.location import Location
 from dshift.data.store.models import FittedModel, load_model
 from dshift.data.tables.table import BATCH_ROWS, Table
-from dshift.data.tables.views import SubsetTable
 from dshift.decisions.comparison import METRIC_NAMES, PairedOutcomes, compare_outcomes, describe_performance
 from dshift.decisions.labeled_predictions import LabeledPredictions, has_selection_bias
 from dshift.decisions.rules import DecisionRule
@@ -49,6 +48,8 @@ from dshift.runtime.workers import ClusterOptions
 MAX_LISTED_SUBSETS = 100  # the most domains, and the most classes, that get a comparison of their own
 SAMPLED_ROWS = 10_000  # about so many rows are tested for selection bias
 SAMPLING_STREAM = 17  # the number of the random stream that draws them
+MAX_LEARNED_SHARE = 0.01  # of the rows, so many may equal learned ones by chance
+LEARNED_WARNING = "One of the models has learned from {:,} of these rows, so they cannot say which is better."
 SELECTION_BIAS_WARNING = (
     "These rows lack a class, or a kind of row, that a usual batch has. The figures are theirs alone, and cannot say "
     "which model is better on a whole batch. Compare on a random sample, or on the queue of `predict --review`."
@@ -196,10 +197,6 @@ def compare(
         executor.backend.require_visible([*folders, *table.locations])
         rows = stage_table(executor, table, Location.of(scratch))
         learned = np.unique(np.concatenate([find(executor, rows) for find in learned_row_finders]))
-        if len(learned) == rows.rows:
-            raise InputError(f"One of the models has learned from every row of {table.name}. Compare them on others.")
-        if len(learned):
-            rows = SubsetTable(rows, [*rows.types, *rows.embeddings], np.setdiff1d(np.arange(rows.rows), learned))
         task = _ComparisonTask(
             models=tuple(ModelOnStorage(folder, executor.backend.memory // 2) for folder in folders),
             table=rows,
@@ -231,8 +228,9 @@ def compare(
         for index, model in enumerate((run, other))
     )
     result = _build_result(run, other, counts, effective_fraction, is_biased)
-    if len(learned):
-        result.warnings.append(f"{len(learned):,} rows that one of the models has learned from were left out.")
+    # Leaving learned rows out would be no cure: the rest need not be a fair sample, as after a review queue.
+    if len(learned) > MAX_LEARNED_SHARE * result.rows:
+        return result.updated(better=None, warnings=[*result.warnings, LEARNED_WARNING.format(len(learned))])
     return result
 
 

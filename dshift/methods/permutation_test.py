@@ -55,6 +55,6 @@ def permutation_test_of_skill(proba: Array, labels: Array) -> Skill:
     centred = proba - proba.mean(axis=0)
     statistic = centred[np.arange(len(labels)), labels].sum()
     null_variance = np.sum(centred**2 @ prior - (centred @ prior) ** 2)
-    z = statistic / np.sqrt(null_variance + EPSILON)
+    z = statistic / np.sqrt(max(null_variance, 0.0) + EPSILON)  # with one class, rounding can make it negative
     slope = statistic / (np.sum(centred**2) + EPSILON)
     return Skill(float(z), float(slope))

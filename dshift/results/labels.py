@@ -256,7 +256,7 @@ class CompareResult(PairedComparison, Result):
     """Which of two runs decides better on the same labelled rows.
 
     It has every field of `PairedComparison` (`rows`, `run`, `other`, `difference`, `low`, `high`, `better`), for all
-    the rows, and these. `better` is also None if the rows are no fair sample of a usual batch.
+    the rows, and these. `better` is also None if the rows are no fair sample of a usual batch, or were learned.
 
     Attributes:
         measure: The name of the metric, which the first run's decision rule sets.

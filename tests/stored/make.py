@@ -145,6 +145,29 @@ def write_ledgers(source, _):
     hide_this_folder()
 
 
+def write_revisions(source, _):
+    """The source is gone, the first night has been labelled again by a newer model, and some labels wait."""
+    source.to_csv("source.csv", index=False)
+    dshift.select("source.csv", "label", candidates="subsets:1", out="run")
+    Path("job.toml").write_text(NIGHTLY)
+    batches = {
+        day: table(rows, 10 + day, 0).assign(id=1000 * day + np.arange(rows))
+        for day, rows in ((1, 310), (2, 40), (3, 40))
+    }
+    batches[1]["label"] = np.where(batches[1].b > 0, "x", np.where(batches[1].b > -0.7, "y", "z"))
+    for day, batch in batches.items():
+        batch[:300].drop(columns="label").to_csv(f"batch-2030-01-0{day}.csv", index=False)
+    pd.concat([batches[1][:250], batches[3]])[["id", "label"]].to_csv("labels-2030-01-02.csv", index=False)
+    batches[1][["id", "label"]][240:].to_csv("labels-2030-01-03.csv", index=False)
+    for day in (1, 2):
+        run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, day)))
+    batches[1].drop(columns="label").to_csv("batch-2030-01-01.csv", index=False)
+    run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 1)), overwrite=True)
+    for gone in [*Path().glob("*-01-0[12].csv*"), Path("run/report.html"), Path("source.csv")]:
+        gone.unlink()
+    hide_this_folder()
+
+
 def write_dates(*_):
     """Of dates with the day first, of instants in two zones, and of texts that go on past 5,000 characters."""
     rng = np.random.default_rng(0)
@@ -180,6 +203,7 @@ if __name__ == "__main__":
     writers |= {
         "raw": write_texts_and_updates,
         "ledgers": write_ledgers,
+        "revisions": write_revisions,
         "dates": write_dates,
         "systems": write_systems,
     }

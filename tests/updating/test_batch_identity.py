@@ -1,4 +1,4 @@
-"""A batch is its job and its date, and a row is its key: revisions, shared histories, waiting labels and wrong dates."""
+"""A batch is its job and its date, and a row is its key: revisions, shared histories and wrong dates."""
 
 import datetime
 import shutil
@@ -110,10 +110,10 @@ def test_rows_that_a_model_learned_by_hand_judge_it_neither_in_a_job_nor_in_comp
     night(1, rows)
     night(2, customers(2, 2000), rows)
     assert label_gauges() == {"scored": 100, "learned": 400} and scores()["2030-01-01"][0] == 100
-    fresh = customers(3, 3000)
-    assert dshift.compare("run", first / "run", pd.concat([rows[:400], fresh])).rows == len(fresh)
-    with pytest.raises(dshift.InputError, match="learned from every row"):
-        dshift.compare(first / "run", "run", rows[:400])
+    assert dshift.compare(first / "run", "run", customers(3, 3000, 400)).better == "other"
+    flattered = dshift.compare(first / "run", "run", rows[:400])
+    assert flattered.high < 0 or flattered.low > 0
+    assert flattered.better is None and "learned from 400" in flattered.warnings[0]
 
 
 def test_a_customer_who_comes_again_unchanged_on_another_date_is_another_row():
