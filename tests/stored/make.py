@@ -145,7 +145,7 @@ def write_ledgers(source, _):
     hide_this_folder()
 
 
-def write_revisions(source, _):
+def write_nights(source, _):
     """The source is gone, the first night has been labelled again by a newer model, and some labels wait."""
     source.to_csv("source.csv", index=False)
     dshift.select("source.csv", "label", candidates="subsets:1", out="run")
@@ -165,7 +165,7 @@ def write_revisions(source, _):
     run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 1)), overwrite=True)
     for gone in [*Path().glob("*-01-0[12].csv*"), Path("run/report.html"), Path("source.csv")]:
         gone.unlink()
-    hide_this_folder()
+    hide_this_folder("/moved/")
 
 
 def write_dates(*_):
@@ -191,9 +191,9 @@ def write_systems(source, target):
     hide_this_folder()
 
 
-def hide_this_folder():
+def hide_this_folder(replacement=""):
     for record in [*Path().rglob("*.json"), *Path().rglob("*.html")]:
-        record.write_text(record.read_text().replace(f"{os.getcwd()}/", ""))
+        record.write_text(record.read_text().replace(f"{os.getcwd()}/", replacement))
 
 
 if __name__ == "__main__":
@@ -203,7 +203,7 @@ if __name__ == "__main__":
     writers |= {
         "raw": write_texts_and_updates,
         "ledgers": write_ledgers,
-        "revisions": write_revisions,
+        "nights": write_nights,
         "dates": write_dates,
         "systems": write_systems,
     }

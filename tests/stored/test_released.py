@@ -76,6 +76,39 @@ def test_ledgers_carry_on_with_the_labels_of_a_batch_that_is_gone(folder, tmp_pa
     assert rows.tolist() == [0] and np.concatenate(vectors).tolist() == [[3, 3]]
 
 
+@pytest.mark.parametrize("job", sorted(HERE.glob("0.[45]/job")), ids=lambda path: path.parent.name)
+def test_a_night_that_an_earlier_release_scored_keeps_its_score_when_it_is_labelled_again(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(job, tmp_path / "copy"))
+    (score,) = Path("history/scores").iterdir()
+    before = json.loads(score.read_text())
+    Path("job.toml").write_text(
+        '[predict]\nrun = "run"\ninput = "target.csv"\nkeep = ["id"]\nhistory = "history"\nout = "predictions.csv"\n'
+        '[score]\nlabels = "labels.csv"\nkey = "id"\n[gates]\nstatus = ["ok", "drifted", "broken"]\n'
+    )
+    rows = pd.read_csv("target.csv")
+    rows.assign(a=-rows.a)[::-1].to_csv("target.csv", index=False)
+    for _ in range(2):
+        summary = run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 2)), overwrite=True)
+        rows[["id", "label"]].to_csv("labels.csv", index=False)
+    after = json.loads(score.read_text())
+    assert list(Path("history/scores").iterdir()) == [score] and summary["labels"]["scored"] == 60
+    assert (after["matched"], after["accuracy"], after["entries"]) == (60, pytest.approx(before["accuracy"]), 1)
+    assert Path("history/report.html").read_text().count("<tr><td>") == 1
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("0.*/nights")), ids=lambda path: path.parent.name)
+def test_revisions_and_waiting_labels_carry_on_without_their_source(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
+    assert run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 3)))["labels"]["scored"] == 70 + 40
+    found = sorted((score["matched"], score["accuracy"]) for score in map(read_json, Path("history/scores").iterdir()))
+    assert [count for count, _ in found] == [40, 310] and found[1][1] < 0.7
+    assert [len(pd.read_parquet(file)) for file in sorted(Path("run/labels").rglob("rows.parquet"))] == [250, 60, 40]
+
+
+def read_json(file):
+    return json.loads(file.read_text())
+
+
 @pytest.mark.parametrize("cells", sorted(HERE.glob("0.*/cells")), ids=lambda path: path.parent.name)
 def test_a_labelled_h5ad_is_known_as_ours(cells, tmp_path):
     folder = shutil.copytree(cells, tmp_path / "copy")

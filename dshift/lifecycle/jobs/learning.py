@@ -20,7 +20,7 @@ from dshift.lifecycle.scoring.deliveries import Delivery, read_delivery
 from dshift.lifecycle.scoring.joining import HashedKeys, read_hashed_keys
 from dshift.lifecycle.scoring.nightly import NightlyScoring
 from dshift.lifecycle.updates import recent_batches
-from dshift.lifecycle.updates.update import update
+from dshift.lifecycle.updates.update import NOTHING_NEW, update
 from dshift.report.page import render_report
 from dshift.runtime.workers import ClusterOptions
 
@@ -48,6 +48,12 @@ class Learning:
     has_labels: bool = False
     outcomes: list[str] = field(default_factory=list)
     offered: set[str] = field(default_factory=set)
+
+    @property
+    def outcome(self) -> str | None:
+        """This is what came of the job's updates, in words, or None if no labels have come."""
+        eventful = [outcome for outcome in self.outcomes if outcome != NOTHING_NEW]
+        return " ".join(eventful or self.outcomes[:1]) or None
 
     @cached_property
     def _result(self) -> dict[str, Any] | None:

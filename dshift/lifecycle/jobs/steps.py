@@ -153,7 +153,7 @@ def _run_steps(job: Job, cluster: ClusterOptions, overwrite: bool, gauges: Metri
 
 def _record_learning(job: Job, learning: "Learning", done: StepResults, gauges: Metrics) -> None:
     """Add what the job's scoring and updates found to its results and its gauges."""
-    done.update_outcome = " ".join(learning.outcomes) or None
+    done.update_outcome = learning.outcome
     if learning.scoring:
         done.scoring = learning.scoring
         gauges.record_labels(done.scoring.label_counts())

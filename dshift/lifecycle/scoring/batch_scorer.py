@@ -102,7 +102,9 @@ class BatchScorer:
 
     def _in_standing_order(self, preferred: Revision | None) -> list[KeptPredictions]:
         """Open the revisions that have labels, then any `preferred` one, and then the rest from the latest back."""
-        others = [*filter(None, [preferred]), *reversed(self.batch.predicted)]
+        # Releases before the ledger kept a score and not its labels.
+        scored = [each for each in self.batch.predicted[:-1] if each.is_legacy and self.history.score_of(each)]
+        others = [*scored, *filter(None, [preferred]), *reversed(self.batch.predicted)]
         labeled = self.ledger.read() if len(others) > 1 else []  # one revision needs no ranking
         ranked = {each.revision.name: self._predictions_of(each) for each in labeled}
         for revision in others:

@@ -51,6 +51,7 @@ class NightlyScoring:
         open_batches: The job's batches that may still get labels, oldest first.
         expired: Its batches that no longer may, but still have copies.
         counts: What became of tonight's labels, and of those that were waiting.
+        has_new_waiting: Whether some of tonight's own were put among those that wait.
         measured: The metrics of each batch that has new labels, by its date and name.
         warnings: What the user should know.
     """
@@ -63,6 +64,7 @@ class NightlyScoring:
     open_batches: list[BatchScorer] = field(default_factory=list)
     expired: list[BatchScorer] = field(default_factory=list)
     counts: LabelCounts = field(default_factory=Counter)
+    has_new_waiting: bool = False
     measured: dict[str, BatchMetrics] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
@@ -143,6 +145,7 @@ class NightlyScoring:
 
         # The waiting labels are settled last, so that a job which is killed before then joins them again.
         if (is_waiting & is_new).any():
+            self.has_new_waiting = True
             self._waiting.add(labels.take(np.flatnonzero(is_waiting & is_new)), self.history.date, self._latest_night)
         still_waiting = labels.row_hashes[is_waiting]
         for entry in waiting:
@@ -290,7 +293,7 @@ class NightlyScoring:
                 f"The predictions of {len(uncopied)} recent batches are gone or changed, or lack the key. If the "
                 "waiting labels are theirs, score them with `dshift score`."
             )
-        elif self.counts[LabelState.WAITING] and not self.counts[LabelState.SCORED]:
+        elif self.has_new_waiting and self.counts[LabelState.WAITING] and not self.counts[LabelState.SCORED]:
             warnings.append(
                 "No label is of a batch of this job. If theirs is not still to come, check score.key and score.date."
             )

@@ -18,8 +18,6 @@ from dshift.pipeline.scan.row_copies import columns_to_copy
 from dshift.pipeline.scan.source_copy import open_source_copy, source_table_names, with_named_columns
 from dshift.settings import Settings, fingerprint_of
 
-log = logging.getLogger("dshift")
-
 
 class Source(NamedTuple):
     """The source's tables.
@@ -27,10 +25,12 @@ class Source(NamedTuple):
     Attributes:
         tables: Each table, under the name by which a ledger knows its rows. There are none if all trace is lost.
         is_original: Whether they are the user's own, and not the run's copy.
+        warning: What the user should know, if some of the source's rows are lost.
     """
 
     tables: dict[str, Table]
     is_original: bool
+    warning: str | None = None
 
     @classmethod
     def of(cls, tables: list[Table]) -> "Source":
@@ -48,15 +48,14 @@ def open_source(record: Mapping[str, Any], copy_folder: Location, settings: Sett
     copy = open_source_copy(copy_folder, settings)
     advice = "To learn from all of the source, pass it as --source."
     if copy is None:
-        log.warning("%s The run has no copy of it, so the challenger learns from late labels alone. %s", cause, advice)
-        return Source({}, is_original=False)
+        loss = "The run has no copy of it, so a challenger learns from late labels alone."
+        return Source({}, is_original=False, warning=f"{cause} {loss} {advice}")
     kept_rows = sum(table.rows for table in copy.tables.values())
     if kept_rows < copy.rows:
-        log.warning(
-            "%s The challenger learns from the run's sample of %s of its rows. %s", cause, f"{kept_rows:,}", advice
-        )
-    elif record["url"]:
-        log.info("%s The challenger learns from the run's copy of it.", cause)
+        loss = f"A challenger learns from the run's sample of {kept_rows:,} of its rows."
+        return Source(copy.tables, is_original=False, warning=f"{cause} {loss} {advice}")
+    if record["url"]:
+        logging.getLogger("dshift").info("%s A challenger learns from the run's copy of it.", cause)
     return Source(copy.tables, is_original=False)
 
 

@@ -196,6 +196,8 @@ def _update(
             entry.identity in own and entry.set_aside_reason == SetAsideReason.SCRAMBLED for entry in entries
         )
         return SCRAMBLED if is_scrambled else NOTHING_NEW
+    if source.warning:
+        logging.getLogger("dshift").warning("%s", source.warning)
     live = [entry for entry in entries if not entry.set_aside_reason]
     learned = set(learned_ledger_entries(order.result))
     since = max((place for place, entry in enumerate(entries) if entry.identity in learned), default=0)
