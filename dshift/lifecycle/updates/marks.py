@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pandas.util import hash_array
+from scipy.special import bdtrc
 
 from dshift.arrays import Array, hash_integers
 from dshift.data.features.labels import Classes, read_row_times
@@ -30,6 +31,7 @@ from dshift.stored import stored
 
 MARKS_FILE = "marks.npz"
 SURE = 0.9  # of the rows that look as if they were sent again, the least share that chance must not explain
+SIGNIFICANCE = 1e-3
 LEAST_SCRAMBLED = 100
 MOST_COLUMNS = 256  # are plenty to tell rows apart
 
@@ -156,7 +158,7 @@ def earlier_rows(new: Marks, known: Marks, chance: float) -> Array:
             ours = getattr(new, name)
             theirs = getattr(known, name)
             pair(new.contents + ours, known.contents + theirs, _in_step(new, known, ours, theirs))
-    if is_free.any() and _values_suffice(float(is_among(new.contents, known.contents).mean()), chance):
+    if _values_suffice(is_among(new.contents[places < 0], known.contents[is_free]), chance):
         pair(new.contents + new.labels, known.contents + known.labels, is_free)
         pair(new.contents, known.contents, is_free)
     return places
@@ -175,9 +177,14 @@ def _in_step(new: Marks, known: Marks, ours: Array, theirs: Array) -> Array:
     return is_among(known.series, agreement.index[agreement >= SURE].to_numpy())
 
 
-def _values_suffice(matched_share: float, chance: float) -> bool:
-    """Return whether so large a share of a table's rows equal known ones that nearly all of those were sent again."""
-    return chance <= 0.5 and (matched_share - chance) / (1 - chance) >= SURE * matched_share
+def _values_suffice(is_matched: Array, chance: float) -> bool:
+    """Return whether so many rows equal known ones that, by a binomial test, nearly all of those were sent again."""
+    if chance > 0.5 or not is_matched.any():
+        return False
+    share = is_matched.mean()
+    resent_share = (share - chance) / (1 - chance)
+    p_value = bdtrc(is_matched.sum() - 1, len(is_matched), chance)
+    return bool(resent_share >= SURE * share and p_value < SIGNIFICANCE)
 
 
 def identified(new: Marks, known: Marks, places: Array, chance: float) -> Marks:
