@@ -166,7 +166,7 @@ def test_a_class_that_is_really_new_is_learned_once_enough_of_it_has_come():
         is_new = rows.index % (400 // count) == 0
         return rows.assign(a=rows.a.mask(is_new, rows.a / 4 + 2.5), label=rows.label.mask(is_new, "maybe"))
 
-    assert "'maybe' were not learned" in nights(with_new_class(1, 4))["outcome_of_update"]
+    assert "4 rows were not learned, since the labels 'maybe'" in nights(with_new_class(1, 4))["outcome_of_update"]
     assert list(dshift.load("run").classes) == ["no", "yes"]
     nights(with_new_class(3, 80), start=3)
     later = with_new_class(5, 80)

@@ -156,8 +156,8 @@ class Challenge:
         proba, codes, supported, labels = map(np.concatenate, pieces)
         return LabeledPredictions(proba, codes, supported, labels, self.weights[chosen])
 
-    def tells_apart(self, chosen: Array, code: int, other_codes: Sequence[int]) -> bool:
-        """Test whether the chosen rows of one class differ from the rest, and from those of each of some classes."""
+    def tells_apart(self, chosen: Array, code: int, other_codes: Sequence[int]) -> list[bool]:
+        """Test whether the chosen rows of one class differ from the rest, and then from each of some classes."""
         files = []
         calls = {}
         for part, (table, flags) in enumerate(zip(self.rows.tables, self.rows.by_table(chosen), strict=True)):
@@ -168,7 +168,7 @@ class Challenge:
                 calls[part] = partial(self.trial.sample, table, (0, int(rows[-1]) + 1), 0.0, rows, self.classes, file)
         self.executor.map("Sampling", calls)
         tests = {other: partial(self.trial.tells_apart, files, code, other) for other in (None, *other_codes)}
-        return all(self.executor.map("Testing a new class", tests))
+        return self.executor.map("Testing a new class", tests)
 
     def _thinned(self, table: Table, rates: Array, dropped: Array) -> Table:
         """Return a view of a table in the source's columns, with its labels subsampled by class."""

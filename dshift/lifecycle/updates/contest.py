@@ -32,9 +32,9 @@ from dshift.lifecycle.ledger import LedgerEntry, SetAsideReason
 from dshift.lifecycle.updates.challenger import Challenge, Trial
 from dshift.lifecycle.updates.copies import Gathered, gather
 from dshift.lifecycle.updates.marks import class_hashes, is_among, row_ids, stored_marks
-from dshift.lifecycle.updates.new_classes import unproven_labels
+from dshift.lifecycle.updates.new_classes import find_unproven
 from dshift.lifecycle.updates.newest import newest_rows, recency_of
-from dshift.lifecycle.updates.recorder import WHOLE_SHARE, new_classes
+from dshift.lifecycle.updates.recorder import new_classes
 from dshift.methods.grouping import MISSING_KEY, groups_by_key
 from dshift.methods.horvitz_thompson import resample_by_weight, usable_queue_weights
 from dshift.options import REVIEW_WEIGHT
@@ -55,8 +55,8 @@ PICKED = (
     "together with the rest, or label the queue of `predict --review`. If the population has changed, select again."
 )
 UNPROVEN = (
-    "{count:,} rows with the labels {labels} were not learned: they look like respellings or placeholders, or are "
-    "still too few to tell. Correct them; or if they are new classes, give them to `dshift update`."
+    "{count:,} rows were not learned, since the labels {labels} look like respellings or placeholders, or are still "
+    "too few to tell. Correct them; or if they are new classes, give them to `dshift update`."
 )
 Result = dict[str, Any]
 
@@ -87,13 +87,12 @@ class Contest:
     new: Sequence[LedgerEntry]  # among those
     doubted: Sequence[LedgerEntry]  # that looked like noise since the champion took over
     attempt: Location  # its folder of work
-    by_job: bool  # then a new label must show itself to be a class
-    unproven: Sequence[Any] = ()  # the new labels that have not, and so count as missing
+    by_job: bool
 
     @cached_property
     def work(self) -> Location:
         """Return the working folder for this set of ledger entries."""
-        return self.attempt / fingerprint_of([entry.identity for entry in self.entries], list(self.unproven))
+        return self.attempt / fingerprint_of([entry.identity for entry in self.entries])
 
     @property
     def draft(self) -> RunFolder:
@@ -104,12 +103,22 @@ class Contest:
         """Fit a challenger, compare it with the champion on the newest rows, and return the outcome.
 
         No challenger is fitted if too few rows are new to the model. Entries that show selection bias, or whose
-        labels look like noise, are set aside in the ledger.
+        labels look like noise, are set aside in the ledger. In a job, a new label must show itself to be a class.
         """
         challenge = self._challenge()
-        added = new_classes(self.model, challenge.classes)
-        if self.by_job and not self.unproven and (unproven := unproven_labels(challenge, added)):
-            return self._without_labels(challenge, unproven, options)
+        unproven = find_unproven(challenge, new_classes(self.model, challenge.classes)) if self.by_job else None
+        if not (unproven and unproven.labels):
+            return self._hold(challenge, options)
+        withheld_count = np.sum(unproven.is_withheld & self._is_new[challenge.rows.entries])
+        outcome = self._hold(self._challenge(challenge.rows.without_labels(unproven.is_withheld)), options)
+        notice = UNPROVEN.format(count=withheld_count, labels=quoted_list(unproven.labels))
+        if not withheld_count or notice in outcome.words:  # it was held again without some entries
+            return outcome
+        logging.getLogger("dshift").warning("%s", notice)
+        return outcome._replace(words=f"{outcome.words} {notice}")
+
+    def _hold(self, challenge: Challenge, options: ClusterOptions) -> Outcome:
+        """Hold the contest on these rows."""
         rows = challenge.rows
         learned = set(learned_ledger_entries(self.result))
         was_learned = np.array([entry.identity in learned or was_given_to_select(entry) for entry in self.entries])
@@ -163,22 +172,11 @@ class Contest:
         of_groups = None if groups is None else groups[held_out]
         result |= _measured(result, self.draft, champion, challenger, of_groups, figures["clearly"])
         result |= {"update": update | figures}
-        if added:
+        if added := new_classes(self.model, challenge.classes):
             notice = f"The classes {quoted_list(added)} are new to this model. If they are slips, roll back."
             logging.getLogger("dshift").warning("%s", notice)
             result["warnings"] = [*result["warnings"], notice]
         return Outcome(words, result, self.draft)
-
-    def _without_labels(self, challenge: Challenge, unproven: Sequence[Any], options: ClusterOptions) -> Outcome:
-        """Hold the contest without the rows that have these labels, and say so if any of those have just come."""
-        rows = challenge.rows
-        count = np.sum(is_among(rows.marks.labels, class_hashes(unproven)) & self._is_new[rows.entries])
-        outcome = replace(self, unproven=unproven).hold(options)
-        if not count:
-            return outcome
-        notice = UNPROVEN.format(count=count, labels=quoted_list(unproven))
-        logging.getLogger("dshift").warning("%s", notice)
-        return outcome._replace(words=f"{outcome.words} {notice}")
 
     @cached_property
     def _units(self) -> Array:
@@ -191,10 +189,7 @@ class Contest:
         Entries that are biased on their own may be a fair sample together.
         """
         is_whole = np.array([bool(entry.record.get("whole")) for entry in self.entries])
-        rows = challenge.rows
-        unlabeled_shares = pd.Series(rows.marks.labels == 0).groupby(rows.entries).mean().to_numpy()
-        is_whole &= unlabeled_shares < 1 - WHOLE_SHARE
-        units = self._units[rows.entries]
+        units = self._units[challenge.rows.entries]
         doubted = unseen & ~np.isin(units, self._units[is_whole])
         if not (basis := self.model.threshold_sample) or not doubted.any():
             return []
@@ -293,14 +288,14 @@ class Contest:
         of_each = [row_ids(series, np.arange(table.rows)) for series, table in self.sources.items()]
         return [(own[flags := is_among(own, ids)], flags) for own in of_each]
 
-    def _challenge(self) -> Challenge:
-        """Gather the ledger's rows, with all else that is needed to fit a challenger."""
+    def _challenge(self, rows: Gathered | None = None) -> Challenge:
+        """Gather the ledger's rows unless they are given, with all else that is needed to fit a challenger."""
         settings = Settings(**self.result["settings"])
         stored = stored_marks(self.entries)
         newest = len(self.entries) - int(self._is_new.argmax())
-        rows = gather(self.executor, self.entries, [each.marks for each in stored], newest, self.work / "labels")
-        labels = np.where(is_among(rows.marks.labels, class_hashes(self.unproven)), np.uint64(0), rows.marks.labels)
-        rows = replace(rows, marks=replace(rows.marks, labels=labels))
+        rows = rows or gather(
+            self.executor, self.entries, [each.marks for each in stored], newest, self.work / "labels"
+        )
         spelled = list({value: None for each in stored for value in each.classes})
         standing = is_among(class_hashes(spelled), rows.marks.labels[rows.standing])
         cache = Location.of(settings.cache) if settings.cache else self.work / "encoded"

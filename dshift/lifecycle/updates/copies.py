@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -131,6 +131,11 @@ class Gathered:
             else:
                 pieces.append(np.full(table.rows, blank))
         return np.concatenate(pieces)
+
+    def without_labels(self, is_withheld: Array) -> "Gathered":
+        """Return the same rows, of which some count as having no label."""
+        labels = np.where(is_withheld, np.uint64(0), self.marks.labels)
+        return replace(self, marks=replace(self.marks, labels=labels))
 
     @cached_property
     def standing(self) -> Array:

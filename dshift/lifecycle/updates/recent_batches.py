@@ -22,7 +22,7 @@ from dshift.lifecycle.scoring.batch_scorer import BatchScorer, StandingLabels, c
 from dshift.lifecycle.scoring.joining import BESIDE_TEXT, join_by_hash, read_hashed_keys
 from dshift.lifecycle.scoring.origins import reopen_batch
 from dshift.lifecycle.updates.marks import row_ids
-from dshift.lifecycle.updates.recorder import WHOLE_SHARE, Labelled
+from dshift.lifecycle.updates.recorder import Labelled
 from dshift.lifecycle.updates.update import Order, had_tables
 from dshift.pipeline.scan.row_copies import columns_to_copy, open_copy, write_copies
 from dshift.pipeline.scan.staging import stage_table
@@ -33,6 +33,7 @@ from dshift.settings import fingerprint_of
 FORMAT = 2  # a copy of format 1 has no file of keys, and its rows are in the order of their predictions
 RECORD_FILE = "batch.json"
 KEYS_FILE = "keys.npz"
+WHOLE_SHARE = 0.99  # of a batch's rows, which must have labels for it to need no test of selection bias
 log = logging.getLogger("dshift")
 
 

@@ -49,7 +49,6 @@ from dshift.runtime.attempt import refuse_changed_inputs
 from dshift.runtime.executor import Executor
 from dshift.settings import Settings, fingerprint_of
 
-WHOLE_SHARE = 0.99  # of a batch's rows, which must have labels for it to need no test of selection bias
 SAMPLED_ROWS = 5000  # that show how often rows are alike by chance
 
 
