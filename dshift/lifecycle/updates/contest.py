@@ -106,6 +106,8 @@ class Contest:
         labels look like noise, are set aside in the ledger. In a job, a new label must show itself to be a class.
         """
         challenge = self._challenge()
+        if corrected := self._corrected_entries(challenge.rows):
+            return replace(self, new=[*corrected, *self.new]).hold(options)
         unproven = find_unproven(challenge, new_classes(self.model, challenge.classes)) if self.by_job else None
         if not (unproven and unproven.labels):
             return self._hold(challenge, options)
@@ -116,6 +118,16 @@ class Contest:
             return outcome
         logging.getLogger("dshift").warning("%s", notice)
         return outcome._replace(words=f"{outcome.words} {notice}")
+
+    def _corrected_entries(self, rows: Gathered) -> list[LedgerEntry]:
+        """Return the earlier entries whose respelled labels the new ones correct.
+
+        Those corrections may all be of one class, so they are judged together with the rows that they first came with.
+        """
+        is_new = self._is_new[rows.entries]
+        is_class = is_among(rows.marks.labels, class_hashes(self.model.classes.values))
+        is_corrected = ~is_new & ~is_class & is_among(rows.marks.ids, rows.marks.ids[is_new & is_class])
+        return [self.entries[index] for index in np.unique(rows.entries[is_corrected])]
 
     def _hold(self, challenge: Challenge, options: ClusterOptions) -> Outcome:
         """Hold the contest on these rows."""
@@ -140,7 +152,8 @@ class Contest:
             entries = sorted([*self.entries, *self.doubted], key=lambda entry: entry.folder.name)
             return replace(self, entries=entries, new=[*self.doubted, *self.new], doubted=()).hold(options)
         unseen = new if is_strange else unseen  # such labels must prove themselves
-        recency = recency_of(rows.marks, rows.entries, self._dates)
+        first_of_batch = np.unique(self._units, return_index=True)[1][self._units]  # a batch's labels trickle in
+        recency = recency_of(rows.marks, first_of_batch[rows.entries], self._dates)
         groups = self._groups(rows)
         recency = recency if groups is None else pd.Series(recency).groupby(groups).transform("min").to_numpy()
         held_out = newest_rows(recency, unseen)
