@@ -47,6 +47,7 @@ from dshift.pipeline.prediction.destinations import is_delta, open_destination
 from dshift.pipeline.prediction.history import BatchHistory, BatchVersion
 from dshift.pipeline.prediction.missing_values import pad_missing_columns, refuse_missing_columns
 from dshift.pipeline.prediction.predictor import Predictor, RowChunk
+from dshift.pipeline.prediction.request import PredictRequest, batch_fingerprint
 from dshift.pipeline.scan import survey
 from dshift.public import entry_point, public
 from dshift.recording import Path, batch_date, open_history, writing_gauges
@@ -264,7 +265,7 @@ class Model:
             if gauges:
                 gauges.record_model(self.result)
             table = self._open_table(data, "input", csv)
-            order = predict_pipeline.PredictRequest(
+            order = PredictRequest(
                 run=self._run,
                 run_result=self.result,
                 table=table,
@@ -417,7 +418,7 @@ class Model:
             checked = check_pipeline.check(self._loaded_predictor(), self.result, counted, sample, exempt)
         if history:
             external = external_fingerprints(self._saved.schema, table)
-            version = BatchVersion(predict_pipeline.batch_fingerprint(table.fingerprint(), *external))
+            version = BatchVersion(batch_fingerprint(table.fingerprint(), *external))
             checked = check_pipeline.with_history(checked, history, version, self._saved, exempt)
             history.add_batch(version, self.result["fingerprint"], table, checked)
         return CheckResult.from_dict(checked)

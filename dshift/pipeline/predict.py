@@ -1,89 +1,44 @@
-"""`predict` from end to end: refuse what would fail, predict and check a batch once, and publish one output.
+"""`predict` from end to end: refuse what would fail, predict and check a batch once, and publish one output."""
 
-A scheduled job may be rerun at any time. So the work has a fingerprint, and a job leaves a *receipt* beside its output:
-its result, with that fingerprint and the output's own. A rerun that finds both unchanged does nothing more. Nor
-does one that finds the same rows in another order or in other files.
-"""
-
-import hashlib
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from dataclasses import replace
+from functools import partial
 
 from dshift import registry
 from dshift.data.features.modality import external_fingerprints
 from dshift.data.features.read_counts import ReadCounts
-from dshift.data.files import overwriting, records
+from dshift.data.files import overwriting
 from dshift.data.files.location import Location
 from dshift.data.store.models import FittedModel, load_model, save_model, source_votes
 from dshift.data.store.runs import RunFolder, base_fingerprint, run_input_urls
 from dshift.data.tables.inputs import rerun_input_record
 from dshift.data.tables.table import Table
 from dshift.errors import InputError, UnusableBatchError
-from dshift.options import OutputOptions
 from dshift.pipeline import check as check_pipeline
-from dshift.pipeline.prediction.columns import NONE_ACCEPTED_NOTE, OutputColumns, cost_file_fingerprints
-from dshift.pipeline.prediction.destinations import Destination, PredictionParts
-from dshift.pipeline.prediction.history import BatchHistory, BatchVersion
+from dshift.pipeline.prediction.columns import NONE_ACCEPTED_NOTE, OutputColumns
+from dshift.pipeline.prediction.destinations import PredictionParts
+from dshift.pipeline.prediction.history import BatchVersion
 from dshift.pipeline.prediction.missing_values import pad_missing_columns
 from dshift.pipeline.prediction.parts import PredictionTasks, TaskFile, submit_predictions, submit_revision
 from dshift.pipeline.prediction.predictor import ModelOnStorage
+from dshift.pipeline.prediction.receipts import is_receipt, recorded_batch, refuse_other_predictions, stored_receipt
+from dshift.pipeline.prediction.request import PredictRequest, PredictWork, batch_fingerprint, used_options
 from dshift.pipeline.scan import survey
-from dshift.pipeline.scan.content import has_content, hash_content
+from dshift.pipeline.scan.content import hash_content
 from dshift.pipeline.scan.staging import stage_table
 from dshift.results.batches import CheckResult, Origin, PredictResult
-from dshift.results.common import ContentHash, InputRecord
+from dshift.results.common import ContentHash
 from dshift.runtime.attempt import refuse_changed_inputs, run_once
 from dshift.runtime.executor import Executor
 from dshift.runtime.workers import ClusterOptions
-from dshift.settings import fingerprint_of, package_versions, public_rule
+from dshift.settings import package_versions
 
 RECEIPT_FORMAT = 1
-# A fingerprint lists these options first, in this order, so that a finished job stays finished.
-FIRST_OPTIONS = ("probabilities", "unassigned", "realign", "decide", "accept", "explain", "exempt", "costs", "model")
 
 # The cost of predicting, in the units by which `executor_for` decides whether a cluster is worth starting.
 CELLS_PER_UNIT = 50  # that are read, derived or written
 UNITS_PER_VOTE = 10  # for one row's k-NN vote
 UNITS_PER_INDEX_FILE = 10_000  # for loading source rows to vote with
-
-
-@dataclass(frozen=True)
-class PredictRequest:
-    """What the user asked of `predict`.
-
-    Attributes:
-        run: The folder that `select` wrote.
-        run_result: The result of the model in force there.
-        table: The batch to predict.
-        destination: Where the predictions go.
-        output_options: Which columns to write.
-        realign: Whether to adapt the model to this batch first.
-        history: The history to record the batch in, if any.
-        realigned_model: A model that was realigned in memory, to use in place of the run's.
-        cache: A folder in which encoders keep their output.
-        exempt: The columns whose faults the check passes over.
-        is_monitored: Whether a gate or a file of metrics waits for the batch's status.
-    """
-
-    run: RunFolder
-    run_result: dict[str, Any]
-    table: Table
-    destination: Destination
-    output_options: OutputOptions
-    realign: bool = False
-    history: BatchHistory | None = None
-    realigned_model: FittedModel | None = None
-    cache: Location | None = None
-    exempt: Sequence[str] = ()
-    is_monitored: bool = False
-
-    @property
-    def model_folder(self) -> Location:
-        """The folder of the run's model in force, which is named by its fingerprint."""
-        return self.run.model_folder(self.run_result["fingerprint"])
 
 
 def predict(request: PredictRequest, options: ClusterOptions, overwrite: bool | None = None) -> PredictResult:
@@ -103,21 +58,21 @@ def predict(request: PredictRequest, options: ClusterOptions, overwrite: bool | 
     columns = _output_columns(request, model)
 
     # Identify the work, so that a rerun can tell whether it is done.
-    job = _Job(
+    job = PredictWork(
         request=request,
         model=model,
         columns=columns,
         overwrite=overwrite,
-        batch_record=rerun_input_record(request.table, _recorded_batch(request, overwrite)),
-        used_options=_used_options(request, model),
+        batch_record=rerun_input_record(request.table, recorded_batch(request, overwrite)),
+        used_options=used_options(request, model),
         external_fingerprints=external_fingerprints(model.schema, request.table),
     )
-    _refuse_other_predictions(job)
+    refuse_other_predictions(job)
 
     # Predict, check and publish, unless a receipt shows that this is done.
     receipt = run_once(
         partial(_predict_and_publish, job),
-        partial(_stored_receipt, job),
+        partial(stored_receipt, job),
         RunFolder(request.destination.work_folder),
         job.fingerprint,
         [request.table],
@@ -128,65 +83,7 @@ def predict(request: PredictRequest, options: ClusterOptions, overwrite: bool | 
     return _record_in_history(job, receipt)
 
 
-@dataclass(frozen=True)
-class _Job:
-    """A request that has been validated, with all that identifies its work.
-
-    Attributes:
-        request: What the user asked.
-        model: The model that it is for.
-        columns: The columns to write.
-        overwrite: As `predict` takes it.
-        batch_record: What identifies the batch's table.
-        used_options: The options that go into the fingerprint.
-        external_fingerprints: The fingerprints of the files that the batch's cells name, such as pictures.
-    """
-
-    request: PredictRequest
-    model: FittedModel
-    columns: OutputColumns
-    overwrite: bool | None
-    batch_record: InputRecord
-    used_options: list[dict[str, Any]]
-    external_fingerprints: Sequence[str]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """The fingerprint of this work, under the model in force."""
-        return self.fingerprint_under(self.request.model_folder.name)
-
-    def fingerprint_under(self, model_name: str, with_external_files: bool = True, batch: str | None = None) -> str:
-        """Return the fingerprint that this work would have under this model, and if its batch's were `batch`."""
-        external = self.external_fingerprints if with_external_files else []
-        table_key = (batch or self.batch_record.fingerprint, self.request.table.read_options)
-        kept_columns = self.columns.options.keep
-        return fingerprint_of("predict", model_name, *table_key, kept_columns, *self.used_options, *external)
-
-    @property
-    def batch_fingerprint(self) -> str:
-        """The fingerprint of the batch's files, and of any that they name."""
-        return batch_fingerprint(self.batch_record["fingerprint"], *self.external_fingerprints)
-
-    def has_same_rows(self, origin: Mapping[str, Any]) -> bool:
-        """Return whether the batch has the rows that some predictions are of, though its files may have changed.
-
-        With no kept column, only its position ties a prediction to its row. The order must then be the same too.
-        """
-        recorded = origin.get("content")
-        if not recorded:
-            return False
-        if recorded["order"] not in self._compared_contents:
-            is_same = has_content(self.request.table, recorded, in_order=not self.columns.options.keep)
-            self._compared_contents[recorded["order"]] = is_same
-        return self._compared_contents[recorded["order"]]
-
-    @cached_property
-    def _compared_contents(self) -> dict[str, bool]:
-        """A cache of the answers of `has_same_rows`, each of which takes a pass over the batch."""
-        return {}
-
-
-def _predict_and_publish(job: _Job, executor: Executor, work: Location) -> PredictResult:
+def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -> PredictResult:
     """Run the tasks of a `predict`, with their checkpoints in `work`. Publish the output, and any receipt."""
     request = job.request
     out = request.destination
@@ -275,7 +172,7 @@ def _predict_and_publish(job: _Job, executor: Executor, work: Location) -> Predi
     return receipt
 
 
-def _hash_batch(job: _Job, executor: Executor, table: Table) -> ContentHash | None:
+def _hash_batch(job: PredictWork, executor: Executor, table: Table) -> ContentHash | None:
     """Hash the columns that decide the predictions, if a rerun or late labels may need to know the rows again."""
     request = job.request
     is_needed = job.overwrite is not None or request.history or request.table.is_query
@@ -287,7 +184,7 @@ def _hash_batch(job: _Job, executor: Executor, table: Table) -> ContentHash | No
     return hash_content(executor, table, list(columns - {table.find(job.model.label)}))  # labels are filled in later
 
 
-def _prepare_tasks(job: _Job, executor: Executor, work: Location) -> PredictionTasks:
+def _prepare_tasks(job: PredictWork, executor: Executor, work: Location) -> PredictionTasks:
     """Put the model and the batch where every worker can read them, and return what each task needs."""
     request = job.request
     executor.backend.require_visible([request.model_folder])
@@ -323,7 +220,7 @@ def _revise_for_whole_batch(
     return parts, check
 
 
-def _record_in_history(job: _Job, receipt: PredictResult) -> PredictResult:
+def _record_in_history(job: PredictWork, receipt: PredictResult) -> PredictResult:
     """Add the batch to any history, and return the receipt with what that history says of the batch."""
     request = job.request
     origin = receipt.origin
@@ -345,21 +242,9 @@ def _refuse_output(request: PredictRequest, overwrite: bool | None) -> None:
     inputs = [*request.table.locations, *map(Location.of, run_input_urls(request.run_result))]
     request.destination.refuse_output(request.table, inputs, bool(overwrite))
     if overwrite is not None:
-        overwriting.refuse_to_replace(request.destination.receipt_file, _is_receipt)
+        overwriting.refuse_to_replace(request.destination.receipt_file, is_receipt)
     if request.history:
         request.history.refuse_inputs(inputs)
-
-
-def _recorded_batch(request: PredictRequest, overwrite: bool | None) -> dict[str, Any] | None:
-    """Return the record of the batch that is in a job's receipt, if there is one."""
-    file = request.destination.receipt_file
-    receipt = file.read_json() if overwrite is not None and file.exists() else {}
-    return (receipt.get("origin") or {}).get("input")
-
-
-def _is_receipt(file: Location) -> bool:
-    """Return whether a file looks like a receipt, by a key that every release has written."""
-    return b'"unsupported_share"' in file.read()
 
 
 def _refuse_unusable_batch(request: PredictRequest, model: FittedModel) -> None:
@@ -390,77 +275,6 @@ def _output_columns(request: PredictRequest, model: FittedModel) -> OutputColumn
     if request.realign and model.threshold_sample is None:  # only realigning will give it a sample to set them by
         return columns
     return columns.with_thresholds(model)
-
-
-def _used_options(request: PredictRequest, model: FittedModel) -> list[dict[str, Any]]:
-    """Return the options for the fingerprint. An unused one is left out, so that a new option unfinishes no job."""
-    values = dict.fromkeys(FIRST_OPTIONS) | vars(request.output_options)
-    values["keep"] = None  # the fingerprint has these apart, as the table spells them
-    values["decide"] = values["decide"] and public_rule(values["decide"])
-    values["realign"] = request.realign
-    values["exempt"] = request.exempt
-    values["costs"] = cost_file_fingerprints(request.output_options.decide)
-    values["model"] = hashlib.sha256(records.to_bytes(model)).hexdigest() if request.realigned_model else None
-    return [{name: value} for name, value in values.items() if value not in (None, False, (), [])]
-
-
-def _refuse_other_predictions(job: _Job) -> None:
-    """Raise an InputError if a job that may not overwrite finds the predictions of other work in its place."""
-    out = job.request.destination
-    if job.overwrite is not False or out.is_shared or not out.location.exists():
-        return
-    if _stored_receipt(job) is None and not _was_interrupted(job):
-        raise InputError(f"{out.location} holds predictions for other inputs. Choose another path, or set overwrite.")
-
-
-def _was_interrupted(job: _Job) -> bool:
-    """Return whether the output may be this job's own, which lacks its receipt. The model may have changed since."""
-    request = job.request
-    model_names = {base_fingerprint(request.run_result), *(request.run.location / "models").names()}
-    attempts = RunFolder(request.destination.work_folder)
-    return any(attempts.work_folder(job.fingerprint_under(name)).exists() for name in model_names)
-
-
-def _stored_receipt(job: _Job) -> PredictResult | None:
-    """Return the receipt beside the output, if it is of this very work and the output has not changed since."""
-    request = job.request
-    if job.overwrite is None or not request.destination.receipt_file.exists():
-        return None
-    receipt = request.destination.receipt_file.read_json()
-    model_name = request.model_folder.name
-    if not job.overwrite and _is_from_same_selection(receipt, request):
-        model_name = receipt.get("model", model_name)
-    # A receipt with no base is of release 0.4 or before, whose fingerprints left out the external files.
-    with_external_files = "base" in receipt or job.overwrite
-    origin = receipt.get("origin") or {}
-    earlier_batch = origin.get("input", {}).get("fingerprint")
-    if receipt.get("fingerprint") != job.fingerprint_under(model_name, with_external_files, earlier_batch):
-        return None
-    if not request.destination.has_fingerprint(receipt.get("output")):
-        return None
-    has_same_files = earlier_batch in (None, job.batch_record.fingerprint)
-    return PredictResult.from_dict(receipt) if has_same_files or job.has_same_rows(origin) else None
-
-
-def _is_from_same_selection(receipt: Mapping[str, Any], request: PredictRequest) -> bool:
-    """Return whether only updates and rollbacks lie between the receipt's model and the one in force.
-
-    Those leave a finished job finished, where a new `select` does not.
-    """
-    model_name = str(receipt.get("model"))
-    base = base_fingerprint(request.run_result)
-    if base in (model_name, receipt.get("base")):
-        return True
-    if not (request.run.model_folder(model_name) / "result.json").exists():
-        return False
-    if model_name not in request.run_result.get("earlier", ()):  # it was rolled back
-        return True
-    return base_fingerprint(request.run.archived_result(model_name)) == base
-
-
-def batch_fingerprint(fingerprint: str, *external: str) -> str:
-    """Return a batch's fingerprint, from those of its table and of any files that it names."""
-    return hashlib.sha256("".join([fingerprint, *external]).encode()).hexdigest()[:20]
 
 
 def prediction_workload(model: FittedModel, table: Table) -> int:

@@ -27,6 +27,7 @@ from dshift.model import Model
 from dshift.pipeline import predict as predict_pipeline
 from dshift.pipeline import select as select_pipeline
 from dshift.pipeline.prediction.destinations import is_delta, open_destination
+from dshift.pipeline.prediction.request import PredictRequest
 from dshift.pipeline.scan.ingest import ingest
 from dshift.recording import open_history
 from dshift.report.page import render_report
@@ -267,7 +268,7 @@ def _predict(
         cache = job.select.search_options()["cache"]
     has_gauges = bool(step.metrics or (job.score and job.score.metrics))
     is_monitored = has_gauges or job.gates.status is not None
-    order = predict_pipeline.PredictRequest(
+    order = PredictRequest(
         run=RunFolder(Location.of(job.run)),
         run_result=result,
         table=table,
