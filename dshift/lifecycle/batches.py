@@ -6,9 +6,11 @@ of it, and has a record of its own.
 """
 
 import datetime
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +18,18 @@ from dshift.data.files.location import Location
 from dshift.settings import fingerprint_of
 
 Json = dict[str, Any]
+
+
+class Likeness(IntEnum):
+    """What a job's addresses have in common with recorded ones. A job owns the likest batches of each date."""
+
+    NONE = 0
+    LEGACY = 1  # a record of format 1 or 2, which names no run
+    LEGACY_SAME_INPUT = 2
+    COMMAND_OF_SAME_RUN = 3
+    SAME_RUN_AND_INPUT = 4
+    SAME_OUTPUT = 5
+    SAME_RUN_AND_OUTPUT = 6
 
 
 @dataclass(frozen=True)
@@ -51,9 +65,29 @@ class Addresses:
             else address
         )
 
-    def is_same_job(self, other: "Addresses") -> bool:
-        """Return whether both apply one run to one input, or write one output. So one address can be edited."""
-        return (self.shares(other, "run") and self.shares(other, "input")) or self.shares(other, "output")
+    def likeness(self, recorded: "Addresses") -> Likeness:
+        """Rank how surely some recorded addresses are this job's, on the same date."""
+        run, batch, output = (self.shares(recorded, name) for name in ("run", "input", "output"))
+        if output:
+            return Likeness.SAME_RUN_AND_OUTPUT if run else Likeness.SAME_OUTPUT
+        if recorded.run is None:
+            return Likeness.LEGACY_SAME_INPUT if batch else Likeness.LEGACY
+        if run and batch:
+            return Likeness.SAME_RUN_AND_INPUT
+        return Likeness.COMMAND_OF_SAME_RUN if run and not recorded.is_scheduled else Likeness.NONE
+
+    def revises(self, recorded: "Addresses") -> bool:
+        """Return whether predicting with these addresses revises the batch that has those, on the same date.
+
+        Two job files with different outputs are two jobs, and two commands with different runs have two batches.
+        """
+        likeness = self.likeness(recorded)
+        if likeness == Likeness.SAME_OUTPUT:
+            return self.is_scheduled or recorded.run is None
+        are_two_jobs = self.is_scheduled and recorded.is_scheduled and self.output and recorded.output
+        return likeness == Likeness.SAME_RUN_AND_OUTPUT or (
+            likeness == Likeness.SAME_RUN_AND_INPUT and not are_two_jobs
+        )
 
     def to_json(self) -> Json:
         """Return the addresses as a record keeps them."""
@@ -93,11 +127,6 @@ class Revision:
         return self.origin.get("revision") or fingerprint_of(self.record["fingerprint"], self.record["model"])
 
     @property
-    def is_repeat(self) -> bool:
-        """Whether its rows are those of an earlier date's batch."""
-        return any(column["fault"] == "stale" for column in self.record["columns"])
-
-    @property
     def score_name(self) -> str:
         """The name of the file that holds its batch's score, if these predictions are the first to be scored."""
         return "-".join(filter(None, [self.record["batch"], self.record["model"]])) + ".json"
@@ -107,7 +136,8 @@ class Revision:
         if not self.is_legacy:
             return Addresses(**self.record["job"])
         url = self.origin.get("url")
-        return Addresses(str(history), run=None, output=url and str(Location.of(url)))
+        batch = self.origin.get("input", {}).get("url")
+        return Addresses(str(history), run=None, input=batch, output=url and str(Location.of(url)))
 
 
 @dataclass(frozen=True)
@@ -160,35 +190,19 @@ def group_into_batches(revisions: Iterable[Revision]) -> list[Batch]:
 def batches_of_job(
     batches: Sequence[Batch], history: Location, addresses_on: AddressesOn, label: str | None
 ) -> list[Batch]:
-    """Return those of a history's batches that are a job's own.
+    """Return those of a history's batches that are a job's own. An earlier release's must be of the job's `label`."""
 
-    On a date when the job has none, it takes those that a command made with its run, and those of an earlier release
-    whose model has its `label`.
-    """
-    by_date: dict[str, list[Batch]] = {}
-    for batch in batches:
-        by_date.setdefault(batch.date, []).append(batch)
+    def likeness(job: Addresses, revision: Revision) -> Likeness:
+        is_of_other_label = revision.is_legacy and label and revision.origin.get("label") not in (None, label)
+        return Likeness.NONE if is_of_other_label else job.likeness(revision.addresses(history))
+
     own = []
-    for date, of_date in by_date.items():
+    for date, group in itertools.groupby(batches, key=lambda batch: batch.date):
         job = addresses_on(datetime.date.fromisoformat(date))
-        ranks = [min(_claim(job, revision, history, label) for revision in batch.revisions) for batch in of_date]
-        best = min(ranks)
-        own += [batch for batch, rank in zip(of_date, ranks, strict=True) if rank == best < NOT_OURS]
+        ranked = [(max(likeness(job, revision) for revision in batch.revisions), batch) for batch in group]
+        best = max(rank for rank, _ in ranked)
+        own += [batch for rank, batch in ranked if rank == best != Likeness.NONE]
     return own
-
-
-NOT_OURS = 3
-
-
-def _claim(job: Addresses, revision: Revision, history: Location, label: str | None) -> int:
-    """Rank how surely a revision is a job's own, from 0 to `NOT_OURS`."""
-    recorded = revision.addresses(history)
-    has_same_run = job.shares(recorded, "run")
-    if job.is_same_job(recorded):
-        return 0 if has_same_run else 1
-    if revision.is_legacy:
-        return 2 if label is None or revision.origin.get("label") in (None, label) else NOT_OURS
-    return 2 if has_same_run and not recorded.is_scheduled else NOT_OURS
 
 
 def normalised_record(record: Mapping[str, Any]) -> Json:

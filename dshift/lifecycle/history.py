@@ -3,6 +3,8 @@
     batches/DATE-FILES-REVISION.json    what `check` or `predict` found. FILES is the fingerprint of the batch's files
     scores/BATCH-MODEL.json             what `score` measured, once labels came
     labels/BATCH/                       the ledger of those labels
+    waiting/DATE/                       the labels that have no batch yet
+    predictions/                        copies of recent predictions
     learned/REVISION.npz                any rows that the model had learned from before it predicted them
     report.html                         a page of the latest dates
 
@@ -103,9 +105,7 @@ class History:
             predictions: Where its predictions went and what they are of, if it was predicted and not only checked.
         """
         job = self._own_addresses(table, predictions)
-        batch = next(
-            (each for each in self.batches([str(self.date)]) if self._is_ours(each, job, version, model)), None
-        )
+        batch = self._revised_batch(job, version, model)
         revisions = batch.revisions if batch else ()
         alike = [each for each in revisions if each.record["model"] == model and version.is_recorded_in(each.record)]
         has_predictions = any(each.origin for each in alike)
@@ -140,24 +140,23 @@ class History:
             return replace(self.addresses_on(self.date), output=output)
         return Addresses(str(self.location), str(self.run), table.address, output)
 
-    def _is_ours(self, batch: Batch, job: Addresses, version: BatchVersion, model: str | None) -> bool:
-        """Return whether one of this date's batches is the one that a job is adding a revision of."""
-        for revision in batch.revisions:
-            recorded = revision.addresses(self.location)
-            has_same_rows = version.is_recorded_in(revision.record)
-            has_same_run = job.shares(recorded, "run")
-            if revision.is_legacy:
-                is_revised = self.is_dated and job.shares(recorded, "output")
-                if is_revised or (has_same_rows and revision.record["model"] == model):
-                    return True
-            elif has_same_run and (has_same_rows or (self.is_dated and job.is_same_job(recorded))):
-                return True
-        return False
+    def _revised_batch(self, job: Addresses, version: BatchVersion, model: str | None) -> Batch | None:
+        """Return the batch of this date that a job is adding a revision of, if it has one."""
+        found = []
+        for batch in self.batches([str(self.date)]):
+            for revision in batch.revisions:
+                recorded = revision.addresses(self.location)
+                is_same_model = revision.record["model"] == model if revision.is_legacy else job.shares(recorded, "run")
+                is_by_rows = is_same_model and version.is_recorded_in(revision.record)
+                are_both_jobs = job.is_scheduled and recorded.is_scheduled
+                if (self.is_dated and job.revises(recorded)) or (is_by_rows and not are_both_jobs):
+                    found.append((job.likeness(recorded), batch))
+        return max(found, key=lambda pair: pair[0])[1] if found else None
 
     def _new_name(self, job: Addresses, version: BatchVersion) -> str:
         """Return the name of a new batch, on which copies of a job that run at once agree."""
-        is_named_by_input = self.is_dated and job.input
-        return fingerprint_of(str(self.date), job.run, job.input if is_named_by_input else version.fingerprint)
+        batch = job.input if self.is_dated and job.input else version.fingerprint
+        return fingerprint_of(str(self.date), job.run, batch, job.output if job.is_scheduled else None)
 
     def note_learned_rows(self, revision: str, positions: Array) -> None:
         """Note which rows of some predictions their model had learned from already."""

@@ -14,11 +14,10 @@ from dshift.learners.examples import Examples, Inputs
 MIN_GROUP_ROWS = 10
 ROUNDS = 40
 SIGNIFICANCE = 1e-3  # low, since a job repeats the test every night
-MIN_AUC = 0.65  # so that a slight difference between large groups does not count
 
 
-def are_distinguishable(inputs: Inputs, code_counts: Array, is_first: Array) -> bool:
-    """Return whether a classifier two-sample test clearly tells two groups of rows apart.
+def significant_auc(inputs: Inputs, code_counts: Array, is_first: Array) -> float:
+    """Return the held-out AUC of a classifier two-sample test, or one half if that is not significantly more.
 
     Args:
         inputs: The rows, in a random order.
@@ -28,17 +27,17 @@ def are_distinguishable(inputs: Inputs, code_counts: Array, is_first: Array) -> 
     Example:
         >>> numbers = np.random.default_rng(0).normal(size=(400, 2)).astype(np.float32)
         >>> inputs = Inputs(numbers, np.zeros((400, 0), np.int32))
-        >>> are_distinguishable(inputs, np.zeros(0, int), numbers[:, 0] > 1)
+        >>> significant_auc(inputs, np.zeros(0, int), numbers[:, 0] > 1) > 0.95
         True
-        >>> are_distinguishable(inputs, np.zeros(0, int), np.arange(400) < 60)
-        False
+        >>> significant_auc(inputs, np.zeros(0, int), np.arange(400) < 60)
+        0.5
     """
     from scipy.stats import mannwhitneyu
 
     first_count = int(is_first.sum())
     other_count = len(is_first) - first_count
     if min(first_count, other_count) < MIN_GROUP_ROWS:
-        return False
+        return 0.5
     labels = is_first.astype(int)
     weights = np.where(is_first, 0.5 / first_count, 0.5 / other_count) * len(labels)
     is_early_stopping = np.zeros(len(labels), bool)
@@ -52,4 +51,4 @@ def are_distinguishable(inputs: Inputs, code_counts: Array, is_first: Array) -> 
         scores[folds == fold] = log_softmax(trees(inputs.take(folds == fold)))[:, 1]
     test = mannwhitneyu(scores[is_first], scores[~is_first], alternative="greater")
     auc = test.statistic / (first_count * other_count)
-    return bool(test.pvalue < SIGNIFICANCE and auc >= MIN_AUC)
+    return float(auc) if test.pvalue < SIGNIFICANCE else 0.5

@@ -147,7 +147,7 @@ def test_a_job_handles_labels_filled_in_later_a_backfill_and_an_empty_batch(run,
         return command("run", "job.toml", "--date", f"2030-01-0{day}", status=status, cwd=tmp_path).stderr
 
     night(1, 1)
-    assert "200 have no key or no label" in night(2, 1) and "is gone" not in night(2, 2)
+    assert "200 have no key, label or date" in night(2, 1) and "is gone" not in night(2, 2)
     night(3, 3, status=3)
     night(2, 3)
     found = gauges(tmp_path / "shop.prom")

@@ -251,3 +251,58 @@ def test_a_broken_batch_that_is_mended_after_its_labels_came_is_learned_from_the
     assert not ledger_rows()
     night(1, one, overwrite=True)
     assert scores() == broken_score and sorted(ledger_rows()) == sorted(zip(one.a, one.label, strict=True))
+
+
+def test_a_batch_that_is_sent_again_under_the_next_date_judges_no_model_and_is_learned_once():
+    Path("job.toml").write_text(NIGHTLY.replace("[update]", 'date = "{date-1}"\n[update]'))
+    rows = customers(1, 1000, 610)
+    night(1, rows[:600])
+    night(2, rows, rows[:600])
+    night(3, customers(3, 3000), rows)
+    assert label_gauges() == {"scored": 10, "learned": 600} and len(ledger_rows()) == 610
+
+
+def test_a_learned_row_takes_the_values_of_its_latest_revision():
+    rows = customers(1, 1000, 300)
+    wrong = rows.assign(a=rows.a[::-1].to_numpy())
+    night(1, rows)
+    night(2, customers(2, 2000), rows)
+    for revision in (wrong, rows, wrong):
+        night(1, revision, overwrite=True)
+        assert ledger_rows()[-300:] == list(zip(revision.a, revision.label, strict=True))
+
+
+def test_a_growing_files_old_labels_never_go_to_a_later_row_with_the_same_key():
+    Path("job.toml").write_text(SCORE_ONLY + "days = 1\n")
+    batches = [customers(day, 1000 * day) for day in (1, 2, 3)]
+    for day, rows in enumerate(batches, 1):
+        night(day, rows, pd.concat(batches[: day - 1]) if day > 1 else None)
+    with pytest.raises(dshift.InputError, match="120 keys"):
+        night(4, returning := customers(4, 1000), pd.concat(batches))
+    assert "2030-01-04" not in scores()
+    night(5, customers(5, 5000), returning)  # a file of that night's own labels is not ambiguous
+    assert scores()["2030-01-04"] == (120, accuracy_of("predictions/2030-01-04.parquet", returning))
+
+
+@pytest.mark.parametrize("date", ["2030-01-02", "2030-01-02T00:00:00+01:00", "2030-01-03T00:30:00+01:00"])
+def test_a_labels_date_may_be_a_midnight_in_any_zone_and_one_that_is_blank_costs_only_its_row(date):
+    Path("job.toml").write_text(SCORE_ONLY + 'date = "night"\n')
+    night(1, customers(1), customers(1)[:0].assign(night=None))
+    night(2, two := customers(2), two.assign(label=None, night=date))
+    assert label_gauges() == {"missing": 120}
+    night(3, customers(3), two.assign(night=pd.Series(date, two.index).mask(two.index == 0)))
+    assert label_gauges() == {"scored": 119, "missing": 1} and list(scores()) == ["2030-01-02"]
+
+
+def test_two_jobs_of_one_run_and_one_input_each_have_their_own_score_and_their_own_waiting_labels():
+    Path("job.toml").write_text(SCORE_ONLY)
+    other = SCORE_ONLY.replace('"predictions/', '"other/').replace("keep =", 'decide = "recall:yes=0.99"\nkeep =')
+    Path("other.toml").write_text(other)
+    two = customers(2, 2000)
+    for file in ("job.toml", "other.toml"):
+        night(1, customers(1, 1000), two, file=file)
+    for file in ("job.toml", "other.toml"):
+        night(2, two, file=file)
+    found = sorted(pd.read_json(file, typ="series").accuracy for file in Path("history/scores").iterdir())
+    expected = sorted(accuracy_of(f"{out}/2030-01-02.parquet", two).expected for out in ("predictions", "other"))
+    assert found == pytest.approx(expected) and found[0] != found[1]

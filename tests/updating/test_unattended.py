@@ -117,7 +117,7 @@ def relabel(rows, how):
         "one respelled": rows.label.mask(is_yes, "Y"),
         "half respelled": rows.label.mask(is_yes & (draws < 0.5), "Y"),
         "most respelled": rows.label.mask(is_yes & (draws < 0.9), "Y"),
-        "unlisted placeholder": rows.label.mask(draws < 0.4, "awaiting review"),
+        "unlisted placeholder": rows.label.mask(draws < 0.4, "ask Sam"),
         "placeholder for large values": rows.label.mask(rows.a > 0.5, "PENDING"),
         "only placeholders": "later",
     }[how]
@@ -171,3 +171,37 @@ def test_a_class_that_is_really_new_is_learned_once_enough_of_it_has_come():
     nights(with_new_class(3, 80), start=3)
     later = with_new_class(5, 80)
     assert np.mean(dshift.load("run").predict(later[later.label == "maybe"]) == "maybe") > 0.8
+
+
+def test_only_the_labels_that_a_person_gives_are_vouched_for():
+    select_first_model(Path())
+    rows = customers(1, 1000, 900)
+    nights(respelled := rows.assign(label=relabel(rows, "one respelled")))
+    assert list(dshift.update("run", customers(2, 2000, 600)).classes) == ["no", "yes"]
+    dshift.rollback("run")
+    assert "Y" in dshift.update("run", respelled).classes
+
+
+@pytest.mark.parametrize("how", ["its labels come later", "it takes another's place"])
+def test_a_new_class_is_learned_even_if(how):
+    def animals(seed, kinds):
+        rows = customers(seed, 1000 * seed, 450)
+        kind = np.resize(kinds, len(rows))
+        centres = {"cat": (0, 0), "dog": (4, 0), "fox": (0, 4), "owl": (0, 9)}
+        return rows.assign(
+            **{name: rows[name] + [centres[each][i] for each in kind] for i, name in enumerate("ab")}, label=kind
+        )
+
+    dshift.select(animals(0, ["cat", "dog", "fox"]), "label", ignore=["id"], out="run")
+    if how == "it takes another's place":
+        nights(animals(1, ["cat", "dog", "owl"]))
+    else:
+        rows = animals(1, ["cat", "dog", "fox", "owl"])
+        nights(rows.assign(label=rows.label.mask(rows.label == "owl")))
+        later = animals(3, ["cat", "dog", "fox", "owl"])
+        later.drop(columns="label").to_parquet("2030-01-03.parquet")
+        Path("labels.csv").unlink()
+        run_night("2030-01-03")
+        pd.concat([rows, later[later.label != "owl"]])[["id", "label"]].to_csv("labels.csv", index=False)
+        nights(start=4)
+    assert "owl" in dshift.load("run").classes

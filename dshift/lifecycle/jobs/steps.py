@@ -14,7 +14,7 @@ from dshift.data.files.redaction import redact_address
 from dshift.data.store.runs import RunFolder
 from dshift.data.tables.addresses import DATABASE_URL, DELTA_PREFIX, ICEBERG_PREFIX, pinning_snapshots
 from dshift.data.tables.csv_options import parse_csv_options
-from dshift.data.tables.inputs import open_table
+from dshift.data.tables.inputs import input_has_arrived, open_table
 from dshift.data.tables.table import Table
 from dshift.errors import GateError, InputError, as_names
 from dshift.integrations.prometheus import Metrics, reporting
@@ -28,6 +28,7 @@ from dshift.pipeline import predict as predict_pipeline
 from dshift.pipeline import select as select_pipeline
 from dshift.pipeline.prediction.destinations import is_delta, open_destination
 from dshift.pipeline.prediction.request import PredictRequest
+from dshift.pipeline.scan import survey
 from dshift.pipeline.scan.ingest import ingest
 from dshift.recording import open_history
 from dshift.report.page import render_report
@@ -208,7 +209,10 @@ def _raise_failures(job: Job, done: StepResults) -> None:
 
 
 def _ingest(job: Job, step: Ingest, cluster: ClusterOptions, overwrite: bool) -> None:
-    """Copy one table into a zarr dataset."""
+    """Copy one table into a zarr dataset, unless it is gone and that dataset is the source of a finished run."""
+    is_source = job.select and step.out in as_names(job.select.source) and _finished_result(job.select)
+    if is_source and not input_has_arrived(step.input):
+        return
     arrays = {name: open_table(path, name) for name, path in step.embeddings.items()}
     table = open_table(step.input, "input", parse_csv_options(job.csv.model_dump()), step.label)
     with advice.in_section("ingest", Ingest.model_fields):
@@ -221,28 +225,26 @@ def _select(job: Job, step: Select, cluster: ClusterOptions, overwrite: bool) ->
     run = RunFolder(Location.of(step.out))
     try:
         request = open_request(step.source, step.label, step.target, step.target_labeled, csv, **step.search_options())
-    except InputError:
-        result = _result_without_source(step, run)
+        for table in request.tables.values():
+            survey.refuse_empty(table)
+    except InputError as error:
+        result = _finished_result(step)
         if result is None:
             raise
-        log.warning("The source is gone, so the job goes on with the model that %s has.", run.location)
+        log.warning("%s The job goes on with the model that %s has.", error, run.location)
         return result
     request = replace(request, keeps_source=True, is_scheduled=True)
     return select_pipeline.select(request, run, cluster, overwrite, render_report)
 
 
-def _result_without_source(step: Select, run: RunFolder) -> dict[str, Any] | None:
-    """Return the run's result if this very step finished it, from files that have since been removed."""
+def _finished_result(step: Select) -> dict[str, Any] | None:
+    """Return the result of the step's run, if that was selected with these very settings."""
+    run = RunFolder(Location.of(step.out))
     result = run.intact_result() if run.location.is_folder() else None
     if result is None or result["kind"] != "select":
         return None
-    source = result["inputs"]["source"]
-    locations = [Location.of(path) for path in as_names(step.source)]
-    has_same_source = list(map(str, locations)) == [part["url"] for part in source.get("parts", [source])]
     settings = Settings(step.label, **step.search_options())
-    has_same_settings = settings.fingerprint_fields() == Settings(**result["settings"]).fingerprint_fields()
-    is_gone = has_same_source and not DATABASE_URL.match(locations[0].url) and not all(map(Location.exists, locations))
-    return result if is_gone and has_same_settings else None
+    return result if settings.fingerprint_fields() == Settings(**result["settings"]).fingerprint_fields() else None
 
 
 @advice.in_section("predict", Predict.model_fields)

@@ -143,10 +143,10 @@ class BatchScorer:
         found = np.flatnonzero((ranks >= 0) | (obstacles != Obstacle.NONE))
         return BatchJoin(revisions, found, ranks[found], rows[found], obstacles[found], is_current[found])
 
-    def labeled_keys(self) -> Array:
-        """Return the hashes beside numbers of the keys that have a label."""
-        keys = [latest_labels(each.entries)["key"].to_numpy() for each in self.ledger.read()]
-        return np.concatenate([np.zeros(0, np.uint64), *keys])
+    def labels_by_key(self) -> pa.Table:
+        """Return the `label` of each labelled row, and the hash beside numbers of its `key`."""
+        tables = [latest_labels(each.entries).select(["key", "label"]) for each in self.ledger.read()]
+        return concat_tables(tables) if tables else pa.table({"key": pa.array([], pa.uint64()), "label": pa.nulls(0)})
 
     def record(self, joined: BatchJoin, labels: pa.Array, came: str) -> None:
         """Add the joined labels to the ledger, with what was predicted for them. `came` is their date, in ISO form."""
@@ -179,10 +179,7 @@ class BatchScorer:
             keys = kept.predicted.read_rows(rows, [BESIDE_TEXT, BESIDE_NUMBERS])
             is_by_our_key = all(entry.record["key"] == self.copies.key for entry in labeled.entries)
             if is_by_our_key and not np.array_equal(keys[BESIDE_NUMBERS], latest["key"]):
-                raise InputError(
-                    f"The rows of {kept.table.name} are not those that were scored before. Give the file as predict "
-                    "wrote it, or score it without --history."
-                )
+                raise moved_rows_error(kept.table.name)
             own_keys = keys[BESIDE_TEXT].to_numpy()
             is_first = ~pd.Index(own_keys).isin(earlier_keys)
             latest = latest.filter(is_first)
@@ -202,6 +199,14 @@ class BatchScorer:
             self.history.add_score(labeled[0].revision, scored.metrics, entry_count(labeled))
             if entry_count(self.ledger.read()) == entry_count(labeled):  # else another job's labels came meanwhile
                 return BatchScore(scored, np.concatenate([each.keys for each in standing]))
+
+
+def moved_rows_error(name: str) -> InputError:
+    """Return the error for predictions that have been edited since they were first scored."""
+    return InputError(
+        f"The rows of {name} are not those that were scored before. Give the file as predict wrote it, or score it "
+        "without --history."
+    )
 
 
 def entry_count(labeled: Sequence[LabeledRevision]) -> int:

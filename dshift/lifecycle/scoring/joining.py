@@ -4,6 +4,7 @@ Keys are compared by their hashes. How a key is hashed depends on what the other
 numbers, and does not beside text. So each side's keys are hashed for the `LogicalType` of the other side's.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -174,7 +175,7 @@ class JoinCounts(NamedTuple):
 
 @dataclass(frozen=True)
 class LateLabels:
-    """The rows of a table of labels that have both a key and a label.
+    """The rows of a table of labels that have a key, a label and any date that is needed.
 
     Attributes:
         keys: Each one's key.
@@ -197,7 +198,7 @@ class LateLabels:
             raise InputError(
                 f"The label {label!r} of {table.name} is blank in every row. Score it once some are filled in."
             )
-        is_usable = pc.and_(columns[key].is_valid(), columns[label].is_valid())
+        is_usable = functools.reduce(pc.and_, (cells.is_valid() for cells in columns.values()))
         return cls(
             keys=columns[key].filter(is_usable),
             labels=columns[label].filter(is_usable),

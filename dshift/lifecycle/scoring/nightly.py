@@ -19,9 +19,10 @@ from dshift.lifecycle.batches import Batch
 from dshift.lifecycle.history import History
 from dshift.lifecycle.retention import expired_batches
 from dshift.lifecycle.scoring.accounting import LabelCounts, LabelState
+from dshift.lifecycle.scoring.batch_ledger import canonical_labels
 from dshift.lifecycle.scoring.batch_scorer import BatchScore, BatchScorer, Obstacle, entry_count
 from dshift.lifecycle.scoring.deliveries import Delivery
-from dshift.lifecycle.scoring.joining import REPEATED_KEYS, HashedKeys, read_rows_by_key
+from dshift.lifecycle.scoring.joining import MISSING_HASH, REPEATED_KEYS, HashedKeys, join_by_hash, read_rows_by_key
 from dshift.lifecycle.scoring.kept_predictions import PredictionCopies
 from dshift.lifecycle.scoring.origins import reopen_batch
 from dshift.lifecycle.scoring.routing import route_labels
@@ -30,6 +31,7 @@ from dshift.lifecycle.scoring.waiting import Labels, WaitingEntry, WaitingLabels
 from dshift.results.labels import BatchMetrics
 
 log = logging.getLogger("dshift")
+RESENT_SHARE = 0.95  # of a closed batch's labels, which a table must repeat to be taken for a file that grows
 WEEK = datetime.timedelta(7)
 STATE_OF_OBSTACLE = {
     Obstacle.NONE: LabelState.SCORED,
@@ -134,13 +136,16 @@ class NightlyScoring:
             held = held.take(np.flatnonzero(~pd.Index(held.row_hashes).duplicated("last")))
             is_new &= ~pd.Index(labels.hashes).isin(held.hashes)
 
+        is_old, is_resent = (is_new & flags for flags in self._of_closed_batches(labels, is_new))
         is_deferred = self._may_be_of_tonight(labels, upcoming_keys)
         is_waiting = np.ones(len(labels), bool)
-        is_waiting[~is_deferred] = self._record(labels.take(np.flatnonzero(~is_deferred)))
-        unmatched = np.flatnonzero(is_waiting & is_new & ~is_deferred)
-        too_late = unmatched[self._are_too_late(labels.take(unmatched))]
-        is_waiting[too_late] = False
-        self.counts[LabelState.TOO_LATE] += len(too_late)
+        is_waiting[~is_deferred] = self._record(labels.take(np.flatnonzero(~is_deferred)), is_resent[~is_deferred])
+        for state, flags in (
+            (LabelState.AMBIGUOUS, is_deferred & is_resent),
+            (LabelState.TOO_LATE, ~is_deferred & is_old),
+        ):
+            self.counts[state] += int(np.sum(is_waiting & flags))
+            is_waiting &= ~flags
         self.counts[LabelState.WAITING] = int(is_waiting.sum())
 
         # The waiting labels are settled last, so that a job which is killed before then joins them again.
@@ -191,9 +196,9 @@ class NightlyScoring:
         column = labels.keys.column_beside(keys.are_numbers)
         return is_undated & pd.Index(labels.keys.columns()[column]).isin(keys.columns()[column])
 
-    def _record(self, labels: Labels) -> Array:
+    def _record(self, labels: Labels, is_resent: Array) -> Array:
         """Record and count the labels whose keys the open batches have. Return whether each matched none."""
-        routing = route_labels(self.open_batches, labels)
+        routing = route_labels(self.open_batches, labels, is_resent)
         is_unmatched = np.ones(len(labels), bool)
         is_unmatched[routing.ambiguous] = False
         self.counts[LabelState.AMBIGUOUS] += len(routing.ambiguous)
@@ -215,24 +220,33 @@ class NightlyScoring:
         is_plausible = abs((tonight - batch_date).days) <= self.days and not batch_date <= tomorrow < tonight
         return str(tonight) if is_plausible else scorer.latest_arrival()
 
-    def _are_too_late(self, labels: Labels) -> Array:
-        """Return whether each of some unmatched labels is of a batch that is no longer open.
+    def _of_closed_batches(self, labels: Labels, is_new: Array) -> tuple[Array, Array]:
+        """Return whether each label may be of a closed batch, and whether it is one of that batch's, sent again.
 
-        A label with no date is known by that batch's ledger, as in a file that grows. Those are read from the newest
-        back, until one has none of the keys.
+        A label with no date is known by that batch's ledger. Those are read from the newest back, until one has none of
+        the keys. A table that has nearly all of a ledger's labels is a file that grows.
         """
-        is_too_late = labels.dates < np.datetime64(self._oldest_open_date)
-        is_undated = np.isnat(labels.dates)
+        is_old = labels.dates < np.datetime64(self._oldest_open_date)
+        is_resent = np.zeros(len(labels), bool)
+        is_undated = is_new & np.isnat(labels.dates)
+        open_dates = {scorer.batch.date for scorer in self.open_batches}
+        closed_dates = [date for date in self.history.dates() if date < self._first_date and date not in open_dates]
+        if not (is_undated.any() and closed_dates):
+            return is_old, is_resent
         copies = PredictionCopies(self.history.location, self.key)
-        old_dates = [date for date in self.history.dates() if date < self._first_date] if is_undated.any() else []
-        for date in reversed(old_dates):
-            keys = [BatchScorer(self.history, batch, copies).labeled_keys() for batch in self._own_batches({date})]
-            if sum(map(len, keys)):
-                is_of_date = is_undated & pd.Index(labels.keys.beside_numbers).isin(np.concatenate(keys))
-                is_too_late |= is_of_date
-                if is_too_late.all() or not is_of_date.any():
-                    break
-        return is_too_late
+        keys = labels.keys.beside_numbers
+        values = canonical_labels(labels.values)
+        for batch in (batch for date in reversed(closed_dates) for batch in self._own_batches({date})):
+            known = BatchScorer(self.history, batch, copies).labels_by_key()
+            if not len(known):
+                continue
+            match = join_by_hash(known["key"].to_numpy(), [np.where(is_undated, keys, MISSING_HASH)])
+            if not len(match.rows):
+                break
+            is_old[match.rows] = True
+            same = match.rows[values[match.rows] == canonical_labels(known["label"])[match.label_indices]]
+            is_resent[same] |= len(same) >= RESENT_SHARE * len(known)
+        return is_old, is_resent
 
     def measure(self) -> None:
         """Score each batch that has labels which its score lacks, or that came tonight, as a rerun's gates need."""
@@ -295,7 +309,8 @@ class NightlyScoring:
             )
         elif self.has_new_waiting and self.counts[LabelState.WAITING] and not self.counts[LabelState.SCORED]:
             warnings.append(
-                "No label is of a batch of this job. If theirs is not still to come, check score.key and score.date."
+                "No label is of a batch of this job. If theirs is not still to come, check score.key and score.date. "
+                "If the job's paths have changed, score its earlier batches with `dshift score`."
             )
         return list(dict.fromkeys(warnings))
 

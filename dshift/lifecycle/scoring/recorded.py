@@ -20,6 +20,7 @@ from dshift.lifecycle.scoring.batch_scorer import (
     BatchScorer,
     StandingLabels,
     concat_labels,
+    moved_rows_error,
     standing_predictions,
 )
 from dshift.lifecycle.scoring.joining import (
@@ -75,10 +76,7 @@ def score_in_history(
 
     joined = scorer.join(own_keys.take(positions), preferred=revision)
     if len(joined.label_indices) < len(positions):
-        raise InputError(
-            f"The rows of {predicted.table.name} are not those that were scored before. Give the file as predict "
-            "wrote it, or score it without --history."
-        )
+        raise moved_rows_error(predicted.table.name)
     learned_count = int(np.sum(joined.ranks < 0))
     if learned_count == len(positions):
         raise InputError(f"{LEARNED.format(learned_count)} Score predictions of other rows.")
@@ -102,7 +100,7 @@ def score_in_history(
             predicted = _with_standing_predictions(own_keys, standing, copies.open(revision))
         scored = predicted.score(match.rows, concat_labels(standing).take(match.label_indices))
 
-    is_known_by_values = revision.is_repeat or any(each.is_legacy for each in batch.predicted) or not revision.file
+    is_known_by_values = any(each.is_legacy for each in batch.predicted) or not revision.file
     note = None if is_known_by_values else {"batch": batch.name, "date": batch.date, "key": key}
     return RecordedScore(scored, warnings, note)
 

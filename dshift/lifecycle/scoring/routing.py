@@ -24,8 +24,14 @@ class Routing(NamedTuple):
     ambiguous: Array
 
 
-def route_labels(scorers: Sequence[BatchScorer], labels: Labels) -> Routing:
-    """Join each label to the one batch that has its key, and its date if it has one. The batches are oldest first."""
+def route_labels(scorers: Sequence[BatchScorer], labels: Labels, is_resent: Array) -> Routing:
+    """Join each label to the one batch that has its key, and its date if it has one.
+
+    Args:
+        scorers: The open batches, oldest first.
+        labels: The labels.
+        is_resent: Whether each is one that a closed batch has had, and so is ambiguous if an open one has its key.
+    """
     is_undated = np.isnat(labels.dates)
     joins = []
     for scorer in scorers:
@@ -36,16 +42,18 @@ def route_labels(scorers: Sequence[BatchScorer], labels: Labels) -> Routing:
     batch_counts = np.zeros(len(labels), int)
     for _, joined in joins:
         batch_counts[joined.label_indices] += 1
-    if batch_counts.max(initial=0) < 2:
-        return Routing(joins, np.arange(0))
-
-    chosen_batch, ambiguous = _choose_batches(joins, labels, is_contested=batch_counts > 1)
+    is_ambiguous = is_resent & (batch_counts > 0)
+    chosen_batch = np.full(len(labels), -1)
+    if batch_counts.max(initial=0) > 1:
+        chosen_batch, ambiguous = _choose_batches(joins, labels, is_contested=batch_counts > 1)
+        is_ambiguous[ambiguous] = True
     routed = []
     for number, (scorer, joined) in enumerate(joins):
         is_own = (batch_counts[joined.label_indices] == 1) | (chosen_batch[joined.label_indices] == number)
+        is_own &= ~is_ambiguous[joined.label_indices]
         if is_own.any():
             routed.append((scorer, joined.take(is_own)))
-    return Routing(routed, ambiguous)
+    return Routing(routed, np.flatnonzero(is_ambiguous))
 
 
 def _choose_batches(
@@ -68,7 +76,7 @@ def _choose_batches(
         keys = labels.keys.beside_numbers[joined.label_indices]
         columns = {
             "label": joined.label_indices,
-            "has_label": pd.Index(keys).isin(scorer.labeled_keys()),
+            "has_label": pd.Index(keys).isin(scorer.labels_by_key()["key"].to_numpy()),
             "is_current": joined.is_current,
             "batch": number,
             "version": np.where(joined.is_current, latest_version, standing_versions[joined.ranks]),
@@ -82,7 +90,6 @@ def _choose_batches(
 
     chosen = np.full(len(labels), -1)
     chosen[best.label] = best.batch
-    chosen[ambiguous] = -1
     return chosen, ambiguous
 
 

@@ -18,14 +18,13 @@ from dshift.arrays import Array
 from dshift.data.files import records
 from dshift.data.files.location import Location
 from dshift.data.store import outputs
-from dshift.lifecycle.batches import Addresses, AddressesOn
+from dshift.lifecycle.batches import Addresses, AddressesOn, Likeness
 from dshift.lifecycle.ledger import Ledger, LedgerEntry
 from dshift.lifecycle.scoring.batch_ledger import canonical_labels, concat_tables
 from dshift.lifecycle.scoring.joining import BESIDE_NUMBERS, BESIDE_TEXT, HashedKeys
 from dshift.pipeline.scan.row_copies import ROWS_FILE
 from dshift.settings import fingerprint_of
 
-SETTLED_PREFIX = "settled-"
 UNDATED = np.datetime64("NaT", "D")
 
 
@@ -75,13 +74,14 @@ class WaitingEntry(NamedTuple):
     rows: Array
     labels: Labels
     since: str
+    settled_prefix: str  # of the files that say which wait no longer, for this job
 
     def settle(self, is_settled: Array) -> None:
         """Note that these of its labels wait no longer."""
         rows = self.rows[is_settled]
         if len(rows):
             name = hashlib.sha256(rows.tobytes()).hexdigest()[:20]
-            records.save(self.entry.folder / f"{SETTLED_PREFIX}{name}.npz", rows)
+            records.save(self.entry.folder / f"{self.settled_prefix}{name}.npz", rows)
 
 
 @dataclass(frozen=True)
@@ -104,14 +104,22 @@ class WaitingLabels:
         waiting = []
         for since in folder.names():
             entries = Ledger(folder / since).entries() if since >= first_date else []
-            waiting += [_unsettled(entry, since) for entry in entries if self._is_ours(entry)]
+            waiting += [
+                _unsettled(entry, since, self._settled_prefix(entry)) for entry in entries if self._is_ours(entry)
+            ]
         waiting.sort(key=lambda each: each.entry.record["written"])
         return [each for each in waiting if len(each.rows)]
 
     def _is_ours(self, entry: LedgerEntry) -> bool:
         """Return whether this job added an entry."""
         job = self.addresses_on(datetime.date.fromisoformat(entry.record["came"]))
-        return entry.record["key"] == self.key and job.is_same_job(Addresses(**entry.record["job"]))
+        return entry.record["key"] == self.key and job.likeness(Addresses(**entry.record["job"])) != Likeness.NONE
+
+    def _settled_prefix(self, entry: LedgerEntry) -> str:
+        """Return how this job's notes on an entry are named. Another job of the same run and input has its own."""
+        job = self.addresses_on(datetime.date.fromisoformat(entry.record["came"]))
+        is_own_output = job.output is None or job.shares(Addresses(**entry.record["job"]), "output")
+        return f"settled-{'own' if is_own_output else fingerprint_of(job.output)}-"
 
     def add(self, labels: Labels, came: datetime.date, since: str) -> None:
         """Add an entry for some labels that came with the job of one date, and that wait from the date `since`."""
@@ -128,13 +136,13 @@ class WaitingLabels:
         LedgerEntry.commit(folder, record | {"written": written})
 
 
-def _unsettled(entry: LedgerEntry, since: str) -> WaitingEntry:
+def _unsettled(entry: LedgerEntry, since: str, settled_prefix: str) -> WaitingEntry:
     """Read those of an entry's labels that still wait."""
     table = outputs.read_own_parquet(entry.folder / ROWS_FILE)
     is_waiting = np.ones(len(table), bool)
-    for rows in records.load_each([entry.folder / name for name in entry.files if name.startswith(SETTLED_PREFIX)]):
+    for rows in records.load_each([entry.folder / name for name in entry.files if name.startswith(settled_prefix)]):
         is_waiting[rows] = False
     keys = HashedKeys(table[BESIDE_TEXT].to_numpy(), table[BESIDE_NUMBERS].to_numpy(), entry.record["has_number_keys"])
     labels = Labels(keys, table["label"].combine_chunks(), table["date"].to_numpy().astype(UNDATED.dtype))
     rows = np.flatnonzero(is_waiting)
-    return WaitingEntry(entry, rows, labels.take(rows), since)
+    return WaitingEntry(entry, rows, labels.take(rows), since, settled_prefix)

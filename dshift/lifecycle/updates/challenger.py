@@ -1,9 +1,10 @@
 """This module builds a challenger's training data from late labels, and has each model predict new rows."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,7 @@ from dshift.lifecycle.updates import recency
 from dshift.lifecycle.updates.copies import Gathered, ThinnedTable
 from dshift.lifecycle.updates.marks import class_hashes
 from dshift.methods.stratified_sampling import MIN_CLASS_ROWS
-from dshift.methods.two_sample_test import are_distinguishable
+from dshift.methods.two_sample_test import significant_auc
 from dshift.pipeline.prediction.predictor import ModelOnStorage
 from dshift.pipeline.selection.request import Request
 from dshift.runtime.executor import Executor
@@ -32,6 +33,13 @@ SAMPLED_ROWS = 20_000
 SAMPLED_CELLS = 2**21  # of the source, and of the labels, for choosing how the older rows count
 TARGET_ROWS = 4000
 NONE = np.zeros(0, bool)
+
+
+class RowGroup(NamedTuple):
+    """The rows of the class of this code, or of any if it is None, among the late labels or else in the source."""
+
+    code: int | None
+    is_source: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,12 +113,14 @@ class Trial:
         weights = sample.weights * rates[sample.domains]
         return recency.losses(inputs, code_counts, sample.labels, weights, sample.weights == 0)
 
-    def tells_apart(self, files: Sequence[tuple[int, Location]], code: int, other_code: int | None) -> bool:
-        """Test whether the sampled rows of one class differ from those of another, or from all the others."""
+    def two_sample_auc(self, files: Sequence[tuple[int, Location]], code: int, other: RowGroup) -> float:
+        """Return how well the sampled late rows of one class are told from another group. The source is part zero."""
         sample, inputs, code_counts = self._load_sample(files)
-        is_own = sample.labels == code
-        rows = np.flatnonzero(is_own | (other_code is None) | (sample.labels == other_code))
-        return are_distinguishable(inputs.take(rows), code_counts, is_own[rows])
+        is_source = sample.domains == 0
+        is_own = ~is_source & (sample.labels == code)
+        is_other = (is_source == other.is_source) & ((other.code is None) | (sample.labels == other.code))
+        rows = np.flatnonzero(is_own | is_other)
+        return significant_auc(inputs.take(rows), code_counts, is_own[rows])
 
     def _load_sample(self, files: Sequence[tuple[int, Location]]) -> tuple[RowBlock, Inputs, Array]:
         """Load sampled rows in a random order, with their inputs for trees and each category's count of codes."""
@@ -156,18 +166,26 @@ class Challenge:
         proba, codes, supported, labels = map(np.concatenate, pieces)
         return LabeledPredictions(proba, codes, supported, labels, self.weights[chosen])
 
-    def tells_apart(self, chosen: Array, code: int, other_codes: Sequence[int]) -> list[bool]:
-        """Test whether the chosen rows of one class differ from the rest, and then from each of some classes."""
-        files = []
-        calls = {}
-        for part, (table, flags) in enumerate(zip(self.rows.tables, self.rows.by_table(chosen), strict=True)):
-            if flags.any():
-                file = self.work / "classes" / f"{code}-{part}.npz"
-                files.append((part, file))
-                rows = np.flatnonzero(flags)
-                calls[part] = partial(self.trial.sample, table, (0, int(rows[-1]) + 1), 0.0, rows, self.classes, file)
+    def two_sample_aucs(self, chosen: Array, pairs: Sequence[tuple[int, RowGroup]]) -> list[float]:
+        """Return for each pair of a class and a group how well that class's chosen rows are told from the group."""
+        folder = self.work / "classes" / uuid.uuid4().hex
+        parts = [
+            (1, table, (0, table.rows), 0.0, np.flatnonzero(flags))
+            for table, flags in zip(self.rows.tables, self.rows.by_table(chosen), strict=True)
+            if flags.any()
+        ]
+        if any(group.is_source for _, group in pairs):
+            share = SAMPLED_ROWS / sum(table.rows for table in self.sources)
+            for table in self.sources:
+                spans = partition_spans(table.rows, table.width(table.types))
+                parts += [(0, table, span, share, np.arange(0)) for span in spans]
+        files = [(part[0], folder / f"{number}.npz") for number, part in enumerate(parts)]
+        calls = {
+            file.name: partial(self.trial.sample, table, span, share, always, self.classes, file)
+            for (_, table, span, share, always), (_, file) in zip(parts, files, strict=True)
+        }
         self.executor.map("Sampling", calls)
-        tests = {other: partial(self.trial.tells_apart, files, code, other) for other in (None, *other_codes)}
+        tests = {pair: partial(self.trial.two_sample_auc, files, *pair) for pair in pairs}
         return self.executor.map("Testing a new class", tests)
 
     def _thinned(self, table: Table, rates: Array, dropped: Array) -> Table:

@@ -31,10 +31,10 @@ from dshift.errors import quoted_list
 from dshift.lifecycle.ledger import LedgerEntry, SetAsideReason
 from dshift.lifecycle.updates.challenger import Challenge, Trial
 from dshift.lifecycle.updates.copies import Gathered, gather
-from dshift.lifecycle.updates.marks import class_hashes, is_among, row_ids, stored_marks
+from dshift.lifecycle.updates.marks import StoredMarks, class_hashes, is_among, row_ids, stored_marks
 from dshift.lifecycle.updates.new_classes import find_unproven
 from dshift.lifecycle.updates.newest import newest_rows, recency_of
-from dshift.lifecycle.updates.recorder import new_classes
+from dshift.lifecycle.updates.recorder import new_classes, vouched_labels
 from dshift.methods.grouping import MISSING_KEY, groups_by_key
 from dshift.methods.horvitz_thompson import resample_by_weight, usable_queue_weights
 from dshift.options import REVIEW_WEIGHT
@@ -87,7 +87,6 @@ class Contest:
     new: Sequence[LedgerEntry]  # among those
     doubted: Sequence[LedgerEntry]  # that looked like noise since the champion took over
     attempt: Location  # its folder of work
-    by_job: bool
 
     @cached_property
     def work(self) -> Location:
@@ -103,13 +102,16 @@ class Contest:
         """Fit a challenger, compare it with the champion on the newest rows, and return the outcome.
 
         No challenger is fitted if too few rows are new to the model. Entries that show selection bias, or whose
-        labels look like noise, are set aside in the ledger. In a job, a new label must show itself to be a class.
+        labels look like noise, are set aside in the ledger. A new label that only jobs have brought must show itself
+        to be a class.
         """
         challenge = self._challenge()
         if corrected := self._corrected_entries(challenge.rows):
             return replace(self, new=[*corrected, *self.new]).hold(options)
-        unproven = find_unproven(challenge, new_classes(self.model, challenge.classes)) if self.by_job else None
-        if not (unproven and unproven.labels):
+        vouched = vouched_labels(self.model, self.entries, self._stored)
+        unvouched = [label for label in challenge.classes.values if label not in vouched]
+        unproven = find_unproven(challenge, unvouched, batches=self._units[challenge.rows.entries])
+        if not unproven.labels:
             return self._hold(challenge, options)
         withheld_count = np.sum(unproven.is_withheld & self._is_new[challenge.rows.entries])
         outcome = self._hold(self._challenge(challenge.rows.without_labels(unproven.is_withheld)), options)
@@ -120,13 +122,13 @@ class Contest:
         return outcome._replace(words=f"{outcome.words} {notice}")
 
     def _corrected_entries(self, rows: Gathered) -> list[LedgerEntry]:
-        """Return the earlier entries whose respelled labels the new ones correct.
+        """Return the earlier entries whose unproven labels the new ones correct or confirm.
 
-        Those corrections may all be of one class, so they are judged together with the rows that they first came with.
+        Those may all be of one class, so they are judged together with the rows that they first came with.
         """
         is_new = self._is_new[rows.entries]
         is_class = is_among(rows.marks.labels, class_hashes(self.model.classes.values))
-        is_corrected = ~is_new & ~is_class & is_among(rows.marks.ids, rows.marks.ids[is_new & is_class])
+        is_corrected = ~is_new & ~is_class & is_among(rows.marks.ids, rows.marks.ids[is_new])
         return [self.entries[index] for index in np.unique(rows.entries[is_corrected])]
 
     def _hold(self, challenge: Challenge, options: ClusterOptions) -> Outcome:
@@ -190,6 +192,11 @@ class Contest:
             logging.getLogger("dshift").warning("%s", notice)
             result["warnings"] = [*result["warnings"], notice]
         return Outcome(words, result, self.draft)
+
+    @cached_property
+    def _stored(self) -> list[StoredMarks]:
+        """Return each entry's marks and classes."""
+        return stored_marks(self.entries)
 
     @cached_property
     def _units(self) -> Array:
@@ -304,7 +311,7 @@ class Contest:
     def _challenge(self, rows: Gathered | None = None) -> Challenge:
         """Gather the ledger's rows unless they are given, with all else that is needed to fit a challenger."""
         settings = Settings(**self.result["settings"])
-        stored = stored_marks(self.entries)
+        stored = self._stored
         newest = len(self.entries) - int(self._is_new.argmax())
         rows = rows or gather(
             self.executor, self.entries, [each.marks for each in stored], newest, self.work / "labels"

@@ -5,6 +5,7 @@ stand in for one. Where rows are often equal by chance, as in a table of a few c
 or the position that it had before.
 """
 
+import datetime
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -32,6 +33,7 @@ from dshift.stored import stored
 MARKS_FILE = "marks.npz"
 SURE = 0.9  # of the rows that look as if they were sent again, the least share that chance must not explain
 SIGNIFICANCE = 1e-3
+RESENT_SHARE = 0.5  # of a batch's rows. If more are those of other dates, it was sent again
 LEAST_SCRAMBLED = 100
 MOST_COLUMNS = 256  # are plenty to tell rows apart
 
@@ -97,6 +99,14 @@ def stored_marks(entries: Sequence[LedgerEntry]) -> list[StoredMarks]:
     return [StoredMarks(**content) for content in records.load_each([entry.folder / MARKS_FILE for entry in entries])]
 
 
+def dated(marks: Marks, date: str | None) -> Marks:
+    """Return the marks of rows that are of a batch of this date, or as they are if there is none."""
+    if date is None:
+        return marks
+    day = datetime.date.fromisoformat(date).toordinal()
+    return replace(marks, by_batch=np.ones(len(marks), bool), series=np.full(len(marks), day, np.uint64))
+
+
 def is_sampled(contents: Array, share: float) -> Array:
     """Return whether each hash falls in a sample of this share, so that equal rows are sampled together."""
     return contents <= share * 2.0**64
@@ -135,14 +145,15 @@ def chance_of_a_twin(known: Marks, sampled: float) -> float:
 def earlier_rows(new: Marks, known: Marks, chance: float) -> Array:
     """Return for each new row its index among the known rows, or -1 if it is fresh.
 
-    Rows are matched by id, and else by their values. Those of batches of different dates never are. `chance` is the
-    probability that a fresh row equals a known one. No two known rows may have the same id.
+    Rows are matched by id, and else by their values. A row that returns unchanged in the batch of another date is a
+    fresh one, unless most of that batch does. `chance` is the probability that a fresh row equals a known one. No two
+    known rows may have the same id.
     """
     found = pd.Index(new.ids).get_indexer(known.ids)
     places = np.full(len(new), -1)
     places[found[found >= 0]] = np.flatnonzero(found >= 0)
-    is_of_other_date = known.by_batch & new.by_batch.any() & ~is_among(known.series, new.series[:1])
-    is_free = (found < 0) & ~is_of_other_date & is_among(known.contents, new.contents)
+    is_by_id = places >= 0
+    is_free = (found < 0) & is_among(known.contents, new.contents)
 
     def pair(ours: Array, theirs: Array, among: Array) -> None:
         """Match the unmatched new rows to unmatched known rows in `among` that have equal hashes."""
@@ -161,6 +172,11 @@ def earlier_rows(new: Marks, known: Marks, chance: float) -> Array:
     if _values_suffice(is_among(new.contents[places < 0], known.contents[is_free]), chance):
         pair(new.contents + new.labels, known.contents + known.labels, is_free)
         pair(new.contents, known.contents, is_free)
+
+    is_of_other_date = known.by_batch & new.by_batch.any() & ~is_among(known.series, new.series[:1])
+    has_returned = ~is_by_id & np.append(is_of_other_date, False)[places]
+    if has_returned.sum() <= RESENT_SHARE * np.sum(~is_by_id):
+        places[has_returned] = -1
     return places
 
 

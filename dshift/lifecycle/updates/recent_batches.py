@@ -153,7 +153,7 @@ def _table_mark(scorer: BatchScorer, revision: Revision, identities: list[str]) 
     fingerprint = revision.record["fingerprint"]
     if revision.is_legacy:
         return fingerprint_of(fingerprint, identities)
-    return fingerprint_of(scorer.batch.name, fingerprint, identities)
+    return fingerprint_of(scorer.batch.name, fingerprint, revision.record["seen"], identities)  # it may be put back
 
 
 def _row_ids(batch: str, standing: StandingLabels) -> Array:

@@ -1,6 +1,6 @@
 """This module adds labelled rows to a run's ledger.
 
-An entry holds just the rows that are new, or whose label has changed.
+An entry holds just the rows that are new, or whose label or values have changed.
 """
 
 import datetime
@@ -31,8 +31,11 @@ from dshift.lifecycle.updates.marks import (
     MARKS_FILE,
     Marker,
     Marks,
+    StoredMarks,
     are_scrambled,
     chance_of_a_twin,
+    class_hashes,
+    dated,
     earlier_rows,
     identified,
     is_among,
@@ -131,16 +134,19 @@ class Recorder:
         rows = sum(table.rows for table in self.sources.values()) + sum(len(each.marks) for each in stored)
         sampled = min(1.0, SAMPLED_ROWS / rows)
         known = _Known(self._of_source(replace(marker, is_usable=None), new, sampled), sampled)
-        dated = [_of_date(each.marks, entry.record.get("date")) for entry, each in zip(marked, stored, strict=True)]
-        known.add_stored(marked, dated, new, self.by_job)
+        with_dates = [dated(each.marks, entry.record.get("date")) for entry, each in zip(marked, stored, strict=True)]
+        known.add_stored(marked, with_dates, new, self.by_job)
 
         for entry, each in zip(unmarked, read, strict=False):
             marks = known.compared(each.marks)[0]
             self._save(entry.folder, columns, each, marks)
             known.add(marks.take(marks.standing & (not entry.set_aside_reason)))
+        vouched = vouched_labels(self.model, marked, stored)
         additions = []
         for labelled, each in zip(given, read[len(old) :], strict=True):
             marks, is_news, is_scrambled = known.compared(each.marks)
+            if not self.by_job:  # a person vouches for a new class by giving its rows, even if a job has brought them
+                is_news |= (marks.labels != 0) & ~is_among(marks.labels, class_hashes(vouched))
             if is_news.any():
                 additions.append((labelled, replace(each, marks=marks), np.flatnonzero(is_news), is_scrambled))
                 known.add(marks.take(is_news & (not is_scrambled)))
@@ -247,7 +253,7 @@ class Recorder:
             if is_scrambled:
                 LedgerEntry(folder, {}).set_aside(SetAsideReason.SCRAMBLED)
             record |= {"table": labelled.mark, "came": came, "batch": labelled.batch, "date": labelled.date}
-            record |= {"given_to_select": labelled.given_to_select, "whole": labelled.is_whole}
+            record |= {"given_to_select": labelled.given_to_select, "whole": labelled.is_whole, "by_job": self.by_job}
             record |= {"corrects_source": bool(is_among(marks.ids, source_ids).any())}
             added.append(LedgerEntry.commit(folder, record))
         return added
@@ -271,15 +277,7 @@ def _with_batch_ids(marks: Marks, labelled: Labelled, table: Table) -> Marks:
         assert labelled.batch and labelled.key
         ids = row_ids(labelled.batch, read_hashed_keys(table, labelled.key).beside_text)
     positions = marks.positions if labelled.rows is None else labelled.rows.astype(np.uint64)
-    return _of_date(replace(marks, ids=ids, positions=positions), labelled.date)
-
-
-def _of_date(marks: Marks, date: str | None) -> Marks:
-    """Return the marks of rows that are of a batch of this date, or as they are if there is none."""
-    if date is None:
-        return marks
-    day = datetime.date.fromisoformat(date).toordinal()
-    return replace(marks, by_batch=np.ones(len(marks), bool), series=np.full(len(marks), day, np.uint64))
+    return dated(replace(marks, ids=ids, positions=positions), labelled.date)
 
 
 def _has_costs(model: FittedModel) -> bool:
@@ -292,6 +290,12 @@ def _is_usable_by_job(classes: Classes, has_costs: bool, label: Any) -> bool:
     if classes.codes_for([label]) != [UNLABELED]:
         return True
     return not (has_costs or is_placeholder(label) or classes.extended([label]) == classes)
+
+
+def vouched_labels(model: FittedModel, entries: Sequence[LedgerEntry], stored: Sequence[StoredMarks]) -> list[Any]:
+    """Return the model's classes, and the labels of those entries that a person gave and a job did not."""
+    by_hand = [each for entry, each in zip(entries, stored, strict=True) if not entry.record.get("by_job")]
+    return list(dict.fromkeys([*model.classes.values, *(label for each in by_hand for label in each.classes)]))
 
 
 def new_classes(model: FittedModel, classes: Classes) -> list[Any]:
@@ -330,14 +334,15 @@ class _Known:
         """Compare new rows with the known ones.
 
         Returns:
-            The rows' marks under their lasting ids; whether each row is new or has a changed label; and whether
+            The rows' marks under their lasting ids; whether each row is new, revised or relabelled; and whether
             their labels look like the earlier ones, shuffled.
         """
         known = self._standing
         chance = chance_of_a_twin(known, self._sampled)
         places = earlier_rows(new, known, chance)
         earlier = np.append(known.labels, np.uint64(0))[places]
-        is_news = (new.labels != 0) & (new.labels != earlier)
+        is_revised = (places >= 0) & (new.contents != np.append(known.contents, np.uint64(0))[places])
+        is_news = (new.labels != 0) & ((new.labels != earlier) | is_revised)
         relabelled = (new.labels != 0) & (earlier != 0)
         is_scrambled = are_scrambled(new.labels[relabelled], earlier[relabelled])
         for aside in self._aside:  # one that is corrected comes back whole, or only its slips would be learned

@@ -203,7 +203,7 @@ def _update(
     since = max((place for place, entry in enumerate(entries) if entry.identity in learned), default=0)
     doubted = [entry for entry in entries[since:] if entry.set_aside_reason == SetAsideReason.NOISE]
     try:
-        contest = Contest(executor, order.run, order.result, model, copies, live, new, doubted, work, order.by_job)
+        contest = Contest(executor, order.run, order.result, model, copies, live, new, doubted, work)
         words, challenger, draft = contest.hold(options)
     except InputError:
         for entry in new:
