@@ -188,7 +188,7 @@ def group_into_batches(revisions: Iterable[Revision]) -> list[Batch]:
 
 
 def batches_of_job(
-    batches: Sequence[Batch], history: Location, addresses_on: AddressesOn, label: str | None
+    batches: Sequence[Batch], history: Location, addresses_on: AddressesOn, label: str | None, tonight: str
 ) -> list[Batch]:
     """Return those of a history's batches that are a job's own. An earlier release's must be of the job's `label`."""
 
@@ -201,6 +201,9 @@ def batches_of_job(
         job = addresses_on(datetime.date.fromisoformat(date))
         ranked = [(max(likeness(job, revision) for revision in batch.revisions), batch) for batch in group]
         best = max(rank for rank, _ in ranked)
+        # Tonight's batch with another output is another job's, since this job is about to write its own.
+        if date == tonight and job.output and best == Likeness.SAME_RUN_AND_INPUT:
+            ranked = [(rank, batch) for rank, batch in ranked if not batch.latest.addresses(history).is_scheduled]
         own += [batch for rank, batch in ranked if rank == best != Likeness.NONE]
     return own
 

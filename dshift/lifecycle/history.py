@@ -218,7 +218,7 @@ class History:
         A command cannot tell what its input was called on other dates. It takes its run's batches, or else all.
         """
         if self.addresses_on:
-            return batches_of_job(batches, self.location, self.addresses_on, label)
+            return batches_of_job(batches, self.location, self.addresses_on, label, str(self.date))
         command = Addresses(str(self.location), str(self.run))
         of_run = [batch for batch in batches if command.shares(batch.latest.addresses(self.location), "run")]
         legacy = [batch for batch in batches if batch.latest.is_legacy]

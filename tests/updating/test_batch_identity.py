@@ -264,7 +264,7 @@ def test_a_batch_that_is_sent_again_under_the_next_date_judges_no_model_and_is_l
 
 def test_a_learned_row_takes_the_values_of_its_latest_revision():
     rows = customers(1, 1000, 300)
-    wrong = rows.assign(a=rows.a[::-1].to_numpy())
+    wrong = rows.assign(a=rows.a + 0.01, b=rows.b + 0.01)
     night(1, rows)
     night(2, customers(2, 2000), rows)
     for revision in (wrong, rows, wrong):

@@ -198,10 +198,10 @@ def test_a_new_class_is_learned_even_if(how):
     else:
         rows = animals(1, ["cat", "dog", "fox", "owl"])
         nights(rows.assign(label=rows.label.mask(rows.label == "owl")))
-        later = animals(3, ["cat", "dog", "fox", "owl"])
+        later = animals(3, ["cat", "dog", "fox"])[:60]
         later.drop(columns="label").to_parquet("2030-01-03.parquet")
         Path("labels.csv").unlink()
         run_night("2030-01-03")
-        pd.concat([rows, later[later.label != "owl"]])[["id", "label"]].to_csv("labels.csv", index=False)
+        pd.concat([rows, later])[["id", "label"]].to_csv("labels.csv", index=False)
         nights(start=4)
     assert "owl" in dshift.load("run").classes

@@ -175,7 +175,10 @@ def earlier_rows(new: Marks, known: Marks, chance: float) -> Array:
 
     is_of_other_date = known.by_batch & new.by_batch.any() & ~is_among(known.series, new.series[:1])
     has_returned = ~is_by_id & np.append(is_of_other_date, False)[places]
-    if has_returned.sum() <= RESENT_SHARE * np.sum(~is_by_id):
+    earlier_keys = np.append(known.keys, 0)[places]
+    has_other_key = has_returned & (new.keys != 0) & (earlier_keys != 0) & (new.keys != earlier_keys)
+    places[has_other_key] = -1
+    if np.sum(has_returned & ~has_other_key) <= RESENT_SHARE * np.sum(~is_by_id):
         places[has_returned] = -1
     return places
 
@@ -262,7 +265,7 @@ class Marker:
         label = self.label and table.require(self.label, "the label")
         time = self.time and table.find(self.time)
         names = list(map(table.find, self.columns))
-        key = table.key or next((name for name in table.types if name not in names and ID_NAME.search(name)), None)
+        key = id_column(table, names)
         numbers = [name for name in names if name and table.holds_numbers(name)]
         others = [*(name for name in names if name and name not in numbers), *filter(None, [label, time, key])]
         pieces = []
@@ -273,7 +276,6 @@ class Marker:
             cells |= {name: _as_numbers(table, batch.others[name]) for name in names if name and name not in cells}
             blank = np.full(len(batch), np.nan)
             positions = np.arange(batch.start, batch.start + len(batch), dtype=np.uint64)
-            keys = _as_numbers(table, batch.others[key], whole=True)[:, None] if key else None
             labels = np.zeros(len(batch), np.uint64)
             if label:
                 labels = self._labels(table.exact_values(batch.others[label]), counts)
@@ -282,7 +284,7 @@ class Marker:
                 by_batch=np.zeros(len(batch), bool),
                 contents=content_hashes(np.column_stack([cells.get(name or "", blank) for name in names])),
                 labels=labels,
-                keys=np.zeros(len(batch), np.uint32) if keys is None else content_hashes(keys).astype(np.uint32),
+                keys=id_hashes(table, batch.others[key]) if key else np.zeros(len(batch), np.uint32),
                 positions=positions,
                 series=np.full(len(batch), int(series[:16], 16), np.uint64),
                 times=read_row_times(table, batch, time)[0] if time else blank,
@@ -306,6 +308,16 @@ class Marker:
     def relevant(self, table: Table, span: tuple[int, int], series: str, new: Location, sampled: float) -> Marks:
         """Return the marks of just those rows that matter to the new ones, whose marks are in the file `new`."""
         return self.marks(table, span, series)[0].relevant_to(records.load(new), sampled)
+
+
+def id_column(table: Table, features: Sequence[str | None]) -> str | None:
+    """Return the table's own key, or else its first column that is named like an id and is none of the features."""
+    return table.key or next((name for name in table.types if name not in features and ID_NAME.search(name)), None)
+
+
+def id_hashes(table: Table, cells: pa.Array) -> Array:
+    """Return a 32-bit hash of each of a table's ids."""
+    return content_hashes(_as_numbers(table, cells, whole=True)[:, None]).astype(np.uint32)
 
 
 def _rounded(numbers: Array) -> Array:

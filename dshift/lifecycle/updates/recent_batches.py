@@ -7,6 +7,7 @@ labels may still come.
 import logging
 import uuid
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,14 +15,14 @@ import pyarrow as pa
 from dshift.arrays import Array
 from dshift.data.files import records
 from dshift.data.files.location import Location
-from dshift.data.tables.table import Table
+from dshift.data.tables.table import BATCH_ROWS, Table
 from dshift.data.tables.views import SubsetTable
 from dshift.errors import InputError
 from dshift.lifecycle.batches import Revision
 from dshift.lifecycle.scoring.batch_scorer import BatchScorer, StandingLabels, concat_labels
-from dshift.lifecycle.scoring.joining import BESIDE_TEXT, join_by_hash, read_hashed_keys
+from dshift.lifecycle.scoring.joining import BESIDE_TEXT, END_OF_ANY_TABLE, join_by_hash, read_hashed_keys
 from dshift.lifecycle.scoring.origins import reopen_batch
-from dshift.lifecycle.updates.marks import row_ids
+from dshift.lifecycle.updates.marks import id_column, id_hashes, row_ids
 from dshift.lifecycle.updates.recorder import Labelled
 from dshift.lifecycle.updates.update import Order, had_tables
 from dshift.pipeline.scan.row_copies import columns_to_copy, open_copy, write_copies
@@ -35,6 +36,23 @@ RECORD_FILE = "batch.json"
 KEYS_FILE = "keys.npz"
 WHOLE_SHARE = 0.99  # of a batch's rows, which must have labels for it to need no test of selection bias
 log = logging.getLogger("dshift")
+
+
+class _Keys(NamedTuple):
+    """The hashes of each row's key, and of any column that is named like an id. A copy has neither column."""
+
+    keys: Array
+    ids: Array | None = None
+
+
+def _read_keys(order: Order, table: Table, key: str) -> _Keys:
+    """Read and hash a batch's keys and ids."""
+    keys = read_hashed_keys(table, table.require(key, "the key")).beside_text
+    column = id_column(table, list(map(table.find, order.load_model().schema.columns)))
+    if column is None:
+        return _Keys(keys)
+    batches = table.batches(0, table.rows if table.seekable else END_OF_ANY_TABLE, BATCH_ROWS, [], [column])
+    return _Keys(keys, np.concatenate([id_hashes(table, batch.others[column]) for batch in batches]))
 
 
 def _copy_folder(order: Order, revision: Revision) -> Location:
@@ -78,7 +96,7 @@ def _copy_rows(order: Order, table: Table, key: str, folder: Location, options: 
             columns = columns_to_copy(staged, order.known_columns(), order.settings)
             rows = SubsetTable(staged, columns, np.arange(staged.rows))
             (description,) = write_copies(executor, {folder: rows}, None, work)
-            records.save(folder / KEYS_FILE, read_hashed_keys(staged, staged.require(key, "the key")).beside_text)
+            records.save(folder / KEYS_FILE, _read_keys(order, staged, key)._asdict())
     finally:
         work.remove()
     (folder / RECORD_FILE).write_json({"format": FORMAT, "key": key} | description)
@@ -122,8 +140,8 @@ def _labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> list[Lab
         opened = _open_rows(order, scorer, revision) if is_left.any() else None
         if opened is None:
             continue
-        table, own_keys = opened
-        match = join_by_hash(np.where(is_left, keys, np.uint64(0)), [own_keys])
+        table, own = opened
+        match = join_by_hash(np.where(is_left, keys, np.uint64(0)), [own.keys])
         is_left[match.label_indices] = False
         if len(match.rows) and mark not in had:
             labelled = Labelled(
@@ -133,6 +151,7 @@ def _labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> list[Lab
                 date=batch.date,
                 rows=match.rows,
                 ids=ids[match.label_indices],
+                id_hashes=None if own.ids is None else own.ids[match.rows],
                 labels=labels.take(match.label_indices),
                 weights=queue_weights and queue_weights.take(match.label_indices),
                 is_whole=len(match.rows) >= WHOLE_SHARE * revision.record["rows"],
@@ -164,8 +183,8 @@ def _row_ids(batch: str, standing: StandingLabels) -> Array:
     return row_ids(batch, standing.keys)
 
 
-def _open_rows(order: Order, scorer: BatchScorer, revision: Revision) -> tuple[Table, Array] | None:
-    """Open the run's copy of a revision's rows or else the original, with the hash of each row's key."""
+def _open_rows(order: Order, scorer: BatchScorer, revision: Revision) -> tuple[Table, _Keys] | None:
+    """Open the run's copy of a revision's rows or else the original, with the hashes of their keys."""
     folder = _copy_folder(order, revision)
     key = scorer.copies.key
     if (folder / RECORD_FILE).exists():
@@ -173,9 +192,8 @@ def _open_rows(order: Order, scorer: BatchScorer, revision: Revision) -> tuple[T
         if record["format"] > FORMAT:
             raise InputError(f"{folder} has format {record['format']}; this dshift reads {FORMAT}. Upgrade dshift.")
         if record.get("key") == key:
-            return open_copy(folder, record), records.load(folder / KEYS_FILE)
+            return open_copy(folder, record), _Keys(**records.load(folder / KEYS_FILE))
         if record["format"] == 1 and (kept := scorer.copies.open(revision)):
-            return open_copy(folder, record), np.concatenate(list(kept.hashes(BESIDE_TEXT)))
+            return open_copy(folder, record), _Keys(np.concatenate(list(kept.hashes(BESIDE_TEXT))))
     table = reopen_batch(revision.origin, order.settings.layer)
-    column = table and table.find(key)
-    return (table, read_hashed_keys(table, column).beside_text) if table and column else None
+    return (table, _read_keys(order, table, key)) if table and table.find(key) else None

@@ -67,6 +67,7 @@ class Labelled:
         key: The table's column of keys, if it has its own labels and is of a batch.
         rows: The sorted positions of the rows that have labels, if those are given beside the table.
         ids: Those rows' ids.
+        id_hashes: Their hashes of a column that is named like an id, which the table may have lost.
         labels: Their labels.
         weights: Their weights in the batch's review queue, if they are of one.
         is_whole: Whether the batch has no other rows to speak of.
@@ -80,6 +81,7 @@ class Labelled:
     key: str | None = None
     rows: Array | None = None
     ids: Array | None = None
+    id_hashes: Array | None = None
     labels: pa.Array | None = None
     weights: pa.Array | None = None
     is_whole: bool = False
@@ -277,7 +279,8 @@ def _with_batch_ids(marks: Marks, labelled: Labelled, table: Table) -> Marks:
         assert labelled.batch and labelled.key
         ids = row_ids(labelled.batch, read_hashed_keys(table, labelled.key).beside_text)
     positions = marks.positions if labelled.rows is None else labelled.rows.astype(np.uint64)
-    return dated(replace(marks, ids=ids, positions=positions), labelled.date)
+    keys = marks.keys if labelled.id_hashes is None else labelled.id_hashes
+    return dated(replace(marks, ids=ids, keys=keys, positions=positions), labelled.date)
 
 
 def _has_costs(model: FittedModel) -> bool:

@@ -59,6 +59,10 @@ class Order:
         """Return the folder in which the run keeps its copy of the source."""
         return self.run.source_folder(base_fingerprint(self.result))
 
+    def load_model(self) -> FittedModel:
+        """Load the champion."""
+        return models.load_model(self.run.model_folder(self.result["fingerprint"]))
+
     def open_source(self) -> Source:
         """Open the order's source if it has one, or else the run's."""
         if self.source is not None:
@@ -71,7 +75,7 @@ class Order:
         tables = copy.tables if copy else self.open_source().tables
         for table in tables.values():
             return [*table.types, *table.embeddings]
-        return models.load_model(self.run.model_folder(self.result["fingerprint"])).schema.columns
+        return self.load_model().schema.columns
 
     def given_to_select(self) -> list[Labelled]:
         """Return the target labels of the original selection, unless they are gone or were in memory."""
@@ -148,7 +152,7 @@ def _state(order: Order) -> list[str]:
 
 def _attempt(order: Order, options: ClusterOptions) -> str:
     """Validate the labelled tables, and try the update once if any labels are new or waiting."""
-    model = models.load_model(order.run.model_folder(order.result["fingerprint"]))
+    model = order.load_model()
     entries = order.ledger.entries()
     for labelled in order.labelled:
         survey.refuse_empty(labelled.table)
