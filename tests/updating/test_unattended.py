@@ -173,7 +173,7 @@ def test_a_class_that_is_really_new_is_learned_once_enough_of_it_has_come():
     assert np.mean(dshift.load("run").predict(later[later.label == "maybe"]) == "maybe") > 0.8
 
 
-def test_only_the_labels_that_a_person_gives_are_vouched_for():
+def test_only_the_labels_that_a_person_gives_are_confirmed_classes():
     select_first_model(Path())
     rows = customers(1, 1000, 900)
     nights(respelled := rows.assign(label=relabel(rows, "one respelled")))

@@ -34,7 +34,7 @@ from dshift.lifecycle.updates.copies import Gathered, gather
 from dshift.lifecycle.updates.marks import StoredMarks, class_hashes, is_among, row_ids, stored_marks
 from dshift.lifecycle.updates.new_classes import find_unproven
 from dshift.lifecycle.updates.newest import newest_rows, recency_of
-from dshift.lifecycle.updates.recorder import new_classes, vouched_labels
+from dshift.lifecycle.updates.recorder import confirmed_labels, new_classes
 from dshift.methods.grouping import MISSING_KEY, groups_by_key
 from dshift.methods.horvitz_thompson import resample_by_weight, usable_queue_weights
 from dshift.options import REVIEW_WEIGHT
@@ -108,9 +108,9 @@ class Contest:
         challenge = self._challenge()
         if corrected := self._corrected_entries(challenge.rows):
             return replace(self, new=[*corrected, *self.new]).hold(options)
-        vouched = vouched_labels(self.model, self.entries, self._stored)
-        unvouched = [label for label in challenge.classes.values if label not in vouched]
-        unproven = find_unproven(challenge, unvouched, batches=self._units[challenge.rows.entries])
+        confirmed = confirmed_labels(self.model, self.entries, self._stored)
+        unconfirmed = [label for label in challenge.classes.values if label not in confirmed]
+        unproven = find_unproven(challenge, unconfirmed, batches=self._units[challenge.rows.entries])
         if not unproven.labels:
             return self._hold(challenge, options)
         withheld_count = np.sum(unproven.is_withheld & self._is_new[challenge.rows.entries])

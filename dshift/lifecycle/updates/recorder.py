@@ -143,12 +143,12 @@ class Recorder:
             marks = known.compared(each.marks)[0]
             self._save(entry.folder, columns, each, marks)
             known.add(marks.take(marks.standing & (not entry.set_aside_reason)))
-        vouched = vouched_labels(self.model, marked, stored)
+        confirmed = confirmed_labels(self.model, marked, stored)
         additions = []
         for labelled, each in zip(given, read[len(old) :], strict=True):
             marks, is_news, is_scrambled = known.compared(each.marks)
-            if not self.by_job:  # a person vouches for a new class by giving its rows, even if a job has brought them
-                is_news |= (marks.labels != 0) & ~is_among(marks.labels, class_hashes(vouched))
+            if not self.by_job:  # a person confirms a new class by giving its rows, even if a job has brought them
+                is_news |= (marks.labels != 0) & ~is_among(marks.labels, class_hashes(confirmed))
             if is_news.any():
                 additions.append((labelled, replace(each, marks=marks), np.flatnonzero(is_news), is_scrambled))
                 known.add(marks.take(is_news & (not is_scrambled)))
@@ -295,7 +295,7 @@ def _is_usable_by_job(classes: Classes, has_costs: bool, label: Any) -> bool:
     return not (has_costs or is_placeholder(label) or classes.extended([label]) == classes)
 
 
-def vouched_labels(model: FittedModel, entries: Sequence[LedgerEntry], stored: Sequence[StoredMarks]) -> list[Any]:
+def confirmed_labels(model: FittedModel, entries: Sequence[LedgerEntry], stored: Sequence[StoredMarks]) -> list[Any]:
     """Return the model's classes, and the labels of those entries that a person gave and a job did not."""
     by_hand = [each for entry, each in zip(entries, stored, strict=True) if not entry.record.get("by_job")]
     return list(dict.fromkeys([*model.classes.values, *(label for each in by_hand for label in each.classes)]))
