@@ -173,10 +173,13 @@ def test_the_default_search_resumes_after_kills_of_its_driver_and_of_a_worker(tm
     fresh = dshift.select(tmp_path / "s.parquet", "label", target=tmp_path / "t.parquet", out=tmp_path / "fresh")
     assert decisions(result_of(run)) == decisions(fresh.result)
     assert sorted(path.name for path in run.rglob("*") if path.is_file()) == [
+        "content.json",
         "model.npz",
         "pool.npz",
         "report.html",
         "result.json",
+        "source.json",
+        "source.parquet",
     ]
 
 

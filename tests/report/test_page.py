@@ -10,7 +10,9 @@ from playwright.sync_api import sync_playwright
 
 import dshift
 from dshift.data.files.location import Location
+from dshift.data.tables.frames import FrameTable
 from dshift.lifecycle.history import History
+from dshift.pipeline.prediction.history import BatchVersion
 from dshift.report.page import render_history, render_report
 from tests.helpers import blobs, figure1, need, sites
 
@@ -105,8 +107,8 @@ def test_a_history_page_shows_each_batchs_status_error_and_change_of_model(count
     model = dshift.select(batch, "label", candidates="subsets:4", out=tmp_path / "run")
     checks = model.check(batch.assign(**{HOSTILE: 1.0})), model.check(batch)
     history = History(Location.of(tmp_path / "history"), render_history)
-    history.add_batch("0" * 20, "1" * 20, HOSTILE, checks[0])
-    first = history.records()[0]
+    history.add_batch(BatchVersion("0" * 20), "1" * 20, FrameTable(batch, HOSTILE), checks[0])
+    first = history.reported_records()[0]
     score = {"matched": 50, "accuracy": 0.9, "error": {"value": 0.1}}
     nights = [
         first | checks[ago % 7 > 0] | {"score": score if ago % 2 else None, "model": str(ago > 4)}

@@ -12,6 +12,7 @@ import dataclasses
 import io
 import json
 import math
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -26,6 +27,8 @@ from dshift.stored import STORED_NAMES, TAG_OF_CLASS, UPGRADES, from_stored_fiel
 
 CHECKSUM_BYTES = 4
 PARALLEL_READS = 8
+# NumPy parses an array's header with `ast`, which in Python 3.11 raises a SystemError if two threads do so at once.
+_HEADER_LOCK = threading.Lock()
 
 
 class _NamedArray(NamedTuple):
@@ -57,7 +60,7 @@ def to_bytes(value: Any) -> bytes:
 
 def from_bytes(content: bytes, name: str) -> Any:
     """Rebuild the value that `to_bytes` serialised. `name` is what messages call its file."""
-    with np.load(io.BytesIO(content), allow_pickle=False) as archive:
+    with _HEADER_LOCK, np.load(io.BytesIO(content), allow_pickle=False) as archive:
         arrays = dict(archive)
     return _decode(json.loads(arrays["tree"].tobytes()), arrays, name)
 
