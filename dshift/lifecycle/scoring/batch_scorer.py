@@ -77,10 +77,15 @@ class StandingLabels(NamedTuple):
 
 
 class BatchScore(NamedTuple):
-    """What all of a batch's labels show, with the hash beside text of each labelled row's key."""
+    """What all of a batch's labels show, and those labels by revision."""
 
     scored: ScoredBatch
-    keys: Array
+    standing: list[StandingLabels]
+
+    @property
+    def keys(self) -> Array:
+        """This is the hash beside text of each labelled row's key."""
+        return np.concatenate([each.keys for each in self.standing])
 
 
 @dataclass(frozen=True)
@@ -198,7 +203,7 @@ class BatchScorer:
             scored = predictions.score(rows, concat_labels(standing))
             self.history.add_score(labeled[0].revision, scored.metrics, entry_count(labeled))
             if entry_count(self.ledger.read()) == entry_count(labeled):  # else another job's labels came meanwhile
-                return BatchScore(scored, np.concatenate([each.keys for each in standing]))
+                return BatchScore(scored, standing)
 
 
 def moved_rows_error(name: str) -> InputError:

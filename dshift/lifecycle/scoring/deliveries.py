@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -74,7 +73,7 @@ def read_delivery(table: Table, key: str, label: str | None, date: str | None, c
     placeholders = [value for value in distinct if is_placeholder(value) and canonical_value(value) not in known]
     is_real = ~pc.is_in(given.values, pa.array(placeholders, given.values.type)).to_numpy(zero_copy_only=False)
     real = given.take(np.flatnonzero(is_real))
-    last = real.take(np.flatnonzero(~pd.Index(real.row_hashes).duplicated("last")))
+    last = real.take(real.latest_indices())
     counts = {
         LabelState.MISSING: len(late.is_usable) - len(given),
         LabelState.PLACEHOLDER: len(given) - len(real),

@@ -128,12 +128,12 @@ class NightlyScoring:
 
         # A label that comes again while it waits is one label, and the last holds.
         everything = Labels.concatenate(pieces)
-        latest = np.flatnonzero(~pd.Index(everything.row_hashes).duplicated("last"))
+        latest = everything.latest_indices()
         labels = everything.take(latest)
         is_new = latest >= waiting_count
         if waiting_count and is_new.any():
             held = everything.take(np.arange(waiting_count))
-            held = held.take(np.flatnonzero(~pd.Index(held.row_hashes).duplicated("last")))
+            held = held.take(held.latest_indices())
             is_new &= ~pd.Index(labels.hashes).isin(held.hashes)
 
         is_old, is_resent = (is_new & flags for flags in self._of_closed_batches(labels, is_new))

@@ -68,8 +68,7 @@ def score_in_history(
     """
     batch, revision = _find_revision(history, predicted, address)
     copies = PredictionCopies(history.location, key)
-    kept = copies.open(revision)
-    if kept is None:
+    if not copies.has(revision):
         copies.keep(revision, predicted.table)
     scorer = BatchScorer(history, batch, copies)
     own_keys = read_hashed_keys(predicted.table, key)
@@ -88,7 +87,7 @@ def score_in_history(
     history.write_report()
 
     warnings = [LEARNED.format(learned_count)] if learned_count else []
-    standing = scorer.standing_labels(scorer.ledger.read())
+    standing = whole.standing
     match = join_by_hash(whole.keys, [own_keys.beside_text])
     scored_revisions = [each.predictions.revision for each in standing]
     is_as_recorded = [each.name for each in scored_revisions] == [revision.name]
@@ -124,7 +123,7 @@ def _find_revision(history: History, predicted: PredictionTable, address: str | 
         return found[0]
     job = Addresses(str(history.location), run=None).to_json() if origin.get("revision") else None
     record = {"batch": origin["batch"], "model": origin.get("model"), "predictions": origin, "job": job}
-    record |= {"date": str(history.date), "name": predicted.table.name, "seen": "", "columns": []}
+    record |= {"date": str(history.date), "name": predicted.table.name, "seen": ""}
     revision = Revision("", normalised_record(record))
     return Batch(origin["batch"], str(history.date), (revision,)), revision
 

@@ -61,6 +61,10 @@ class Labels:
         """This is a hash of each one's key and date, which all the labels of one row share."""
         return self.keys.beside_text + pd.util.hash_array(self.dates.view(np.int64))
 
+    def latest_indices(self) -> Array:
+        """Return the index of each row's last label."""
+        return np.flatnonzero(~pd.Index(self.row_hashes).duplicated("last"))
+
     @property
     def hashes(self) -> Array:
         """This is a hash of each one's key, date and label."""
