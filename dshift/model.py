@@ -35,6 +35,7 @@ from dshift.options import OutputOptions
 from dshift.pipeline import ask as ask_pipeline
 from dshift.pipeline import check as check_pipeline
 from dshift.pipeline import predict as predict_pipeline
+from dshift.pipeline.history_findings import with_history
 from dshift.pipeline.prediction.batch import BatchSample
 from dshift.pipeline.prediction.columns import (
     NONE_ACCEPTED_NOTE,
@@ -419,7 +420,7 @@ class Model:
         if history:
             external = external_fingerprints(self._saved.schema, table)
             version = BatchVersion(batch_fingerprint(table.fingerprint(), *external))
-            checked = check_pipeline.with_history(checked, history, version, self._saved, exempt)
+            checked = with_history(checked, history, version, self._saved, exempt)
             history.add_batch(version, self.result["fingerprint"], table, checked)
         return CheckResult.from_dict(checked)
 

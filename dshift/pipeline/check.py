@@ -1,8 +1,7 @@
 """`check` and `realign`: what a random sample of a batch says about the batch, with no labels.
 
 `check` looks for faults in the columns, predicts the sample to estimate the error, and gives the batch a status: "ok",
-"drifted" or "broken". `with_history` then compares the batch with earlier ones. `realign` fits the model's adapters
-afresh to the sample.
+"drifted" or "broken". `realign` fits the model's adapters afresh to the sample.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -36,7 +35,7 @@ from dshift.methods.cbpe import excess_error
 from dshift.methods.temperature_scaling import match_expected_error
 from dshift.methods.total_variation import total_variation_distance
 from dshift.monitor.faults import LOSSES
-from dshift.monitor.findings import RECENT, ROWS, STATUSES, Finding, absent_domains, against_history, repeats
+from dshift.monitor.findings import ROWS, STATUSES, Finding, absent_domains, repeats
 from dshift.pipeline.prediction.batch import (
     MIN_CHECKED_ROWS,
     BatchSample,
@@ -44,7 +43,6 @@ from dshift.pipeline.prediction.batch import (
     domain_shares,
     summarise_columns,
 )
-from dshift.pipeline.prediction.history import BatchHistory, BatchVersion
 from dshift.pipeline.prediction.predictor import Predictor
 from dshift.policy import DEFAULT_POLICY
 from dshift.results.batches import CheckResult, ColumnFinding, PredictedShare
@@ -92,7 +90,7 @@ def check(
         notes=_model_notes(stored_model, table), domains=domain_shares(sample.block, sample.domain_names)
     )
     findings = [finding for finding in find_faults(stored_model, result, table, sample) if finding.name not in exempt]
-    report = _with_findings(report, findings)
+    report = with_findings(report, findings)
     # Only a fault in a column's values has a severity. Repeated rows break a batch too, but each is predicted soundly.
     is_corrupt = any(finding.status == "broken" and finding.severity for finding in findings)
 
@@ -227,34 +225,7 @@ def check_unusable_batch(model: FittedModel, result: Mapping[str, Any], table: T
     if not findings:
         return None
     error = error_of_unusable_batch(ErrorEstimate(**result["target_error"]))
-    return _with_findings(_clean_report(table.rows, error), findings)
-
-
-def with_history(
-    report: Mapping[str, Any],
-    history: BatchHistory | None,
-    version: BatchVersion,
-    model: FittedModel,
-    exempt: Collection[str],
-) -> CheckResult:
-    """Return a check with the faults added that only earlier batches can show: a stale, short or incomplete batch.
-
-    Args:
-        report: The check so far. It may have come from a task or a receipt, as a plain dict.
-        history: The record of earlier batches, if one is kept.
-        version: What the batch holds.
-        model: The model that it was checked against.
-        exempt: The columns whose faults are passed over.
-    """
-    checked = CheckResult.from_dict(report)
-    earlier = history.earlier(RECENT, version) if history and checked.rows else []
-    if not earlier:
-        return checked
-    if any(record.get("domains") for record in earlier):  # it knows better than the model which domains to expect
-        checked = _without_absent_domains(checked)
-    repeated_dates = [record["date"] for record in earlier if version.is_recorded_in(record)]
-    findings = against_history(checked, repeated_dates, model.domain, earlier)
-    return _with_findings(checked, [finding for finding in findings if finding.name not in exempt])
+    return with_findings(_clean_report(table.rows, error), findings)
 
 
 def resolve_exempt_columns(names: Sequence[str], model: FittedModel, table: Table) -> tuple[str, ...]:
@@ -299,7 +270,7 @@ def _model_notes(model: FittedModel, table: Table) -> list[str]:
     return notes
 
 
-def _with_findings(report: CheckResult, findings: Sequence[Finding]) -> CheckResult:
+def with_findings(report: CheckResult, findings: Sequence[Finding]) -> CheckResult:
     """Return a check with these findings added, and with the worst status among them all.
 
     A finding that does no harm becomes a note. One of the same column and fault as an earlier one replaces that.
@@ -325,13 +296,6 @@ def _with_findings(report: CheckResult, findings: Sequence[Finding]) -> CheckRes
         columns=worst_first[:MAX_LISTED_FINDINGS],
         notes=report.notes + harmless_notes[:MAX_HARMLESS_NOTES],
     )
-
-
-def _without_absent_domains(report: CheckResult) -> CheckResult:
-    """Return a check without its findings of absent domains. It is "ok" again if nothing else was amiss."""
-    columns = [column for column in report.columns if column.fault != "absent"]
-    was_only_cause = report.columns and not columns and not report.notes
-    return report.updated(columns=columns, status="ok" if was_only_cause else report.status)
 
 
 def refuse_to_realign(model: FittedModel) -> None:

@@ -10,11 +10,12 @@ from dshift.data.features.read_counts import ReadCounts
 from dshift.data.files import overwriting
 from dshift.data.files.location import Location
 from dshift.data.store.models import FittedModel, load_model, save_model, source_votes
-from dshift.data.store.runs import RunFolder, base_fingerprint, run_input_urls
+from dshift.data.store.runs import RunFolder, base_fingerprint, baseline_error, run_input_urls
 from dshift.data.tables.inputs import rerun_input_record
 from dshift.data.tables.table import Table
 from dshift.errors import InputError, UnusableBatchError
 from dshift.pipeline import check as check_pipeline
+from dshift.pipeline.history_findings import with_history
 from dshift.pipeline.prediction.columns import NONE_ACCEPTED_NOTE, OutputColumns
 from dshift.pipeline.prediction.destinations import PredictionParts
 from dshift.pipeline.prediction.history import BatchVersion
@@ -96,9 +97,7 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
     parts, pending_check = submit_predictions(executor, tasks, job.model, request.realign, out.part_ending, work)
     content = _hash_batch(job, executor, table)
     version = BatchVersion(job.batch_fingerprint, content.rows if content else None)
-    check = check_pipeline.with_history(
-        executor.result(pending_check), request.history, version, job.model, request.exempt
-    )
+    check = with_history(executor.result(pending_check), request.history, version, job.model, request.exempt)
 
     # Add what only the whole batch can say, and wait for every part.
     final_parts, check = _revise_for_whole_batch(executor, parts, check, request.output_options.review, work)
@@ -127,7 +126,7 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
         label=job.model.label,
         run_inputs=run_input_urls(request.run_result),
         target_error=check.target_error,
-        usual_error=request.run_result["target_error"]["estimate"],
+        usual_error=baseline_error(request.run_result),
         revision=job.fingerprint,
         content=content,
     )
@@ -232,7 +231,7 @@ def _record_in_history(job: PredictWork, receipt: PredictResult) -> PredictResul
     }
     # The history is consulted again, since a finished job may be rerun for a later date.
     version = BatchVersion(origin.batch, origin.content.rows if origin.content else None)
-    check = check_pipeline.with_history(receipt.check, request.history, version, job.model, request.exempt)
+    check = with_history(receipt.check, request.history, version, job.model, request.exempt)
     request.history.add_batch(version, origin.model, request.table, check, predictions_record)
     return receipt.updated(check=check, status=check.status)
 

@@ -239,6 +239,11 @@ def base_fingerprint(result: Mapping[str, Any]) -> str:
     return result["update"]["base"] if "update" in result else result["fingerprint"]
 
 
+def baseline_error(result: Mapping[str, Any]) -> float:
+    """Return the error that `select` estimated. Updates hand it on, so that a drop is always measured against it."""
+    return result.get("update", {}).get("baseline_error", result["target_error"]["estimate"])
+
+
 def learned_ledger_entries(result: Mapping[str, Any]) -> list[str]:
     """Return the identities of the ledger's entries whose labels this result's model has learned from."""
     return result["update"]["labels"] if "update" in result else []
