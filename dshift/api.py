@@ -269,28 +269,30 @@ def update(
     labelled: Any,
     *,
     source: Any = None,
+    dry_run: bool = False,
     csv: Csv = None,
     workers: int | None = None,
     memory_limit: str | int | None = None,
     scheduler: str | None = None,
 ) -> Model:
-    """Learn a challenger from the run's source and all its late labels, and return the model that is then in force.
+    """Refit and pool the run's maps by their risk on its newest labels, and return the model that is then in force.
 
     Args:
         run: The folder that `select` wrote, or the `Model` that is in force there.
         labelled: A table of rows with their late labels; or a list of tables, oldest first.
         source: The source to learn from, in place of the one that the run was selected on or its copy of that.
+        dry_run: Log what would change, as a warning, and change nothing.
     """
     from dshift.lifecycle.updates import update as update_pipeline
 
     folder = _run_to_change(run)
-    order = update_order(folder, labelled if is_list_of_tables(labelled) else [labelled], source, csv)
+    order = update_order(folder, labelled if is_list_of_tables(labelled) else [labelled], source, csv, dry_run)
     outcome = update_pipeline.update(order, ClusterOptions(workers, memory_limit, scheduler), render_report)
-    log.info("%s", advice.reworded(outcome))
+    log.log(logging.WARNING if dry_run else logging.INFO, "%s", advice.reworded(outcome))
     return Model(folder.location)
 
 
-def update_order(run: RunFolder, labelled: Sequence[Any], source: Any, csv: Csv) -> "Order":
+def update_order(run: RunFolder, labelled: Sequence[Any], source: Any, csv: Csv, dry_run: bool = False) -> "Order":
     """Open the tables of an update as the run's own settings say, and return what the update is to do."""
     from dshift.lifecycle.updates.recorder import Labelled
     from dshift.lifecycle.updates.update import Order
@@ -308,7 +310,7 @@ def update_order(run: RunFolder, labelled: Sequence[Any], source: Any, csv: Csv)
                 f"This run's estimator was fitted with `{column.strip('()')}`. Give --source those values in a column "
                 f"called {column!r}."
             )
-    return Order(run, result, [Labelled.of(table) for table in tables], source_table)
+    return Order(run, result, [Labelled.of(table) for table in tables], source_table, dry_run=dry_run)
 
 
 @public()

@@ -55,6 +55,8 @@ def realign_classifier(
         policy: The tuned constants.
     """
     encoded = model.geometry.encoded(rows_for)
+    if model.pool:
+        model = replace(model, pool=model.pool.realigned(model.geometry.source.alignment(encoded)))
     samples = {key: indices[:SAMPLE_ROWS] for key, indices in adaptable_domains(keys, len(encoded))}
     adapters = tuple(
         adapt(model, subset_of_rows(rows_for, indices), total_rows, labeled_for(key, indices), policy).adapter

@@ -13,6 +13,7 @@ import numpy as np
 
 from dshift.adaptation.adapter import Adapter, DomainRows
 from dshift.adaptation.ensemble import Ensemble
+from dshift.adaptation.pool import MapPool
 from dshift.adaptation.refit import Refitter
 from dshift.adaptation.source import Geometry, SourceIndex, SourcePerformance, SourceSample
 from dshift.adaptation.strategies import STRATEGIES, Strategy
@@ -211,6 +212,7 @@ class Classifier:
         sample: A sample of the source, to test columns against and to retrain on.
         adapting: The option `adapt`: "auto", "never" or "always".
         calibration: The temperature for rows that have no adapter.
+        pool: What updates have added, if any have. It comes last, and changes the probabilities alone.
     """
 
     ensemble: Ensemble
@@ -227,6 +229,7 @@ class Classifier:
     sample: SourceSample | None = None
     adapting: str = "auto"
     calibration: float = 1.0
+    pool: MapPool | None = None
 
     def predict(self, rows_for: RowsFor, keys: Array | None = None) -> Prediction:
         """Predict some target rows. `keys` are the hashes of their domains, if their table names those."""
@@ -235,6 +238,9 @@ class Classifier:
         supported = np.empty(len(routes), bool)
         for indices, rows in self._by_domain(rows_for, routes):
             proba[indices], supported[indices] = self.space.predict(rows)
+        if self.pool:
+            inputs = self.geometry.encoders[0](rows_for(self.geometry.inputs)) if self.pool.maps else None
+            proba = self.pool(proba, inputs).astype(np.float32)
         # Rounding to single precision has removed what the size of a batch does to the last bits.
         exact = normalise_rows(proba.astype(np.float64))
         return Prediction(exact.argmax(axis=1), exact, supported)

@@ -23,7 +23,6 @@ from dshift.arrays import Array
 from dshift.methods.cbpe import excess_error
 from dshift.methods.confidence_intervals import CONFIDENCE_LEVEL, NORMAL_QUANTILE, Estimate, clopper_pearson_interval
 from dshift.methods.effective_sample_size import inverse_design_effect, kish_effective_size
-from dshift.methods.permutation_test import SIGNIFICANT_Z
 from dshift.methods.prediction_interval import prediction_half_width, weighted_median
 from dshift.methods.temperature_scaling import match_expected_error
 from dshift.methods.total_variation import total_variation_distance
@@ -189,36 +188,10 @@ def from_newest_labels(is_wrong: Array, weights: Array, groups: Array | None) ->
         low = min(low, grouped_low)
         high = max(high, grouped_high)
     note = (
-        f"A {CONFIDENCE_LEVEL:.0%} interval from the {len(is_wrong):,} newest labelled rows, on which this model took "
-        "over."
+        f"A {CONFIDENCE_LEVEL:.0%} interval from the {len(is_wrong):,} newest labelled rows, by which this model was "
+        "pooled."
     )
     return ErrorEstimate(estimate, low, high, "labels", note)
-
-
-def correct_for_winners_curse(
-    measured: ErrorEstimate, champion: ErrorEstimate, own: ErrorEstimate, skill_z: float, won_clearly: bool
-) -> ErrorEstimate:
-    """Raise a challenger's measured error to allow for the winner's curse.
-
-    The rows on which it won flatter it, unless it would have won on any. If it only just beat the champion, it may be
-    as bad. If it only just showed skill, they were easy rows, and its own estimate has a say.
-
-    Args:
-        measured: The challenger's error on the rows on which it won.
-        champion: The champion's error on the same rows.
-        own: The estimate that `select` made of the challenger's error, without those rows' labels.
-        skill_z: The z-score of the permutation test of the challenger's skill on those rows.
-        won_clearly: Whether the whole interval of the difference between the two was in the challenger's favour.
-    """
-    estimate = measured.estimate
-    high = measured.high
-    if not won_clearly:
-        estimate = max(estimate, (estimate + champion.estimate) / 2)
-        high = max(high, champion.high)
-    if skill_z < SIGNIFICANT_Z + 2 * NORMAL_QUANTILE:  # it passed by less than the width of the z-score's interval
-        high = max(high, own.high)
-        estimate = max(estimate, min(own.estimate, high))
-    return replace(measured, estimate=estimate, high=high)
 
 
 def mean_over_domains(errors: Sequence[ErrorEstimate], sizes: Sequence[float]) -> ErrorEstimate:

@@ -209,23 +209,24 @@ def update(
     run: Run,
     labelled: Annotated[list[str], Argument(metavar="LABELLED...", help="Rows with their late labels, oldest first.")],
     source: Annotated[list[str] | None, Option(metavar="PATH", help="The run's source, if it has moved.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Say what would change, and change nothing.")] = False,
     as_json: AsJson = False,
     *,
     csv: Group,
     cluster: Group,
 ) -> None:
-    """Learn a challenger from the source and all the late labels. It takes over if it is better on the newest."""
+    """Learn from late labels: refit the maps, and pool them by their risk on the newest."""
     from dshift.api import update_order
     from dshift.lifecycle.updates import update as update_pipeline
     from dshift.report.page import render_report
     from dshift.runtime.workers import ClusterOptions
 
     if as_json:
-        with reserving_stdout(as_json):
-            model = dshift.update(run, labelled, source=source or None, csv=csv, **cluster)  # which logs the outcome
+        with reserving_stdout(as_json):  # the outcome is logged
+            model = dshift.update(run, labelled, source=source or None, dry_run=dry_run, csv=csv, **cluster)
         print_document(model.result)
     else:
-        order = update_order(RunFolder(Location.of(run)), labelled, source or None, csv)
+        order = update_order(RunFolder(Location.of(run)), labelled, source or None, csv, dry_run)
         display.print_lines(update_pipeline.update(order, ClusterOptions(**cluster), render_report))
 
 

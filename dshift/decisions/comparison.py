@@ -93,7 +93,7 @@ def rule_metric(rule: DecisionRule, labels: Array, predictions: Array, weights: 
     return counts.recall - SHORTFALL_PENALTY * np.maximum(rule.goal - counts.precision, 0)
 
 
-def _single_metric(rule: DecisionRule, labels: Array, predictions: Array, weights: Array) -> float:
+def single_metric(rule: DecisionRule, labels: Array, predictions: Array, weights: Array) -> float:
     """Return the rule's metric under one weighting, of shape (rows,)."""
     return float(rule_metric(rule, labels, predictions, weights[None])[0])
 
@@ -106,7 +106,7 @@ def describe_performance(rule: DecisionRule, labels: Array, predictions: Array, 
             f"finds {counts.recall:.0%} of {rule.subject!r}, and is right about {counts.precision:.0%} of the rows "
             "that it calls so"
         )
-    metric = _single_metric(rule, labels, predictions, weights)
+    metric = single_metric(rule, labels, predictions, weights)
     if rule.kind == "costs":
         return f"costs {-metric:.3g} a row"
     if rule.kind == "balanced":
@@ -123,8 +123,8 @@ def compare_outcomes(rule: DecisionRule, outcomes: PairedOutcomes, effective_fra
         effective_fraction: The effective sample size, as a fraction of the number of rows.
     """
     outcomes = _merge_equivalent_mistakes(rule, outcomes)
-    first_metric = _single_metric(rule, outcomes.labels, outcomes.first, outcomes.total_weights)
-    second_metric = _single_metric(rule, outcomes.labels, outcomes.second, outcomes.total_weights)
+    first_metric = single_metric(rule, outcomes.labels, outcomes.first, outcomes.total_weights)
+    second_metric = single_metric(rule, outcomes.labels, outcomes.second, outcomes.total_weights)
     low, high = paired_bootstrap_interval(
         partial(rule_metric, rule),
         outcomes.labels,

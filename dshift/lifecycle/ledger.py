@@ -11,7 +11,7 @@ to an entry is noted by adding a small marker file to its folder.
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -33,7 +33,7 @@ class SetAsideReason(StrEnum):
     ROLLBACK = "rollback"  # the model that learned from it was rolled back
     SCRAMBLED = "scrambled"  # it gives known rows other labels, at random
     NOISE = "noise"  # no model could predict it, which more labels of its kind may yet change
-    PICKED = "picked"  # its rows have selection bias, and hide where a challenger may be worse
+    PICKED = "picked"  # its rows have selection bias, which would bias the class prior and the risks
     REFUSED = "refused"  # its update ended on bad input
 
     @property
@@ -50,11 +50,13 @@ class LedgerEntry:
         folder: Where its rows, its record and its markers are.
         record: What was noted about the labels when they came.
         files: The names of the files that were in its folder when it was read.
+        is_read_only: Whether a dry run has read it, so that no marker is written.
     """
 
     folder: Location
     record: dict[str, Any]
     files: frozenset[str] = frozenset()
+    is_read_only: bool = False
 
     @classmethod
     def commit(cls, folder: Location, record: dict[str, Any]) -> "LedgerEntry":
@@ -89,22 +91,37 @@ class LedgerEntry:
 
     def judge(self, outcome: str) -> None:
         """Note that an update which had this entry came to its end, with its outcome in words."""
-        (self.folder / JUDGED_FILE).write_json({"outcome": outcome})
+        self._mark(JUDGED_FILE, {"outcome": outcome})
 
     def clear_of_noise(self) -> None:
         """Note that the labels are not noise. This overrules any marker that says so, even a later one."""
-        (self.folder / CLEARED_FILE).write_json({})
+        self._mark(CLEARED_FILE, {})
 
     def set_aside(self, reason: SetAsideReason) -> None:
         """Note that no model should learn from this entry."""
-        (self.folder / reason.file).write_json({"reason": reason})
+        self._mark(reason.file, {"reason": reason})
+
+    def _mark(self, name: str, content: dict[str, Any]) -> None:
+        """Add a marker file to the entry's folder."""
+        if not self.is_read_only:
+            (self.folder / name).write_json(content)
 
 
 @dataclass(frozen=True)
 class Ledger:
-    """A folder of entries."""
+    """A folder of entries.
+
+    Attributes:
+        location: The folder.
+        original: For a dry run, the real ledger, whose entries come first and are left as they are.
+    """
 
     location: Location
+    original: "Ledger | None" = None
+
+    def with_drafts_in(self, folder: Location) -> "Ledger":
+        """Return a view of this ledger whose new entries go to another folder."""
+        return Ledger(folder, original=self)
 
     def entries(self) -> list[LedgerEntry]:
         """Read the committed entries, in the order in which they were added."""
@@ -114,7 +131,8 @@ class Ledger:
         else:
             with ThreadPoolExecutor(READER_THREADS) as pool:
                 entries = list(pool.map(_read_entry, folders))
-        return [entry for entry in entries if entry is not None]
+        earlier = [replace(entry, is_read_only=True) for entry in self.original.entries()] if self.original else []
+        return earlier + [entry for entry in entries if entry is not None]
 
     def new_entry_folders(self, identities: Sequence[str], after: Sequence[LedgerEntry]) -> list[Location]:
         """Return the folders for new entries that have these identities, numbered to follow the entries `after`."""

@@ -58,3 +58,13 @@ def kish_effective_size(weights: Array) -> float:
     if not weights.any():
         return 0.0
     return float(weights.sum() ** 2 / (weights @ weights))
+
+
+def scaled_to_effective_size(weights: Array) -> Array:
+    """Rescale some weights so that they sum to their effective sample size, and a likelihood counts them as it should.
+
+    Example:
+        >>> scaled_to_effective_size(np.array([10.0, 10.0])).tolist()
+        [1.0, 1.0]
+    """
+    return weights * kish_effective_size(weights) / weights.sum()

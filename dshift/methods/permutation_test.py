@@ -24,10 +24,12 @@ class Skill(NamedTuple):
         z: The permutation test's statistic, in standard deviations of what shuffled labels would give.
         slope: The calibration slope, by least squares. It is about 1 if the probabilities are right, and 0 if the
             labels are noise.
+        slope_error: The slope's standard error if they are.
     """
 
     z: float
     slope: float
+    slope_error: float
 
 
 def permutation_test_of_skill(proba: Array, labels: Array) -> Skill:
@@ -55,6 +57,6 @@ def permutation_test_of_skill(proba: Array, labels: Array) -> Skill:
     centred = proba - proba.mean(axis=0)
     statistic = centred[np.arange(len(labels)), labels].sum()
     null_variance = np.sum(centred**2 @ prior - (centred @ prior) ** 2)
-    z = statistic / np.sqrt(max(null_variance, 0.0) + EPSILON)  # with one class, rounding can make it negative
-    slope = statistic / (np.sum(centred**2) + EPSILON)
-    return Skill(float(z), float(slope))
+    null_deviation = np.sqrt(max(null_variance, 0.0) + EPSILON)  # with one class, rounding can make it negative
+    expected = np.sum(centred**2) + EPSILON
+    return Skill(float(statistic / null_deviation), float(statistic / expected), float(null_deviation / expected))

@@ -319,7 +319,7 @@ def realign(model: FittedModel, sample: BatchSample, rows: int) -> FittedModel:
 
     # Fit an adapter to each of the batch's domains.
     classifier = realign_classifier(
-        model.classifier, rows_for, block.domains, rows, partial(_target_labels_for, model, block)
+        model.classifier, rows_for, block.domains, rows, partial(target_labels_for, model, block)
     )
 
     # Keep the batch's probabilities, from which thresholds are set.
@@ -338,7 +338,7 @@ def realign(model: FittedModel, sample: BatchSample, rows: int) -> FittedModel:
     return replace(adapted, reference=replace(model.reference, target=usual))
 
 
-def _target_labels_for(model: FittedModel, block: RowBlock, domain_key: int, domain_rows: Array) -> LabeledRows | None:
+def target_labels_for(model: FittedModel, block: RowBlock, domain_key: int, domain_rows: Array) -> LabeledRows | None:
     """Return the model's labelled target rows for one domain of a batch, rescaled to that domain's rows in `block`.
 
     They are the labels of this very domain, or else those of a target that was one domain.

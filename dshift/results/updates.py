@@ -1,42 +1,58 @@
-"""The part of an updated model's result that says how it was trained and judged."""
+"""The part of an updated model's result that says what it learned from, and how its candidates were pooled."""
 
 from dshift.results.base import Record
 from dshift.results.common import Label
 
 
-class ChallengerJudgement(Record):
-    """How a challenger did against the champion.
+class PooledCandidate(Record):
+    """One candidate of an updated model.
 
     Attributes:
-        measure: The name of the metric by which they were compared.
-        rows: The number of labelled rows.
-        challenger: The challenger's metric.
-        champion: The champion's metric.
-        skilled: Whether the challenger's probabilities are clearly better than chance.
-        wins: Whether it is skilled, has the better metric, and has a Brier score that is no worse.
-        clearly: Whether the whole interval of the difference is in its favour. Earlier releases stored none.
+        name: "selected ensemble", or a refitted map's learner and rows.
+        weight: The weight of its log probabilities. The weights need not sum to one, since they also recalibrate.
+        risk: Its Brier score on recent rows, which it predicted before it learned from them.
     """
 
-    measure: str
-    rows: int
-    challenger: float
-    champion: float
-    skilled: bool
-    wins: bool
-    clearly: bool | None = None
+    name: str
+    weight: float
+    risk: float
 
 
-class UpdateRecord(ChallengerJudgement):
-    """The judgement by which a challenger took over, and what it learned from.
+class UpdateRecord(Record):
+    """What an update did. Before release 0.6 the fields from `baseline_error` to `drift` were not stored.
 
     Attributes:
         base: The fingerprint of the model that `select` made, from which the updates descend.
-        labels: The ledger entries that it learned from.
-        rates: The sampling rate of each table that it learned from, the source first.
+        labels: The ledger entries that the model has learned from.
+        rates: The sampling rate of each table that its maps were last selected on, the source first.
         source_sizes: Pairs of a class and its number of rows in the source.
+        measure: The name of the metric of the run's decision rule.
+        rows: The number of newest labelled rows on which that was measured.
+        challenger: This model's metric there.
+        champion: The metric of the model that it replaced, on the newest labels.
+        baseline_error: The error that `select` estimated, against which a drop is measured.
+        pool: The candidates, with the selected ensemble first.
+        reselected: Why the maps were selected afresh, or None if they were not.
+        selected_labels: How many rows the ledger had when they last were.
+        drift: The first ledger entry after the last concept drift, if there has been any.
+        skilled: Before release 0.6, whether the challenger was clearly better than chance.
+        wins: Before release 0.6, whether it beat the champion.
+        clearly: Before release 0.6, whether the whole interval of the difference was in its favour.
     """
 
     base: str
     labels: list[str]
     rates: list[float]
     source_sizes: list[list[Label]]
+    measure: str
+    rows: int
+    challenger: float
+    champion: float
+    baseline_error: float | None = None
+    pool: list[PooledCandidate] | None = None
+    reselected: str | None = None
+    selected_labels: int | None = None
+    drift: str | None = None
+    skilled: bool | None = None
+    wins: bool | None = None
+    clearly: bool | None = None

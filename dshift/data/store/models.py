@@ -19,7 +19,7 @@ from dshift.methods.active_learning import QueryPool
 from dshift.monitor.reference import Reference
 from dshift.stored import stored
 
-FORMAT = 4
+FORMAT = 5
 MODEL_FILE = "model.npz"
 QUERY_POOL_FILE = "pool.npz"  # the target rows that `ask` chooses among
 REGISTERED_CLASSES = (UserCall, QueryPool)  # a file can name these, so they must be imported before it is read

@@ -1,4 +1,7 @@
-"""This module builds a challenger's training data from late labels, and has each model predict new rows."""
+"""The inputs of a new selection, the *challenger*, made from the source and the late labels.
+
+The model in force, the *champion*, reads their rows and predicts the new ones.
+"""
 
 import uuid
 from collections.abc import Sequence
@@ -21,7 +24,9 @@ from dshift.decisions.rules import Decision, DecisionRule
 from dshift.learners.examples import Inputs
 from dshift.lifecycle.updates import recency
 from dshift.lifecycle.updates.copies import Gathered, ThinnedTable
+from dshift.lifecycle.updates.late_labels import LateLabels
 from dshift.lifecycle.updates.marks import class_hashes
+from dshift.lifecycle.updates.refitting import code_counts
 from dshift.methods.stratified_sampling import MIN_CLASS_ROWS
 from dshift.methods.two_sample_test import significant_auc
 from dshift.pipeline.prediction.predictor import ModelOnStorage
@@ -44,7 +49,7 @@ class RowGroup(NamedTuple):
 
 @dataclass(frozen=True)
 class Trial:
-    """A trial holds the tasks that workers run for a contest, with the champion that they need."""
+    """A trial holds the tasks that workers run for an update, with the champion that they need."""
 
     champion: ModelOnStorage
 
@@ -108,19 +113,19 @@ class Trial:
 
         Each file comes with the number of its part, which is its index in `rates`.
         """
-        sample, inputs, code_counts = self._load_sample(files)
+        sample, inputs, counts = self._load_sample(files)
         assert sample.weights is not None
         weights = sample.weights * rates[sample.domains]
-        return recency.losses(inputs, code_counts, sample.labels, weights, sample.weights == 0)
+        return recency.losses(inputs, counts, sample.labels, weights, sample.weights == 0)
 
     def two_sample_auc(self, files: Sequence[tuple[int, Location]], code: int, other: RowGroup) -> float:
         """Return how well the sampled late rows of one class are told from another group. The source is part zero."""
-        sample, inputs, code_counts = self._load_sample(files)
+        sample, inputs, counts = self._load_sample(files)
         is_source = sample.domains == 0
         is_own = ~is_source & (sample.labels == code)
         is_other = (is_source == other.is_source) & ((other.code is None) | (sample.labels == other.code))
         rows = np.flatnonzero(is_own | is_other)
-        return significant_auc(inputs.take(rows), code_counts, is_own[rows])
+        return significant_auc(inputs.take(rows), counts, is_own[rows])
 
     def _load_sample(self, files: Sequence[tuple[int, Location]]) -> tuple[RowBlock, Inputs, Array]:
         """Load sampled rows in a random order, with their inputs for trees and each category's count of codes."""
@@ -128,9 +133,8 @@ class Trial:
         sample = RowBlock.concat_by_rank(
             replace(block, domains=np.full(len(block), part)) for (part, _), of_file in blocks for block in of_file
         )
-        features = self.champion.predictor().model.schema.features
         counts = np.zeros(sample.numbers.shape[1], int)
-        known = [len(f.categories) + 2 if f.kind == "code" else 0 for f in features for _ in f.mean]
+        known = code_counts(self.champion.predictor().model.schema)
         counts[: len(known)] = known
         inputs = Inputs(
             sample.numbers[:, counts == 0].astype(np.float32, "C"), sample.numbers[:, counts > 0].astype(np.int32, "C")
@@ -148,12 +152,25 @@ class Challenge:
     classes: Classes  # of the champion and of every label that stands
     costs: DecisionRule | None  # the champion's rule, if that came from a file
     source_sizes: dict[Any, int]  # of the source's classes
-    sources: Sequence[Table]
-    corrected: Sequence[Array]  # for each of those, the rows whose labels the ledger replaces
-    rows: Gathered
-    weights: Array  # how many rows each of those stands for
-    fair: Array  # whether each is in a sample that needs no weights. Only those are learned from
+    labels: LateLabels
     work: Location
+
+    @property
+    def rows(self) -> Gathered:
+        """The rows of the late labels."""
+        return self.labels.rows
+
+    @property
+    def sources(self) -> list[Table]:
+        """The source's tables."""
+        return list(self.labels.sources.values())
+
+    def source_tables(self, rates: Array | None = None) -> list[Table]:
+        """Return the source without the labels that the ledger replaces, and perhaps with each class subsampled."""
+        return [
+            self._thinned(table, self._all if rates is None else rates, corrected)
+            for table, (_, corrected) in zip(self.sources, self.labels.corrected_in_source, strict=True)
+        ]
 
     def answers(self, model: Location | None, chosen: Array) -> LabeledPredictions:
         """Predict the chosen rows by the model in this folder, or by the champion if there is none."""
@@ -164,7 +181,7 @@ class Challenge:
         }
         pieces = zip(*self.executor.map("Labelling the newest rows", tasks), strict=True)
         proba, codes, supported, labels = map(np.concatenate, pieces)
-        return LabeledPredictions(proba, codes, supported, labels, self.weights[chosen])
+        return LabeledPredictions(proba, codes, supported, labels, self.labels.weights[chosen])
 
     def two_sample_aucs(self, chosen: Array, pairs: Sequence[tuple[int, RowGroup]]) -> list[float]:
         """Return for each pair of a class and a group how well that class's chosen rows are told from the group."""
@@ -214,7 +231,7 @@ class Challenge:
         rows = self.rows
         room = max(2000, min(SAMPLED_ROWS, SAMPLED_CELLS // max(width, 1)))
         parts = [(0, table, room / sum(source.rows for source in self.sources), np.arange(0)) for table in self.sources]
-        dropped = rows.by_table(held_out | ~self.fair)
+        dropped = rows.by_table(held_out | ~self.labels.is_fair)
         to_score = rows.by_table(scored)
         for i, table in enumerate(rows.tables):
             size = room / 2 / (len(rows.tables) if rows.ages[i] else np.sum(rows.ages == 0))
@@ -241,19 +258,17 @@ class Challenge:
         """
         rows = self.rows
         newest = int(np.sum(self.rows.ages == 0))
-        in_full = np.repeat(rates[1:] == 1, [table.rows for table in rows.tables]) & self.fair
+        in_full = np.repeat(rates[1:] == 1, [table.rows for table in rows.tables]) & self.labels.is_fair
         recent = [np.sum(rows.marks.labels[in_full] == label) for label in class_hashes(self.classes.values)]
         floors = np.zeros(len(self.classes))  # so that no class is forgotten
         for code, size in zip(self.classes.codes_for(list(self.source_sizes)), self.source_sizes.values(), strict=True):
             floors[code] = MIN_CLASS_ROWS / max(size, 1) if recent[code] < MIN_CLASS_ROWS else 0
-        parts = [
-            self._thinned(table, np.maximum(floors, rates[0]), corrected)
-            for table, corrected in zip(self.sources, self.corrected, strict=True)
-            if rates[0] or floors.any()
-        ]
+        parts = self.source_tables(np.maximum(floors, rates[0])) if rates[0] or floors.any() else []
         sets = [
             self._thinned(table, self._all * rate, dropped)
-            for table, rate, dropped in zip(rows.tables, rates[1:], rows.by_table(held_out | ~self.fair), strict=True)
+            for table, rate, dropped in zip(
+                rows.tables, rates[1:], rows.by_table(held_out | ~self.labels.is_fair), strict=True
+            )
             if rate
         ]
         tables = {"source": self._stacked([*parts, *sets])}
@@ -270,9 +285,9 @@ class Challenge:
         """
         rows = self.rows
         newest = [table for table, age in zip(rows.tables, rows.ages, strict=True) if not age]
-        if np.array_equal(self.fair, rows.standing):
+        if np.array_equal(self.labels.is_fair, rows.standing):
             return newest
-        recent = self.fair & (np.cumsum(self.fair[::-1])[::-1] <= TARGET_ROWS)
+        recent = self.labels.is_fair & (np.cumsum(self.labels.is_fair[::-1])[::-1] <= TARGET_ROWS)
         return [
             SubsetTable(table, [*table.types, *table.embeddings], np.flatnonzero(flags))
             for table, flags in zip(rows.tables, rows.by_table(recent), strict=True)

@@ -48,19 +48,19 @@ def open_source(record: Mapping[str, Any], copy_folder: Location, settings: Sett
     copy = open_source_copy(copy_folder, settings)
     advice = "To learn from all of the source, pass it as --source."
     if copy is None:
-        loss = "The run has no copy of it, so a challenger learns from late labels alone."
+        loss = "The run has no copy of it, so an update learns from late labels alone."
         return Source({}, is_original=False, warning=f"{cause} {loss} {advice}")
     kept_rows = sum(table.rows for table in copy.tables.values())
     if kept_rows < copy.rows:
-        loss = f"A challenger learns from the run's sample of {kept_rows:,} of its rows."
+        loss = f"An update learns from the run's sample of {kept_rows:,} of its rows."
         return Source(copy.tables, is_original=False, warning=f"{cause} {loss} {advice}")
     if record["url"]:
-        logging.getLogger("dshift").info("%s A challenger learns from the run's copy of it.", cause)
+        logging.getLogger("dshift").info("%s An update learns from the run's copy of it.", cause)
     return Source(copy.tables, is_original=False)
 
 
 def stand_in_source(table: Table, model: FittedModel, settings: Settings) -> dict[str, Table]:
-    """Return a source of one unlabelled row of a seekable table, which gives a challenger its columns and no more."""
+    """Return a source of one unlabelled row of a seekable table, which gives an update its columns and no more."""
     table = pad_missing_columns(model, table)
     columns = columns_to_copy(table, model.schema.columns, settings)
     unlabeled = SubsetTable(table, columns, np.arange(1), {model.label: pa.nulls(1, model.classes.arrow_type)})

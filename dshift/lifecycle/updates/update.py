@@ -15,7 +15,8 @@ from dshift.data.tables.inputs import input_record, reopen_input
 from dshift.data.tables.table import Table
 from dshift.errors import ChangedError, InputError
 from dshift.lifecycle.ledger import Ledger, LedgerEntry, SetAsideReason
-from dshift.lifecycle.updates.contest import Contest, was_given_to_select
+from dshift.lifecycle.updates.late_labels import was_given_to_select
+from dshift.lifecycle.updates.learner import TAKES_OVER, Learner
 from dshift.lifecycle.updates.recorder import Labelled, Recorder
 from dshift.lifecycle.updates.sources import Source, open_source, stand_in_source
 from dshift.pipeline.scan import survey
@@ -30,6 +31,8 @@ from dshift.settings import Settings, fingerprint_of
 ATTEMPTS = 3  # while other updates replace the model
 NOTHING_NEW = "The run has had these labels before. Nothing has changed."
 SCRAMBLED = "The run has these rows with other labels, and the two agree only by chance. The new ones are set aside."
+DRY_RUN = "This is a dry run, so nothing has changed."
+WOULD_TAKE_OVER = "The updated model would take over."
 Result = dict[str, Any]
 Render = Callable[[Result], bytes]
 
@@ -39,14 +42,15 @@ class Order:
     """An order is a request to update one run with some labelled tables."""
 
     run: RunFolder
-    result: Result  # the champion's
+    result: Result  # of the model in force
     labelled: Sequence[Labelled]  # oldest first
     source: Table | None = None  # in place of the run's own
     by_job: bool = False
+    dry_run: bool = False  # whether to say what would change, and change nothing
 
     @property
     def settings(self) -> Settings:
-        """Return the settings with which the champion was selected."""
+        """Return the settings with which the run was selected."""
         return Settings(**self.result["settings"])
 
     @property
@@ -59,8 +63,14 @@ class Order:
         """Return the folder in which the run keeps its copy of the source."""
         return self.run.source_folder(base_fingerprint(self.result))
 
+    @property
+    def has_new_source(self) -> bool:
+        """Return whether the order has a source, and it is not the one that the run has recorded."""
+        recorded = self.result["inputs"]["source"].get("fingerprint")
+        return self.source is not None and input_record(self.source)["fingerprint"] != recorded
+
     def load_model(self) -> FittedModel:
-        """Load the champion."""
+        """Load the model in force."""
         return models.load_model(self.run.model_folder(self.result["fingerprint"]))
 
     def open_source(self) -> Source:
@@ -122,7 +132,7 @@ def rollback(run: RunFolder, render: Render) -> int:
 
 
 def update(order: Order, options: ClusterOptions, render: Render) -> str:
-    """Record the order's labels, replace the model if a challenger wins, and return the outcome in words.
+    """Record the order's labels, put the model that has learned them in force, and return the outcome in words.
 
     An attempt that fails is repeated if another update has ended meanwhile, up to `ATTEMPTS` in all.
     """
@@ -137,6 +147,8 @@ def update(order: Order, options: ClusterOptions, render: Render) -> str:
                 order = replace(order, result=order.run.select_result())
                 if not attempts_left or _state(order) == before:
                     raise
+    if order.dry_run:
+        return f"{DRY_RUN} {words.replace(TAKES_OVER, WOULD_TAKE_OVER)}"
     if not order.run.has_report_of((result := order.run.select_result())["fingerprint"]):
         order.run.write_report(render(result))
     return words
@@ -169,7 +181,7 @@ def _attempt(order: Order, options: ClusterOptions) -> str:
     if not any(map(was_given_to_select, entries)):
         given = [*order.given_to_select(), *given]
     marks = [each.mark for each in order.labelled]
-    fingerprint = fingerprint_of("update", order.result["fingerprint"], marks, list(source.tables))
+    fingerprint = fingerprint_of("update", order.result["fingerprint"], marks, list(source.tables), order.dry_run)
     inputs = [*source.tables.values(), *(each.table for each in given)]
     cells = sum(table.rows for table in inputs) * max(model.schema.batch_width, 4) // 20
     work = partial(_update, order, model, given, source, options)
@@ -185,11 +197,12 @@ def _update(
     executor: Executor,
     work: Location,
 ) -> str:
-    """Add the labels to the ledger, hold the contest, and return its outcome in words."""
+    """Add the labels to the ledger, learn from them, and return the outcome in words."""
     copies = _stage_source(order, model, given, source, executor, work)
-    added = Recorder(executor, order.ledger, model, order.settings, copies, work, order.by_job).record(given)
+    ledger = order.ledger.with_drafts_in(work / "ledger") if order.dry_run else order.ledger
+    added = Recorder(executor, ledger, model, order.settings, copies, work, order.by_job).record(given)
     own = {entry.identity for entry in added}
-    entries = order.ledger.entries()
+    entries = ledger.entries()
     # An overlapping update that met bad input may have set this one's aside with its own.
     entries = [
         replace(entry, files=entry.files - {SetAsideReason.REFUSED.file}) if entry.identity in own else entry
@@ -206,15 +219,17 @@ def _update(
     learned = set(learned_ledger_entries(order.result))
     since = max((place for place, entry in enumerate(entries) if entry.identity in learned), default=0)
     doubted = [entry for entry in entries[since:] if entry.set_aside_reason == SetAsideReason.NOISE]
+    learner = Learner(
+        executor, options, order.run, order.result, model, copies, order.has_new_source, live, new, doubted, work
+    )
     try:
-        contest = Contest(executor, order.run, order.result, model, copies, live, new, doubted, work)
-        words, challenger, draft = contest.hold(options)
+        words, result, folder = learner.learn()
     except InputError:
         for entry in new:
             entry.set_aside(SetAsideReason.REFUSED)
         raise
-    if challenger:
-        _take_over(order, draft, challenger, list(source.tables.values()))
+    if result and folder and not order.dry_run:
+        _take_over(order, folder, result, list(source.tables.values()))
     for entry in new:
         entry.judge(words)
     return words
@@ -229,19 +244,18 @@ def _stage_source(
         first = open_copy(entries[0].folder, entries[0].record) if entries else given[0].table
         return stand_in_source(stage_table(executor, first, work / "first"), model, order.settings)
     staged = {name: stage_table(executor, table, work / name) for name, table in source.tables.items()}
-    if source.is_original:
+    if source.is_original and not order.dry_run:
         is_in_memory = not all(table.address for table in source.tables.values())
         keep_source(executor, order.source_folder, staged, order.settings, is_in_memory, work / "kept")
     return staged
 
 
-def _take_over(order: Order, draft: RunFolder, result: Result, sources: list[Table]) -> None:
-    """Copy the winning challenger into the run, and commit it as the model in force.
+def _take_over(order: Order, folder: Location, result: Result, sources: list[Table]) -> None:
+    """Copy the updated model from its folder into the run, and commit it as the model in force.
 
-    It fails if the source has changed, or another update has replaced the champion meanwhile.
+    It fails if the source has changed, or another update has replaced the model meanwhile.
     """
     run = order.run
-    folder = draft.model_folder(result["fingerprint"])
     for file in folder.files():
         (run.model_folder(result["fingerprint"]) / file.url[len(folder.url) + 1 :]).write(file.read())
     models.verify_model(run.model_folder(result["fingerprint"]))  # a copy of this job may have cleared the draft away
