@@ -28,7 +28,7 @@ from dshift.data.tables.frames import class_has, is_text_column, texts_to_frame
 from dshift.data.tables.inputs import open_table
 from dshift.data.tables.table import Table
 from dshift.decisions.review_queue import build_review_queue
-from dshift.decisions.rules import Decision
+from dshift.decisions.rules import AcceptancePolicy, Decision
 from dshift.errors import DamagedError, GateError, InputError
 from dshift.in_process import IN_PROCESS, draw_sample, map_pieces
 from dshift.options import OutputOptions
@@ -38,10 +38,10 @@ from dshift.pipeline import predict as predict_pipeline
 from dshift.pipeline.history_findings import with_history
 from dshift.pipeline.prediction.batch import BatchSample
 from dshift.pipeline.prediction.columns import (
-    NONE_ACCEPTED_NOTE,
     OutputColumns,
+    accepted_count,
     read_review_priorities,
-    with_none_accepted,
+    with_acceptance,
     with_review_queue,
 )
 from dshift.pipeline.prediction.destinations import is_delta, open_destination
@@ -179,12 +179,11 @@ class Model:
             advice.warn(notice)
         predictions = pa.concat_tables(self._map_pieces(table, columns.predict_rows, columns.input_columns(table)))
 
-        promise = columns.acceptance
-        fault = self._breaking_fault(table) if promise else None
-        if promise and fault:
-            advice.warn(f"{NONE_ACCEPTED_NOTE} {fault}.")
-            predictions = with_none_accepted(predictions)
-            promise = replace(promise, share=0.0, note=NONE_ACCEPTED_NOTE)
+        promise = self._batch_acceptance(table, columns)
+        if promise and promise != columns.acceptance:
+            predictions = with_acceptance(predictions, self._saved.classes, promise)
+        if promise:
+            promise = replace(promise, share=accepted_count(predictions) / len(predictions))
         if columns.options.review:
             predictions = with_review_queue(
                 predictions, 0, build_review_queue([read_review_priorities(predictions)], columns.options.review)
@@ -399,12 +398,18 @@ class Model:
         """Return the batch with its rows counted, and a random sample of it."""
         return draw_sample(self._saved.with_cache(self._cache), table, cluster)
 
-    def _breaking_fault(self, table: Table) -> str | None:
-        """Return the description of the first fault that makes the batch `broken`, or None."""
-        if table.seekable and table.rows < MIN_ROWS_TO_CHECK:
-            return None
-        findings = check_pipeline.find_faults(self._saved, self.result, *self._draw_sample(table))
-        return next((finding.what for finding in findings if finding.status == "broken"), None)
+    def _batch_acceptance(self, table: Table, columns: OutputColumns) -> AcceptancePolicy | None:
+        """Return the thresholds of `accept` for a batch. They are the model's own, unless a column has a fault."""
+        if not columns.acceptance or (table.seekable and table.rows < MIN_ROWS_TO_CHECK):
+            return columns.acceptance
+        counted, sample = self._draw_sample(table)
+        if not check_pipeline.find_faults(self._saved, self.result, counted, sample):
+            return columns.acceptance
+        checked = check_pipeline.check(self._loaded_predictor(), self.result, counted, sample, columns=columns)
+        assert checked.promise
+        if checked.status == "broken":
+            advice.warn(f"{checked.promise.note} {checked.columns[0].what}.")
+        return AcceptancePolicy(**checked.promise)
 
     def _check_table(
         self, table: Table, history: BatchHistory | None, exempt: Sequence[str], cluster: ClusterOptions
@@ -413,13 +418,14 @@ class Model:
         exempt = check_pipeline.resolve_exempt_columns(exempt, self._saved, table)
         if history:
             history.refuse_inputs([*table.locations, *map(Location.of, run_input_urls(self.result))])
+        external = external_fingerprints(self._saved.schema, table) if history else []
+        version = BatchVersion(batch_fingerprint(table.fingerprint(), *external)) if history else None
         checked = check_pipeline.check_unusable_batch(self._saved, self.result, pad_missing_columns(self._saved, table))
         if checked is None:
             counted, sample = self._draw_sample(table, cluster)
-            checked = check_pipeline.check(self._loaded_predictor(), self.result, counted, sample, exempt)
-        if history:
-            external = external_fingerprints(self._saved.schema, table)
-            version = BatchVersion(batch_fingerprint(table.fingerprint(), *external))
+            track = history.track_record(version, self.result, self._saved) if history and version else None
+            checked = check_pipeline.check(self._loaded_predictor(), self.result, counted, sample, exempt, track)
+        if history and version:
             checked = with_history(checked, history, version, self._saved, exempt)
             history.add_batch(version, self.result["fingerprint"], table, checked)
         return CheckResult.from_dict(checked)

@@ -27,6 +27,7 @@ class Origin(enum.Enum):
     JUDGEMENT = "It was set by judgement while the benchmarks guided the design. No search for it is on record."
     ABLATED = "It was set by judgement, and `benchmarks.accuracy` measures what switching its step off costs."
     NATURAL_SHIFTS = "It was tuned on the natural shifts that are not set aside, for intervals that hold 90%."
+    STREAMS = "It was set on seven tables that were replayed in their order of time, and checked on three more."
     DOMAIN_TASKS = "It was tuned on the 18 tasks with domains."
 
 
@@ -250,6 +251,21 @@ class ErrorPolicy:
 
 
 @dataclass(frozen=True)
+class TrackRecordPolicy:
+    """How wide the interval is of an estimate that rests on the labels of earlier batches.
+
+    Attributes:
+        prior_miss: The miss that is expected before any has been measured.
+        variance_per_batch: How much the variance of a miss grows for each further batch since the newest labels.
+        usual_move: A change in the predictions that doubles that variance.
+    """
+
+    prior_miss: float = _constant(0.03, Origin.STREAMS)
+    variance_per_batch: float = _constant(0.5, Origin.STREAMS)
+    usual_move: float = _constant(0.12, Origin.STREAMS)
+
+
+@dataclass(frozen=True)
 class DecisionPolicy:
     """How far the thresholds of selective classification are held back, and how wide a class prior's interval is.
 
@@ -301,6 +317,7 @@ class Policy:
     shift: ShiftPolicy = ShiftPolicy()
     adaptation: AdaptationPolicy = AdaptationPolicy()
     error: ErrorPolicy = ErrorPolicy()
+    track_record: TrackRecordPolicy = TrackRecordPolicy()
     decisions: DecisionPolicy = DecisionPolicy()
     verdict: VerdictPolicy = VerdictPolicy()
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dshift.adaptation.classifier import NO_ADAPTER, NO_DOMAIN, Classifier, TargetDomains, subset_of_rows
+from dshift.adaptation.classifier import NO_ADAPTER, NO_DOMAIN, Classifier, Prediction, TargetDomains, subset_of_rows
 from dshift.adaptation.error_estimate import ErrorEstimate, mean_over_domains
 from dshift.adaptation.fitting import SAMPLE_ROWS, AdaptedDomain, adapt
 from dshift.adaptation.supervised import LabeledRows
@@ -82,14 +82,10 @@ class BatchEstimate(NamedTuple):
 
     Attributes:
         error: The error of the classes that are likeliest by `corrected_proba`.
-        unknown_domain_share: The share of the rows whose domain has no adapter.
-        proba: The model's probabilities for a random sample of the rows.
-        corrected_proba: The same at the batch's own class prior, if label shift is all that has happened.
+        corrected_proba: The probabilities of the rows that `predict_sample` gave, at the batch's own class prior, if label shift is all that has happened.
     """
 
     error: ErrorEstimate
-    unknown_domain_share: float
-    proba: Array
     corrected_proba: Array
 
 
@@ -97,6 +93,7 @@ def estimate_batch(
     model: Classifier,
     rows_for: RowsFor,
     keys: Array | None,
+    proba: Array,
     total_rows: int,
     unchanged: bool,
     policy: Policy = DEFAULT_POLICY,
@@ -110,6 +107,7 @@ def estimate_batch(
         model: The classifier.
         rows_for: A random sample of the batch.
         keys: The hash of each sampled row's domain, if the batch names those.
+        proba: The model's probabilities for the first rows of the sample, from `predict_sample`.
         total_rows: The size of the whole batch.
         unchanged: Whether the batch looks like the target, so that the target's labels still speak for it.
         policy: The tuned constants.
@@ -136,18 +134,23 @@ def estimate_batch(
         errors.append(error.shifted(float(excess)))
         sizes.append(len(indices))
 
-    unknown_share = float(np.mean(routes == NO_ADAPTER)) if model.adapters else 0.0
-    proba = _sample_proba(model, rows_for, keys)
     if 2 * len(label_shifted) <= len(errors):
-        return BatchEstimate(mean_over_domains(errors, sizes), unknown_share, proba, proba)
+        return BatchEstimate(mean_over_domains(errors, sizes), proba)
 
     prior = np.vstack([fresh.proba for fresh in label_shifted]).mean(axis=0, dtype=np.float64)
     corrected_proba = normalise_rows(proba * sinkhorn_class_weights(proba + 1e-12, prior))
     error = mean_over_domains([fresh.error for fresh in label_shifted], [len(fresh.proba) for fresh in label_shifted])
-    return BatchEstimate(error, unknown_share, proba, corrected_proba)
+    return BatchEstimate(error, corrected_proba)
 
 
-def _sample_proba(model: Classifier, rows_for: RowsFor, keys: Array | None) -> Array:
-    """Return the model's probabilities for the first rows of a batch's sample."""
+def unadapted_share(model: Classifier, rows_for: RowsFor, keys: Array | None) -> float:
+    """Return the share of some rows whose domain has no adapter, if the model adapts to any domain."""
+    if not any(adapter.adapts for adapter in model.adapters):
+        return 0.0
+    return float(np.mean(model.domains.route(model.geometry, rows_for, keys) == NO_ADAPTER))
+
+
+def predict_sample(model: Classifier, rows_for: RowsFor, keys: Array | None) -> Prediction:
+    """Return the model's predictions for the first rows of a batch's sample."""
     first = slice(max(500, min(2 * SAMPLE_ROWS, MAX_SAMPLED_CELLS // len(model.prior))))
-    return model.predict(subset_of_rows(rows_for, first), None if keys is None else keys[first]).proba
+    return model.predict(subset_of_rows(rows_for, first), None if keys is None else keys[first])

@@ -1,4 +1,4 @@
-"""The estimate of the target's error, and its interval. Every one that dshift reports is made in this module.
+"""The estimate of the target's error, and its interval. All but those of `track_record` are made here.
 
 An estimate starts from one of four kinds of evidence, of which the first that is at hand is used:
 
@@ -112,7 +112,14 @@ def from_domains(
 
 
 def from_confidence(
-    *, expected: float, disagreement: float, contested: float, uncovered: float, rows: int, policy: ErrorPolicy
+    *,
+    expected: float,
+    disagreement: float,
+    contested: float,
+    uncovered: float,
+    rows: int,
+    has_domains: bool,
+    policy: ErrorPolicy,
 ) -> ErrorEstimate:
     """Estimate the error by average confidence plus ensemble disagreement, with a wider interval where more has moved.
 
@@ -122,14 +129,16 @@ def from_confidence(
         contested: The share of the rows whose class depends on the kind of shift.
         uncovered: The share of the rows that lie far from the source.
         rows: The size of the target's sample.
+        has_domains: Whether the source has domains, though none of them is like this target.
         policy: The widths of the interval.
     """
     error = min(1.0, expected + disagreement)
     for_shift = disagreement + policy.contested_width * contested + policy.uncovered_width * uncovered
     below = np.hypot(policy.concept_drift_width, _sampling_half_width(error, rows)) + for_shift
+    unchecked = "No domain of the source is like this target" if has_domains else "Not checked on any other domain"
     note = (
-        "Not checked on any other domain: this is the model's confidence on the target, with a range that is wider "
-        "where more has moved. The true error can lie outside it. Target labels, or --domain, would check it."
+        f"{unchecked}: this is the model's confidence on the target, with a range that is wider where more has moved. "
+        f"The true error can lie outside it. Target labels{'' if has_domains else ', or --domain,'} would check it."
     )
     return _with_interval(error, below, policy.upward_skew * below, "assumption", note)
 
@@ -235,6 +244,18 @@ def widen_for_lost_columns(error: ErrorEstimate, predicted_priors: Array, source
     return replace(error, high=max(error.high, _error_if_broken(error.estimate, predicted_priors, source_priors)))
 
 
+def allow_for_extrapolation(
+    error: ErrorEstimate, usual: ErrorEstimate, predicted_priors: Array, source_priors: Array
+) -> ErrorEstimate:
+    """Raise the estimate for rows whose important column has left the source's range, to the `usual` error at least.
+
+    A model is often surest where it extrapolates. That may be right, or the column's meaning may have moved with it, so
+    the interval also reaches the error that the rows would have if none of them had really changed class.
+    """
+    high = max(error.high, usual.high, _error_if_broken(usual.estimate, predicted_priors, source_priors))
+    return replace(error, estimate=max(error.estimate, usual.estimate), high=high)
+
+
 def widen_for_few_rows(usual: ErrorEstimate, rows: int) -> ErrorEstimate:
     """Return the model's usual error, widened to the Clopper–Pearson interval of a batch of so few rows."""
     low, high = clopper_pearson_interval(usual.estimate, rows)
@@ -260,6 +281,21 @@ def error_of_broken_batch(
     """
     guess = _error_if_broken(usual.estimate, predicted_priors, source_priors)
     return ErrorEstimate(max(error.estimate, guess), usual.low, 1.0, "assumption", GUESS_NOTE)
+
+
+def widen_for_faults(error: ErrorEstimate, harm: float, predicted_priors: Array, usual_priors: Array) -> ErrorEstimate:
+    """Return a guess at the error of a batch with corrupt columns, given its estimate from the newest labels.
+
+    Args:
+        error: That estimate.
+        harm: The share of the rows that the faults touch, times their columns' permutation importance. The interval
+            grows by that share of the way to one.
+        predicted_priors: The share of the batch that is predicted as each class.
+        usual_priors: The same of the labelled rows.
+    """
+    guess = _error_if_broken(error.estimate, predicted_priors, usual_priors)
+    high = max(error.high, guess)
+    return ErrorEstimate(guess, error.low, high + min(1.0, harm) * (1 - high), "assumption", GUESS_NOTE)
 
 
 def error_of_few_broken_rows(usual: ErrorEstimate) -> ErrorEstimate:

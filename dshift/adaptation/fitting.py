@@ -135,6 +135,7 @@ def _estimate_without_labels(
         contested=contested,
         uncovered=1 - (statistics.aligned_coverage if adapter.aligns else statistics.coverage),
         rows=len(proba),
+        has_domains=model.validation.has_domains,
         policy=policy,
     )
 

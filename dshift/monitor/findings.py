@@ -24,6 +24,7 @@ BEYOND_DRIFTS = 0.15  # the same, for rows that only lie outside the source
 MOST_OF_A_DOMAIN = 0.75  # a fault in one domain alone must touch this share of it, since there are many to test
 SWAPS_TRIED = 30
 SWAP_ROWS = 30
+MOVES = ("shifted", "rescaled", "spread")
 STATUSES = ("ok", "drifted", "broken")
 ROWS = "rows"  # the name of a finding that is of no one column
 REPEATED = 0.2  # of the rows, beyond the repeats that the source would lead one to expect
@@ -44,6 +45,7 @@ class Finding:
     what: str
     severity: float | None = None  # 1 is the limit of what breaks a batch
     domains: Sequence[str] = ()  # that it is in, if not in all
+    has_precedent: bool = False  # whether an earlier batch had it too, and its labels showed no harm
 
 
 def findings_of(
@@ -82,6 +84,11 @@ def findings_of(
             if (fault := _least(beyond)) and fault.share * reliance >= BEYOND_DRIFTS:
                 findings.append(Finding(name, "drifted", fault.kind, f"`{name}` {fault.words}", fault.share * reliance))
     return sorted(findings, key=lambda finding: (STATUSES.index(finding.status), finding.severity), reverse=True)
+
+
+def is_out_of_range(finding: Finding) -> bool:
+    """Return whether a finding is of an important column that has moved to where no labelled rows had it."""
+    return finding.fault in MOVES and finding.status != "ok" and not finding.has_precedent
 
 
 def status_of(harm: float) -> str:

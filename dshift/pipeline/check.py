@@ -5,35 +5,32 @@
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from dshift.adaptation.batches import estimate_batch, realign_classifier
+from dshift.adaptation.batches import estimate_batch, predict_sample, realign_classifier
 from dshift.adaptation.classifier import NO_DOMAIN
 from dshift.adaptation.error_estimate import (
     ErrorEstimate,
-    error_of_broken_batch,
     error_of_few_broken_rows,
     error_of_unusable_batch,
     widen_for_few_rows,
-    widen_for_unknown_domains,
 )
 from dshift.adaptation.supervised import LabeledRows
+from dshift.adaptation.track_record import TrackRecord
 from dshift.arrays import Array
 from dshift.data.features.rows import RowBlock
 from dshift.data.store.models import FittedModel
 from dshift.data.tables.normalization import normalize_name
 from dshift.data.tables.table import Table
+from dshift.decisions.batch_acceptance import accepting_none
 from dshift.decisions.estimates import estimated_class_priors, expected_class_metrics
-from dshift.decisions.rules import Decision
+from dshift.decisions.rules import AcceptancePolicy
 from dshift.decisions.threshold_sample import ThresholdSample, error_inflation
 from dshift.errors import InputError, as_names, suggest_name
-from dshift.methods.cbpe import excess_error
-from dshift.methods.temperature_scaling import match_expected_error
-from dshift.methods.total_variation import total_variation_distance
 from dshift.monitor.faults import LOSSES
 from dshift.monitor.findings import ROWS, STATUSES, Finding, absent_domains, repeats
 from dshift.pipeline.prediction.batch import (
@@ -43,17 +40,17 @@ from dshift.pipeline.prediction.batch import (
     domain_shares,
     summarise_columns,
 )
+from dshift.pipeline.prediction.columns import OutputColumns
+from dshift.pipeline.prediction.performance import PerformanceEstimator, corrupted_share, with_learned_labels
 from dshift.pipeline.prediction.predictor import Predictor
 from dshift.policy import DEFAULT_POLICY
-from dshift.results.batches import CheckResult, ColumnFinding, PredictedShare
-from dshift.results.common import TargetError
+from dshift.results.batches import CheckResult, ColumnFinding, LabelEvidence, PredictedShare
+from dshift.results.common import Promise, TargetError
 
 MAX_LISTED_FINDINGS = 25
 MAX_HARMLESS_NOTES = 3
-MAX_UNKNOWN_DOMAIN_SHARE = 0.25  # of the rows. With more in domains that have no adapter, the batch has drifted
 BROKEN_PRIOR_SPREAD = 1.0  # so wide that the intervals of a broken batch's class priors say almost nothing
 
-LABEL_SHIFT_NOTE = "The batch has other class shares than the model's cuts were set for. --realign would set them anew."
 GENERAL_LIMITS_NOTE = (
     "This model is from release 0.1, or of listed candidates from before 0.4. It keeps only each column's mean "
     "and deviation, so its limits are general ones. Select again for more."
@@ -66,8 +63,9 @@ def check(
     table: Table,
     sample: BatchSample,
     exempt: Collection[str] = (),
+    track: TrackRecord | None = None,
     realigned_model: FittedModel | None = None,
-    decision: Decision | None = None,
+    columns: OutputColumns | None = None,
 ) -> CheckResult:
     """Return a batch's status, its faults and the error to expect of its predictions.
 
@@ -79,137 +77,92 @@ def check(
         table: The batch, with its rows counted.
         sample: A random sample of it.
         exempt: The columns whose faults are passed over.
+        track: What a history's labels say of the model.
         realigned_model: The model that predicts, if it was realigned to this batch.
-        decision: How probabilities become classes, if not by the run's own rule.
+        columns: The output's thresholds, if the batch is being predicted. Under `accept` the check has a `promise`,
+            whose `share` is left for the caller to count.
     """
     stored_model = predictor.model
+    track = with_learned_labels(track or TrackRecord(), stored_model)
     usual_error = ErrorEstimate(**result["target_error"])
+    acceptance = columns.acceptance if columns else None
 
     # Look for faults, which needs no prediction.
     report = _clean_report(table.rows, usual_error).updated(
         notes=_model_notes(stored_model, table), domains=domain_shares(sample.block, sample.domain_names)
     )
-    findings = [finding for finding in find_faults(stored_model, result, table, sample) if finding.name not in exempt]
+    findings = find_faults(stored_model, result, table, sample, track.precedents)
+    findings = [finding for finding in findings if finding.name not in exempt]
     report = with_findings(report, findings)
-    # Only a fault in a column's values has a severity. Repeated rows break a batch too, but each is predicted soundly.
-    is_corrupt = any(finding.status == "broken" and finding.severity for finding in findings)
 
     # A few rows can show a gross fault, but support no estimate of their own.
     if table.rows < MIN_CHECKED_ROWS:
-        error = error_of_few_broken_rows(usual_error) if is_corrupt else widen_for_few_rows(usual_error, table.rows)
+        if track.labeled and track.recalibration:
+            usual_error = usual_error.shifted(track.labeled.error - usual_error.estimate)
+        error = widen_for_few_rows(usual_error, table.rows)
         note = (
             f"The batch has {table.rows} rows. Under {MIN_CHECKED_ROWS}, only a gross fault shows, and no figure is "
             "estimated."
         )
-        return report.updated(checked=False, target_error=_target_error(error), notes=[note, *report.notes])
+        error = error_of_few_broken_rows(usual_error) if corrupted_share(findings) else error
+        report = report.updated(checked=False, target_error=_target_error(error), notes=[note, *report.notes])
+        return with_promise(report, acceptance)
 
     # Predict the sample, and estimate the error of those predictions.
     model = realigned_model or stored_model
     domain_keys = sample.block.domains
     if realigned_model is None:
         domain_keys = predictor.domain_keys(table, domain_keys, len(sample.block))
-    estimate = _estimate_performance(
-        model, sample.block, domain_keys, table.rows, usual_error, decision, is_unchanged=not report.columns
-    )
-    predicted_priors = np.bincount(estimate.codes, minlength=len(model.classes)) / len(estimate.codes)
-    error = estimate.error
-    policy = DEFAULT_POLICY.decisions
-    prior_spread = model.threshold_sample.prior_spread if model.threshold_sample else policy.unchecked_prior_spread
-    if is_corrupt:
-        source_counts = np.array([line["source_rows"] for line in result["classes"]])
-        error = error_of_broken_batch(error, usual_error, predicted_priors, source_counts / source_counts.sum())
-        prior_spread = BROKEN_PRIOR_SPREAD
+    source_counts = np.array([line["source_rows"] for line in result["classes"]])
+    estimator = PerformanceEstimator(model, usual_error, source_counts / source_counts.sum(), track, findings)
+    estimate = estimator.estimate(sample.block, domain_keys, table.rows, columns.decision if columns else None)
+    if acceptance:
+        acceptance = estimator.acceptance(estimate, acceptance)
 
     # Report it, with what to expect of each class.
     labels = model.classes.values
-    label_shares = zip(labels, predicted_priors.tolist(), strict=True)
-    priors = estimated_class_priors(labels, estimate.calibrated_proba, prior_spread, model.classifier.prior, policy)
-    metrics = expected_class_metrics(labels, estimate.calibrated_proba, estimate.codes)
-    return CheckResult(
+    codes = estimate.prediction.codes
+    label_shares = zip(labels, (np.bincount(codes, minlength=len(labels)) / len(codes)).tolist(), strict=True)
+    policy = DEFAULT_POLICY.decisions
+    prior_spread = model.threshold_sample.prior_spread if model.threshold_sample else policy.unchecked_prior_spread
+    if corrupted_share(findings):
+        prior_spread = BROKEN_PRIOR_SPREAD
+    report = report.updated(
         status="drifted" if estimate.drift_notes and report.status == "ok" else report.status,
-        checked=True,
-        rows=table.rows,
-        target_error=_target_error(error),
-        columns=report.columns,
+        target_error=_target_error(estimate.error),
         classes=[PredictedShare(label=label, share=share) for label, share in label_shares],
         notes=report.notes + estimate.drift_notes,
-        shares=priors,
-        expected=metrics,
-        domains=report.domains,
+        shares=estimated_class_priors(labels, estimate.calibrated_proba, prior_spread, model.classifier.prior, policy),
+        expected=expected_class_metrics(labels, estimate.calibrated_proba, codes),
     )
+    if estimate.scale:
+        report = report.updated(evidence=LabelEvidence(age=track.age, scale=estimate.scale))
+    return with_promise(report, acceptance)
 
 
-def find_faults(model: FittedModel, result: Mapping[str, Any], table: Table, sample: BatchSample) -> list[Finding]:
+def with_promise(report: CheckResult, acceptance: AcceptancePolicy | None) -> CheckResult:
+    """Return a check with any thresholds of `accept`. If the batch is broken, they accept no row."""
+    if acceptance is None:
+        return report
+    if report.status == "broken":
+        acceptance = accepting_none(acceptance)
+    return report.updated(promise=Promise.from_dict(asdict(acceptance)))
+
+
+def find_faults(
+    model: FittedModel, result: Mapping[str, Any], table: Table, sample: BatchSample, precedents: Sequence[bytes] = ()
+) -> list[Finding]:
     """Return the faults that need no prediction: those of the columns, repeated rows, and absent domains."""
     block = sample.block
     has_target_labels = result["target_error"]["basis"] == "labels"
     findings = column_findings(
-        model.schema, model.reference, block, sample.domain_names, has_target_labels, table.absent_columns
+        model.schema, model.reference, block, sample.domain_names, has_target_labels, table.absent_columns, precedents
     )
     has_lost_a_column = any(finding.fault in (*LOSSES, "missing") for finding in findings)
     if not has_lost_a_column:  # such a loss makes rows alike
         findings += repeats(sample.row_hashes, table.rows, model.reference)
     domains = domain_shares(block, sample.domain_names)
     return findings + absent_domains(model.domain or "", domains, model.reference.domains, len(block), "drifted")
-
-
-class _Performance(NamedTuple):
-    """What to expect of a batch's predictions, if its columns are sound.
-
-    Attributes:
-        error: The estimated error.
-        codes: The predicted classes of some of its rows.
-        calibrated_proba: The best estimate of those rows' true class probabilities, of shape (rows, classes).
-        drift_notes: Any reasons to think the predictions worse than the model's usual ones.
-    """
-
-    error: ErrorEstimate
-    codes: Array
-    calibrated_proba: Array
-    drift_notes: list[str]
-
-
-def _estimate_performance(
-    model: FittedModel,
-    block: RowBlock,
-    domain_keys: Array | None,
-    batch_rows: int,
-    usual_error: ErrorEstimate,
-    decision: Decision | None,
-    is_unchanged: bool,
-) -> _Performance:
-    """Estimate a batch's error from the sample `block`, by confidence-based performance estimation (CBPE).
-
-    `is_unchanged` says that no column has moved, so that any labels of the model's target still speak for the batch.
-    """
-    rows_for = partial(model.schema.take_inputs, block.numbers, block.texts)
-    batch = estimate_batch(model.classifier, rows_for, domain_keys, batch_rows, unchanged=is_unchanged)
-    # A stale model's own probabilities would expect too few mistakes.
-    calibrated_proba = match_expected_error(batch.corrected_proba, batch.error.estimate)
-
-    # The usual error is under the run's own decision rule, so the batch is compared with it under that rule.
-    run_decision = model.decision()
-    excess_of_run_rule = excess_error(calibrated_proba, run_decision(batch.proba))
-    error = batch.error.shifted(excess_of_run_rule)
-    drift_notes = []
-    is_adapted = any(adapter.adapts for adapter in model.classifier.adapters)
-    if is_adapted and batch.unknown_domain_share > MAX_UNKNOWN_DOMAIN_SHARE:
-        error = widen_for_unknown_domains(error, batch.unknown_domain_share, len(model.classes))
-        drift_notes.append(
-            f"{batch.unknown_domain_share:.0%} of the rows are of a domain that the model was not adapted to, and are "
-            "labelled unadapted. --realign would adapt to them."
-        )
-    elif error.low > usual_error.estimate:
-        drift_notes.append(f"The estimated error is clearly above the model's own, of {usual_error.estimate:.1%}.")
-
-    label_shift = total_variation_distance(batch.corrected_proba.mean(axis=0), batch.proba.mean(axis=0))
-    if label_shift > DEFAULT_POLICY.verdict.max_disagreement:
-        drift_notes.append(LABEL_SHIFT_NOTE)
-
-    # The error that is reported is under the rule that the predictions follow.
-    codes = (decision or run_decision)(batch.proba)
-    error = error.shifted(excess_error(calibrated_proba, codes) - excess_of_run_rule)
-    return _Performance(error, codes, calibrated_proba, drift_notes)
 
 
 def check_unusable_batch(model: FittedModel, result: Mapping[str, Any], table: Table) -> CheckResult | None:
@@ -323,10 +276,15 @@ def realign(model: FittedModel, sample: BatchSample, rows: int) -> FittedModel:
     )
 
     # Keep the batch's probabilities, from which thresholds are set.
-    batch = estimate_batch(classifier, rows_for, block.domains, rows, unchanged=bool(model.target_labels))
-    inflation = error_inflation(batch.error, batch.proba, DEFAULT_POLICY.decisions)
-    thresholds = ThresholdSample(batch.proba.astype(np.float32), inflation)
-    if earlier := model.threshold_sample:
+    _, proba, supported = predict_sample(classifier, rows_for, block.domains)
+    earlier = model.threshold_sample
+    if earlier and classifier.pool:  # labels have calibrated it
+        inflation = earlier.inflation
+    else:
+        batch = estimate_batch(classifier, rows_for, block.domains, proba, rows, unchanged=bool(model.target_labels))
+        inflation = error_inflation(batch.error, proba, DEFAULT_POLICY.decisions)
+    thresholds = ThresholdSample(proba.astype(np.float32), inflation, supported=supported)
+    if earlier:
         thresholds = replace(thresholds, rule=earlier.rule, prior_spread=earlier.prior_spread)
     adapted = replace(model, classifier=classifier, threshold_sample=thresholds)
 

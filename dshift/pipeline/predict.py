@@ -13,14 +13,22 @@ from dshift.data.store.models import FittedModel, load_model, save_model, source
 from dshift.data.store.runs import RunFolder, base_fingerprint, baseline_error, run_input_urls
 from dshift.data.tables.inputs import rerun_input_record
 from dshift.data.tables.table import Table
+from dshift.decisions import batch_acceptance
+from dshift.decisions.rules import AcceptancePolicy
 from dshift.errors import InputError, UnusableBatchError
 from dshift.pipeline import check as check_pipeline
 from dshift.pipeline.history_findings import with_history
-from dshift.pipeline.prediction.columns import NONE_ACCEPTED_NOTE, OutputColumns
+from dshift.pipeline.prediction.columns import OutputColumns, with_acceptance
 from dshift.pipeline.prediction.destinations import PredictionParts
 from dshift.pipeline.prediction.history import BatchVersion
 from dshift.pipeline.prediction.missing_values import pad_missing_columns
-from dshift.pipeline.prediction.parts import PredictionTasks, TaskFile, submit_predictions, submit_revision
+from dshift.pipeline.prediction.parts import (
+    PRECEDENT_SUFFIX,
+    PredictionTasks,
+    TaskFile,
+    submit_predictions,
+    submit_revision,
+)
 from dshift.pipeline.prediction.predictor import ModelOnStorage
 from dshift.pipeline.prediction.receipts import is_receipt, recorded_batch, refuse_other_predictions, stored_receipt
 from dshift.pipeline.prediction.request import PredictRequest, PredictWork, batch_fingerprint, used_options
@@ -100,9 +108,8 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
     check = with_history(executor.result(pending_check), request.history, version, job.model, request.exempt)
 
     # Add what only the whole batch can say, and wait for every part.
-    final_parts, check = _revise_for_whole_batch(executor, parts, check, request.output_options.review, work)
-    unsupported_counts, read_counts = zip(*executor.results(part.output for part in parts), strict=True)
-    executor.results(part.output for part in final_parts)
+    final_parts, check = _revise_for_whole_batch(job, executor, parts, check, work)
+    unsupported_counts, _, read_counts = zip(*executor.results(part.output for part in parts), strict=True)
     logging.getLogger("dshift").info(
         "The batch is %s, with an estimated error of %.1f%%",
         check.status,
@@ -116,6 +123,7 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
         date = None if is_repeat else str(request.history.date)
         learned = registry.learned_rows.find_learned_rows(request.run, request.run_result, date, executor, table)
         request.history.note_learned_rows(job.fingerprint, learned)
+        request.history.note_precedent(job.fingerprint, pending_check.side_file(PRECEDENT_SUFFIX).read())
 
     # Publish the parts as one output.
     refuse_changed_inputs([request.table])
@@ -204,18 +212,28 @@ def _prepare_tasks(job: PredictWork, executor: Executor, work: Location) -> Pred
         with_coordinates=request.destination.has_coordinates,
         run_result={key: request.run_result[key] for key in ("target_error", "classes")},
         exempt=request.exempt,
+        track=request.history
+        and request.history.track_record(BatchVersion(job.batch_fingerprint), request.run_result, job.model),
     )
 
 
 def _revise_for_whole_batch(
-    executor: Executor, parts: list[TaskFile], check: CheckResult, review_rows: int | None, work: Location
+    job: PredictWork, executor: Executor, parts: list[TaskFile], check: CheckResult, work: Location
 ) -> tuple[list[TaskFile], CheckResult]:
-    """Fill any review queue, and accept no row of a broken batch. Return the parts and the check as they then are."""
-    if check.status == "broken" and check.promise:
-        revised = submit_revision(executor, parts, review_rows, accept_none=True, folder=work / "unaccepted")
-        return revised, check.updated(promise=check.promise.updated(share=0.0, note=NONE_ACCEPTED_NOTE))
-    if review_rows:
-        return submit_revision(executor, parts, review_rows, accept_none=False, folder=work / "queued"), check
+    """Fill any review queue, and accept rows by the check's thresholds. Return the parts and the check as they are."""
+    accept = None
+    if check.promise:  # the history may have shown the batch to be broken since
+        check = check_pipeline.with_promise(check, AcceptancePolicy(**check.promise))
+    if check.promise and check.promise.note in batch_acceptance.NOTES:
+        accept = partial(with_acceptance, classes=job.model.classes, policy=AcceptancePolicy(**check.promise))
+    review_rows = job.request.output_options.review
+    if accept or review_rows:
+        parts = submit_revision(executor, parts, review_rows, accept, work / "revised")
+        accepted_counts = executor.results(part.output for part in parts)
+    else:
+        accepted_counts = [accepted for _, accepted, _ in executor.results(part.output for part in parts)]
+    if check.promise:
+        check = check.updated(promise=check.promise.updated(share=sum(accepted_counts) / check.rows))
     return parts, check
 
 

@@ -53,6 +53,18 @@ class PredictedShare(Record):
     share: float
 
 
+class LabelEvidence(Record):
+    """How far the labels of earlier batches speak for a batch.
+
+    Attributes:
+        age: How many batches later than the newest labelled one it is.
+        scale: How many times the usual miss its estimate may be off by, for that age and for what has moved since.
+    """
+
+    age: float
+    scale: float
+
+
 class CheckResult(Result):
     """The result of `check`: whether a batch is sound, and the error to expect of its predictions.
 
@@ -68,6 +80,7 @@ class CheckResult(Result):
         expected: The metrics to expect of each class.
         domains: The share of the rows in each domain. It is empty if the batch has no column of domains, or too many.
         promise: The threshold that `accept` set. Only the check within a `predict` that was given `accept` has one.
+        evidence: How far earlier labels speak for the batch, if the estimate rests on those.
     """
 
     status: str
@@ -81,6 +94,7 @@ class CheckResult(Result):
     expected: list[ExpectedMetrics] | None = None
     domains: dict[str, float] | None = None
     promise: Promise | None = None
+    evidence: LabelEvidence | None = None
 
     def _title(self) -> str:
         """Return the first line of the summary."""

@@ -53,7 +53,7 @@ class Promise(Record):
     Attributes:
         accuracy: How often the accepted rows should be right.
         cut: The threshold on the confidence.
-        share: The share of the rows that it accepts.
+        share: The share of the rows that it accepts: of a batch's, or in a run's result, of the target's sample.
         basis: "guarantee" if labels certified it by Learn-then-Test, and else "estimate".
         note: The method, in words.
         class_cuts: A threshold for each predicted class, if the accuracy holds for each.

@@ -6,7 +6,7 @@ however the table is split.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -20,12 +20,15 @@ from dshift.data.features.feature import Feature
 from dshift.data.features.labels import domain_column, read_row_domains
 from dshift.data.features.rows import RowBlock, partition_spans
 from dshift.data.features.schema import Schema
+from dshift.data.files import records
 from dshift.data.store.models import FittedModel
 from dshift.data.tables.table import Batch, Table
 from dshift.monitor.faults import ODDS, excess
 from dshift.monitor.findings import BREAKS, Finding, findings_of, status_of
+from dshift.monitor.precedents import Precedent
 from dshift.monitor.reference import Reference, Usual
 from dshift.runtime.executor import Executor
+from dshift.settings import fingerprint_of
 from dshift.stored import stored
 
 MAX_SAMPLE_ROWS = 2 * SAMPLE_ROWS
@@ -36,6 +39,7 @@ MIN_CHECKED_ROWS = 30  # of a batch or a domain, for it to be judged
 MAX_DOMAINS = 100
 USUAL_UNFAMILIAR_SHARE = 0.05  # of a sound batch's texts, at most, that have few of the source's words
 MAX_CHECKED_TEXTS = 2000
+PRECEDENT_FORMAT = 1
 _SAMPLING_STREAM = 9  # the number of the random stream that draws the rows
 
 
@@ -173,6 +177,7 @@ def column_findings(
     domain_names: Mapping[int, str],
     has_target_labels: bool,
     missing: Collection[str] = (),
+    precedents: Sequence[bytes] = (),
 ) -> list[Finding]:
     """Return the faults of a sample's columns: for each column, the worst of each kind.
 
@@ -183,6 +188,7 @@ def column_findings(
         domain_names: The name of each of its domains, by its key.
         has_target_labels: Whether labels have measured the model on its target, which then counts as sound.
         missing: The columns that the table lacks, which were read as missing values.
+        precedents: Earlier batches that were sound, as `stored_precedent` gave them.
     """
     features = {name: schema.by_name[name] for name in reference.names}
     categories = [feature.categories for feature in features.values()]
@@ -192,15 +198,35 @@ def column_findings(
         rows_by_domain = {domain_names[block.domains[rows[0]]]: rows for rows in large_domains(block)}
 
     worst: dict[tuple[str, str], Finding] = {}
-    for of_feature in findings_of(
-        cells, rows_by_domain, reference, categories, has_target_labels
-    ):  # they come worst first
-        finding = _as_column_finding(of_feature, features[of_feature.name], missing)
+    load = cache(lambda content: records.from_bytes(content, "A batch's summary in the history")["precedent"])
+    for of_feature in findings_of(cells, rows_by_domain, reference, categories, has_target_labels):  # worst first
+        feature = features[of_feature.name]
+        finding = _as_column_finding(of_feature, feature, missing)
+        if finding.status != "ok" and not finding.domains and finding.fault not in ("missing", "swapped"):
+            own = (
+                cells[:, reference.names.index(feature.name)],
+                feature.categories,
+                feature.name in reference.calendar,
+            )
+            if any(load(content).explains(_encoding_key(feature), *own) for content in precedents):
+                finding = replace(finding, status="drifted", has_precedent=True)
         worst.setdefault((finding.name, finding.fault), finding)
     findings = list(worst.values())
     if not has_target_labels:
         findings += _unfamiliar_text_findings(reference, block)
     return findings
+
+
+def stored_precedent(schema: Schema, reference: Reference, block: RowBlock) -> bytes:
+    """Summarise the important columns of a batch's sample, in the form in which a history keeps them."""
+    cells = checked_values(schema, reference.names, partial(schema.take_inputs, block.numbers, block.texts), len(block))
+    keys = [_encoding_key(schema.by_name[name]) for name in reference.names]
+    return records.to_bytes({"format": PRECEDENT_FORMAT, "precedent": Precedent.of(cells, reference, keys)})
+
+
+def _encoding_key(feature: Feature) -> str:
+    """Return a hash that two models share for a column only if they give its values the same codes."""
+    return fingerprint_of(feature.name, feature.kind, feature.categories)
 
 
 def _as_column_finding(finding: Finding, feature: Feature, missing: Collection[str]) -> Finding:

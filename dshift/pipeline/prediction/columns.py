@@ -1,6 +1,6 @@
 """The columns that `predict` writes. A new one is an option in `options.py`, and an entry of `OUTPUTS` here.
 
-Most columns of a row follow from that row alone. The review queue, and the refusal to accept any row of a broken batch,
+Most columns of a row follow from that row alone. The review queue, and any thresholds of `accept` that its check sets,
 depend on the whole batch, so the last functions here revise rows that have been written once.
 """
 
@@ -45,7 +45,6 @@ MAX_REASONS = 20
 MAX_COST_ROWS = 2**16  # of a file of costs, that are read
 PROBABILITY_DECIMALS = 6
 EFFECT_DECIMALS = 3
-NONE_ACCEPTED_NOTE = "The batch is broken, so no row is accepted."
 
 ColumnTypes = dict[str, pa.DataType]
 ColumnValues = Sequence[Array | pa.Array]
@@ -312,10 +311,18 @@ OUTPUTS = [
 ]
 
 
-def with_none_accepted(predictions: pa.Table) -> pa.Table:
-    """Return the predictions with no row accepted, for a broken batch, of whose rows nothing can be promised."""
-    index = predictions.schema.get_field_index(ACCEPTED)
-    return predictions.set_column(index, ACCEPTED, pa.repeat(False, len(predictions)))
+def with_acceptance(predictions: pa.Table, classes: Classes, policy: AcceptancePolicy) -> pa.Table:
+    """Return the predictions with the rows accepted that the batch's own thresholds accept."""
+    codes = np.zeros(len(predictions), int)
+    if policy.class_cuts:  # the text of --unassigned is no class, but its rows are unsupported
+        codes = np.maximum(classes.encode(predictions[PREDICTION].combine_chunks()), 0)
+    is_accepted = policy.accepts(codes, predictions[CONFIDENCE].to_numpy()) & predictions[SUPPORTED].to_numpy()
+    return predictions.set_column(predictions.schema.get_field_index(ACCEPTED), ACCEPTED, pa.array(is_accepted))
+
+
+def accepted_count(predictions: pa.Table) -> int:
+    """Return how many of some predictions are accepted, which is none if they have no such column."""
+    return pc.sum(predictions[ACCEPTED], min_count=0).as_py() if ACCEPTED in predictions.column_names else 0
 
 
 def read_review_priorities(predictions: pa.Table) -> Array:

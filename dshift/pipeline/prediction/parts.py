@@ -1,13 +1,13 @@
 """The task graph of a `predict`: predict each part of a table, and meanwhile check a sample of it.
 
-Each task writes its part of the predictions to a file. If the output has a review queue, or if the check finds that no
-row can be accepted, a second round of tasks revises those files.
+Each task writes its part of the predictions to a file. If the output has a review queue, or if the check sets other
+thresholds for `accept`, a second round of tasks revises those files.
 """
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dshift.adaptation.track_record import TrackRecord
 from dshift.arrays import Array, spans
 from dshift.data.features.encoding import EncodedBatch
 from dshift.data.features.read_counts import ReadCounts
@@ -27,16 +28,15 @@ from dshift.data.tables.table import Table
 from dshift.decisions.review_queue import ReviewQueue, build_review_queue
 from dshift.options import SUPPORTED
 from dshift.pipeline import check as check_pipeline
-from dshift.pipeline.prediction.batch import BatchSample, BatchSampler
+from dshift.pipeline.prediction.batch import BatchSample, BatchSampler, stored_precedent
 from dshift.pipeline.prediction.columns import (
     OutputColumns,
+    accepted_count,
     read_review_priorities,
-    with_none_accepted,
     with_review_queue,
 )
 from dshift.pipeline.prediction.predictor import ModelOnStorage
 from dshift.results.batches import CheckResult
-from dshift.results.common import Promise
 from dshift.runtime.executor import Executor
 from dshift.runtime.tasks import TaskOutput, cached_on_worker, own_side_file
 
@@ -56,8 +56,10 @@ PARTS_PER_PRESAMPLED_PART = 8  # at most one part in so many is read twice
 # The suffixes of the tasks' side files.
 SAMPLE_SUFFIX = "-sample.npz"
 REALIGNED_SUFFIX = "-model"
+PRECEDENT_SUFFIX = "-precedent.npz"
 
 Span = tuple[int, int]
+Accept = Callable[[pa.Table], pa.Table]
 PendingCheck = TaskOutput[Mapping[str, Any]]  # a checkpoint gives a `CheckResult` back as a plain dict
 QueueAndStarts = tuple[ReviewQueue, list[int]]  # a review queue, and the row at which each part starts
 
@@ -86,6 +88,7 @@ class PredictionTasks:
         with_coordinates: Whether each row's coordinates in the shared space are written too.
         run_result: What the check needs of the run's result.
         exempt: The columns whose faults the check passes over.
+        track: What a history's labels say of the model, if the batch has a history.
         realigned_by: The task that saves the model, if it is realigned to the batch. Holding it makes the others wait.
     """
 
@@ -95,13 +98,14 @@ class PredictionTasks:
     with_coordinates: bool
     run_result: dict[str, Any]
     exempt: Sequence[str]
+    track: TrackRecord | None
     realigned_by: PendingCheck | None = None
 
-    def predict_part(self, span: Span, suffix: str, with_sample: bool) -> tuple[int, ReadCounts]:
+    def predict_part(self, span: Span, suffix: str, with_sample: bool) -> tuple[int, int, ReadCounts]:
         """Write a span's predictions to the side file with this suffix, and perhaps its share of the batch's sample.
 
         Returns:
-            How many of the rows are unsupported, and the counts of the values that were amiss in reading them.
+            How many of the rows are unsupported and how many are accepted, and the counts of the values that were amiss.
         """
         predictor = self.model.predictor()
         columns = cached_on_worker("columns", self.model, lambda: self.columns.with_thresholds(predictor.model))
@@ -129,7 +133,7 @@ class PredictionTasks:
         if with_sample:
             records.save(own_side_file(SAMPLE_SUFFIX), BatchSample.concatenate(samples))
         unsupported_count = len(predictions) - pc.sum(predictions[SUPPORTED]).as_py()
-        return unsupported_count, sum(read_counts, ReadCounts())
+        return unsupported_count, accepted_count(predictions), sum(read_counts, ReadCounts())
 
     def sample_part(self, span: Span) -> None:
         """Write a span's share of the batch's sample, without predicting it."""
@@ -146,12 +150,12 @@ class PredictionTasks:
             models.save_model(own_side_file(REALIGNED_SUFFIX), realigned_model)
         columns = self.columns.with_thresholds(realigned_model or predictor.model)
         check = check_pipeline.check(
-            predictor, self.run_result, self.table, sample, self.exempt, realigned_model, columns.decision
+            predictor, self.run_result, self.table, sample, self.exempt, self.track, realigned_model, columns
         )
-        check = check.updated(notes=[*check.notes, *columns.decision.notices])
-        if columns.acceptance:
-            check = check.updated(promise=Promise.from_dict(asdict(columns.acceptance)))
-        return check
+        if self.track:
+            model = predictor.model
+            own_side_file(PRECEDENT_SUFFIX).write(stored_precedent(model.schema, model.reference, sample.block))
+        return check.updated(notes=[*check.notes, *columns.decision.notices])
 
 
 def submit_predictions(
@@ -225,7 +229,7 @@ def _part_spans(table: Table, model: FittedModel, columns: OutputColumns, slots:
 
 
 def submit_revision(
-    executor: Executor, parts: Sequence[TaskFile], review_rows: int | None, accept_none: bool, folder: Location
+    executor: Executor, parts: Sequence[TaskFile], review_rows: int | None, accept: Accept | None, folder: Location
 ) -> list[TaskFile]:
     """Submit the tasks that copy the parts, adding what only the whole batch can say. Return the copies.
 
@@ -233,13 +237,13 @@ def submit_revision(
         executor: Runs the tasks.
         parts: The predictions as they were first written.
         review_rows: The size of the review queue, if there is one.
-        accept_none: Whether the batch is broken, so that no row may be marked as accepted.
+        accept: Marks the accepted rows afresh, if the batch has thresholds of its own.
         folder: Where the copies and their checkpoints go.
     """
     queue = None
     if review_rows:
         queue = executor.submit_one("Filling the queue", partial(_fill_queue, parts, review_rows), folder / "queue")
-    calls = {number: partial(_revise_part, part, number, queue, accept_none) for number, part in enumerate(parts)}
+    calls = {number: partial(_revise_part, part, number, queue, accept) for number, part in enumerate(parts)}
     revised = executor.submit("Revising the parts", calls, folder / "parts")
     return [TaskFile(revised[number], part.suffix) for number, part in enumerate(parts)]
 
@@ -258,15 +262,16 @@ def _fill_queue(parts: Sequence[TaskFile], size: int) -> QueueAndStarts:
     return queue, starts
 
 
-def _revise_part(part: TaskFile, number: int, queue: TaskOutput[QueueAndStarts] | None, accept_none: bool) -> None:
-    """Copy the part of this number, with its rows of any review queue, and perhaps with none accepted."""
+def _revise_part(part: TaskFile, number: int, queue: TaskOutput[QueueAndStarts] | None, accept: Accept | None) -> int:
+    """Copy the part of this number with its rows of any review queue, and return how many rows are accepted."""
     predictions = _read_part(part.file)
     if queue:
         review_queue, starts = queue.load()
         predictions = with_review_queue(predictions, starts[number], review_queue)
-    if accept_none:
-        predictions = with_none_accepted(predictions)
+    if accept:
+        predictions = accept(predictions)
     _write_part(own_side_file(part.suffix), predictions)
+    return accepted_count(predictions)
 
 
 def _read_part(file: Location) -> pa.Table:

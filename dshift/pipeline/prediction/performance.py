@@ -1,0 +1,170 @@
+"""What to expect of a batch's predictions: from the model's track record if labels have come, and else without."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dshift.adaptation import error_estimate
+from dshift.adaptation.batches import estimate_batch, predict_sample, unadapted_share
+from dshift.adaptation.classifier import Prediction
+from dshift.adaptation.error_estimate import ErrorEstimate
+from dshift.adaptation.track_record import (
+    PredictionSummary,
+    TrackRecord,
+    estimate_from_track_record,
+    widen_for_past_misses,
+)
+from dshift.arrays import Array
+from dshift.candidates.candidate import RowsFor
+from dshift.data.features.rows import RowBlock
+from dshift.data.store.models import FittedModel
+from dshift.decisions import batch_acceptance
+from dshift.decisions.rules import AcceptancePolicy, Decision
+from dshift.methods.cbpe import excess_error, prediction_confidence
+from dshift.methods.temperature_scaling import match_expected_error
+from dshift.methods.total_variation import total_variation_distance
+from dshift.monitor.findings import BREAKS, Finding, is_out_of_range
+from dshift.policy import DEFAULT_POLICY
+
+MAX_UNKNOWN_DOMAIN_SHARE = 0.25  # of the rows. With more in domains that have no adapter, the batch has drifted
+LABEL_SHIFT_NOTE = "The batch has other class shares than the model's cuts were set for. --realign would set them anew."
+
+
+def with_learned_labels(track: TrackRecord, model: FittedModel) -> TrackRecord:
+    """Return a track record that has the labels by which an updated model was pooled, unless it has newer ones."""
+    sample = model.threshold_sample
+    if track.labeled or not (sample and model.classifier.pool):
+        return track
+    codes = model.decision()(sample.proba)
+    confidence = prediction_confidence(sample.proba, codes)
+    labeled = PredictionSummary.of(codes, confidence, 1 - confidence, np.ones(len(codes)), len(model.classes))
+    return replace(track, labeled=labeled)
+
+
+def corrupted_share(findings: Sequence[Finding]) -> float:
+    """Return the summed harm of the faults in a broken batch's values. Repeated rows break one too, but do none."""
+    return sum(BREAKS * finding.severity for finding in findings if finding.status == "broken" and finding.severity)
+
+
+class Performance(NamedTuple):
+    """What to expect of a batch's predictions.
+
+    Attributes:
+        error: The estimated error.
+        prediction: The predictions of some of its rows.
+        calibrated_proba: The best estimate of those rows' true class probabilities, of shape (rows, classes).
+        drift_notes: Any reasons to think the predictions worse than the model's usual ones.
+        scale: The scale of the interval, if the estimate rests on the labels of earlier batches.
+    """
+
+    error: ErrorEstimate
+    prediction: Prediction
+    calibrated_proba: Array
+    drift_notes: list[str]
+    scale: float | None = None
+
+
+@dataclass(frozen=True)
+class PerformanceEstimator:
+    """Estimates a batch's error by confidence-based performance estimation (CBPE).
+
+    Attributes:
+        model: The model that predicts.
+        usual_error: Its error on its own target, under the run's decision rule.
+        source_priors: The class prior of its source.
+        track: What the labels of earlier batches say of it.
+        findings: The batch's faults.
+    """
+
+    model: FittedModel
+    usual_error: ErrorEstimate
+    source_priors: Array
+    track: TrackRecord
+    findings: Sequence[Finding]
+
+    def estimate(self, block: RowBlock, keys: Array | None, batch_rows: int, decision: Decision | None) -> Performance:
+        """Estimate from a sample of a batch, whose domains have these `keys`. `decision` replaces the run's own."""
+        rows_for = partial(self.model.schema.take_inputs, block.numbers, block.texts)
+        likeliest = predict_sample(self.model.classifier, rows_for, keys)
+        by_run = likeliest._replace(codes=self.model.decision()(likeliest.proba))
+        prediction = likeliest._replace(codes=decision(likeliest.proba)) if decision else by_run
+        if self.track.labeled:
+            performance = self._from_labels(prediction, batch_rows)
+        else:
+            performance = self._without_labels(prediction, rows_for, keys, batch_rows)
+
+        # The usual error is under the run's own decision rule, so the batch is compared with it under that rule.
+        proba = performance.calibrated_proba
+        low = performance.error.low + excess_error(proba, by_run.codes) - excess_error(proba, prediction.codes)
+        if low > self.usual_error.estimate:
+            note = f"The estimated error is clearly above the model's own, of {self.usual_error.estimate:.1%}."
+            performance = performance._replace(drift_notes=[note, *performance.drift_notes])
+        return performance
+
+    def acceptance(self, performance: Performance, policy: AcceptancePolicy) -> AcceptancePolicy:
+        """Return the thresholds of `accept` for the batch, given the model's own.
+
+        Those stand unless a history has labels, or the batch lies where the model has only extrapolated.
+        """
+        prediction = performance.prediction
+        chance_right = prediction_confidence(performance.calibrated_proba, prediction.codes)
+        if self.track.labeled and self.track.has_labels:
+            return batch_acceptance.from_labels(policy, prediction, chance_right, performance.error.high)
+        if self._is_out_of_range:
+            return batch_acceptance.out_of_range(policy, prediction, chance_right, performance.error.high)
+        return policy
+
+    @property
+    def _is_out_of_range(self) -> bool:
+        """Whether an important column has left the range of the source, and of every labelled batch."""
+        return any(map(is_out_of_range, self.findings))
+
+    def _from_labels(self, prediction: Prediction, batch_rows: int) -> Performance:
+        """Estimate by the track record."""
+        assert self.track.labeled
+        error, proba, scale = estimate_from_track_record(
+            self.track, prediction, batch_rows, self._is_out_of_range, DEFAULT_POLICY.track_record
+        )
+        if harm := corrupted_share(self.findings):
+            predicted_priors = self._predicted_priors(prediction)
+            error = error_estimate.widen_for_faults(error, harm, predicted_priors, self.track.labeled.shares)
+        return Performance(error, prediction, proba, [], scale)
+
+    def _without_labels(
+        self, prediction: Prediction, rows_for: RowsFor, keys: Array | None, batch_rows: int
+    ) -> Performance:
+        """Estimate by adapting afresh to the batch."""
+        classifier = self.model.classifier
+        is_unchanged = all(finding.status == "ok" for finding in self.findings)
+        batch = estimate_batch(classifier, rows_for, keys, prediction.proba, batch_rows, is_unchanged)
+        # A stale model's own probabilities would expect too few mistakes.
+        proba = match_expected_error(batch.corrected_proba, batch.error.estimate)
+        error = batch.error.shifted(excess_error(proba, prediction.codes))
+        error = widen_for_past_misses(error, self.track, DEFAULT_POLICY.track_record)
+
+        notes = []
+        unknown_share = unadapted_share(classifier, rows_for, keys)
+        if unknown_share > MAX_UNKNOWN_DOMAIN_SHARE:
+            error = error_estimate.widen_for_unknown_domains(error, unknown_share, len(self.model.classes))
+            notes.append(
+                f"{unknown_share:.0%} of the rows are of a domain that the model was not adapted to, and are labelled "
+                "unadapted. --realign would adapt to them."
+            )
+        label_shift = total_variation_distance(batch.corrected_proba.mean(axis=0), prediction.proba.mean(axis=0))
+        if label_shift > DEFAULT_POLICY.verdict.max_disagreement:
+            notes.append(LABEL_SHIFT_NOTE)
+
+        priors = (self._predicted_priors(prediction), self.source_priors)
+        if corrupted_share(self.findings):
+            error = error_estimate.error_of_broken_batch(error, self.usual_error, *priors)
+        elif self._is_out_of_range:
+            error = error_estimate.allow_for_extrapolation(error, self.usual_error, *priors)
+            proba = match_expected_error(proba, max(batch.error.estimate, self.usual_error.estimate))
+        return Performance(error, prediction, proba, notes)
+
+    def _predicted_priors(self, prediction: Prediction) -> Array:
+        """Return the share of the rows that is predicted as each class."""
+        return np.bincount(prediction.codes, minlength=len(self.model.classes)) / len(prediction.codes)
