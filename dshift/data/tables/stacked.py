@@ -6,6 +6,7 @@ An added column says which table each row came from, so that each table can be a
 
 import copy
 import hashlib
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -22,6 +23,7 @@ from dshift.data.tables.table import Batch, Table, unreadable_number_error
 from dshift.errors import InputError, quoted_list
 
 ORIGIN_COLUMN = "(table)"  # the column that says which table a row came from
+MAX_NAMED_PARTS = 3  # the most parts that a stack's name lists, or whose notices of one kind it repeats
 
 
 class StackedTable(Table):
@@ -35,7 +37,7 @@ class StackedTable(Table):
     def __init__(self, parts: Sequence[Table], ignored: Collection[str] = ()) -> None:
         first = parts[0]
         self.parts = list(parts)
-        self.name = " + ".join(part.name for part in parts)
+        self.name = _stack_name(parts)
         self.rows = sum(part.rows for part in parts)
         self.seekable = all(part.seekable for part in parts)
         self.partial_overlap = first.partial_overlap
@@ -46,7 +48,7 @@ class StackedTable(Table):
         self.key = first.key if all(part.key == first.key for part in parts) else None
         self.layer = first.layer
         self.declared_categorical = frozenset[str]().union(*(part.declared_categorical for part in parts))
-        self.notices = tuple(notice for part in parts for notice in part.notices)
+        self.notices = _stack_notices(parts)
         self._check_compatible(ignored)
 
         shared = [name for name in first.types if all(part.find(name) for part in parts)]
@@ -63,9 +65,10 @@ class StackedTable(Table):
 
     def _check_compatible(self, ignored: Collection[str]) -> None:
         """Raise an `InputError` if the parts write numbers differently, or if one lacks a column that is needed."""
-        notations = {replace(part.notation, date_order=None) for part in self.parts if part.is_csv_text}
-        if len(notations) > 1:
-            raise InputError(f"The files {self.name} write their numbers differently. Export them alike.")
+        by_notation = {replace(part.notation, date_order=None): part for part in self.parts if part.is_csv_text}
+        if len(by_notation) > 1:
+            examples = _stack_name(list(by_notation.values()))
+            raise InputError(f"The files {examples} write their numbers differently. Export them alike.")
         if self.partial_overlap:
             return
         optional = {*ignored, *self.annotations}
@@ -122,7 +125,7 @@ class StackedTable(Table):
         stacked.parts = list(parts)
         stacked.rows = sum(part.rows for part in parts)
         stacked.seekable = True
-        stacked.notices = tuple(notice for part in parts for notice in part.notices)
+        stacked.notices = _stack_notices(parts)
         return stacked
 
     def batches(
@@ -229,3 +232,31 @@ class StackedTable(Table):
             raise InputError(
                 f"{part.name}: {name!r} is no {self.types[name]}, as it is in the other tables. Export them alike."
             ) from error
+
+
+def _stack_name(parts: Sequence[Table]) -> str:
+    """Return the parts' names joined, or of many parts, only the first and the last with their number."""
+    if len(parts) <= MAX_NAMED_PARTS:
+        return " + ".join(part.name for part in parts)
+    return f"{parts[0].name} + … + {parts[-1].name} ({len(parts):,} tables)"
+
+
+def _stack_notices(parts: Sequence[Table]) -> tuple[str, ...]:
+    """Return the parts' notices. Where many are of one kind, the last stands for them all, and counts the others.
+
+    Notices are of one kind if they differ only in the table's name, in numbers and in quoted names.
+    """
+    by_kind: dict[tuple[str, ...], list[str]] = {}
+    for part in parts:
+        for notice in part.notices:
+            without_name = notice.replace(part.name, "")
+            without_quotations = re.sub(r"'[^']*'", "", without_name)
+            words = tuple(re.findall(r"[A-Za-z]+", without_quotations))
+            by_kind.setdefault(words, []).append(notice)
+    notices = []
+    for alike in by_kind.values():
+        if len(alike) <= MAX_NAMED_PARTS:
+            notices += alike
+        else:
+            notices.append(f"{alike[-1]} The other tables have {len(alike) - 1:,} more such warnings.")
+    return tuple(notices)
