@@ -72,12 +72,14 @@ class Decision:
         code: The class that has a threshold, if one does.
         threshold: That class is predicted from this probability up, and else the likeliest of the others.
         notices: Warnings for the user, if the rule's goal cannot be reached.
+        is_tuned: Whether the threshold or the costs were fitted to the target, and so to any labels that were given.
     """
 
     costs: Array | None = None
     code: int = 0
     threshold: float | None = None
     notices: Sequence[str] = ()
+    is_tuned: bool = False
 
     def __call__(self, proba: Array) -> Array:
         """Return the predicted class of each row, from probabilities of shape (rows, classes)."""
@@ -110,7 +112,7 @@ def fit_decision_rule(
         return Decision(rule.costs)
     soft_labels = pool_soft_labels(proba, labels, unlabeled_pseudo_count)
     if rule.kind == "balanced":
-        return Decision(balanced_costs(soft_labels.class_weights.sum(axis=0)))
+        return Decision(balanced_costs(soft_labels.class_weights.sum(axis=0)), is_tuned=True)
 
     scores = np.r_[proba[:, rule.code], labeled_proba[:, rule.code]]
     curve = PrecisionRecallCurve(scores, soft_labels.class_weights[:, rule.code], soft_labels.weights)
@@ -126,7 +128,7 @@ def fit_decision_rule(
                 f"A precision of {rule.goal:.0%} for {rule.subject!r} cannot be reached. The cut is set for the best "
                 f"that can: {point.precision:.0%}, at a recall of {point.recall:.1%}."
             )
-    return Decision(code=rule.code, threshold=point.threshold, notices=notices)
+    return Decision(code=rule.code, threshold=point.threshold, notices=notices, is_tuned=True)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,9 @@
 
 The sample is fixed when the model is selected or realigned. So a user can ask for another rule or accuracy at any
 time, and yet a row's answer never depends on the batch that it comes in.
+
+Learn-then-Test needs labels that are independent of the predictions that it certifies. So under a rule that is tuned,
+such as the best F1, the reserved labels are split: one half tunes the decision, and the other certifies it.
 """
 
 from dataclasses import dataclass, field, replace
@@ -28,6 +31,19 @@ def reserved_label_count(label_count: int, policy: DecisionPolicy) -> int:
     if label_count < policy.min_labels_to_reserve:
         return 0
     return min(label_count // 2, policy.max_reserved_labels)
+
+
+def tuning_half(label_count: int, groups: Array | None) -> Array:
+    """Flag the half of the reserved labels that may tune a decision rule. A group is never split between the halves.
+
+    The rows must be in a random order. Their groups, from the largest down, are dealt to the two halves in turn.
+    """
+    if groups is None:
+        groups = np.arange(label_count)
+    _, firsts, group_index, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    order = np.lexsort((firsts, -sizes))
+    ranks = np.argsort(order)
+    return ranks[group_index] % 2 == 1
 
 
 def error_inflation(error: ErrorEstimate, proba: Array, policy: DecisionPolicy) -> float:
@@ -61,6 +77,8 @@ class ThresholdSample:
         temperature: With no target, `proba` is left underconfident to allow for a shift. `inflation` allows for one
             too, so it applies to the probabilities at this temperature, which undoes the first allowance.
         label_groups: The group of each labelled row, where some rows belong together.
+        is_tuning_label: Whether each labelled row tunes the decision rule, and so cannot certify it. An older model
+            has no such split. All its labels tune the rule, so that it keeps its predictions.
     """
 
     proba: Array
@@ -73,18 +91,21 @@ class ThresholdSample:
     labeled_supported: Array | None = None
     temperature: float = 1.0
     label_groups: Array | None = None
+    is_tuning_label: Array | None = None
 
     def decision(self, rule: DecisionRule | None = None) -> Decision:
         """Fit a decision rule to this sample. By default it is the run's own rule."""
         rule = rule or self.rule
         if self.labeled_proba is None or self.labels is None:
             return fit_decision_rule(rule, self.proba, labeled_proba=self.proba[:0], labels=np.arange(0))
-        return fit_decision_rule(rule, self.proba, self.labeled_proba, self.labels)
+        tuning = slice(None) if self.is_tuning_label is None else self.is_tuning_label
+        return fit_decision_rule(rule, self.proba, self.labeled_proba[tuning], self.labels[tuning])
 
     def acceptance_policy(self, decision: Decision, accuracy: float, per_class: bool = False) -> AcceptancePolicy:
         """Set the confidence thresholds of selective classification.
 
         With reserved labels they are certified by Learn-then-Test, and else they are estimated from the confidences.
+        Where the same labels have tuned the decision, as in an older model, the result is only an estimate too.
 
         Args:
             decision: What makes the predictions.
@@ -102,13 +123,22 @@ class ThresholdSample:
         coverage = float(np.mean(is_accepted))
         if self.labels is None:
             reserved_labels = labels_needed(accuracy, coverage / len(thresholds))
+            if decision.is_tuned:
+                reserved_labels *= 2  # half of them tune the decision
             # Only half of the labels are reserved, and none of a few.
             needed = max(DecisionPolicy.min_labels_to_reserve, 2 * reserved_labels)
             note = f"This is an estimate. About {needed:,} random target labels would make it a guarantee."
             return replace(policy, share=coverage, basis="estimate", note=note)
+        if decision.is_tuned and self.is_tuning_label is None:
+            note = (
+                "This is an estimate, since the labels that tested it also tuned this model's decision rule. A model "
+                "that is selected anew keeps the two apart, and gives a guarantee."
+            )
+            return replace(policy, share=coverage, basis="estimate", note=note)
+        label_count = np.count_nonzero(self._is_certifying(decision))
         scope = " for each class" if per_class else ""
         note = (
-            f"This is a guarantee at {CONFIDENCE_LEVEL:.0%} confidence{scope}, from {len(self.labels):,} "
+            f"This is a guarantee at {CONFIDENCE_LEVEL:.0%} confidence{scope}, from {label_count:,} "
             "labels that played no part in fitting, for rows that are drawn as those were."
         )
         return replace(policy, share=coverage, basis="guarantee", note=note)
@@ -117,6 +147,13 @@ class ThresholdSample:
     def _is_supported(self) -> Array:
         """Whether each row of the sample lies near the source. Where that was not recorded, all do."""
         return np.ones(len(self.proba), bool) if self.supported is None else self.supported
+
+    def _is_certifying(self, decision: Decision) -> Array:
+        """Flag the labelled rows on which a decision is tested: all but any that were set apart to tune it."""
+        assert self.labels is not None
+        if decision.is_tuned and self.is_tuning_label is not None:
+            return ~self.is_tuning_label
+        return np.ones(len(self.labels), bool)
 
     def _threshold(self, decision: Decision, accuracy: float, classes: Array) -> float:
         """Return the confidence threshold for the rows that are predicted as one of these classes."""
@@ -135,7 +172,7 @@ class ThresholdSample:
             return estimated_threshold(confidence, accuracy, self.inflation, calibrated)
 
         labeled_predictions = decision(self.labeled_proba)
-        is_tested = np.isin(labeled_predictions, classes)
+        is_tested = np.isin(labeled_predictions, classes) & self._is_certifying(decision)
         if self.labeled_supported is not None:
             is_tested = is_tested & self.labeled_supported
         labeled_confidence = prediction_confidence(self.labeled_proba, labeled_predictions)[is_tested]

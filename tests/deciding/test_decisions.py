@@ -124,6 +124,8 @@ def test_half_of_many_target_labels_are_reserved_to_guarantee_selective_accuracy
     frame = model.predict_frame(TARGET, accept=0.93)
     assert frame.attrs["promise"]["basis"] == "guarantee" and model.result_["validation"]["targets"][0]["labels"] == 300
     assert (frame.prediction == TARGET.label)[frame.accepted].mean() > 0.93
+    tuned = model.predict_frame(TARGET, accept=0.9, decide="f1:fraud").attrs["promise"]
+    assert tuned["basis"] == "guarantee" and "from 150 labels" in tuned["note"]
 
 
 @pytest.mark.parametrize("labels", [100, 300, 1000])

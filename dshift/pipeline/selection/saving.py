@@ -18,7 +18,7 @@ from dshift.data.files import records
 from dshift.data.store import models
 from dshift.data.store.models import QUERY_POOL_FILE, FittedModel, NeighborIndex
 from dshift.decisions.rules import DecisionRule
-from dshift.decisions.threshold_sample import ThresholdSample, error_inflation
+from dshift.decisions.threshold_sample import ThresholdSample, error_inflation, tuning_half
 from dshift.methods.active_learning import QueryPool, query_pool
 from dshift.methods.temperature_scaling import apply_temperature, temperature_for_error
 from dshift.monitor.faults import LOSSES
@@ -246,6 +246,7 @@ def _threshold_sample(
         labels=reserved.labels,
         labeled_supported=on_reserved.supported,
         label_groups=reserved.groups,
+        is_tuning_label=tuning_half(len(reserved), reserved.groups),
     )
 
 
