@@ -145,6 +145,31 @@ class Split:
         """Return the training indices and the test indices of each cross-validation fold."""
         return [(self.train_indices(fold), self.test_indices(fold)) for fold in range(self.count)]
 
+    def variance_inflation(self, scored: Array) -> float:
+        """Return the factor by which dependent folds raise the variance of a cross-validated score of random labels.
+
+        The covariance of such labels with a linear learner's predictions is a sum over the pairs of a test row and a
+        training row. Where each of two rows trains the model that scores the other, their term occurs twice, and a
+        standard error that takes the rows as independent misses that. So the factor is one plus the share of such
+        pairs: 2 for k-fold, and 1 for forward chaining. For other learners it is an approximation.
+
+        Args:
+            scored: The indices of the test rows that the score is taken over.
+
+        Example:
+            >>> rows = np.arange(6)
+            >>> Split.by_row(rows % 2, rows).variance_inflation(rows)
+            2.0
+            >>> Split.by_period(rows // 2, rows).variance_inflation(rows[2:])
+            1.0
+        """
+        training_sets = [self.train_indices(fold) for fold in range(self.count)]
+        test_sets = [scored[self.folds[scored] == fold] for fold in range(self.count)]
+        overlaps = np.array([[np.isin(test, train).sum() for train in training_sets] for test in test_sets])
+        mutual_pairs = np.sum(overlaps * overlaps.T)
+        all_pairs = sum(len(test) * len(train) for test, train in zip(test_sets, training_sets, strict=True))
+        return 1 + float(mutual_pairs / max(all_pairs, 1))
+
     def can_validate(self, labels: Array) -> bool:
         """Return whether this split is usable for cross-validation, by dshift's own check of class coverage.
 

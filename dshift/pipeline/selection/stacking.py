@@ -13,10 +13,11 @@ from dshift.arrays import Array, cached_property, indices_by_key, log_softmax, n
 from dshift.candidates.candidate import Candidate, RowsFor
 from dshift.decisions.rules import DecisionRule, fit_decision_rule
 from dshift.methods.average_confidence import expected_error
+from dshift.methods.calibration_slope import slope_z_score
 from dshift.methods.cross_validation import HeldOutRows, Split
 from dshift.methods.effective_sample_size import inverse_design_effect
 from dshift.methods.ensemble_disagreement import ensemble_disagreement
-from dshift.methods.metrics import HeldOutMetrics, brier_scores, held_out_metrics, standard_error
+from dshift.methods.metrics import HeldOutMetrics, brier_scores, held_out_metrics
 from dshift.methods.platt_scaling import PlattScaling
 from dshift.methods.quantification import class_prior_spread
 from dshift.methods.stacking import BaseModel, residual_gram, select_members, stacking_weights
@@ -36,6 +37,7 @@ from dshift.stored import stored
 RESAMPLED_ROWS = 4000  # of the held-out rows, by which thresholds are set if there is no target
 TRIAL_ROWS = 2000  # of a held-out domain
 MAX_TRIAL_TASKS = 12
+INFORMATIVE_Z = 1.96  # labels that are pure noise exceed this z-score in one run of 40
 
 
 @stored("variant-stack")
@@ -219,7 +221,7 @@ def stack_members(
         calibration=calibration,
         expected_error=0.0 if is_plain_vote else expected_error(resampled),
         metrics=held_out_metrics(proba, held.labels, held.weights, predictions, effective_share),
-        is_informative=_beats_guessing(held, stacks[judged].proba, effective_share),
+        is_informative=_beats_guessing(folds.split, held, stacks[judged].proba),
         prior_spread=prior_spread,
         resampled_proba=resampled.astype(np.float32),
         effective_share=effective_share,
@@ -280,13 +282,16 @@ def _source_performance(held: HeldOutRows, ratios: Array, stack: VariantStack) -
     )
 
 
-def _beats_guessing(held: HeldOutRows, proba: Array, effective_share: float) -> bool:
-    """Test, at two standard errors, whether a row's own class gets more probability there than in other rows."""
-    proba = _at_source_prior(held, proba)
-    centred = proba - np.average(proba, axis=0, weights=held.weights)
-    gains = centred[np.arange(len(held)), held.labels] - centred @ np.exp(held.log_prior)
-    noise = standard_error(gains, held.weights) / np.sqrt(effective_share)
-    return bool(np.average(gains, weights=held.weights) > max(2 * noise, 1e-6))
+def _beats_guessing(split: Split, held: HeldOutRows, proba: Array) -> bool:
+    """Test whether the held-out labels follow the probabilities, allowing for duplicates, groups and shared folds."""
+    z = slope_z_score(
+        _at_source_prior(held, proba),
+        held.labels,
+        held.weights,
+        groups=split.originals[held.rows],
+        variance_inflation=split.variance_inflation(held.rows),
+    )
+    return z > INFORMATIVE_Z
 
 
 def submit_trials(
