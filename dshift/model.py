@@ -128,13 +128,12 @@ class Model:
     def __repr__(self) -> str:
         """Return the selected map, the verdict and the estimated error on one line."""
         error = self.result["target_error"]["estimate"]
-        state = "realigned" if self._realigned else f"target error {error:.1%}"
+        state = f"{'realigned, ' if self._realigned else ''}target error {error:.1%}"
         return f"<dshift model: {self.result['selected']['name']}, {self.result['verdict']}, {state}>"
 
     def _repr_html_(self) -> str:
         """Return the result's view, for a notebook."""
-        note = "<p>The figures below are those from before it was realigned.</p>" if self._realigned else ""
-        return f"<div><code>{html.escape(repr(self))}</code>{note}{self.result._repr_html_()}</div>"
+        return f"<div><code>{html.escape(repr(self))}</code>{self.result._repr_html_()}</div>"
 
     def __getstate__(self) -> dict[str, Any]:
         """Return plain values, and the model in its own versioned format, so that a pickle names no other class.
@@ -320,6 +319,10 @@ class Model:
         realigned = Model(self)
         realigned._saved = check_pipeline.realign(fitted, sample, table.rows)
         realigned._realigned = True
+        figures = check_pipeline.realigned_figures(
+            self._loaded_predictor(), self.result, table, sample, realigned._saved
+        )
+        realigned.result = SelectResult.from_dict(self.result | figures)
         return realigned
 
     @public()

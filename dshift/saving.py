@@ -13,11 +13,6 @@ from dshift.errors import InputError
 from dshift.report.page import render_report
 from dshift.settings import fingerprint_of
 
-REALIGNED_WARNING = (
-    "This model was realigned to a later batch before it was saved. The figures here are those of the target that it "
-    "was first fitted to."
-)
-
 
 @dataclass(frozen=True)
 class ModelSnapshot:
@@ -44,8 +39,6 @@ def save_run(snapshot: ModelSnapshot, run: RunFolder, overwrite: bool) -> None:
     """
     fingerprint = _fingerprint_in(run, snapshot)
     result = snapshot.result | {"fingerprint": fingerprint}
-    if snapshot.is_realigned:
-        result["warnings"] = [*result["warnings"], REALIGNED_WARNING]
     report = render_report(result)
 
     _refuse_to_replace(run, result, overwrite)

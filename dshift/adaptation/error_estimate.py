@@ -245,15 +245,16 @@ def widen_for_lost_columns(error: ErrorEstimate, predicted_priors: Array, source
 
 
 def allow_for_extrapolation(
-    error: ErrorEstimate, usual: ErrorEstimate, predicted_priors: Array, source_priors: Array
+    error: ErrorEstimate, usual_error: float, predicted_priors: Array, source_priors: Array
 ) -> ErrorEstimate:
-    """Raise the estimate for rows whose important column has left the source's range, to the `usual` error at least.
+    """Raise the estimate for rows whose important column has left the source's range, to the usual error at least.
 
     A model is often surest where it extrapolates. That may be right, or the column's meaning may have moved with it, so
     the interval also reaches the error that the rows would have if none of them had really changed class.
     """
-    high = max(error.high, usual.high, _error_if_broken(usual.estimate, predicted_priors, source_priors))
-    return replace(error, estimate=max(error.estimate, usual.estimate), high=high)
+    raised = error.shifted(max(0.0, usual_error - error.estimate))
+    high = max(raised.high, _error_if_broken(usual_error, predicted_priors, source_priors))
+    return replace(raised, low=error.low, high=high)
 
 
 def widen_for_few_rows(usual: ErrorEstimate, rows: int) -> ErrorEstimate:

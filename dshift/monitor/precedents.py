@@ -29,7 +29,7 @@ class Precedent:
     def of(cls, cells: Array, reference: Reference, keys: Sequence[str]) -> "Precedent":
         """Summarise a batch's sample, whose columns and `keys` are in the order of the reference's."""
         important = np.flatnonzero(reference.reliance >= DRIFTS)
-        places = {keys[column]: place for place, column in enumerate(important)}
+        places = {keys[column]: place for place, column in enumerate(important.tolist())}
         return cls(places, Usual.of(cells[:, important], [], reference.code_counts[important]))
 
     def explains(self, key: str, cells: Array, categories: Sequence[str], follows_calendar: bool) -> bool:

@@ -24,6 +24,7 @@ from dshift.adaptation.track_record import TrackRecord
 from dshift.arrays import Array
 from dshift.data.features.rows import RowBlock
 from dshift.data.store.models import FittedModel
+from dshift.data.store.runs import baseline_error
 from dshift.data.tables.normalization import normalize_name
 from dshift.data.tables.table import Table
 from dshift.decisions.batch_acceptance import accepting_none
@@ -43,6 +44,7 @@ from dshift.pipeline.prediction.batch import (
 from dshift.pipeline.prediction.columns import OutputColumns
 from dshift.pipeline.prediction.performance import PerformanceEstimator, corrupted_share, with_learned_labels
 from dshift.pipeline.prediction.predictor import Predictor
+from dshift.pipeline.selection.decision_summary import summarise_decisions
 from dshift.policy import DEFAULT_POLICY
 from dshift.results.batches import CheckResult, ColumnFinding, LabelEvidence, PredictedShare
 from dshift.results.common import Promise, TargetError
@@ -51,6 +53,10 @@ MAX_LISTED_FINDINGS = 25
 MAX_HARMLESS_NOTES = 3
 BROKEN_PRIOR_SPREAD = 1.0  # so wide that the intervals of a broken batch's class priors say almost nothing
 
+REALIGNED_WARNING = (
+    "This model was realigned to a later batch. Its estimated error, metrics and thresholds are of that batch. The "
+    "verdict, the shift and the candidates are those of the target that it was first fitted to."
+)
 GENERAL_LIMITS_NOTE = (
     "This model is from release 0.1, or of listed candidates from before 0.4. It keeps only each column's mean "
     "and deviation, so its limits are general ones. Select again for more."
@@ -294,6 +300,26 @@ def realign(model: FittedModel, sample: BatchSample, rows: int) -> FittedModel:
         return adapted
     usual = summarise_columns(model.schema.subset(model.reference.names), block, lambda _: rows_for)
     return replace(adapted, reference=replace(model.reference, target=usual))
+
+
+def realigned_figures(
+    predictor: Predictor, result: Mapping[str, Any], table: Table, sample: BatchSample, realigned_model: FittedModel
+) -> dict[str, Any]:
+    """Return the keys of a model's result that change once it is realigned to a batch, which becomes its target."""
+    thresholds = realigned_model.threshold_sample
+    if realigned_model is predictor.model or thresholds is None:
+        return {}
+    checked = check(predictor, result, table, sample, realigned_model=realigned_model)
+    error = ErrorEstimate(**checked.target_error)
+    decision = summarise_decisions(
+        thresholds, realigned_model.classes, realigned_model.classifier.prior, error, DEFAULT_POLICY.decisions
+    )
+    return {
+        "target_error": checked.target_error,
+        "baseline_error": baseline_error(result),
+        "decision": decision.updated(expected=checked.expected, shares=checked.shares),
+        "warnings": list(dict.fromkeys([*result["warnings"], REALIGNED_WARNING])),
+    }
 
 
 def target_labels_for(model: FittedModel, block: RowBlock, domain_key: int, domain_rows: Array) -> LabeledRows | None:

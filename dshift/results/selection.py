@@ -317,6 +317,7 @@ class SelectResult(Result):
         timings: The seconds of each stage.
         stages: The cost of each task, by which a run can be replayed.
         earlier: The fingerprints of the earlier models that the run keeps, the latest first.
+        baseline_error: Of an updated or realigned model, the error that `select` estimated. A drop is measured from it.
         update_: What the update that made this model found, which is the key `update`.
     """
 
@@ -354,6 +355,7 @@ class SelectResult(Result):
     timings: dict[str, float]
     stages: list[StageCosts] | None = None
     earlier: list[str] | None = None
+    baseline_error: float | None = None
     update_: UpdateRecord | None = None
 
     def to_frame(self) -> "pd.DataFrame":

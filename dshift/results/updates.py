@@ -19,7 +19,7 @@ class PooledCandidate(Record):
 
 
 class UpdateRecord(Record):
-    """What an update did. Before release 0.6 the fields from `baseline_error` to `drift` were not stored.
+    """What an update did. Before release 0.6 the fields from `pool` to `drift` were not stored.
 
     Attributes:
         base: The fingerprint of the model that `select` made, from which the updates descend.
@@ -30,7 +30,6 @@ class UpdateRecord(Record):
         rows: The number of newest labelled rows on which that was measured.
         challenger: This model's metric there.
         champion: The metric of the model that it replaced, on the newest labels.
-        baseline_error: The error that `select` estimated, against which a drop is measured.
         pool: The candidates, with the selected ensemble first.
         reselected: Why the maps were selected afresh, or None if they were not.
         selected_labels: How many rows the ledger had when they last were.
@@ -48,7 +47,6 @@ class UpdateRecord(Record):
     rows: int
     challenger: float
     champion: float
-    baseline_error: float | None = None
     pool: list[PooledCandidate] | None = None
     reselected: str | None = None
     selected_labels: int | None = None

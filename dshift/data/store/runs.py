@@ -241,7 +241,7 @@ def base_fingerprint(result: Mapping[str, Any]) -> str:
 
 def baseline_error(result: Mapping[str, Any]) -> float:
     """Return the error that `select` estimated. Updates hand it on, so that a drop is always measured against it."""
-    return result.get("update", {}).get("baseline_error", result["target_error"]["estimate"])
+    return result.get("baseline_error", result["target_error"]["estimate"])
 
 
 def learned_ledger_entries(result: Mapping[str, Any]) -> list[str]:

@@ -23,6 +23,7 @@ from dshift.data.store.runs import RunFolder, base_fingerprint, baseline_error, 
 from dshift.data.tables.table import Table
 from dshift.decisions.comparison import METRIC_NAMES, describe_performance, single_metric
 from dshift.decisions.labeled_predictions import LabeledPredictions
+from dshift.decisions.rules import DecisionRule
 from dshift.errors import quoted_list
 from dshift.lifecycle.ledger import LedgerEntry, SetAsideReason
 from dshift.lifecycle.updates import screening
@@ -176,7 +177,7 @@ class Learner:
 
     def _reason_to_select(self, challenge: Challenge, newest: LabeledPredictions) -> str | None:
         """Return why the maps must be selected afresh, or None if pooling and refitting will do."""
-        if screening.is_refuted(newest):
+        if screening.shows_concept_drift(newest):
             return CONCEPT_DRIFT
         if new_classes(self.model, challenge.classes):
             return "there is a new class"
@@ -248,7 +249,7 @@ class Learner:
             rates = challenge.schedule(held_out, scored, self.model.schema.batch_width)
         request = challenge.request(rates, held_out, "target" in self.result["inputs"])
         draft = RunFolder(self.work / "selected")
-        result = select_pipeline.select(request, draft, self.options, True, None).to_dict()
+        result: Result = select_pipeline.select(request, draft, self.options, True, None).to_dict()
         folder = draft.model_folder(result["fingerprint"])
         if may_be_noise and not screening.has_skill(challenge.answers(folder, held_out)):
             for entry in look.noisy_entries(self.new):
@@ -295,7 +296,6 @@ class Learner:
         old = look.newest_batches().predictions.with_classes_first(challenge.classes.codes_for(model.classes.values))
         record = UpdateRecord(
             base=base_fingerprint(self.result),
-            baseline_error=baseline_error(self.result),
             labels=[entry.identity for entry in self.entries],
             source_sizes=[list(pair) for pair in challenge.source_sizes.items()],
             measure=METRIC_NAMES[rule.kind],
@@ -315,21 +315,11 @@ class Learner:
             "decision": summarise_decisions(
                 model.threshold_sample, model.classes, model.classifier.prior, pooled.error, DEFAULT_POLICY.decisions
             ),
+            "baseline_error": baseline_error(self.result),
             "update": record,
         }
 
-        sentences = [TAKES_OVER]
-        if record.reselected:
-            sentences.append(f"Its maps were selected afresh, since {record.reselected}.")
-        sentences.append(
-            f"On {len(old.labels):,} new rows, the model that was in force "
-            f"{describe_performance(rule, old.labels, old.predictions, old.weights)}. On the {record.rows:,} newest "
-            f"rows, by which it was pooled, this one {describe_performance(rule, new.labels, new.predictions, new.weights)}."
-        )
-        if len(pooled.candidates) > 1:
-            weights = ", ".join(f"{each.name} {each.weight:.2f}" for each in pooled.candidates)
-            sentences.append(f"The weights are: {weights}.")
-        return Outcome(" ".join(sentences), strict_json(result), folder)
+        return Outcome(_in_words(record, rule, old, new), strict_json(result), folder)
 
     @cached_property
     def _stored(self) -> list[StoredMarks]:
@@ -355,3 +345,17 @@ class Learner:
             labels=LateLabels(self.entries, rows, self.sources, self.result),
             work=self.work,
         )
+
+
+def _in_words(record: UpdateRecord, rule: DecisionRule, old: LabeledPredictions, new: LabeledPredictions) -> str:
+    """Describe an update for the user, given the predictions of the newest rows before it and after."""
+    sentences = [TAKES_OVER]
+    if record.reselected:
+        sentences.append(f"Its maps were selected afresh, since {record.reselected}.")
+    before, after = (describe_performance(rule, own.labels, own.predictions, own.weights) for own in (old, new))
+    sentences.append(f"On {len(old.labels):,} new rows, the model that was in force {before}.")
+    sentences.append(f"On the {record.rows:,} newest rows, by which it was pooled, this one {after}.")
+    if record.pool and len(record.pool) > 1:
+        weights = ", ".join(f"{each.name} {each.weight:.2f}" for each in record.pool)
+        sentences.append(f"The weights are: {weights}.")
+    return " ".join(sentences)

@@ -17,6 +17,7 @@ from dshift.methods.log_linear_pooling import DISCOUNT
 from dshift.methods.permutation_test import SIGNIFICANT_Z
 
 LOOKED_AT_ROWS = 10_000
+MIN_LOST_SKILL = 0.03  # in Brier score
 REFUTED_SLOPE = 0.6  # the calibration slope below which a model has lost most of its skill, which goes by the square
 
 
@@ -29,6 +30,12 @@ def is_refuted(predictions: LabeledPredictions) -> bool:
     """Return whether the labels follow the probabilities far less than the model expects, and not by chance."""
     skill = predictions.skill
     return skill.slope < min(REFUTED_SLOPE, 1 - SIGNIFICANT_Z * skill.slope_error)
+
+
+def shows_concept_drift(predictions: LabeledPredictions) -> bool:
+    """Return whether the labels refute a model that had much to lose. Recalibrating is enough for a weak one."""
+    expected_gain = predictions.proba.var(axis=0).sum()  # in Brier score, over predicting the class prior
+    return is_refuted(predictions) and expected_gain * (1 - predictions.skill.slope) > MIN_LOST_SKILL
 
 
 def looks_like_noise(predictions: LabeledPredictions) -> bool:

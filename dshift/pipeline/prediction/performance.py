@@ -161,7 +161,7 @@ class PerformanceEstimator:
         if corrupted_share(self.findings):
             error = error_estimate.error_of_broken_batch(error, self.usual_error, *priors)
         elif self._is_out_of_range:
-            error = error_estimate.allow_for_extrapolation(error, self.usual_error, *priors)
+            error = error_estimate.allow_for_extrapolation(error, self.usual_error.estimate, *priors)
             proba = match_expected_error(proba, max(batch.error.estimate, self.usual_error.estimate))
         return Performance(error, prediction, proba, notes)
 

@@ -7,7 +7,12 @@ from functools import partial
 import numpy as np
 
 from dshift.adaptation.classifier import Classifier, Prediction
-from dshift.adaptation.error_estimate import ErrorEstimate, under_decision_rule, widen_for_lost_columns
+from dshift.adaptation.error_estimate import (
+    ErrorEstimate,
+    allow_for_extrapolation,
+    under_decision_rule,
+    widen_for_lost_columns,
+)
 from dshift.adaptation.source import TargetLabels
 from dshift.arrays import mean_and_variance
 from dshift.candidates.candidate import Candidate
@@ -22,6 +27,7 @@ from dshift.decisions.threshold_sample import ThresholdSample, error_inflation, 
 from dshift.methods.active_learning import QueryPool, query_pool
 from dshift.methods.temperature_scaling import apply_temperature, temperature_for_error
 from dshift.monitor.faults import LOSSES
+from dshift.monitor.findings import Finding, is_out_of_range
 from dshift.monitor.reference import Reference
 from dshift.pipeline.prediction.batch import column_findings, numbers_in_schema
 from dshift.pipeline.selection.assembly import AdaptedDomains, Assembled, schema_read_by
@@ -173,10 +179,14 @@ def save_model(
     prediction = model.predict(sample.rows_for(target), target.domains) if len(target) else None
     lost_columns = []
     if prediction and not is_measured:
-        lost_columns = _lost_columns(sample, schema, description.reference, target)
+        findings = _column_findings(sample, schema, description.reference, target)
+        lost_columns = [finding.what for finding in findings if finding.status == "broken" and finding.fault in LOSSES]
+        predicted_shares = np.bincount(prediction.codes, minlength=sample.classes) / len(target)
         if lost_columns:
-            predicted_shares = np.bincount(prediction.codes, minlength=sample.classes) / len(target)
             error = widen_for_lost_columns(error, predicted_shares, model.prior)
+        elif any(map(is_out_of_range, findings)) and not any(adapter.aligns for adapter in adapters):
+            held_out_error = float(model.validation.weights @ model.validation.unadapted_errors)
+            error = allow_for_extrapolation(error, held_out_error, predicted_shares, model.prior)
     thresholds = _threshold_sample(sample, model, prediction, parts.stack.load(), error, rule, is_plain_vote, policy)
 
     target_labels = {}
@@ -206,11 +216,10 @@ def save_model(
     )
 
 
-def _lost_columns(sample: SampledRows, schema: Schema, reference: Reference, target: RowBlock) -> list[str]:
-    """Check the target as a batch, and describe each important column that is missing, stuck or recoded in it."""
+def _column_findings(sample: SampledRows, schema: Schema, reference: Reference, target: RowBlock) -> list[Finding]:
+    """Check the target's columns against the source, as those of a batch."""
     block = replace(target, numbers=numbers_in_schema(schema, sample.schema, target))
-    findings = column_findings(schema, replace(reference, target=None), block, {}, has_target_labels=False)
-    return [finding.what for finding in findings if finding.status == "broken" and finding.fault in LOSSES]
+    return column_findings(schema, replace(reference, target=None), block, {}, has_target_labels=False)
 
 
 def _threshold_sample(
