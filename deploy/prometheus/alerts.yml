@@ -8,12 +8,16 @@ groups:
         annotations:
           summary: "The last batch of {{ $labels.name }} is broken. Its log names the columns."
 
-      # All of the measured interval is over five points above what was expected, so a few labels cannot fire it.
+      # With a history, dshift's own sequential test decides. Without one, all of the last batch's measured interval
+      # must be over five points above what was expected, so a few labels cannot fire it.
       - alert: DshiftAccuracyDropped
-        expr: dshift_measured_error_low_ratio > dshift_measured_usual_error_ratio + 0.05
+        expr: >-
+          dshift_measured_accuracy_dropped == 1
+          or (dshift_measured_error_low_ratio > dshift_measured_usual_error_ratio + 0.05
+          unless dshift_measured_accuracy_dropped)
         labels: {severity: warning}
         annotations:
-          summary: "Late labels show that {{ $labels.name }} is wrong on at least {{ $value | humanizePercentage }} of rows."
+          summary: "Late labels show that the error of {{ $labels.name }} is over five points above its baseline."
 
       # For a nightly job. It also fires for one that runs, and fails.
       - alert: DshiftJobDidNotRun

@@ -8,6 +8,10 @@ tests:
       - {series: 'dshift_batch_status{name="a",status="ok"}', values: 1 0}
       - {series: 'dshift_measured_error_low_ratio{name="a"}', values: 0.12 0.2}
       - {series: 'dshift_measured_usual_error_ratio{name="a"}', values: 0.1 0.1}
+      # With a history the test decides, against the last batch if need be.
+      - {series: 'dshift_measured_accuracy_dropped{name="b"}', values: 0 1}
+      - {series: 'dshift_measured_error_low_ratio{name="b"}', values: 0.2 0.12}
+      - {series: 'dshift_measured_usual_error_ratio{name="b"}', values: 0.1 0.1}
       - {series: 'dshift_last_success_timestamp_seconds{name="a",command="run"}', values: 0x27}
     alert_rule_test:
       - {eval_time: 0h, alertname: DshiftBatchBroken}
@@ -21,7 +25,9 @@ tests:
         alertname: DshiftAccuracyDropped
         exp_alerts:
           - exp_labels: {name: a, severity: warning}
-            exp_annotations: {summary: "Late labels show that a is wrong on at least 20% of rows."}
+            exp_annotations: {summary: "Late labels show that the error of a is over five points above its baseline."}
+          - exp_labels: {name: b, severity: warning}
+            exp_annotations: {summary: "Late labels show that the error of b is over five points above its baseline."}
       - {eval_time: 25h, alertname: DshiftJobDidNotRun}
       - eval_time: 27h
         alertname: DshiftJobDidNotRun

@@ -33,6 +33,7 @@ HELP = {  # for every gauge, in the order of the file
     "measured_error_low_ratio": "The low end of its 90% interval.",
     "measured_error_high_ratio": "The high end of its 90% interval.",
     "measured_usual_error_ratio": "The error that was expected of the model which labelled that batch.",
+    "measured_accuracy_dropped": "1 while the sequential test of a history's labels shows a drop, and else 0.",
     **{f"measured_{metric}_ratio": "Of each class, by late labels." for metric in CLASS_METRICS},
     "labels_rows": "The last job's labels: scored, waiting for their batch, or set aside for a reason.",
     "model_info": "1 for the model in force.",
@@ -43,6 +44,7 @@ GROUPS_DATED_BY = {  # for each gauge of a date, the groups that are of that dat
     "batch_date_timestamp_seconds": {"batch", "estimated"},
     "measured_date_timestamp_seconds": {"measured"},
 }
+DROP_GAUGES = ("measured_accuracy_dropped", "measured_usual_error_ratio")  # the alert on a drop needs one of these
 REHEARSAL_SPAN = datetime.timedelta(weeks=8)
 
 log = logging.getLogger("dshift")
@@ -103,6 +105,8 @@ class Metrics:
         if usual_error is None:
             usual_error = (score["estimated"] or {}).get("estimate")
         self._add("measured_usual_error_ratio", usual_error)
+        if score.get("drop"):
+            self._add("measured_accuracy_dropped", int(score["drop"]["has_dropped"]))
         self._add_class_metrics("measured", score["classes"], class_key="label")
 
     def record_labels(self, counts: Mapping[str, int]) -> None:
@@ -133,8 +137,8 @@ class Metrics:
         lines = _read_metrics_file(file).split("\n")
         earlier = dict(line.rsplit(" ", 1) for line in lines if line.startswith("dshift_"))
         replaced_groups = self._groups_to_replace(file, earlier)
-        has_usual_error = any(sample.gauge == "measured_usual_error_ratio" for sample in self._samples)
-        if "measured" in replaced_groups and not has_usual_error:
+        can_alert = any(sample.gauge in DROP_GAUGES for sample in self._samples)
+        if "measured" in replaced_groups and not can_alert:
             log.warning(
                 "These predictions do not say what error was expected, so no alert on a drop can fire. Use --history."
             )

@@ -18,6 +18,7 @@ from dshift.data.files.location import Location
 from dshift.settings import fingerprint_of
 
 Json = dict[str, Any]
+REFERENCE_DATE = datetime.date(2000, 1, 1)  # on which jobs' addresses are compared, whatever their batches' dates
 
 
 class Likeness(IntEnum):
@@ -89,12 +90,41 @@ class Addresses:
             likeness == Likeness.SAME_RUN_AND_INPUT and not are_two_jobs
         )
 
+    def fingerprint(self) -> str:
+        """Return a hash of the addresses, which stays the same if the whole project is moved."""
+        addresses = (self.run, self.input, self.output)
+        return fingerprint_of(*(address and self._relative(address) for address in addresses))
+
     def to_json(self) -> Json:
         """Return the addresses as a record keeps them."""
         return asdict(self)
 
 
 AddressesOn = Callable[[datetime.date], Addresses]
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The job or command that a batch is of, in a form that can be compared across dates without its job file.
+
+    Attributes:
+        addresses: Its addresses on the batch's date.
+        reference: A job's addresses on `REFERENCE_DATE`. A command has none, nor has an earlier release's record.
+        label: The name of its model's label, if that is known.
+    """
+
+    addresses: Addresses
+    reference: Addresses | None = None
+    label: str | None = None
+
+    def likeness(self, other: "Owner") -> Likeness:
+        """Rank how surely another batch's owner is this one."""
+        if self.reference and other.reference:
+            return self.reference.likeness(other.reference)
+        if self.addresses.run is None or other.addresses.run is None:
+            has_other_label = self.label and other.label and self.label != other.label
+            return Likeness.NONE if has_other_label else Likeness.LEGACY
+        return Likeness.COMMAND_OF_SAME_RUN if self.addresses.shares(other.addresses, "run") else Likeness.NONE
 
 
 @dataclass(frozen=True)
@@ -138,6 +168,11 @@ class Revision:
         url = self.origin.get("url")
         batch = self.origin.get("input", {}).get("url")
         return Addresses(str(history), run=None, input=batch, output=url and str(Location.of(url)))
+
+    def owner(self, history: Location) -> Owner:
+        """Return the job or command that recorded it."""
+        reference = self.record.get("reference_job")
+        return Owner(self.addresses(history), reference and Addresses(**reference), self.origin.get("label"))
 
 
 @dataclass(frozen=True)
@@ -204,6 +239,16 @@ def batches_of_job(
         # Tonight's batch with another output is another job's, since this job is about to write its own.
         if date == tonight and job.output and best == Likeness.SAME_RUN_AND_INPUT:
             ranked = [(rank, batch) for rank, batch in ranked if not batch.latest.addresses(history).is_scheduled]
+        own += [batch for rank, batch in ranked if rank == best != Likeness.NONE]
+    return own
+
+
+def batches_of_owner(batches: Sequence[Batch], history: Location, owner: Owner) -> list[Batch]:
+    """Return those of a history's batches that are likest to be this owner's, on each date."""
+    own = []
+    for _, group in itertools.groupby(batches, key=lambda batch: batch.date):
+        ranked = [(owner.likeness(batch.latest.owner(history)), batch) for batch in group]
+        best = max(rank for rank, _ in ranked)
         own += [batch for rank, batch in ranked if rank == best != Likeness.NONE]
     return own
 

@@ -6,6 +6,7 @@
     waiting/DATE/                       the labels that have no batch yet
     predictions/                        copies of recent predictions
     learned/REVISION.npz                any rows that the model had learned from before it predicted them
+    events/DATE-JOB-KIND.json           the gates that a job breached, and each takeover
     report.html                         a page of the latest dates
 
 A rerun rewrites its own files, and no job ever writes another's. Records are chosen by their names, so that a night
@@ -24,26 +25,30 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.data.files import overwriting, records
 from dshift.data.files.location import Location
+from dshift.data.store.runs import RunFolder
 from dshift.data.tables.table import Table
 from dshift.errors import InputError
 from dshift.lifecycle.batches import (
+    REFERENCE_DATE,
     Addresses,
     AddressesOn,
     Batch,
+    Owner,
     Revision,
     batches_of_job,
     group_into_batches,
     normalised_record,
 )
+from dshift.lifecycle.events import event_files
 from dshift.lifecycle.ledger import READER_THREADS
+from dshift.lifecycle.scored_batches import ScoredBatches
 from dshift.pipeline.prediction.history import BatchVersion
-from dshift.results.labels import BatchMetrics
+from dshift.results.labels import BatchMetrics, DropTest
 from dshift.settings import fingerprint_of
 
 FORMAT = 3  # in 2, a batch is named by its files. In 1, a record also names no model, and its file has no date
 MAX_RECORDED_CLASSES = 20
 MAX_RECORDED_COLUMNS = 10
-REPORTED_DATES = 60
 RECORD_NAME = re.compile(r"(?:(?P<date>\d{4}-\d\d-\d\d)-)?(?P<files>[0-9a-f]{20})(?:-[0-9a-f]{20})?\.json")
 Json = dict[str, Any]
 
@@ -62,19 +67,21 @@ class History:
 
     Attributes:
         location: The folder. It need not exist yet.
-        render: Makes the report's page from some records.
+        render: Makes the report's page from the records of some batches and of some events.
         date: The date of the batch that is being added.
         is_dated: Whether the user gave that date. If not, a day may have many batches, told apart by their rows.
         run: The run that checks or predicts.
         addresses_on: Gives a job file's addresses on any date. A command has none.
+        defer_report: Is called in place of writing the page, by a job that writes that once, at its end.
     """
 
     location: Location
-    render: Callable[[list[Json]], bytes]
+    render: Callable[[list[Json], list[Json]], bytes]
     date: datetime.date = field(default_factory=datetime.date.today)
     is_dated: bool = False
     run: Location | None = None
     addresses_on: AddressesOn | None = None
+    defer_report: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
         """Refuse a location in which a history would replace something else."""
@@ -114,6 +121,8 @@ class History:
             record = {"format": FORMAT, "seen": _now(), "date": str(self.date), "batch": name, "model": model}
             record |= {"fingerprint": version.fingerprint, "content": version.content, "job": job.to_json()}
             record |= {"name": table.name, "predictions": predictions} | _recorded_part(check)
+            if self.addresses_on:
+                record["reference_job"] = self.addresses_on(REFERENCE_DATE).to_json()
             self._write_revision(record, alike, batch)
         self.write_report()
 
@@ -180,11 +189,14 @@ class History:
             "format": FORMAT,
             "batch": revision.record["batch"],
             "model": revision.record["model"],
+            "revision": revision.name,
             "classes": metrics.classes[:MAX_RECORDED_CLASSES],
             "matched": metrics.matched,
             "accuracy": metrics.accuracy,
             "error": metrics.error,
             "baseline": metrics.baseline,
+            "effective_rows": metrics.effective_rows,
+            "accepted": metrics.accepted,
         }
         earlier = self.score_of(revision)
         # Releases before the ledger kept a score and not its labels, so theirs may rest on more of them.
@@ -236,34 +248,42 @@ class History:
         """Read the records one at a time, from the latest date backwards."""
         return (self._read(self.location / "batches" / file.name) for file in reversed(self._list_files()))
 
-    def reported_records(self) -> list[Json]:
-        """Read the standing record of each batch of the latest dates, oldest first. Each has its `score`, or None.
+    def drop_test(self) -> DropTest:
+        """Test this job's or run's batches for a drop in accuracy. A backfill is not judged by those of later dates."""
+        reference = self.addresses_on(REFERENCE_DATE) if self.addresses_on else None
+        owner = Owner(Addresses(str(self.location), str(self.run)), reference)
+        drop = self._scored_batches(str(self.date) if self.is_dated else None).drop_test(owner)
+        in_force = RunFolder(self.run).intact_result() if self.run and drop.has_dropped and drop.model else None
+        return drop.updated(is_replaced=in_force["fingerprint"] != drop.model) if in_force else drop
 
-        A batch that has a score shows the model and the estimate of the predictions that were scored.
-        """
-        files = self._list_files()
-        dates = set(_latest_dates(files, REPORTED_DATES))
-        batches = self._read_batches([file for file in files if file.date in dates])
-        existing = set((self.location / "scores").names())
-        scored = [next((each for each in batch.predicted if each.score_name in existing), None) for batch in batches]
-        scores = iter(self._read_all([self.location / "scores" / each.score_name for each in scored if each]))
-        reported = []
-        for batch, revision in zip(batches, scored, strict=True):
-            record = batch.latest.record | {"score": next(scores) if revision else None}
-            if revision and revision.score_name != batch.latest.score_name:
-                record |= {key: revision.record[key] for key in ("model", "target_error")}
-            reported.append(record)
-        return reported
+    def drop_test_of(self, revision: Revision) -> DropTest:
+        """Test the batches of the job that made some predictions for a drop in accuracy."""
+        return self._scored_batches().drop_test(revision.owner(self.location))
+
+    def reported_records(self) -> list[Json]:
+        """Read the standing record of each batch of the latest dates, with its `score`, oldest first."""
+        return self._scored_batches().reported_records()
 
     def write_report(self) -> None:
         """Write the page of the latest dates.
 
         It is written again if another job added a record meanwhile. Whichever page lands last then has them all.
         """
+        if self.defer_report:
+            self.defer_report()
+            return
         written = None
-        while (reported := self.reported_records()) and reported != written:
-            overwriting.write_sealed_page(self._report_file, self.render(reported))
-            written = reported
+        while reported := self.reported_records():
+            events = self._read_all(event_files(self.location, reported[0]["date"]))
+            if (reported, events) == written:
+                return
+            overwriting.write_sealed_page(self._report_file, self.render(reported, events))
+            written = (reported, events)
+
+    def _scored_batches(self, last_date: str | None = None) -> ScoredBatches:
+        """Return a reader of the latest batches and their scores, up to any last date."""
+        dates = [date for date in self.dates() if last_date is None or date <= last_date]
+        return ScoredBatches(self.location, dates, self.batches, self._read_all)
 
     @property
     def _report_file(self) -> Location:
@@ -319,6 +339,7 @@ def _recorded_part(check: Json) -> Json:
         "domains": check.get("domains", {}),
         "classes": commonest_first[:MAX_RECORDED_CLASSES],
         "expected": check.get("expected", [])[:MAX_RECORDED_CLASSES],
+        "promise": check.get("promise"),
     }
 
 

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from dshift.pipeline.history_findings import DROPPED
+
 Json = Mapping[str, Any]
 STACKED_COLOURS = 8  # these suit colour-blind readers
 SCATTER_COLOURS = 20  # the first eight are those. A tissue has more cell types than that
@@ -147,9 +149,15 @@ def _predicted_shares(batch: Json) -> dict[Any, float]:
     return {each["label"]: each["share"] for each in batch["classes"]}
 
 
+def column_findings(batch: Json) -> list[Json]:
+    """Return the findings about a batch's own rows. A drop in accuracy is a finding about labels."""
+    return [finding for finding in batch["columns"] if finding.get("fault") != DROPPED]
+
+
 def moved_columns(batches: Sequence[Json]) -> list[str]:
     """Return the columns to chart: first those that were ever broken, then those that drifted most often."""
     counts = Counter[str]()
     for batch in batches:
-        counts.update({each["name"]: len(batches) if each["status"] == "broken" else 1 for each in batch["columns"]})
+        findings = column_findings(batch)
+        counts.update({each["name"]: len(batches) if each["status"] == "broken" else 1 for each in findings})
     return [name for name, _ in counts.most_common(MAX_MOVED_COLUMNS)]

@@ -1,10 +1,14 @@
 """Rendering a run's report and a history's page. Each is one HTML file, which loads nothing."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
-from dshift.report import charts, words
+from dshift.report import charts, history_words, trends, words
 from dshift.results.base import Record
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 CANDIDATE_METRICS = (
     "score",
@@ -26,13 +30,22 @@ def render_report(result: Mapping[str, Any]) -> bytes:
     return _render_template("page.html", result={**dict.fromkeys(LATER_KEYS), **result}, columns=metrics)
 
 
-def render_history(batches: Sequence[Mapping[str, Any]]) -> bytes:
-    """Return the page of a history, given the record of each batch, oldest first."""
-    return _render_template("history.html", batches=list(batches))
+def render_history(batches: Sequence[Mapping[str, Any]], events: Sequence[Mapping[str, Any]] = ()) -> bytes:
+    """Return the page of a history, given the record of each batch and of each event, oldest first."""
+    header = history_words.header(batches, events)
+    return _environment().get_template("history.html").render(batches=batches, events=events, header=header).encode()
 
 
 def _render_template(template: str, **content: Any) -> bytes:
-    """Fill in a template of this package. All users' text is escaped."""
+    """Fill in a template of this package."""
+    # The templates test for missing keys, which a typed result's attributes would hide.
+    plain_content = Record.from_dict(content).to_dict()
+    return _environment().get_template(template).render(**plain_content).encode()
+
+
+@cache
+def _environment() -> "Environment":
+    """Return the templates' environment, which escapes all users' text and compiles each template once."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     environment = Environment(
@@ -41,6 +54,7 @@ def _render_template(template: str, **content: Any) -> bytes:
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        auto_reload=False,
     )
     environment.filters |= {
         "number": words.format_number,
@@ -48,6 +62,5 @@ def _render_template(template: str, **content: Any) -> bytes:
         "count": "{:,}".format,
         "shift_in_words": words.describe_shift,
     }
-    # The templates test for missing keys, which a typed result's attributes would hide.
-    plain_content = Record.from_dict(content).to_dict()
-    return environment.get_template(template).render(words=words, charts=charts, **plain_content).encode()
+    environment.globals |= {"words": words, "history_words": history_words, "charts": charts, "trends": trends}
+    return environment

@@ -34,11 +34,6 @@ OUTCOMES = {
     "disagrees": "fits too, but disagrees on the target",
     "survives": "fits too, with a lower score",
 }
-BATCH_HEADLINES = {
-    "ok": "The latest predictions can be used.",
-    "drifted": "Use the latest predictions with care: the batch has drifted.",
-    "broken": "Do not use the latest predictions: the batch is broken.",
-}
 ERROR_BASES = {"labels": "going by the target's labels", "domains": "going by the source's other domains"}
 GENE_VALUES = {"counts": "raw counts", "logged": "logged values", "scaled": "scaled values"}
 
@@ -162,30 +157,6 @@ def describe_genes(genes: Json) -> str:
         name = "labelled target" if role == "labeled" else role
         tables.append(f"the {name} has {table['genes']:,}, as {GENE_VALUES[table['values']]} in {table['layer']}")
     return f"Genes: {genes['shared']:,} are shared ({'; '.join(tables)}). Taken: {', '.join(genes['steps'])}."
-
-
-def batch_headline(batch: Json) -> str:
-    """Return the sentence that says whether the predictions of a history's latest batch can be used."""
-    if not batch["checked"] and batch["status"] == "ok":
-        return "The latest batch was too small for more than a rough check."
-    return BATCH_HEADLINES[batch["status"]]
-
-
-def batch_next_step(batch: Json) -> str:
-    """Return what to do next, given a batch's status."""
-    if batch["status"] == "broken":
-        return (
-            "Mend the feed, and label the batch again. If the change is meant, pass the column to `--exempt`, or "
-            "run `dshift select` with the batch as the target."
-        )
-    if batch["status"] == "drifted":
-        return (
-            "Predict with `--realign`. Label some rows: `dshift score` will say how good the predictions are, and "
-            "`dshift update` will learn from them."
-        )
-    if batch["score"]:
-        return "Nothing is needed."
-    return "Nothing is needed. When labels arrive, pass them to `dshift score`."
 
 
 def format_number(value: float | str | None) -> str:

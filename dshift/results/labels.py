@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from dshift.results.base import Record, Result
+from dshift.results.batches import ColumnFinding
 from dshift.results.common import ClassPrior, Label, TargetError
 
 if TYPE_CHECKING:
@@ -144,6 +145,65 @@ class SliceMetrics(Metrics):
     worse: list[Shortfall]
 
 
+class AcceptedMetrics(Record):
+    """What labels show of the rows that `accept` marked as needing no review.
+
+    Attributes:
+        rows: The number of those rows that have a label.
+        error: The share of them that are predicted wrongly, with its interval.
+    """
+
+    rows: int
+    error: MeasuredError
+
+
+class DropTest(Record):
+    """The outcome of the sequential test of whether a job's error is over five points above its baseline.
+
+    The figures are of the batches since the drop began, or else of the newest that has labels. They are all None if no
+    batch has labels that can measure its error.
+
+    Attributes:
+        has_dropped: Whether the labels show a drop in accuracy, and no recovery since.
+        first_date: The date of the first of those batches.
+        last_date: The date of the last.
+        labels: The number of their labels.
+        error: The error that those show.
+        usual_error: The baseline: the error that was estimated when their model was selected.
+        model: The fingerprint of the model that predicted the last of them.
+        is_replaced: Whether another model is known to have taken its place.
+    """
+
+    has_dropped: bool
+    first_date: str | None = None
+    last_date: str | None = None
+    labels: int | None = None
+    error: MeasuredError | None = None
+    usual_error: float | None = None
+    model: str | None = None
+    is_replaced: bool | None = None
+
+    def in_words(self) -> str:
+        """Return the figures of a drop as a finding, which has no full stop."""
+        assert self.error is not None and self.usual_error is not None
+        dates = self.last_date if self.first_date == self.last_date else f"{self.first_date} to {self.last_date}"
+        replaced = ". The model has been replaced since, and no labels have judged the new one yet"
+        return (
+            f"Accuracy has dropped: the {self.labels:,} labels of {dates} show {1 - self.error.value:.1%} right, "
+            f"against {1 - self.usual_error:.1%} when the model was selected{replaced if self.is_replaced else ''}"
+        )
+
+
+class DropFinding(ColumnFinding):
+    """The finding of a check that labels show a drop in accuracy. Its `fault` is "dropped".
+
+    Attributes:
+        batch_status: The status that the batch has on its own, and has again if the drop ends.
+    """
+
+    batch_status: str
+
+
 class BatchMetrics(Metrics):
     """The `Metrics` of a whole batch, beside what was expected of it.
 
@@ -156,6 +216,8 @@ class BatchMetrics(Metrics):
             the rows.
         estimated: The error that was estimated when the batch was predicted, if that was recorded.
         usual_error: The error that was estimated when the model was selected, if that was recorded.
+        effective_rows: Kish's effective sample size of the labelled rows. It is `matched` unless they are weighted.
+        accepted: What the labels show of the accepted rows. It is None if they cannot, or if no row was accepted.
     """
 
     matched: int
@@ -164,13 +226,15 @@ class BatchMetrics(Metrics):
     shares: list[ClassPrior]
     estimated: TargetError | None
     usual_error: float | None
+    effective_rows: float
+    accepted: AcceptedMetrics | None
 
 
 class ScoreResult(BatchMetrics, Result):
     """What late labels show of earlier predictions.
 
     It has every field of `Metrics` (`accuracy`, `error`, `baseline`, `classes`, `calibration`) and of `BatchMetrics`
-    (`matched`, `picking`, `warnings`, `shares`, `estimated`, `usual_error`), and these.
+    (`matched`, `picking`, `warnings`, `shares`, `estimated`, `usual_error`, `effective_rows`, `accepted`), and these.
 
     Attributes:
         predictions: The number of predictions.
@@ -181,6 +245,7 @@ class ScoreResult(BatchMetrics, Result):
         blank_labels: The number of rows of the labels' table whose key or label is missing.
         earlier_labels: The number of further labelled rows that the history had for this batch.
         by: For each column that was given as `by`, the metrics of each of its values, the commonest first.
+        drop: The test for a drop in accuracy, over the batches of the job that predicted this one. It needs a history.
     """
 
     predictions: int
@@ -191,6 +256,7 @@ class ScoreResult(BatchMetrics, Result):
     blank_labels: int
     earlier_labels: int
     by: dict[str, list[SliceMetrics]]
+    drop: DropTest | None
 
     def _title(self) -> str:
         """Say how many predictions were scored."""
@@ -206,6 +272,8 @@ class ScoreResult(BatchMetrics, Result):
             lines["error"] = f"{self.error.value:.1%} (90% interval {self.error.low:.1%} to {self.error.high:.1%})"
         if self.estimated is not None:
             lines["estimated error"] = self.estimated.in_words()
+        if self.accepted is not None:
+            lines["accepted rows"] = f"{1 - self.accepted.error.value:.1%} right, of {self.accepted.rows:,} labelled"
         with_recall = [metrics for metrics in self.classes if metrics.recall is not None]
         if with_recall:
             worst = min(with_recall, key=lambda metrics: metrics.recall or 0.0)

@@ -109,7 +109,7 @@ def test_a_history_page_shows_each_batchs_status_error_and_change_of_model(count
     history = History(Location.of(tmp_path / "history"), render_history)
     history.add_batch(BatchVersion("0" * 20), "1" * 20, FrameTable(batch, HOSTILE), checks[0])
     first = history.reported_records()[0]
-    score = {"matched": 50, "accuracy": 0.9, "error": {"value": 0.1}}
+    score = {"matched": 50, "accuracy": 0.9, "error": {"value": 0.1, "low": 0.04, "high": 0.2}}
     nights = [
         first | checks[ago % 7 > 0] | {"score": score if ago % 2 else None, "model": str(ago > 4)}
         for ago in reversed(range(count))

@@ -14,17 +14,21 @@ from dshift.data.tables.csv_options import parse_csv_options
 from dshift.data.tables.inputs import input_has_arrived, open_table
 from dshift.data.tables.table import Table
 from dshift.errors import DshiftError, as_names
+from dshift.lifecycle.events import NightEvents
 from dshift.lifecycle.history import History
 from dshift.lifecycle.jobs.file import Job, Score, Update
+from dshift.lifecycle.scoring.accounting import LabelState
 from dshift.lifecycle.scoring.deliveries import Delivery, read_delivery
 from dshift.lifecycle.scoring.joining import HashedKeys, read_hashed_keys
 from dshift.lifecycle.scoring.nightly import NightlyScoring
 from dshift.lifecycle.updates import recent_batches
-from dshift.lifecycle.updates.update import NOTHING_NEW, update
+from dshift.lifecycle.updates.update import NOTHING_NEW, Order, update
 from dshift.report.page import render_report
 from dshift.runtime.workers import ClusterOptions
 
 log = logging.getLogger("dshift")
+NONE_SCORED = "No label was scored, so the update had none to learn from."
+NONE_NEW = "The update had no new labels to learn from."
 
 
 @dataclass
@@ -35,25 +39,47 @@ class Learning:
         job: The job.
         history: Its history, if it keeps one.
         cluster: Where its tasks run.
+        events: Where its takeovers are recorded, if it keeps a history.
         predicted: Tonight's batch, once it has been predicted.
         has_labels: Whether a table of labels has come.
         outcomes: What came of each update, in words.
         offered: The marks of the batches' labels that its updates have had.
+        left_out: Why some labels could not be learned from, in words, by the name of their batch.
+        has_taken_over: Whether one of its updates has replaced the model.
     """
 
     job: Job
     history: History | None
     cluster: ClusterOptions
+    events: NightEvents | None = None
     predicted: Table | None = None
     has_labels: bool = False
     outcomes: list[str] = field(default_factory=list)
     offered: set[str] = field(default_factory=set)
+    left_out: dict[str, str] = field(default_factory=dict)
+    has_taken_over: bool = False
 
     @property
     def outcome(self) -> str | None:
         """This is what came of the job's updates, in words, or None if no labels have come."""
         eventful = [outcome for outcome in self.outcomes if outcome != NOTHING_NEW]
-        return " ".join(eventful or self.outcomes[:1]) or None
+        return " ".join(eventful + self.remarks) or None
+
+    @property
+    def remarks(self) -> list[str]:
+        """These sentences say why tonight's labels were left out of the update, or why it had nothing to do."""
+        scoring = self.scoring if self.job.update and not self.job.update.labelled else None
+        tonights = scoring.measured_batches if scoring else set()
+        left_out = [reason for batch, reason in self.left_out.items() if batch in tonights]
+        if left_out or set(self.outcomes) != {NOTHING_NEW}:
+            return left_out
+        if not scoring:
+            return [NOTHING_NEW]
+        scored = scoring.counts[LabelState.SCORED]
+        if not scored:
+            return [NONE_SCORED]
+        # The run has never had the labels that wait or were set aside.
+        return [NOTHING_NEW if scored == scoring.counts.total() and not self.left_out else NONE_NEW]
 
     @cached_property
     def _result(self) -> dict[str, Any] | None:
@@ -121,13 +147,27 @@ class Learning:
         if self.scoring and not step.labelled:
             recent_batches.keep_batches(order, self.scoring.open_batches, self.predicted, self.cluster)
             recent_batches.remove_batches(order, self.scoring.expired)
-            labelled = recent_batches.labelled_batches(order, self.scoring.open_batches, self.offered)
+            labelled, self.left_out = recent_batches.labelled_batches(order, self.scoring.open_batches, self.offered)
             self.offered.update(each.mark for each in labelled)
             order = replace(order, labelled=labelled)
         if order.labelled or not self.predicted:
             outcome = update(order, self.cluster, render_report)
             if order.labelled or self.has_labels:
                 self.outcomes.append(outcome)
+            if outcome != NOTHING_NEW:
+                self._announce(order, outcome)
+
+    def _announce(self, order: Order, outcome: str) -> None:
+        """Log an update's outcome and record any takeover at once, since a later step may fail or be killed."""
+        log.info("%s", advice.for_job(outcome))
+        replaced = order.result["fingerprint"]
+        in_force = order.run.select_result()["fingerprint"]
+        if in_force == replaced:
+            return
+        self.has_taken_over = True
+        if self.events and self.history:
+            self.events.add_takeover(replaced, in_force, outcome)
+            self.history.write_report()
 
 
 def _labels_have_come(path: str) -> bool:

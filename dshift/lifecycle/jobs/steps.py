@@ -16,9 +16,10 @@ from dshift.data.tables.addresses import DATABASE_URL, DELTA_PREFIX, ICEBERG_PRE
 from dshift.data.tables.csv_options import parse_csv_options
 from dshift.data.tables.inputs import input_has_arrived, open_table
 from dshift.data.tables.table import Table
-from dshift.errors import GateError, InputError, as_names
+from dshift.errors import GateError, InputError, UnusableBatchError, as_names
 from dshift.integrations.prometheus import Metrics, reporting
-from dshift.lifecycle.batches import Addresses
+from dshift.lifecycle.batches import REFERENCE_DATE, Addresses
+from dshift.lifecycle.events import NightEvents
 from dshift.lifecycle.history import History
 from dshift.lifecycle.jobs import gates
 from dshift.lifecycle.jobs.file import Ingest, Job, Predict, Select
@@ -26,6 +27,7 @@ from dshift.lifecycle.scoring.accounting import ROUTINE, counts_in_words
 from dshift.model import Model
 from dshift.pipeline import predict as predict_pipeline
 from dshift.pipeline import select as select_pipeline
+from dshift.pipeline.history_findings import with_measured_drop
 from dshift.pipeline.prediction.destinations import is_delta, open_destination
 from dshift.pipeline.prediction.request import PredictRequest
 from dshift.pipeline.scan import survey
@@ -54,6 +56,9 @@ class StepResults:
         receipt: What `predict` returned.
         scoring: What became of the late labels, and what they showed of recent batches.
         update_outcome: What came of the update, in words.
+        has_taken_over: Whether the update replaced the model.
+        breaches: Each breach of a gate, in words.
+        is_report_due: Whether a step has added to the history, whose page must then be written.
         errors: The error of each step that failed, the one to end the job with first.
     """
 
@@ -62,6 +67,9 @@ class StepResults:
     receipt: dict[str, Any] | None = None
     scoring: "NightlyScoring | None" = None
     update_outcome: str | None = None
+    has_taken_over: bool = False
+    breaches: list[str] = field(default_factory=list)
+    is_report_due: bool = False
     errors: list[Exception] = field(default_factory=list)
 
     def attempt(self, step: Callable[[], None], is_main: bool = False) -> bool:
@@ -75,6 +83,10 @@ class StepResults:
             self.errors.insert(0 if is_main else len(self.errors), error)
             return False
         return True
+
+    def request_report(self) -> None:
+        """Note that the history's page is out of date."""
+        self.is_report_due = True
 
     @property
     def check(self) -> dict[str, Any] | None:
@@ -97,9 +109,14 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
     gauge_files = [step.metrics for step in (job.predict, job.score) if step]
     with reporting("run", *gauge_files, date=job.date) as gauges, pinning_snapshots():
         options = ClusterOptions(**job.cluster.model_dump(exclude_none=True) | cluster)
+        done = StepResults()
+        history = _open_history(job, done.request_report)
         with shared_cluster():
-            done = _run_steps(job, options, overwrite or job.overwrite, gauges)
+            _run_steps(job, done, history, options, overwrite or job.overwrite, gauges)
         _log_warnings(job, done)
+        done.breaches = _breaches(job, done)
+        if history:
+            done.attempt(partial(_finish_history, history, done))
         _raise_failures(job, done)
     if done.result is None:
         return None
@@ -113,10 +130,10 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
     return summary
 
 
-def _run_steps(job: Job, cluster: ClusterOptions, overwrite: bool, gauges: Metrics) -> StepResults:
-    """Run each step that the job has, in order, and set the gauges as they go."""
-    done = StepResults()
-    history = _open_history(job)
+def _run_steps(
+    job: Job, done: StepResults, history: History | None, cluster: ClusterOptions, overwrite: bool, gauges: Metrics
+) -> None:
+    """Run each step that the job has, in order, and fill in its results and its gauges as they go."""
 
     def prepare() -> None:
         for step in job.ingest:
@@ -138,37 +155,52 @@ def _run_steps(job: Job, cluster: ClusterOptions, overwrite: bool, gauges: Metri
     if not (job.score or job.update):
         if is_prepared:
             done.attempt(predict, is_main=True)
-        return done
+        return
 
     from dshift.lifecycle.jobs.learning import Learning  # pandas is slow to import
 
-    learning = Learning(job, history, cluster)
+    learning = Learning(job, history, cluster, _events(history) if history else None)
     done.attempt(learning.score)
     done.attempt(learning.update)
     if is_prepared and job.predict and done.attempt(predict, is_main=True):
         learning.predicted = done.batch
         done.attempt(learning.score)
         done.attempt(learning.update)
-    _record_learning(job, learning, done, gauges)
-    return done
+    done.attempt(partial(_record_learning, job, learning, done, gauges))
 
 
 def _record_learning(job: Job, learning: "Learning", done: StepResults, gauges: Metrics) -> None:
     """Add what the job's scoring and updates found to its results and its gauges."""
     done.update_outcome = learning.outcome
+    done.has_taken_over = learning.has_taken_over
+    for remark in learning.remarks:
+        log.info("%s", remark)
     if learning.scoring:
         done.scoring = learning.scoring
         gauges.record_labels(done.scoring.label_counts())
-        scores = [score for _, score in sorted(done.scoring.measured.items())]
-        well_labelled = [score for score in scores if score["matched"] >= gates.MIN_LABELS]
-        if scores:  # the gauges show the latest batch that has enough labels, or else the latest
-            gauges.record_score((well_labelled or scores)[-1])
+        if done.scoring.measured:
+            _record_scores(done.scoring, done, gauges)
         if not done.errors:  # an update that failed may not have removed its own copies
             done.scoring.remove_expired_copies()
     in_force = RunFolder(Location.of(job.update.run or job.run)).intact_result() if job.update else None
     if in_force and in_force["kind"] == "select":
         gauges.record_model(in_force)
         done.result = done.result or in_force
+
+
+def _record_scores(scoring: "NightlyScoring", done: StepResults, gauges: Metrics) -> None:
+    """Set the gauges of tonight's scores, and bring the batch's check up to date with the test for a drop."""
+    scores = [score for _, score in sorted(scoring.measured.items())]
+    well_labelled = [score for score in scores if score["matched"] >= gates.MIN_LABELS]
+    shown = (well_labelled or scores)[-1]  # the latest batch that has enough labels, or else the latest
+    drop = scoring.history.drop_test()
+    gauges.record_score({**shown, "drop": drop})
+    if done.receipt and done.check:  # the labels that waited for tonight's batch were scored after its check
+        check = with_measured_drop(done.check, drop)
+        done.receipt = {**done.receipt, "check": check, "status": check.status}
+        gauges.record_batch(check, done.receipt["unsupported_share"])
+    elif drop.has_dropped:
+        log.warning("%s.", drop.in_words())
 
 
 def _log_warnings(job: Job, done: StepResults) -> None:
@@ -192,6 +224,24 @@ def _log_warnings(job: Job, done: StepResults) -> None:
         log.log(level, "%s", counts_in_words(counts), extra={"labels": done.scoring.label_counts()})
 
 
+def _breaches(job: Job, done: StepResults) -> list[str]:
+    """Return each breach of the job's gates, by the steps that ran."""
+    is_estimated = done.receipt or not job.predict
+    breaches = gates.estimated_breaches(job.gates, done.result, done.receipt) if done.result and is_estimated else []
+    if done.scoring:
+        for batch, score in done.scoring.measured.items():
+            breaches += gates.measured_breaches(job.gates.measured, batch, score)
+    return breaches
+
+
+def _finish_history(history: History, done: StepResults) -> None:
+    """Record the night's breaches, and write the history's page if anything has been added to it."""
+    unusable = [str(error) for error in done.errors if isinstance(error, UnusableBatchError)]
+    has_changed = _events(history).set_breaches(unusable + done.breaches, is_complete=not done.errors)
+    if has_changed or done.is_report_due:
+        replace(history, defer_report=None).write_report()
+
+
 def _raise_failures(job: Job, done: StepResults) -> None:
     """Raise the first error that a step put off, if any, or else a GateError that names every breach."""
     ambiguity = done.scoring.ambiguity_error(is_dated=bool(job.score.date)) if done.scoring and job.score else None
@@ -199,13 +249,12 @@ def _raise_failures(job: Job, done: StepResults) -> None:
     if errors:
         for message in dict.fromkeys(map(str, errors[1:])).keys() - {str(errors[0])}:
             log.warning("%s", advice.for_job(message))
+        for breach in done.breaches:
+            log.warning("A gate is breached too: %s.", breach)
         raise errors[0]
-    breaches = gates.estimated_breaches(job.gates, done.result, done.receipt) if done.result else []
-    if done.scoring:
-        for batch, score in done.scoring.measured.items():
-            breaches += gates.measured_breaches(job.gates.measured, batch, score)
-    if breaches:
-        raise GateError(f"The job's outputs are written, but {', and '.join(breaches)}.")
+    if done.breaches:
+        takeover = " Tonight's update has replaced the model." if done.has_taken_over else ""
+        raise GateError(f"The job's outputs are written, but {', and '.join(done.breaches)}.{takeover}")
 
 
 def _ingest(job: Job, step: Ingest, cluster: ClusterOptions, overwrite: bool) -> None:
@@ -288,14 +337,24 @@ def _predict(
     return receipt
 
 
-def _open_history(job: Job) -> History | None:
+def _open_history(job: Job, defer_report: Callable[[], None]) -> History | None:
     """Return the history as this job sees it, if it keeps one."""
     history = (
         open_history(job.predict.history, job.date, Location.of(job.run))
         if job.predict and job.predict.history
         else None
     )
-    return history and replace(history, addresses_on=cache(partial(_addresses_on, job, history.location)))
+    if history is None:
+        return None
+    addresses_on = cache(partial(_addresses_on, job, history.location))
+    return replace(history, addresses_on=addresses_on, defer_report=defer_report)
+
+
+def _events(history: History) -> NightEvents:
+    """Return the record of tonight's events of the job whose history this is."""
+    assert history.addresses_on
+    job = history.addresses_on(REFERENCE_DATE).fingerprint()
+    return NightEvents(history.location, str(history.date), job, history.addresses_on(history.date).input or "")
 
 
 def _addresses_on(job: Job, history: Location, date: datetime.date) -> Addresses:

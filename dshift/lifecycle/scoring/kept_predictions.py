@@ -29,8 +29,8 @@ from dshift.lifecycle.scoring.joining import (
     read_columns,
     stream_columns,
 )
-from dshift.lifecycle.scoring.predictions import PredictionTable, added_columns
-from dshift.options import PROBABILITY, REVIEW_WEIGHT, STANDARD_OUTPUT_COLUMNS
+from dshift.lifecycle.scoring.predictions import PredictionTable, added_columns, as_flags
+from dshift.options import ACCEPTED, PROBABILITY, REVIEW_WEIGHT, STANDARD_OUTPUT_COLUMNS
 from dshift.settings import fingerprint_of
 
 NUMBER_KEYS = LogicalType.NUMBER.name.lower()  # ends the name of a copy whose keys were numbers
@@ -141,14 +141,16 @@ class PredictionCopies:
         """Copy the predictions that a revision wrote."""
         key = table.require(self.key, "given to --key")
         optional = [name for name in added_columns(table) if name.startswith((PROBABILITY, REVIEW_WEIGHT))]
+        flags = [name for name in added_columns(table) if name == ACCEPTED]
         prediction, confidence = STANDARD_OUTPUT_COLUMNS[:2]
 
         def hashed(columns: Columns) -> pa.Table:
             """Return a piece of the predictions, with the hashes in place of the key."""
             numbers = {name: table.notation.parse_numbers(columns[name])[0] for name in (confidence, *optional)}
-            return pa.table(HashedKeys.of(columns[key]).columns() | {prediction: columns[prediction]} | numbers)
+            answers = {prediction: columns[prediction]} | numbers | {name: as_flags(columns[name]) for name in flags}
+            return pa.table(HashedKeys.of(columns[key]).columns() | answers)
 
-        names = [key, prediction, confidence, *optional]
+        names = [key, prediction, confidence, *optional, *flags]
         pieces = map(hashed, stream_columns(table, names))
         first = next(pieces)
         stem = self._stem(revision)

@@ -12,7 +12,15 @@ from dshift.methods.confidence_intervals import Estimate
 from dshift.methods.quantification import class_frequencies
 from dshift.methods.weighted_intervals import WeightedOutcomes, auc_and_average_precision_intervals
 from dshift.results.common import Label
-from dshift.results.labels import Calibration, CalibrationBin, ClassMetrics, MeasuredError, MetricIntervals, Metrics
+from dshift.results.labels import (
+    AcceptedMetrics,
+    Calibration,
+    CalibrationBin,
+    ClassMetrics,
+    MeasuredError,
+    MetricIntervals,
+    Metrics,
+)
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,17 @@ def measure(classes: Sequence[Label], rows: ScoredRows, measurable: Measurable) 
         classes=by_class,
         calibration=_measure_calibration(rows.confidence, is_right, outcomes.weights),
     )
+
+
+def measure_accepted(rows: ScoredRows, is_accepted: Array, measurable: Measurable) -> AcceptedMetrics | None:
+    """Measure the error of the accepted rows, unless none has a label or the labels cannot give it without bias."""
+    if not (measurable.whole_batch and is_accepted.any()):
+        return None
+    error = rows.outcomes.take(is_accepted).error()
+    if error is None:
+        return None
+    measured = MeasuredError(value=error.value, low=error.low, high=error.high)
+    return AcceptedMetrics(rows=int(is_accepted.sum()), error=measured)
 
 
 def _measure_class(rows: ScoredRows, code: int, label: Label, measurable: Measurable) -> ClassMetrics:

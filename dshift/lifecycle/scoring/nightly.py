@@ -55,6 +55,7 @@ class NightlyScoring:
         counts: What became of tonight's labels, and of those that were waiting.
         has_new_waiting: Whether some of tonight's own were put among those that wait.
         measured: The metrics of each batch that has new labels, by its date and name.
+        measured_batches: The hashes that name those batches.
         warnings: What the user should know.
     """
 
@@ -68,6 +69,7 @@ class NightlyScoring:
     counts: LabelCounts = field(default_factory=Counter)
     has_new_waiting: bool = False
     measured: dict[str, BatchMetrics] = field(default_factory=dict)
+    measured_batches: set[str] = field(default_factory=set)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -264,6 +266,7 @@ class NightlyScoring:
             score = scorer.score()
             metrics = score.scored.metrics
             self.measured[name] = metrics
+            self.measured_batches.add(scorer.batch.name)
             self.warnings += metrics.warnings + self._slice_warnings(scorer, score)
             shown = (
                 "too few kinds of row to say how many" if metrics.accuracy is None else f"that {metrics.accuracy:.1%}"

@@ -29,14 +29,15 @@ from dshift.lifecycle.scoring.label_selection import (
     queue_roles,
     selection_warnings,
 )
-from dshift.lifecycle.scoring.measuring import ScoredRows, measure
+from dshift.lifecycle.scoring.measuring import ScoredRows, measure, measure_accepted
 from dshift.lifecycle.scoring.origins import Origin
 from dshift.lifecycle.scoring.slices import measure_slices
 from dshift.methods.confidence_intervals import Estimate
+from dshift.methods.effective_sample_size import kish_effective_size
 from dshift.methods.post_stratification import CONFIDENCE_BINS, confidence_bins
 from dshift.methods.prediction_powered_inference import prediction_powered_prior
 from dshift.methods.weighted_intervals import WeightedOutcomes
-from dshift.options import ADDED_OUTPUT_PATTERN, PROBABILITY, REVIEW_WEIGHT, STANDARD_OUTPUT_COLUMNS
+from dshift.options import ACCEPTED, ADDED_OUTPUT_PATTERN, PROBABILITY, REVIEW_WEIGHT, STANDARD_OUTPUT_COLUMNS
 from dshift.results.common import Label
 from dshift.results.labels import BatchMetrics, SliceMetrics
 
@@ -67,12 +68,13 @@ class ScoredBatch:
 
 
 class _OutputColumns(NamedTuple):
-    """The names of the columns of a table of predictions that scoring reads. It may have no queue or probabilities."""
+    """The names of the columns of a table of predictions that scoring reads. The last three are optional."""
 
     prediction: str
     confidence: str
     queue_weight: str | None
     probabilities: list[str]
+    accepted: list[str]
 
     @property
     def without_probabilities(self) -> list[str]:
@@ -105,19 +107,19 @@ class PredictionTable:
     origin: Origin
 
     def read_answers(self, positions: Array) -> Columns:
-        """Read the prediction, the confidence and any queue weight of the rows at these positions, for a ledger."""
+        """Read the prediction, the confidence, and any queue weight and acceptance of these rows, for a ledger."""
         names = self._output_columns()
-        cells = self.read_rows(positions, names.without_probabilities)
+        cells = self.read_rows(positions, [*names.without_probabilities, *names.accepted])
         answers = {"prediction": cells[names.prediction]}
         for name in names.without_probabilities[1:]:
             answers[name] = pa.array(self._as_floats(cells[name]))
-        return answers
+        return answers | {name: pa.array(as_flags(cells[name])) for name in names.accepted}
 
     def score(self, positions: Array, labels: pa.Array) -> ScoredBatch:
         """Measure the predictions against the labels of the rows at these positions, undoing any selection bias."""
         names = self._output_columns()
         totals = self._sum_batch(names)
-        cells = self.read_rows(positions, [*names.without_probabilities, *names.probabilities])
+        cells = self.read_rows(positions, [*names.without_probabilities, *names.probabilities, *names.accepted])
 
         # The predictions, the labels and the names of the columns may each spell a class in their own way.
         coder = _ClassCoder()
@@ -157,6 +159,7 @@ class PredictionTable:
         if selection.measurable.whole_batch:
             proba_sums = np.bincount(proba_codes, totals.proba_sums, len(classes)) if rows.class_proba else None
             shares = class_prior_records(classes, _estimate_class_prior(rows, selection, histogram, proba_sums))
+        accepted = measure_accepted(rows, as_flags(cells[ACCEPTED]), selection.measurable) if names.accepted else None
         metrics = BatchMetrics(
             matched=len(labels),
             picking=selection.mechanism,
@@ -165,6 +168,8 @@ class PredictionTable:
             shares=shares,
             estimated=self.origin.get("target_error"),
             usual_error=self.origin.get("usual_error"),
+            effective_rows=kish_effective_size(selection.weights),
+            accepted=accepted,
         )
         return ScoredBatch(positions, labels, classes, rows, selection, metrics)
 
@@ -179,6 +184,7 @@ class PredictionTable:
             confidence,
             queue_weight=REVIEW_WEIGHT if REVIEW_WEIGHT in added else None,
             probabilities=[name for name in added if name.startswith(PROBABILITY)],
+            accepted=[name for name in added if name == ACCEPTED],
         )
 
     def _sum_batch(self, names: _OutputColumns) -> _BatchTotals:
@@ -249,6 +255,13 @@ def _fill_unassigned(predictions: pa.Array) -> pa.Array:
     if not predictions.null_count:
         return predictions
     return predictions.cast(pa.string()).fill_null("(unassigned)")
+
+
+def as_flags(cells: pa.Array) -> Array:
+    """Return whether each cell is true. A CSV file or a database may hold a flag as text or as a number."""
+    encoded = cells.cast(pa.string()).fill_null("").dictionary_encode()
+    is_true = [spelling.lower() in ("true", "1") for spelling in encoded.dictionary.to_pylist()]
+    return np.array(is_true, bool)[encoded.indices.to_numpy()]
 
 
 def added_columns(predictions: Table) -> list[str]:

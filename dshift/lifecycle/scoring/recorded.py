@@ -32,6 +32,7 @@ from dshift.lifecycle.scoring.joining import (
 )
 from dshift.lifecycle.scoring.kept_predictions import KeptPredictions, PredictionCopies
 from dshift.lifecycle.scoring.predictions import PredictionTable, ScoredBatch
+from dshift.results.labels import DropTest
 
 LEARNED = "The model had learned {:,} of these rows before it predicted them, so their labels cannot judge it."
 RELABELED = (
@@ -46,11 +47,13 @@ class RecordedScore(NamedTuple):
         scored: The metrics, and the positions among those predictions of the rows that have labels.
         warnings: What the user should know beyond the metrics' own warnings.
         note: The batch's name and date and the key, by which `update` knows those rows again.
+        drop: The test for a drop in accuracy, over the batches of this one's job.
     """
 
     scored: ScoredBatch
     warnings: list[str]
     note: dict[str, Any] | None
+    drop: DropTest
 
 
 def score_in_history(
@@ -86,7 +89,10 @@ def score_in_history(
     _remove_expired_copies(history, copies, batch)
     history.write_report()
 
-    warnings = [LEARNED.format(learned_count)] if learned_count else []
+    drop = history.drop_test_of(revision)
+    warnings = [f"{drop.in_words()}."] if drop.has_dropped else []
+    if learned_count:
+        warnings.append(LEARNED.format(learned_count))
     standing = whole.standing
     match = join_by_hash(whole.keys, [own_keys.beside_text])
     scored_revisions = [each.predictions.revision for each in standing]
@@ -101,7 +107,7 @@ def score_in_history(
 
     is_known_by_values = any(each.is_legacy for each in batch.predicted) or not revision.file
     note = None if is_known_by_values else {"batch": batch.name, "date": batch.date, "key": key}
-    return RecordedScore(scored, warnings, note)
+    return RecordedScore(scored, warnings, note, drop)
 
 
 def _find_revision(history: History, predicted: PredictionTable, address: str | None) -> tuple[Batch, Revision]:

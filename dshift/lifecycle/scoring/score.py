@@ -87,13 +87,14 @@ def score(
         counts = late.counts(match, logical_type(predictions.types[prediction_key]))
         matched_labels = late.labels.take(match.label_indices)
         if history:
-            scored, notices, note = score_in_history(
+            scored, notices, note, drop = score_in_history(
                 history, predicted, address, prediction_key, match.rows, matched_labels
             )
         else:
             scored = predicted.score(match.rows, matched_labels)
             notices = []
             note = None
+            drop = None
         warnings = counts.warnings + notices + scored.metrics.warnings
         is_scored = np.isin(match.rows, scored.positions)
 
@@ -131,7 +132,10 @@ def score(
         shares=metrics.shares,
         estimated=metrics.estimated,
         usual_error=metrics.usual_error,
+        effective_rows=metrics.effective_rows,
+        accepted=metrics.accepted,
         by=slices,
+        drop=drop,
     )
 
 

@@ -111,21 +111,44 @@ def remove_batches(order: Order, scorers: Sequence[BatchScorer]) -> None:
             folder.remove()
 
 
-def labelled_batches(order: Order, scorers: Sequence[BatchScorer], offered: set[str]) -> list[Labelled]:
+class Offer(NamedTuple):
+    """What some batches have for an update.
+
+    Attributes:
+        labelled: The rows to learn from.
+        left_out: A sentence for each batch that has labels which cannot be learned from, by the batch's name.
+    """
+
+    labelled: list[Labelled]
+    left_out: dict[str, str]
+
+
+def labelled_batches(order: Order, scorers: Sequence[BatchScorer], offered: set[str]) -> Offer:
     """Return the rows of those batches that have labels which the run has not had, nor been `offered`."""
     had = had_tables(order.ledger.entries(), by_job=True) | offered
-    return [labelled for scorer in scorers for labelled in _labelled_rows(order, scorer, had)]
+    offer = Offer([], {})
+    for scorer in scorers:
+        labelled, left_out = _labelled_rows(order, scorer, had)
+        offer.labelled.extend(labelled)
+        if left_out:
+            offer.left_out[scorer.batch.name] = left_out
+    return offer
 
 
-def _labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> list[Labelled]:
-    """Return a batch's labelled rows, each from the latest sound revision that has its key."""
+def _labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> tuple[list[Labelled], str | None]:
+    """Return a batch's labelled rows, each from the latest sound revision with its key, and why any are left out."""
     batch = scorer.batch
     labeled = scorer.ledger.read()
-    identities = [entry.identity for each in labeled for entry in each.entries]
+    if not labeled:
+        return [], None
     revisions = _sound_revisions(scorer)
+    if not revisions:
+        return [], f"The labels of {batch.date} were left out of the update, because their batch is broken."
+    identities = [entry.identity for each in labeled for entry in each.entries]
     marks = [_table_mark(scorer, revision, identities) for revision in revisions]
-    if not labeled or had.issuperset(marks):
-        return []
+    was_broken = any(each.revision.record["status"] == "broken" for each in labeled)
+    if had.issuperset(marks) and not was_broken:
+        return [], None
 
     standing = scorer.standing_labels(labeled)
     keys = np.concatenate([each.keys for each in standing])
@@ -135,10 +158,14 @@ def _labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> list[Lab
     queue_weights = pa.concat_arrays(weights) if len(weights) == len(standing) else None
 
     found = []
+    is_gone = False
     is_left = np.ones(len(keys), bool)
     for revision, mark in zip(revisions, marks, strict=True):
-        opened = _open_rows(order, scorer, revision) if is_left.any() else None
+        if not is_left.any():
+            break
+        opened = _open_rows(order, scorer, revision)
         if opened is None:
+            is_gone = True
             continue
         table, own = opened
         match = join_by_hash(np.where(is_left, keys, np.uint64(0)), [own.keys])
@@ -157,14 +184,17 @@ def _labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> list[Lab
                 is_whole=len(match.rows) >= WHOLE_SHARE * revision.record["rows"],
             )
             found.append(labelled)
-    if is_left.all():
+    if not is_left.any():
+        return found, None
+    if is_gone and is_left.all():
         log.warning(
             "The batch of %s is gone or has changed, so its labels are kept in the history and not learned from. "
             "Put it back at %s.",
             batch.date,
             batch.latest.record["name"],
         )
-    return found
+    cause = "their batch is gone or has changed" if is_gone else "only a broken revision of their batch has their rows"
+    return found, f"{is_left.sum():,} labels of {batch.date} were left out of the update, because {cause}."
 
 
 def _table_mark(scorer: BatchScorer, revision: Revision, identities: list[str]) -> str:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from dshift.arrays import Array
 from dshift.data.files.location import Location
 from dshift.data.tables.table import Table
+from dshift.results.labels import DropTest
 
 
 class BatchVersion(NamedTuple):
@@ -37,6 +38,9 @@ class BatchHistory(Protocol):
 
     def earlier(self, dates: int, version: BatchVersion) -> list[dict[str, Any]]:
         """Return this job's records of so many earlier dates, and any earlier one of these files, oldest first."""
+
+    def drop_test(self) -> DropTest:
+        """Test whether the labels of this job's batches show that its accuracy has dropped."""
 
     def note_learned_rows(self, revision: str, positions: Array) -> None:
         """Note which rows of some predictions their model had learned from already."""
