@@ -43,7 +43,7 @@ def detect_drop(records: Sequence[Json]) -> DropTest:
         error=MeasuredError(value=error, low=low, high=high),
         usual_error=limit - TOLERATED_RISE,
         model=scored[-1]["model"],
-        is_replaced=records[-1]["model"] != scored[-1]["model"],
+        is_replaced=scored[-1]["model"] not in (None, records[-1]["model"]),
     )
 
 

@@ -190,7 +190,8 @@ class DropTest(Record):
         replaced = ". The model has been replaced since, and no labels have judged the new one yet"
         return (
             f"Accuracy has dropped: the {self.labels:,} labels of {dates} show {1 - self.error.value:.1%} right, "
-            f"against {1 - self.usual_error:.1%} when the model was selected{replaced if self.is_replaced else ''}"
+            f"where {1 - self.usual_error:.1%} was expected when the model was selected"
+            f"{replaced if self.is_replaced else ''}"
         )
 
 

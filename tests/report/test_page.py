@@ -114,11 +114,13 @@ def test_a_history_page_shows_each_batchs_status_error_and_change_of_model(count
         first | checks[ago % 7 > 0] | {"score": score if ago % 2 else None, "model": str(ago > 4)}
         for ago in reversed(range(count))
     ]
-    (tmp_path / "page.html").write_bytes(render_history(nights))
+    events = [{"kind": "gate", "date": first["date"], "name": HOSTILE, "words": [f"the batch is {HOSTILE}"]}]
+    (tmp_path / "page.html").write_bytes(render_history(nights, events))
     page = visit(tmp_path / "page.html")
     assert_opens_with_the_decision(page)
     assert page.inner_text("#status") == "broken" and f"{HOSTILE} is stuck at 1" in page.inner_text("header")
     assert page.locator("#statuses rect").count() == page.locator("#batches tbody tr").count() == count
     assert page.locator("#errors .true").count() == count // 2 and page.locator("img").count() == 0
+    assert HOSTILE in page.inner_text("#gates") and page.locator(".trend").count() >= 8
     assert page.locator("#errors .change").count() == (count > 5)
     assert page.locator(".moved rect.broken").count() == -(-count // 7)
