@@ -36,7 +36,7 @@ from dshift.pipeline import ask as ask_pipeline
 from dshift.pipeline import check as check_pipeline
 from dshift.pipeline import predict as predict_pipeline
 from dshift.pipeline.history_findings import with_history
-from dshift.pipeline.prediction.batch import BatchSample
+from dshift.pipeline.prediction.batch import BatchSample, has_column_off_centre, stored_precedent
 from dshift.pipeline.prediction.columns import (
     OutputColumns,
     accepted_count,
@@ -402,11 +402,12 @@ class Model:
         return draw_sample(self._saved.with_cache(self._cache), table, cluster)
 
     def _batch_acceptance(self, table: Table, columns: OutputColumns) -> AcceptancePolicy | None:
-        """Return the thresholds of `accept` for a batch. They are the model's own, unless a column has a fault."""
+        """Return the thresholds of `accept` for a batch. They are the model's own, unless a column has moved."""
         if not columns.acceptance or (table.seekable and table.rows < MIN_ROWS_TO_CHECK):
             return columns.acceptance
         counted, sample = self._draw_sample(table)
-        if not check_pipeline.find_faults(self._saved, self.result, counted, sample):
+        is_off_centre = has_column_off_centre(self._saved.schema, self._saved.reference, sample.block)
+        if not (is_off_centre or check_pipeline.find_faults(self._saved, self.result, counted, sample)):
             return columns.acceptance
         checked = check_pipeline.check(self._loaded_predictor(), self.result, counted, sample, columns=columns)
         assert checked.promise
@@ -426,7 +427,12 @@ class Model:
         checked = check_pipeline.check_unusable_batch(self._saved, self.result, pad_missing_columns(self._saved, table))
         if checked is None:
             counted, sample = self._draw_sample(table, cluster)
-            track = history.track_record(version, self.result, self._saved) if history and version else None
+            track = None
+            if history and version:
+                track = history.track_record(version, self.result["fingerprint"], self._saved.classes)
+                history.note_precedent(
+                    version, stored_precedent(self._saved.schema, self._saved.reference, sample.block)
+                )
             checked = check_pipeline.check(self._loaded_predictor(), self.result, counted, sample, exempt, track)
         if history and version:
             checked = with_history(checked, history, version, self._saved, exempt)

@@ -82,7 +82,7 @@ class BatchEstimate(NamedTuple):
 
     Attributes:
         error: The error of the classes that are likeliest by `corrected_proba`.
-        corrected_proba: The probabilities of the rows that `predict_sample` gave, at the batch's own class prior, if label shift is all that has happened.
+        corrected_proba: The sample's probabilities at the batch's own class prior, if there has only been label shift.
     """
 
     error: ErrorEstimate

@@ -85,7 +85,7 @@ class TrackedEstimate(NamedTuple):
 
 
 def estimate_from_track_record(
-    track: TrackRecord, prediction: Prediction, batch_rows: int, is_out_of_range: bool, policy: TrackRecordPolicy
+    track: TrackRecord, prediction: Prediction, batch_rows: int, policy: TrackRecordPolicy
 ) -> TrackedEstimate:
     """Estimate a batch's error by recalibrated CBPE, with an interval from the past misses.
 
@@ -93,8 +93,6 @@ def estimate_from_track_record(
         track: The model's track record, which must have labelled rows.
         prediction: Its predictions of a random sample of the batch.
         batch_rows: The size of the whole batch.
-        is_out_of_range: Whether an important column lies where no labelled batch had it. A model is often surest
-            there, so the estimate is then no lower than that of the labelled rows.
         policy: The prior miss, and the growth of the scale.
     """
     assert track.labeled
@@ -104,7 +102,7 @@ def estimate_from_track_record(
     )
     chance_wrong = 1 - prediction_confidence(proba, codes)
     tonight = PredictionSummary.of(codes, prediction.confidence, chance_wrong, np.ones(len(codes)), proba.shape[1])
-    estimate = max(tonight.error, track.labeled.error) if is_out_of_range else tonight.error
+    estimate = tonight.error
 
     moved = track.labeled.distance_to(tonight)
     scale = float(np.sqrt(1 + policy.variance_per_batch * (track.age - 1) + (moved / policy.usual_move) ** 2))

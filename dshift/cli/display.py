@@ -104,7 +104,7 @@ def print_check(result: Json) -> None:
         print_lines("Class shares: " + "; ".join(f"{each['name']} {words.format_estimate(each)}" for each in priors))
     promise = result.get("promise")
     if promise:
-        taken = f"about {promise['share']:.0%} of rows, {promise['accuracy']:.0%} right" if promise["share"] else "none"
+        taken = f"{promise['share']:.0%} of rows, to be {promise['accuracy']:.0%} right" if promise["share"] else "none"
         print_lines(f"Accepted: {taken}. {promise['note']}")
 
 

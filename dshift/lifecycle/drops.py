@@ -24,7 +24,7 @@ def detect_drop(records: Sequence[Json]) -> DropTest:
         return DropTest(has_dropped=False)
     scores = [record["score"] for record in scored]
     samples = [
-        ErrorSample(score["error"]["value"], _effective_rows(score), score["usual_error"] + TOLERATED_RISE)
+        ErrorSample(score["error"]["value"], effective_rows(score), score["usual_error"] + TOLERATED_RISE)
         for score in scores
     ]
     start = cusum_alarm_start(samples)
@@ -47,7 +47,7 @@ def detect_drop(records: Sequence[Json]) -> DropTest:
     )
 
 
-def _effective_rows(score: Json) -> float:
+def effective_rows(score: Json) -> float:
     """Return a score's effective sample size. An earlier release kept none, but its interval implies one."""
     if score.get("effective_rows"):
         return score["effective_rows"]

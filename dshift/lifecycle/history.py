@@ -6,6 +6,8 @@
     waiting/DATE/                       the labels that have no batch yet
     predictions/                        copies of recent predictions
     learned/REVISION.npz                any rows that the model had learned from before it predicted them
+    outcomes/BATCH-MODEL.npz            a sample of the labelled predictions behind a score
+    columns/FILES.npz                   a summary of a batch's important columns
     events/DATE-JOB-KIND.json           the gates that a job breached, and each takeover
     report.html                         a page of the latest dates
 
@@ -22,7 +24,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dshift.adaptation.track_record import TrackRecord
 from dshift.arrays import Array
+from dshift.data.features.labels import Classes
 from dshift.data.files import overwriting, records
 from dshift.data.files.location import Location
 from dshift.data.store.runs import RunFolder
@@ -39,9 +43,11 @@ from dshift.lifecycle.batches import (
     group_into_batches,
     normalised_record,
 )
+from dshift.lifecycle.drops import detect_drop
 from dshift.lifecycle.events import event_files
 from dshift.lifecycle.ledger import READER_THREADS
 from dshift.lifecycle.scored_batches import ScoredBatches
+from dshift.lifecycle.track_records import TrackRecordFiles
 from dshift.pipeline.prediction.history import BatchVersion
 from dshift.results.labels import BatchMetrics, DropTest
 from dshift.settings import fingerprint_of
@@ -172,6 +178,15 @@ class History:
         if len(positions):
             records.save(self.location / "learned" / f"{revision}.npz", {"format": FORMAT, "rows": positions})
 
+    def note_precedent(self, version: BatchVersion, content: bytes) -> None:
+        """Keep the summary of a batch's columns."""
+        self.track_record_files.keep_precedent(version.fingerprint, content)
+
+    @property
+    def track_record_files(self) -> TrackRecordFiles:
+        """These are the samples and the summaries that track records are made of."""
+        return TrackRecordFiles(self.location)
+
     def learned_rows(self, revision: Revision) -> Array:
         """Return the positions of a revision's rows that its model had learned from already."""
         file = self.location / "learned" / f"{revision.name}.npz"
@@ -250,11 +265,25 @@ class History:
 
     def drop_test(self) -> DropTest:
         """Test this job's or run's batches for a drop in accuracy. A backfill is not judged by those of later dates."""
-        reference = self.addresses_on(REFERENCE_DATE) if self.addresses_on else None
-        owner = Owner(Addresses(str(self.location), str(self.run)), reference)
-        drop = self._scored_batches(str(self.date) if self.is_dated else None).drop_test(owner)
+        drop = detect_drop(self._own_records())
         in_force = RunFolder(self.run).intact_result() if self.run and drop.has_dropped and drop.model else None
         return drop.updated(is_replaced=in_force["fingerprint"] != drop.model) if in_force else drop
+
+    def track_record(self, version: BatchVersion, model: str, classes: Classes) -> TrackRecord:
+        """Return what this job's earlier batches say of the model of this fingerprint. A batch never judges itself."""
+        date = str(self.date)
+        earlier = [
+            record
+            for record in self._own_records()
+            if not (record["date"] == date and (self.is_dated or version.is_recorded_in(record)))
+        ]
+        return self.track_record_files.read(earlier, self.date, model, classes)
+
+    def _own_records(self) -> list[Json]:
+        """Read the records of this job's or run's latest batches up to its date, each with its `score` or None."""
+        reference = self.addresses_on(REFERENCE_DATE) if self.addresses_on else None
+        owner = Owner(Addresses(str(self.location), str(self.run)), reference)
+        return self._scored_batches(str(self.date) if self.is_dated else None).records_of(owner)
 
     def drop_test_of(self, revision: Revision) -> DropTest:
         """Test the batches of the job that made some predictions for a drop in accuracy."""
@@ -340,6 +369,7 @@ def _recorded_part(check: Json) -> Json:
         "classes": commonest_first[:MAX_RECORDED_CLASSES],
         "expected": check.get("expected", [])[:MAX_RECORDED_CLASSES],
         "promise": check.get("promise"),
+        "evidence": check.get("evidence"),
     }
 
 

@@ -38,6 +38,10 @@ class ScoredBatches:
 
     def drop_test(self, owner: Owner) -> DropTest:
         """Test one job's batches for a drop in accuracy."""
+        return detect_drop(self.records_of(owner))
+
+    def records_of(self, owner: Owner) -> list[Json]:
+        """Return the standing record of each of one job's latest batches, with its `score` or None, oldest first."""
         records: list[Json] = []
         unseen = set(self._score_names)
         for index in range(MAX_WINDOWS):
@@ -46,7 +50,7 @@ class ScoredBatches:
             batches = self._window(index)
             unseen -= {revision.score_name for batch in batches for revision in batch.predicted}
             records = self._records(batches_of_owner(batches, self.history, owner)) + records
-        return detect_drop(records)
+        return records
 
     def reported_records(self) -> list[Json]:
         """Return the standing record of each batch of the latest dates, oldest first. Each has its `score`, or None.
@@ -103,9 +107,9 @@ def _with_score(batch: Batch, scored: Revision, score: Json) -> Json:
     # One model's revisions share a score's file, and an earlier release did not note which of them was scored.
     same_model = [revision for revision in batch.predicted if revision.score_name == scored.score_name]
     revision = next((each for each in same_model if each.name == score.get("revision")), same_model[-1])
-    said = {key: revision.record.get(key) for key in ("model", "target_error", "expected", "promise")}
+    said = {key: revision.record.get(key) for key in ("model", "target_error", "expected", "promise", "evidence")}
     usual_error = revision.origin.get("usual_error")
     if usual_error is None:  # an earlier release kept only the batch's own estimate
         usual_error = revision.record["target_error"]["estimate"]
-    score = score | {"usual_error": usual_error, "status": revision.record["status"]}
+    score = score | {"usual_error": usual_error, "status": revision.record["status"], "file": scored.score_name}
     return batch.latest.record | said | {"score": score}

@@ -197,6 +197,13 @@ class Column:
             return Fault("rescaled", share, f"is {_figure(ratio)} times its usual size")
         return Fault("spread", share, f"has {_figure(ratio)} times its usual spread")
 
+    def is_off_centre(self) -> bool:
+        """Return whether the column's median lies outside the interquartile range of every known batch."""
+        low = self.envelope.low
+        if not (len(low) and len(self.filled)):
+            return False
+        return not low[LEVELS == 0.25][0] <= np.median(self.filled) <= self.envelope.high[LEVELS == 0.75][0]
+
     def beyond_the_source(self) -> Fault | None:
         """Return a fault if too many rows lie outside the usual interval, and otherwise None.
 

@@ -32,8 +32,6 @@ class Precedent:
         places = {keys[column]: place for place, column in enumerate(important.tolist())}
         return cls(places, Usual.of(cells[:, important], [], reference.code_counts[important]))
 
-    def explains(self, key: str, cells: Array, categories: Sequence[str], follows_calendar: bool) -> bool:
-        """Return whether a column of another batch shows no fault against this batch's."""
-        if key not in self.places:
-            return False
-        return Column(cells, categories, self.usual, self.places[key]).worst_fault(follows_calendar) is None
+    def column(self, key: str, cells: Array, categories: Sequence[str]) -> Column | None:
+        """Return another batch's column, to be tested against this batch's. It is None if that was not kept."""
+        return Column(cells, categories, self.usual, self.places[key]) if key in self.places else None

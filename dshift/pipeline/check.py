@@ -33,18 +33,19 @@ from dshift.decisions.rules import AcceptancePolicy
 from dshift.decisions.threshold_sample import ThresholdSample, error_inflation
 from dshift.errors import InputError, as_names, suggest_name
 from dshift.monitor.faults import LOSSES
-from dshift.monitor.findings import ROWS, STATUSES, Finding, absent_domains, repeats
+from dshift.monitor.findings import ROWS, STATUSES, Finding, absent_domains, is_out_of_range, repeats
+from dshift.pipeline.decision_summary import summarise_decisions
 from dshift.pipeline.prediction.batch import (
     MIN_CHECKED_ROWS,
     BatchSample,
     column_findings,
     domain_shares,
+    has_column_off_centre,
     summarise_columns,
 )
 from dshift.pipeline.prediction.columns import OutputColumns
 from dshift.pipeline.prediction.performance import PerformanceEstimator, corrupted_share, with_learned_labels
 from dshift.pipeline.prediction.predictor import Predictor
-from dshift.pipeline.selection.decision_summary import summarise_decisions
 from dshift.policy import DEFAULT_POLICY
 from dshift.results.batches import CheckResult, ColumnFinding, LabelEvidence, PredictedShare
 from dshift.results.common import Promise, TargetError
@@ -120,7 +121,13 @@ def check(
     if realigned_model is None:
         domain_keys = predictor.domain_keys(table, domain_keys, len(sample.block))
     source_counts = np.array([line["source_rows"] for line in result["classes"]])
-    estimator = PerformanceEstimator(model, usual_error, source_counts / source_counts.sum(), track, findings)
+    has_left_range = any(map(is_out_of_range, findings)) or has_column_off_centre(
+        stored_model.schema, stored_model.reference, sample.block, track.precedents
+    )
+    if realigned_model and any(adapter.aligns for adapter in model.classifier.adapters):  # that has brought it back
+        has_left_range = False
+    source_priors = source_counts / source_counts.sum()
+    estimator = PerformanceEstimator(model, usual_error, source_priors, track, findings, has_left_range)
     estimate = estimator.estimate(sample.block, domain_keys, table.rows, columns.decision if columns else None)
     if acceptance:
         acceptance = estimator.acceptance(estimate, acceptance)

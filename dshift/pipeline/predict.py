@@ -123,7 +123,7 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
         date = None if is_repeat else str(request.history.date)
         learned = registry.learned_rows.find_learned_rows(request.run, request.run_result, date, executor, table)
         request.history.note_learned_rows(job.fingerprint, learned)
-        request.history.note_precedent(job.fingerprint, pending_check.side_file(PRECEDENT_SUFFIX).read())
+        request.history.note_precedent(version, pending_check.side_file(PRECEDENT_SUFFIX).read())
 
     # Publish the parts as one output.
     refuse_changed_inputs([request.table])
@@ -205,6 +205,10 @@ def _prepare_tasks(job: PredictWork, executor: Executor, work: Location) -> Pred
         cache=request.cache or work / "encoded",
         index_folder=request.model_folder,
     )
+    track = None
+    if request.history:
+        version = BatchVersion(job.batch_fingerprint)
+        track = request.history.track_record(version, request.run_result["fingerprint"], job.model.classes)
     return PredictionTasks(
         model=stored_model,
         table=pad_missing_columns(job.model, stage_table(executor, request.table, work / "input")),
@@ -212,8 +216,7 @@ def _prepare_tasks(job: PredictWork, executor: Executor, work: Location) -> Pred
         with_coordinates=request.destination.has_coordinates,
         run_result={key: request.run_result[key] for key in ("target_error", "classes")},
         exempt=request.exempt,
-        track=request.history
-        and request.history.track_record(BatchVersion(job.batch_fingerprint), request.run_result, job.model),
+        track=track,
     )
 
 

@@ -122,11 +122,12 @@ class Score(Section):
 
 
 class Update(Section):
-    """`[update]`: late labels from which to learn a challenger."""
+    """`[update]`: late labels to learn from."""
 
     labelled: str | list[str] | None = None  # by default, the rows that [score] found labels for
     run: str | None = None
     source: str | list[str] | None = None
+    dry_run: bool = False
 
 
 class ClassLimit(NamedTuple):

@@ -143,7 +143,7 @@ class Learning:
             return
         run = RunFolder(Location.of(step.run or self.job.run))
         files = [path for path in as_names(step.labelled) if _labels_have_come(path)]
-        order = replace(update_order(run, files, step.source, self.job.csv.model_dump()), by_job=True)
+        order = replace(update_order(run, files, step.source, self.job.csv.model_dump(), step.dry_run), by_job=True)
         if self.scoring and not step.labelled:
             recent_batches.keep_batches(order, self.scoring.open_batches, self.predicted, self.cluster)
             recent_batches.remove_batches(order, self.scoring.expired)

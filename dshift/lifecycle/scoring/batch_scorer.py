@@ -202,6 +202,7 @@ class BatchScorer:
             predictions, rows = standing_predictions(standing)
             scored = predictions.score(rows, concat_labels(standing))
             self.history.add_score(labeled[0].revision, scored.metrics, entry_count(labeled))
+            self.history.track_record_files.keep_outcomes(labeled[0].revision.score_name, scored.outcomes)
             if entry_count(self.ledger.read()) == entry_count(labeled):  # else another job's labels came meanwhile
                 return BatchScore(scored, standing)
 

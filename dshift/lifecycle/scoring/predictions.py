@@ -23,6 +23,7 @@ from dshift.lifecycle.scoring.label_selection import (
     OUTSIDE_QUEUE,
     QUEUE,
     QUEUE_ROLES,
+    RANDOM,
     BinnedLabels,
     LabelSelection,
     infer_label_selection,
@@ -32,6 +33,7 @@ from dshift.lifecycle.scoring.label_selection import (
 from dshift.lifecycle.scoring.measuring import ScoredRows, measure, measure_accepted
 from dshift.lifecycle.scoring.origins import Origin
 from dshift.lifecycle.scoring.slices import measure_slices
+from dshift.lifecycle.track_records import Outcomes
 from dshift.methods.confidence_intervals import Estimate
 from dshift.methods.effective_sample_size import kish_effective_size
 from dshift.methods.post_stratification import CONFIDENCE_BINS, confidence_bins
@@ -61,6 +63,19 @@ class ScoredBatch:
     rows: ScoredRows
     selection: LabelSelection
     metrics: BatchMetrics
+
+    @property
+    def outcomes(self) -> Outcomes | None:
+        """These are the labelled predictions with their weights, or None if those do not represent the batch."""
+        own = self.rows.outcomes
+        if not self.selection.measurable.whole_batch:
+            return None
+        return Outcomes(self.classes, own.predictions, self.rows.confidence, own.labels, own.weights)
+
+    @property
+    def is_fair_sample(self) -> bool:
+        """This is true if the labelled rows are a random sample of their batch, or its review queue."""
+        return self.selection.mechanism in (RANDOM, QUEUE) and self.selection.measurable.whole_batch
 
     def slices(self, column: str, cells: pa.Array, indices: Array) -> list[SliceMetrics]:
         """Measure each slice of the labelled rows at these indices, whose values in the column are `cells`."""

@@ -106,7 +106,9 @@ def score_in_history(
         scored = predicted.score(match.rows, concat_labels(standing).take(match.label_indices))
 
     is_known_by_values = any(each.is_legacy for each in batch.predicted) or not revision.file
-    note = None if is_known_by_values else {"batch": batch.name, "date": batch.date, "key": key}
+    note: dict[str, Any] | None = None if is_known_by_values else {"batch": batch.name, "date": batch.date, "key": key}
+    if note and whole.scored.is_fair_sample:
+        note["is_fair_sample"] = True
     return RecordedScore(scored, warnings, note, drop)
 
 

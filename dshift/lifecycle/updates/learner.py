@@ -36,8 +36,8 @@ from dshift.lifecycle.updates.pooling import Forecasts, Pooled, Pooling
 from dshift.lifecycle.updates.recorder import confirmed_labels, new_classes
 from dshift.lifecycle.updates.refitting import RefitTasks, map_kinds
 from dshift.pipeline import select as select_pipeline
+from dshift.pipeline.decision_summary import summarise_decisions
 from dshift.pipeline.prediction.predictor import ModelOnStorage
-from dshift.pipeline.selection.decision_summary import summarise_decisions
 from dshift.pipeline.selection.verdict import is_narrow
 from dshift.policy import DEFAULT_POLICY, FULLY_COVERED
 from dshift.results.base import strict_json

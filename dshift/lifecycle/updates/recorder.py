@@ -70,7 +70,7 @@ class Labelled:
         id_hashes: Their hashes of a column that is named like an id, which the table may have lost.
         labels: Their labels.
         weights: Their weights in the batch's review queue, if they are of one.
-        is_whole: Whether the batch has no other rows to speak of.
+        is_whole: Whether the rows are known to represent their batch, as they do if it has few others.
         given_to_select: Whether these are the target labels of the original selection.
     """
 
@@ -95,7 +95,14 @@ class Labelled:
         key = note and table.find(note["key"])
         if not (note and key):
             return cls(table, mark)
-        return cls(table, fingerprint_of(mark, note), note["batch"], note["date"], key)
+        return cls(
+            table,
+            fingerprint_of(mark, note),
+            note["batch"],
+            note["date"],
+            key,
+            is_whole=note.get("is_fair_sample", False),
+        )
 
 
 @dataclass(frozen=True)

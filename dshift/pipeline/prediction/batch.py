@@ -4,9 +4,10 @@ A row is drawn by a hash of its position. So each part of a table can be sampled
 however the table is split.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
@@ -23,8 +24,8 @@ from dshift.data.features.schema import Schema
 from dshift.data.files import records
 from dshift.data.store.models import FittedModel
 from dshift.data.tables.table import Batch, Table
-from dshift.monitor.faults import ODDS, excess
-from dshift.monitor.findings import BREAKS, Finding, findings_of, status_of
+from dshift.monitor.faults import ODDS, Column, excess
+from dshift.monitor.findings import BEYOND_DRIFTS, BREAKS, Finding, findings_of, status_of
 from dshift.monitor.precedents import Precedent
 from dshift.monitor.reference import Reference, Usual
 from dshift.runtime.executor import Executor
@@ -198,23 +199,40 @@ def column_findings(
         rows_by_domain = {domain_names[block.domains[rows[0]]]: rows for rows in large_domains(block)}
 
     worst: dict[tuple[str, str], Finding] = {}
-    load = cache(lambda content: records.from_bytes(content, "A batch's summary in the history")["precedent"])
     for of_feature in findings_of(cells, rows_by_domain, reference, categories, has_target_labels):  # worst first
         feature = features[of_feature.name]
         finding = _as_column_finding(of_feature, feature, missing)
         if finding.status != "ok" and not finding.domains and finding.fault not in ("missing", "swapped"):
-            own = (
-                cells[:, reference.names.index(feature.name)],
-                feature.categories,
-                feature.name in reference.calendar,
-            )
-            if any(load(content).explains(_encoding_key(feature), *own) for content in precedents):
+            earlier = _against_precedents(precedents, feature, cells[:, reference.names.index(feature.name)])
+            if any(column.worst_fault(feature.name in reference.calendar) is None for column in earlier):
                 finding = replace(finding, status="drifted", has_precedent=True)
         worst.setdefault((finding.name, finding.fault), finding)
     findings = list(worst.values())
     if not has_target_labels:
         findings += _unfamiliar_text_findings(reference, block)
     return findings
+
+
+def has_column_off_centre(
+    schema: Schema, reference: Reference, block: RowBlock, precedents: Sequence[bytes] = ()
+) -> bool:
+    """Return whether an important number mostly lies in a tail of the source, of the target and of each precedent."""
+    cells = checked_values(schema, reference.names, partial(schema.take_inputs, block.numbers, block.texts), len(block))
+    for place in np.flatnonzero(reference.reliance >= BEYOND_DRIFTS).tolist():
+        feature = schema.by_name[reference.names[place]]
+        known = (Column(cells[:, place], feature.categories, usual, place) for usual in reference.usuals)
+        columns = itertools.chain(known, _against_precedents(precedents, feature, cells[:, place]))
+        if feature.name not in reference.calendar and all(column.is_off_centre() for column in columns):
+            return True
+    return False
+
+
+def _against_precedents(precedents: Sequence[bytes], feature: Feature, cells: Array) -> Iterator[Column]:
+    """Yield a feature's cells beside each precedent that has it. One is only parsed once it is needed."""
+    for content in precedents:
+        precedent = records.from_bytes(content, "A batch's summary in the history")["precedent"]
+        if column := precedent.column(_encoding_key(feature), cells, feature.categories):
+            yield column
 
 
 def stored_precedent(schema: Schema, reference: Reference, block: RowBlock) -> bytes:

@@ -4,7 +4,9 @@ import datetime
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from dshift.adaptation.track_record import TrackRecord
 from dshift.arrays import Array
+from dshift.data.features.labels import Classes
 from dshift.data.files.location import Location
 from dshift.data.tables.table import Table
 from dshift.results.labels import DropTest
@@ -41,6 +43,12 @@ class BatchHistory(Protocol):
 
     def drop_test(self) -> DropTest:
         """Test whether the labels of this job's batches show that its accuracy has dropped."""
+
+    def track_record(self, version: BatchVersion, model: str, classes: Classes) -> TrackRecord:
+        """Return what this job's earlier batches say of the model that has this fingerprint and these classes."""
+
+    def note_precedent(self, version: BatchVersion, content: bytes) -> None:
+        """Keep the summary of a batch's columns."""
 
     def note_learned_rows(self, revision: str, positions: Array) -> None:
         """Note which rows of some predictions their model had learned from already."""

@@ -105,7 +105,7 @@ class PredictionTasks:
         """Write a span's predictions to the side file with this suffix, and perhaps its share of the batch's sample.
 
         Returns:
-            How many of the rows are unsupported and how many are accepted, and the counts of the values that were amiss.
+            How many rows are unsupported and how many are accepted, and the counts of the values that were amiss.
         """
         predictor = self.model.predictor()
         columns = cached_on_worker("columns", self.model, lambda: self.columns.with_thresholds(predictor.model))

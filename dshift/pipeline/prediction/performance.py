@@ -26,10 +26,14 @@ from dshift.decisions.rules import AcceptancePolicy, Decision
 from dshift.methods.cbpe import excess_error, prediction_confidence
 from dshift.methods.temperature_scaling import match_expected_error
 from dshift.methods.total_variation import total_variation_distance
-from dshift.monitor.findings import BREAKS, Finding, is_out_of_range
+from dshift.monitor.findings import BREAKS, Finding
 from dshift.policy import DEFAULT_POLICY
 
 MAX_UNKNOWN_DOMAIN_SHARE = 0.25  # of the rows. With more in domains that have no adapter, the batch has drifted
+EXTRAPOLATION_NOTE = (
+    "An important column lies outside its usual range, where the model is surer but untested. So the estimate is the "
+    "usual error."
+)
 LABEL_SHIFT_NOTE = "The batch has other class shares than the model's cuts were set for. --realign would set them anew."
 
 
@@ -58,6 +62,7 @@ class Performance(NamedTuple):
         calibrated_proba: The best estimate of those rows' true class probabilities, of shape (rows, classes).
         drift_notes: Any reasons to think the predictions worse than the model's usual ones.
         scale: The scale of the interval, if the estimate rests on the labels of earlier batches.
+        is_extrapolated: Whether the estimate was raised, since the model is surer where it has never been tested.
     """
 
     error: ErrorEstimate
@@ -65,6 +70,7 @@ class Performance(NamedTuple):
     calibrated_proba: Array
     drift_notes: list[str]
     scale: float | None = None
+    is_extrapolated: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,7 @@ class PerformanceEstimator:
         source_priors: The class prior of its source.
         track: What the labels of earlier batches say of it.
         findings: The batch's faults.
+        is_out_of_range: Whether an important column has left the range of the source, and of every labelled batch.
     """
 
     model: FittedModel
@@ -84,6 +91,7 @@ class PerformanceEstimator:
     source_priors: Array
     track: TrackRecord
     findings: Sequence[Finding]
+    is_out_of_range: bool
 
     def estimate(self, block: RowBlock, keys: Array | None, batch_rows: int, decision: Decision | None) -> Performance:
         """Estimate from a sample of a batch, whose domains have these `keys`. `decision` replaces the run's own."""
@@ -95,6 +103,8 @@ class PerformanceEstimator:
             performance = self._from_labels(prediction, batch_rows)
         else:
             performance = self._without_labels(prediction, rows_for, keys, batch_rows)
+        if self.is_out_of_range and not corrupted_share(self.findings):
+            performance = self._extrapolated(performance)
 
         # The usual error is under the run's own decision rule, so the batch is compared with it under that rule.
         proba = performance.calibrated_proba
@@ -113,20 +123,15 @@ class PerformanceEstimator:
         chance_right = prediction_confidence(performance.calibrated_proba, prediction.codes)
         if self.track.labeled and self.track.has_labels:
             return batch_acceptance.from_labels(policy, prediction, chance_right, performance.error.high)
-        if self._is_out_of_range:
+        if performance.is_extrapolated:
             return batch_acceptance.out_of_range(policy, prediction, chance_right, performance.error.high)
         return policy
-
-    @property
-    def _is_out_of_range(self) -> bool:
-        """Whether an important column has left the range of the source, and of every labelled batch."""
-        return any(map(is_out_of_range, self.findings))
 
     def _from_labels(self, prediction: Prediction, batch_rows: int) -> Performance:
         """Estimate by the track record."""
         assert self.track.labeled
         error, proba, scale = estimate_from_track_record(
-            self.track, prediction, batch_rows, self._is_out_of_range, DEFAULT_POLICY.track_record
+            self.track, prediction, batch_rows, DEFAULT_POLICY.track_record
         )
         if harm := corrupted_share(self.findings):
             predicted_priors = self._predicted_priors(prediction)
@@ -160,10 +165,25 @@ class PerformanceEstimator:
         priors = (self._predicted_priors(prediction), self.source_priors)
         if corrupted_share(self.findings):
             error = error_estimate.error_of_broken_batch(error, self.usual_error, *priors)
-        elif self._is_out_of_range:
-            error = error_estimate.allow_for_extrapolation(error, self.usual_error.estimate, *priors)
-            proba = match_expected_error(proba, max(batch.error.estimate, self.usual_error.estimate))
         return Performance(error, prediction, proba, notes)
+
+    def _extrapolated(self, performance: Performance) -> Performance:
+        """Undo any gain in confidence that has come with a column's leaving its range."""
+        labeled = self.track.labeled
+        usual_error, usual_priors = (
+            (labeled.error, labeled.shares) if labeled else (self.usual_error.estimate, self.source_priors)
+        )
+        if performance.error.estimate >= usual_error:
+            return performance
+        predicted_priors = self._predicted_priors(performance.prediction)
+        return performance._replace(
+            error=error_estimate.allow_for_extrapolation(
+                performance.error, usual_error, predicted_priors, usual_priors
+            ),
+            calibrated_proba=match_expected_error(performance.calibrated_proba, usual_error),
+            drift_notes=[*performance.drift_notes, EXTRAPOLATION_NOTE],
+            is_extrapolated=True,
+        )
 
     def _predicted_priors(self, prediction: Prediction) -> Array:
         """Return the share of the rows that is predicted as each class."""

@@ -29,9 +29,9 @@ from dshift.methods.temperature_scaling import apply_temperature, temperature_fo
 from dshift.monitor.faults import LOSSES
 from dshift.monitor.findings import Finding, is_out_of_range
 from dshift.monitor.reference import Reference
+from dshift.pipeline.decision_summary import summarise_decisions
 from dshift.pipeline.prediction.batch import column_findings, numbers_in_schema
 from dshift.pipeline.selection.assembly import AdaptedDomains, Assembled, schema_read_by
-from dshift.pipeline.selection.decision_summary import summarise_decisions
 from dshift.pipeline.selection.evaluation import Evaluator
 from dshift.pipeline.selection.findings import Findings
 from dshift.pipeline.selection.fits import Trainer
