@@ -284,19 +284,28 @@ def error_of_broken_batch(
     return ErrorEstimate(max(error.estimate, guess), usual.low, 1.0, "assumption", GUESS_NOTE)
 
 
-def widen_for_faults(error: ErrorEstimate, harm: float, predicted_priors: Array, usual_priors: Array) -> ErrorEstimate:
-    """Return a guess at the error of a batch with corrupt columns, given its estimate from the newest labels.
+def widen_for_faults(
+    error: ErrorEstimate, usual_error: float, harm: float, predicted_priors: Array, usual_priors: Array
+) -> ErrorEstimate:
+    """Return a guess at the error of a batch with corrupt columns, where labels have measured the usual error.
+
+    The guess is that half of the rows which must have changed class are now wrong. The interval reaches from the usual
+    error to all of them, and then by the faults' harm towards one.
 
     Args:
-        error: That estimate.
-        harm: The share of the rows that the faults touch, times their columns' permutation importance. The interval
-            grows by that share of the way to one.
+        error: The batch's error as it would be estimated if the columns were sound.
+        usual_error: The error on the newest labelled rows.
+        harm: The share of the rows that the faults touch, times their columns' permutation importance.
         predicted_priors: The share of the batch that is predicted as each class.
         usual_priors: The same of the labelled rows.
     """
-    guess = _error_if_broken(error.estimate, predicted_priors, usual_priors)
-    high = max(error.high, guess)
-    return ErrorEstimate(guess, error.low, high + min(1.0, harm) * (1 - high), "assumption", GUESS_NOTE)
+    changed = total_variation_distance(predicted_priors, usual_priors)
+    low = error.shifted(min(0.0, usual_error - error.estimate)).low
+    high = max(error.high, min(1.0, usual_error + changed))
+    high += min(1.0, harm) * (1 - high)
+    return ErrorEstimate(
+        min(usual_error + min(changed, harm) / 2, high), min(low, usual_error), high, "assumption", GUESS_NOTE
+    )
 
 
 def error_of_few_broken_rows(usual: ErrorEstimate) -> ErrorEstimate:

@@ -53,7 +53,7 @@ class Outcomes(NamedTuple):
         return Outcomes(self.classes, *(array[rows] for array in self[1:]))
 
     def coded_by(self, classes: Classes) -> "Outcomes":
-        """Return the rows in a model's codes. Any other label has the next code, and any other prediction is dropped."""
+        """Return the rows in a model's codes. Another label has the next code, and another prediction is dropped."""
         codes = np.array(classes.codes_for(list(self.classes)))
         labels = np.where(codes == UNLABELED, len(classes), codes)[self.labels]
         recoded = Outcomes(classes.values, codes[self.predictions], self.confidence, labels, self.weights)
@@ -116,7 +116,7 @@ class TrackRecordFiles:
         )
 
     def _discounted_outcomes(self, scored: Sequence[Json], classes: Classes) -> Outcomes | None:
-        """Join the labelled predictions of the latest of some batches. A weight says how many labels a row counts for."""
+        """Join the latest batches' labelled predictions, with weights that say how many labels each counts for."""
         discounts = batch_discounts(np.array([effective_rows(record["score"]) for record in scored]))
         pieces = []
         for record, discount in zip(scored, discounts, strict=True):

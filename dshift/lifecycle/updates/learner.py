@@ -50,6 +50,7 @@ LEAST_NEW_ROWS = 100
 # A selection costs as much as ten nights of refitting. These are the new rows that pay for one, as a share of its own.
 RESELECT_GROWTH = 1.0
 RESELECT_GROWTH_WITHOUT_MAPS = 0.1  # where nothing else can learn from them
+RESELECT_GAIN = 0.1  # the share of the ensemble's risk by which a refitted map must beat it, too
 NOISE = "The labels look like noise: no model can predict them. The model stays, and they wait for more like them."
 PICKED = (
     "Some labels were set aside: their rows lack a class, or a kind of row, that a usual batch has. Give them again "
@@ -187,7 +188,7 @@ class Learner:
             return "the model is from before release 0.4"
         growth = RESELECT_GROWTH if map_kinds(self.model, challenge.settings) else RESELECT_GROWTH_WITHOUT_MAPS
         added_rows = len(challenge.rows.entries) - self._rows_at_selection(challenge.labels)
-        if added_rows >= growth * self.result["rows"]["source"]:
+        if added_rows >= growth * self.result["rows"]["source"] and not _keeps_up(self.result):
             return f"{added_rows:,} labels have come since the last selection"
         usual = self.model.threshold_sample.supported
         if np.average(newest.supported, weights=newest.weights) < FULLY_COVERED * (
@@ -345,6 +346,12 @@ class Learner:
             labels=LateLabels(self.entries, rows, self.sources, self.result),
             work=self.work,
         )
+
+
+def _keeps_up(result: Result) -> bool:
+    """Return whether a model's selected ensemble has been compared with refitted maps, and is nearly as good."""
+    risks = [candidate["risk"] for candidate in result.get("update", {}).get("pool") or ()]
+    return len(risks) > 1 and min(risks) >= (1 - RESELECT_GAIN) * risks[0]
 
 
 def _in_words(record: UpdateRecord, rule: DecisionRule, old: LabeledPredictions, new: LabeledPredictions) -> str:

@@ -42,7 +42,7 @@ MAX_TRAINING_ROWS = 250_000
 MAX_TRAINING_CELLS = 2**22
 MIN_RECENT_DISCOUNT = DISCOUNT**2.5  # so that three full batches are recent
 MIN_RECENT_ROWS = 20
-REFIT_GROWTH = 1.02  # of the rows, before a map of all of them is fitted again
+REFIT_GROWTH = 1.1  # of the rows, before a map of all of them is fitted again
 THRESHOLD_ROWS = 4000
 SELECTED_NAME = "selected ensemble"
 

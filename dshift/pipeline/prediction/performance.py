@@ -129,13 +129,14 @@ class PerformanceEstimator:
 
     def _from_labels(self, prediction: Prediction, batch_rows: int) -> Performance:
         """Estimate by the track record."""
-        assert self.track.labeled
+        labeled = self.track.labeled
+        assert labeled
         error, proba, scale = estimate_from_track_record(
             self.track, prediction, batch_rows, DEFAULT_POLICY.track_record
         )
         if harm := corrupted_share(self.findings):
             predicted_priors = self._predicted_priors(prediction)
-            error = error_estimate.widen_for_faults(error, harm, predicted_priors, self.track.labeled.shares)
+            error = error_estimate.widen_for_faults(error, labeled.error, harm, predicted_priors, labeled.shares)
         return Performance(error, prediction, proba, [], scale)
 
     def _without_labels(
