@@ -36,7 +36,7 @@ from dshift.pipeline import ask as ask_pipeline
 from dshift.pipeline import check as check_pipeline
 from dshift.pipeline import predict as predict_pipeline
 from dshift.pipeline.history_findings import with_history
-from dshift.pipeline.prediction.batch import BatchSample, has_column_off_centre, stored_precedent
+from dshift.pipeline.prediction.batch import BatchSample, stored_precedent
 from dshift.pipeline.prediction.columns import (
     OutputColumns,
     accepted_count,
@@ -406,8 +406,7 @@ class Model:
         if not columns.acceptance or (table.seekable and table.rows < MIN_ROWS_TO_CHECK):
             return columns.acceptance
         counted, sample = self._draw_sample(table)
-        is_off_centre = has_column_off_centre(self._saved.schema, self._saved.reference, sample.block)
-        if not (is_off_centre or check_pipeline.find_faults(self._saved, self.result, counted, sample)):
+        if not check_pipeline.find_faults(self._saved, self.result, counted, sample):
             return columns.acceptance
         checked = check_pipeline.check(self._loaded_predictor(), self.result, counted, sample, columns=columns)
         assert checked.promise

@@ -30,7 +30,7 @@ def from_labels(policy: AcceptancePolicy, prediction: Prediction, chance_right: 
         chance_right: The recalibrated probability that each is right.
         high: The top of the interval of the batch's error.
     """
-    inflation = max(1.0, high / (1 - chance_right.mean() + EXPECTED_ERROR_FLOOR))
+    inflation = max(1.0, (high + EXPECTED_ERROR_FLOOR) / (1 - chance_right.mean() + EXPECTED_ERROR_FLOOR))
     confidence = (prediction.confidence * prediction.supported).astype(np.float32)
     chance_right = chance_right * prediction.supported
     classes = np.arange(prediction.proba.shape[1])

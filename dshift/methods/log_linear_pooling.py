@@ -5,7 +5,8 @@ classifier that is no good gets no weight, the sum of the weights is an inverse 
 label shift. With one classifier it is bias-corrected temperature scaling (Alexandari, Kundaje and Shrikumar, 2020).
 
 It must be fitted on prequential predictions: those that were made before their labels came. Older batches are
-discounted exponentially, which assumes that the latest are the best guide to the next.
+discounted exponentially. The class prior can move from one batch to the next, so the intercepts have a short memory.
+Which classifier is best changes slowly, and one odd batch must not decide it, so the weights may have a long one.
 """
 
 from collections.abc import Sequence
@@ -16,9 +17,10 @@ import numpy as np
 from dshift.arrays import Array, log_softmax
 from dshift.stored import stored
 
-DISCOUNT = 0.3  # what a batch counts for, against the next
+DISCOUNT = 0.25  # what a batch counts for against the next, in a short memory
+SLOW_DISCOUNT = 0.75  # and in a long one
 FULL_BATCH_LABELS = 300  # a batch with fewer labels discounts the earlier ones by less
-MIN_DISCOUNT = 0.005  # a batch that would count for less is left out
+MIN_DISCOUNT = 0.05  # a batch that would count for less is left out
 SMOOTHING = 0.005  # of each class's share. It is added to the probabilities, so that labels can overturn a sure mistake
 WEIGHT_PENALTY = 30.0  # the ridge penalty on the weights' distance from their prior, in nats
 INTERCEPT_PENALTY = 10.0
@@ -65,40 +67,64 @@ def fit_log_linear_pool(member_proba: Array, labels: Array, weights: Array, prio
         >>> pool.weights.round().tolist()
         [0.0, 1.0]
     """
+    counts = np.bincount(labels, weights, member_proba.shape[2])
+    smoothing = SMOOTHING * (counts + 1) / (counts.sum() + len(counts))
+    prior = LogLinearPool(prior_weights, np.zeros(len(counts)), smoothing)
+    return _fit(prior, member_proba, labels, weights, weight_limits=[(0.0, None)] * len(prior_weights))
+
+
+def refit_intercepts(pool: LogLinearPool, member_proba: Array, labels: Array, weights: Array) -> LogLinearPool:
+    """Fit a pool's intercepts again, to rows that are weighted otherwise. Its own intercepts are the prior."""
+    counts = weights > 0
+    fixed = [(weight, weight) for weight in pool.weights.tolist()]
+    return _fit(pool, member_proba[:, counts], labels[counts], weights[counts], weight_limits=fixed)
+
+
+def _fit(
+    prior: LogLinearPool,
+    member_proba: Array,
+    labels: Array,
+    weights: Array,
+    weight_limits: Sequence[tuple[float, float | None]],
+) -> LogLinearPool:
+    """Return the pool of least log loss under a Gaussian prior around `prior`, with its weights within limits."""
     from scipy.optimize import minimize
 
+    # The classes come before the rows, since NumPy is slow along a short last axis.
     members, rows, classes = member_proba.shape
-    counts = np.bincount(labels, weights, classes)
-    smoothing = SMOOTHING * (counts + 1) / (counts.sum() + classes)
-    logs = np.log(member_proba + smoothing).reshape(members, -1)
-    true_cells = np.arange(rows) * classes + labels
-    prior = np.concatenate([prior_weights, np.zeros(classes)])
+    logs = np.log(member_proba + prior.smoothing).transpose(0, 2, 1).reshape(members, -1)
+    centre = np.concatenate([prior.weights, prior.intercepts])
     penalties = np.repeat([WEIGHT_PENALTY, INTERCEPT_PENALTY], [members, classes])
-    observed = np.concatenate([logs[:, true_cells] @ weights, counts])
+    observed = np.concatenate(
+        [logs[:, labels * rows + np.arange(rows)] @ weights, np.bincount(labels, weights, classes)]
+    )
 
     def loss_and_gradient(parameters: Array) -> tuple[float, Array]:
         """Return the penalised loss and its gradient. The weights come first, and then the intercepts."""
-        log_proba = log_softmax((parameters[:members] @ logs).reshape(rows, classes) + parameters[members:])
-        expected_counts = np.exp(log_proba) * weights[:, None]
-        expected = np.concatenate([logs @ expected_counts.ravel(), np.ones(rows) @ expected_counts])
-        distance = parameters - prior
-        loss = penalties @ distance**2 / 2 - weights @ log_proba.ravel()[true_cells]
+        scores = (parameters[:members] @ logs).reshape(classes, rows) + parameters[members:, None]
+        largest = scores.max(axis=0)
+        exponentials = np.exp(scores - largest)
+        totals = exponentials.sum(axis=0)
+        expected_counts = exponentials * (weights / totals)
+        expected = np.concatenate([logs @ expected_counts.ravel(), expected_counts.sum(axis=1)])
+        distance = parameters - centre
+        loss = weights @ (largest + np.log(totals)) - observed @ parameters + penalties @ distance**2 / 2
         return loss, expected - observed + penalties * distance
 
-    limits = [(0.0, None)] * members + [(None, None)] * classes
-    best = minimize(loss_and_gradient, prior, jac=True, method="L-BFGS-B", bounds=limits, options={"ftol": 1e-7}).x
-    return LogLinearPool(best[:members], best[members:], smoothing)
+    limits = [*weight_limits, *[(None, None)] * classes]
+    best = minimize(loss_and_gradient, centre, jac=True, method="L-BFGS-B", bounds=limits, options={"ftol": 1e-7}).x
+    return LogLinearPool(best[:members], best[members:], prior.smoothing)
 
 
-def batch_discounts(label_counts: Array) -> Array:
+def batch_discounts(label_counts: Array, discount: float = DISCOUNT) -> Array:
     """Return the exponential discount of each batch, oldest first, given how many labels each is worth.
 
     The newest has one. A batch that is too old to matter has zero.
 
     Example:
         >>> batch_discounts(np.array([1000, 1000, 1000])).round(2).tolist()
-        [0.09, 0.3, 1.0]
+        [0.06, 0.25, 1.0]
     """
     steps = np.minimum(1, label_counts / FULL_BATCH_LABELS)
-    discounts = DISCOUNT ** (steps.sum() - np.cumsum(steps))
+    discounts = discount ** (steps.sum() - np.cumsum(steps))
     return np.where(discounts < MIN_DISCOUNT, 0.0, discounts)

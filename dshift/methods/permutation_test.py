@@ -24,7 +24,7 @@ class Skill(NamedTuple):
         z: The permutation test's statistic, in standard deviations of what shuffled labels would give.
         slope: The calibration slope, by least squares. It is about 1 if the probabilities are right, and 0 if the
             labels are noise.
-        slope_error: The slope's standard error if they are.
+        slope_error: The slope's standard error: the greater of that for noise and that for right probabilities.
     """
 
     z: float
@@ -59,4 +59,6 @@ def permutation_test_of_skill(proba: Array, labels: Array) -> Skill:
     null_variance = np.sum(centred**2 @ prior - (centred @ prior) ** 2)
     null_deviation = np.sqrt(max(null_variance, 0.0) + EPSILON)  # with one class, rounding can make it negative
     expected = np.sum(centred**2) + EPSILON
-    return Skill(float(statistic / null_deviation), float(statistic / expected), float(null_deviation / expected))
+    calibrated_variance = np.sum(proba * centred**2) - np.sum(np.sum(proba * centred, axis=1) ** 2)
+    deviation = np.sqrt(max(null_deviation**2, calibrated_variance))
+    return Skill(float(statistic / null_deviation), float(statistic / expected), float(deviation / expected))

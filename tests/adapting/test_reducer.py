@@ -72,6 +72,7 @@ def test_the_error_estimate_is_debiased_by_held_out_domains_and_covers_90_percen
 @pytest.mark.parametrize("sign", ["disagreement", "contested", "uncovered"])
 def test_the_error_interval_widens_with_each_sign_of_shift(sign):
     still = {"expected": 0.3, "disagreement": 0, "policy": POLICY.error, "contested": 0, "uncovered": 0, "rows": 1000}
+    still["has_domains"] = False
     before, after = error_estimate.from_confidence(**still), error_estimate.from_confidence(**still | {sign: 0.2})
     assert after.high - after.low > before.high - before.low
 

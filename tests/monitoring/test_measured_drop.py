@@ -87,7 +87,8 @@ def test_commands_show_a_drop_as_soon_as_it_is_scored_and_forget_it_when_the_lab
     checked = model.check(put(2), history="history")
     assert checked.status == "drifted" and [finding.fault for finding in checked.columns] == ["dropped"]
     dshift.score("p.csv", rows, key="id", history="history", metrics="job.prom")
-    assert alarm() == 0 and "can be used" in header() and "dropped" not in header()
+    assert alarm() == 0 and "dropped" not in header()
+    assert model.check("2030-01-02.parquet", history="history").status == "ok" and "can be used" in header()
 
 
 def test_a_job_is_not_judged_by_the_labels_of_another_that_shares_its_history_and_its_run():
@@ -150,12 +151,15 @@ def test_the_page_counts_the_intervals_and_the_promises_that_held(out, queue):
         weights = said.review_weight.fillna(0) if queue else pd.Series(1, said.index)
         rows[weights > 0].to_csv(f"labels-2030-01-0{day}.csv", index=False)
         is_wrong = said.prediction != rows.label
-        errors.append(np.average(is_wrong, weights=weights * said.accepted))
+        if said.accepted.any():  # none is, once labels have shown the model to be guessing
+            errors.append(np.average(is_wrong, weights=weights * said.accepted))
         is_inside.append(estimated["low"] <= np.average(is_wrong, weights=weights) <= estimated["high"])
     night(4)
     scores = [json.loads(file.read_text()) for file in Path("history/scores").iterdir()]
-    assert sorted(score["accepted"]["error"]["value"] for score in scores) == pytest.approx(sorted(errors))
+    assert sorted(score["accepted"]["error"]["value"] for score in scores if score["accepted"]) == pytest.approx(
+        sorted(errors)
+    )
     assert all((score["effective_rows"] < 0.9 * score["matched"]) == bool(queue) for score in scores)
-    assert f"as promised on {sum(error <= 0.15 for error in errors)} of 3 scored" in page()
+    assert f"as promised on {sum(error <= 0.15 for error in errors)} of 2 scored" in page()
     assert f"range on {sum(is_inside)} of 3 scored" in page()
     assert page().count('class="plot trend"') == 8

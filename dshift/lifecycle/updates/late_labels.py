@@ -21,7 +21,7 @@ from dshift.lifecycle.updates.newest import newest_rows, recency_of
 from dshift.methods.effective_sample_size import scaled_to_effective_size
 from dshift.methods.grouping import MISSING_KEY, groups_by_key
 from dshift.methods.horvitz_thompson import resample_by_weight, usable_queue_weights
-from dshift.methods.log_linear_pooling import batch_discounts
+from dshift.methods.log_linear_pooling import DISCOUNT, batch_discounts
 from dshift.options import REVIEW_WEIGHT
 
 
@@ -116,7 +116,7 @@ class LateLabels:
         of_each = [row_ids(series, np.arange(table.rows)) for series, table in self.sources.items()]
         return [(own[flags := is_among(own, ids)], flags) for own in of_each]
 
-    def discounted_weights(self, among: Array) -> tuple[Array, Array]:
+    def discounted_weights(self, among: Array, discount: float = DISCOUNT) -> tuple[Array, Array]:
         """Return how many labels each of some rows counts for, and its batch's discount. Other rows get zeros."""
         indices = np.flatnonzero(among & (self.weights > 0))
         batches = [indices[rows] for rows in indices_by_key(self.batches[indices])]
@@ -124,10 +124,15 @@ class LateLabels:
         counts = [scaled_to_effective_size(self.weights[rows]) for rows in batches]
         weights = np.zeros(len(among))
         discounts = np.zeros(len(among))
-        for rows, own, discount in zip(batches, counts, batch_discounts(np.array(list(map(sum, counts)))), strict=True):
-            weights[rows] = discount * own
-            discounts[rows] = discount
+        of_batches = batch_discounts(np.array([own.sum() for own in counts]), discount)
+        for rows, own, of_batch in zip(batches, counts, of_batches, strict=True):
+            weights[rows] = of_batch * own
+            discounts[rows] = of_batch
         return weights, discounts
+
+    def newest_batches(self, among: Array) -> Array:
+        """Return a mask of those of some rows that are of the newest batch, or of as many as make a full one."""
+        return self.discounted_weights(among)[1] > DISCOUNT * 1.001
 
     def newest_quarter(self, among: Array) -> Array:
         """Return a mask of the newest quarter of some rows. No group is split."""

@@ -29,10 +29,11 @@ from dshift.lifecycle.ledger import LedgerEntry, SetAsideReason
 from dshift.lifecycle.updates import screening
 from dshift.lifecycle.updates.challenger import Challenge, Trial
 from dshift.lifecycle.updates.copies import Gathered, gather
+from dshift.lifecycle.updates.forecasts import Forecasts
 from dshift.lifecycle.updates.late_labels import LateLabels, was_given_to_select
 from dshift.lifecycle.updates.marks import StoredMarks, class_hashes, is_among, stored_marks
 from dshift.lifecycle.updates.new_classes import find_unproven
-from dshift.lifecycle.updates.pooling import Forecasts, Pooled, Pooling
+from dshift.lifecycle.updates.pooling import Pooled, Pooling
 from dshift.lifecycle.updates.recorder import confirmed_labels, new_classes
 from dshift.lifecycle.updates.refitting import RefitTasks, map_kinds
 from dshift.pipeline import select as select_pipeline
@@ -46,7 +47,6 @@ from dshift.runtime.executor import Executor
 from dshift.runtime.workers import ClusterOptions
 from dshift.settings import Settings, fingerprint_of, package_versions
 
-LEAST_NEW_ROWS = 100
 # A selection costs as much as ten nights of refitting. These are the new rows that pay for one, as a share of its own.
 RESELECT_GROWTH = 1.0
 RESELECT_GROWTH_WITHOUT_MAPS = 0.1  # where nothing else can learn from them
@@ -148,9 +148,9 @@ class Learner:
         """Wait if too few rows are new, set aside those with selection bias, and learn from the rest."""
         labels = challenge.labels
         unseen_count = labels.is_unseen.sum()
-        if unseen_count < LEAST_NEW_ROWS or not labels.rows.standing[labels.of_entries(self.new)].any():
+        if unseen_count < screening.LEAST_NEW_ROWS or not labels.rows.standing[labels.of_entries(self.new)].any():
             count = f"{unseen_count:,} rows are new to the model"
-            return Outcome(f"The labels are kept. {count}, and an update needs {LEAST_NEW_ROWS}.")
+            return Outcome(f"The labels are kept. {count}, and an update needs {screening.LEAST_NEW_ROWS}.")
         look = screening.FirstLook.of(challenge)
         if picked := look.biased_entries(self.model):
             return self._without(picked, SetAsideReason.PICKED, PICKED)
@@ -208,46 +208,51 @@ class Learner:
         labels = challenge.labels
         if not self.model.classifier.can_adapt:
             return Outcome("The labels are kept. A plain k-NN vote is selected again once its rows grow by a tenth.")
-        folder = self.run.model_folder(self.result["fingerprint"])
-        drift = self.result.get("update", {}).get("drift")
-        pooling = self._pooling(challenge, folder, self.model, drift)
+        pooling = self._pooling(challenge, self._folder, self.model, self._drift)
         if pooling.has_new_categories:
             return self._select(challenge, look, "a column has new categories")
-        forecasts = Forecasts.load(folder) if self.model.classifier.pool else None
+        forecasts = self._forecasts(pooling)
         pooled = pooling.extend(forecasts) if forecasts else pooling.start(pooling.newest_quarter())
 
         fingerprint = fingerprint_of("pool", self.result["fingerprint"], [entry.identity for entry in self.entries])
         draft = self.work / "pooled"
         for name in self.model.files:
-            (draft / name).write((folder / name).read())
+            (draft / name).write((self._folder / name).read())
         started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         result = self.result | {"fingerprint": fingerprint, "started": started, "versions": package_versions()}
-        selection = {"selected_labels": self._rows_at_selection(labels), "drift": drift, "reselected": None}
+        selection = {"selected_labels": self._rows_at_selection(labels), "drift": self._drift, "reselected": None}
         selection["rates"] = self.result.get("update", {}).get("rates", [1.0])
         return self._outcome(challenge, look, pooled, result, draft, selection)
 
     def _select(
         self, challenge: Challenge, look: screening.FirstLook, reason: str, may_be_noise: bool = False
     ) -> Outcome:
-        """Select the maps afresh without the newest quarter of the new rows, and start a pool on those.
+        """Select the maps afresh, and pool around them.
 
-        Labels that `may_be_noise` are learned alone, and are set aside unless that model can predict them.
+        The pool goes on from its forecasts, unless concept drift or a new class has outdated those. Then the newest
+        quarter of the new rows is held out to start another. Labels that `may_be_noise` are learned alone, and are set
+        aside unless the new model can predict those rows.
         """
         labels = challenge.labels
-        drift = self.result.get("update", {}).get("drift")
+        drift = self._drift
         among = labels.is_unseen
+        forecasts = None
         if reason == CONCEPT_DRIFT:
-            first_batch = labels.batches[look.newest_batches().rows].min()
-            if may_be_noise:
-                first_batch = labels.batches[labels.of_entries(self.new)].min()
+            is_drifted = labels.newest_batches(among) | (among & may_be_noise)
+            first_batch = labels.batches[is_drifted].min()
             drift = self.entries[int(np.argmax(labels.entry_batches == first_batch))].identity
             among = among & (labels.batches >= first_batch)
-        held_out = labels.newest_quarter(among)
+        elif not new_classes(self.model, challenge.classes):
+            forecasts = self._forecasts(self._pooling(challenge, self._folder, self.model, drift))
+        held_out = np.zeros(len(among), bool) if forecasts else labels.newest_quarter(among)
+
         if may_be_noise:  # the model in force has learned all that the older rows can say of them, which is nothing
-            rates = np.append(0.0, challenge.rows.ages == 0)
-        else:
+            rates = np.array([0.0, *(flags.any() for flags in challenge.rows.by_table(among))])
+        elif drift or not map_kinds(self.model, challenge.settings):
             scored = labels.newest_quarter(among & ~held_out & labels.is_fair)
             rates = challenge.schedule(held_out, scored, self.model.schema.batch_width)
+        else:  # the maps of recent rows do the forgetting
+            rates = np.ones(len(challenge.rows.tables) + 1)
         request = challenge.request(rates, held_out, "target" in self.result["inputs"])
         draft = RunFolder(self.work / "selected")
         result: Result = select_pipeline.select(request, draft, self.options, True, None).to_dict()
@@ -257,7 +262,8 @@ class Learner:
                 entry.set_aside(SetAsideReason.NOISE)
             return Outcome(NOISE)
 
-        pooled = self._pooling(challenge, folder, models.load_model(folder), drift).start(held_out)
+        pooling = self._pooling(challenge, folder, models.load_model(folder), drift)
+        pooled = pooling.extend(forecasts) if forecasts else pooling.start(held_out)
         if added := new_classes(self.model, challenge.classes):
             notice = f"The classes {quoted_list(added)} are new to this model. If they are slips, roll back."
             logging.getLogger("dshift").warning("%s", notice)
@@ -322,6 +328,21 @@ class Learner:
 
         return Outcome(_in_words(record, rule, old, new), strict_json(result), folder)
 
+    def _forecasts(self, pooling: Pooling) -> Forecasts | None:
+        """Return all the prequential predictions of the model in force, or None if it has no pool so far."""
+        earlier = Forecasts.load(self._folder) if self.model.classifier.pool else None
+        return pooling.with_new_rows(earlier) if earlier else None
+
+    @property
+    def _folder(self) -> Location:
+        """The folder of the model in force."""
+        return self.run.model_folder(self.result["fingerprint"])
+
+    @property
+    def _drift(self) -> str | None:
+        """The first entry after the last concept drift so far."""
+        return self.result.get("update", {}).get("drift")
+
     @cached_property
     def _stored(self) -> list[StoredMarks]:
         """Each entry's marks and classes."""
@@ -335,10 +356,9 @@ class Learner:
         cache = Location.of(settings.cache) if settings.cache else self.work / "encoded"
         sizes = [(line["label"], line["source_rows"]) for line in self.result["classes"]]
         basis = self.model.threshold_sample
-        folder = self.run.model_folder(self.result["fingerprint"])
         return Challenge(
             executor=self.executor,
-            trial=Trial(ModelOnStorage(folder, self.executor.backend.memory, cache)),
+            trial=Trial(ModelOnStorage(self._folder, self.executor.backend.memory, cache)),
             settings=replace(settings, cache=cache.secret_url),
             classes=self.model.classes.extended(list(itertools.compress(spelled, standing))),
             costs=basis.rule if basis and basis.rule.kind == "costs" else None,

@@ -17,73 +17,30 @@ from dshift.adaptation.error_estimate import ErrorEstimate, from_newest_labels
 from dshift.adaptation.pool import MapPool, RefittedMap
 from dshift.arrays import Array, hashed_uniform
 from dshift.data.features.rows import partition_spans
-from dshift.data.files import records
 from dshift.data.files.location import Location
 from dshift.data.store.models import FittedModel
 from dshift.data.tables.table import Table
 from dshift.decisions.labeled_predictions import LabeledPredictions
 from dshift.decisions.threshold_sample import ThresholdSample, error_inflation
-from dshift.errors import InputError
+from dshift.lifecycle.updates.forecasts import Forecasts
 from dshift.lifecycle.updates.late_labels import LateLabels
 from dshift.lifecycle.updates.marks import class_hashes
 from dshift.lifecycle.updates.refitting import SAMPLING_STREAM, Forecast, LateRows, MapKind, RefitTasks, map_kinds
-from dshift.methods.log_linear_pooling import DISCOUNT, FULL_BATCH_LABELS, fit_log_linear_pool
+from dshift.methods.log_linear_pooling import FULL_BATCH_LABELS, SLOW_DISCOUNT, fit_log_linear_pool, refit_intercepts
 from dshift.methods.metrics import brier_scores
 from dshift.monitor.reference import Usual
 from dshift.policy import DEFAULT_POLICY
 from dshift.results.updates import PooledCandidate
 from dshift.runtime.executor import Executor
 
-FORECASTS_FILE = "forecasts.npz"
-FORECASTS_FORMAT = 1
 MAX_JUDGED_ROWS = 5000  # of each batch
-MAX_JUDGED_CELLS = 2**17  # of each batch: rows times classes
+MAX_JUDGED_CELLS = 2**15  # of each batch: rows times classes
 MAX_TRAINING_ROWS = 250_000
 MAX_TRAINING_CELLS = 2**22
-MIN_RECENT_DISCOUNT = DISCOUNT**2.5  # so that three full batches are recent
 MIN_RECENT_ROWS = 20
 REFIT_GROWTH = 1.1  # of the rows, before a map of all of them is fitted again
 THRESHOLD_ROWS = 4000
 SELECTED_NAME = "selected ensemble"
-
-
-class Forecasts(NamedTuple):
-    """The candidates' prequential predictions.
-
-    Attributes:
-        ids: The ids of the rows.
-        proba: The probabilities, as `Forecast` has them.
-        supported: Whether each row was supported.
-    """
-
-    ids: Array
-    proba: Array
-    supported: Array
-
-    @classmethod
-    def load(cls, folder: Location) -> "Forecasts | None":
-        """Read those that are kept beside a model, if there are any."""
-        file = folder / FORECASTS_FILE
-        if not file.exists():
-            return None
-        content = records.load(file)
-        if content["format"] > FORECASTS_FORMAT:
-            raise InputError(f"{file} has format {content['format']}, which this dshift cannot read. Upgrade dshift.")
-        return cls(content["ids"], content["proba"], content["supported"])
-
-    def save(self, folder: Location) -> None:
-        """Keep them beside a model."""
-        records.save(folder / FORECASTS_FILE, {"format": FORECASTS_FORMAT} | self._asdict())
-
-    def take(self, rows: Array) -> "Forecasts":
-        """Return the rows that a mask or some indices select."""
-        return Forecasts(self.ids[rows], self.proba[:, :, rows], self.supported[rows])
-
-    def followed_by(self, later: "Forecasts") -> "Forecasts":
-        """Return these, and then some later ones. A row that is in both keeps the later prediction."""
-        own = self.take(~np.isin(self.ids, later.ids))
-        proba = np.concatenate([own.proba, later.proba], axis=2)
-        return Forecasts(np.concatenate([own.ids, later.ids]), proba, np.concatenate([own.supported, later.supported]))
 
 
 class Pooled(NamedTuple):
@@ -128,23 +85,28 @@ class Pooling:
     may_be_recent: Array
     work: Location
 
-    def extend(self, earlier: Forecasts) -> Pooled:
-        """Add the standing candidates' predictions of the new rows to their earlier ones, pool them, and refit."""
+    def with_new_rows(self, earlier: Forecasts) -> Forecasts:
+        """Return the standing candidates' earlier predictions, followed by those of the new rows."""
         assert self.model.classifier.pool
-        standing = self.model.classifier.pool.maps
-        forecasts = earlier.followed_by(self._forecast(standing))
-        is_due = [
-            kind.is_recent or self._total_rows >= REFIT_GROWTH * own.rows
-            for kind, own in zip(self._kinds, standing, strict=True)
+        return earlier.followed_by(self._forecast(self.model.classifier.pool.maps))
+
+    def extend(self, forecasts: Forecasts) -> Pooled:
+        """Refit each map that is missing or has fallen behind, and pool the candidates by these forecasts."""
+        pool = self.model.classifier.pool
+        maps = {own.name: own for own in pool.maps} if pool else {}
+        due = [
+            kind
+            for kind in self._kinds
+            if kind.is_recent or kind.name not in maps or self._total_rows >= REFIT_GROWTH * maps[kind.name].rows
         ]
-        refitted = iter(self._fit([kind for kind, due in zip(self._kinds, is_due, strict=True) if due]))
-        maps = [next(refitted) if due else own for own, due in zip(standing, is_due, strict=True)]
-        return self._reduce(maps, forecasts, self.model.classifier.pool, shown=None)
+        maps |= {own.name: own for own in self._fit(due)}
+        in_order = [maps[kind.name] for kind in self._kinds]
+        return self._reduce(in_order, forecasts.of_candidates(_names(in_order)), shown=None)
 
     def start(self, held_out: Array) -> Pooled:
         """Start a pool, whose maps have predicted nothing yet. So they first learn without the `held_out` rows."""
         shown = self._forecast(self._fit(self._kinds, without=held_out))
-        return self._reduce(self._fit(self._kinds), shown.take(held_out[self._judged]), None, shown)
+        return self._reduce(self._fit(self._kinds), shown.take(held_out[self._judged]), shown)
 
     def newest_quarter(self) -> Array:
         """Return the rows to hold out when the pool starts."""
@@ -171,7 +133,7 @@ class Pooling:
     def _judged(self) -> Array:
         """A sample of the new rows of each batch that is recent enough to count."""
         labels = self.labels
-        counts = labels.discounted_weights(labels.is_unseen & self.may_be_recent)[1] > 0
+        counts = labels.discounted_weights(labels.is_unseen & self.may_be_recent, SLOW_DISCOUNT)[1] > 0
         room = max(FULL_BATCH_LABELS, min(MAX_JUDGED_ROWS, MAX_JUDGED_CELLS // len(self.model.classes)))
         return counts & (self._draws * np.bincount(labels.batches, counts)[labels.batches] < room)
 
@@ -187,9 +149,9 @@ class Pooling:
 
     @cached_property
     def _recent_rows(self) -> Array:
-        """A sample of the newest batches."""
+        """A sample of the batches within the short memory, which are three full ones."""
         labels = self.labels
-        is_recent = labels.discounted_weights(labels.is_fair & self.may_be_recent)[1] >= MIN_RECENT_DISCOUNT
+        is_recent = labels.discounted_weights(labels.is_fair & self.may_be_recent)[1] > 0
         room = self._training_room if self._kinds else MAX_JUDGED_ROWS
         return is_recent & (self._draws * is_recent.sum() < room)
 
@@ -254,7 +216,7 @@ class Pooling:
         """Have the selected ensemble and these maps predict the judged rows."""
         call = partial(self.tasks.forecast, maps, self._late_files, self._late_rows(self._judged))
         forecast: Forecast = self.executor.run_one("Predicting the new rows", call)
-        return Forecasts(self.labels.rows.marks.ids[self._judged], forecast.proba, forecast.supported)
+        return Forecasts(_names(maps), self.labels.rows.marks.ids[self._judged], forecast.proba, forecast.supported)
 
     @cached_property
     def _description(self) -> tuple[Usual, bool]:
@@ -265,86 +227,70 @@ class Pooling:
 
     # The reducer.
 
-    def _reduce(
-        self, maps: Sequence[RefittedMap], forecasts: Forecasts, earlier: MapPool | None, shown: Forecasts | None
-    ) -> Pooled:
+    def _reduce(self, maps: Sequence[RefittedMap], forecasts: Forecasts, shown: Forecasts | None) -> Pooled:
         """Fit the pool to some forecasts, and return the model that has it.
 
         Args:
             maps: The candidates beside the selected ensemble.
             forecasts: Their prequential predictions.
-            earlier: The pool so far, whose weights are the prior. Without one, the selected ensemble has all of it.
-            shown: The predictions to set thresholds on, if the forecasts are too few.
+            shown: If the pool is only starting, the predictions of all the new rows, to set thresholds on.
         """
         labels = self.labels
-        indices = self._indices_of(forecasts.ids)
-        is_forecast = np.zeros(len(labels.weights), bool)
-        is_forecast[indices[indices >= 0]] = True
-        all_weights, discounts = labels.discounted_weights(is_forecast)
-        counts = (indices >= 0) & (all_weights[indices] > 0)
-        order = np.flatnonzero(counts)[np.argsort(indices[counts])]
-        forecasts = forecasts.take(order)
-        indices = indices[order]
-        weights = all_weights[indices]
-        codes = pd.Index(class_hashes(self.model.classes.values)).get_indexer(labels.rows.marks.labels[indices])
+        forecasts, is_forecast = self._in_ledger_order(forecasts)
+        weights = labels.discounted_weights(is_forecast)[0][is_forecast]
+        slow_weights = labels.discounted_weights(is_forecast, SLOW_DISCOUNT)[0][is_forecast]
+        codes = pd.Index(class_hashes(self.model.classes.values)).get_indexer(labels.rows.marks.labels[is_forecast])
 
         pool = None
         if self.model.classifier.can_adapt:  # a plain k-NN vote stays as the first paper defines it
-            priors = (
-                [earlier.stack.weights, earlier.realigned_stack.weights] if earlier else [np.eye(len(maps) + 1)[0]] * 2
-            )
-            stacks = [
-                fit_log_linear_pool(proba, codes, weights, prior)
-                for proba, prior in zip(forecasts.proba, priors, strict=True)
-            ]
+            # Until they have predicted a whole batch, the maps get only the weight that they earn.
+            prior = np.zeros(len(maps) + 1)
+            prior[: 1 if shown else 2] = 1
+            stacks = []
+            for proba in forecasts.proba:
+                stack = fit_log_linear_pool(proba, codes, slow_weights, prior / prior.sum())
+                stacks.append(refit_intercepts(stack, proba, codes, weights))
             pool = MapPool(tuple(maps), *stacks)
 
         def pooled_proba(some: Forecasts) -> Array:
             """Return the pool's probabilities of some forecast rows."""
             return pool.stack(some.proba[0]) if pool else some.proba[0, 0].astype(np.float64)
 
-        # The model's error is that of the newest batch, or of as many as it takes to have enough labels.
-        newest_rows = discounts > DISCOUNT**0.99
-        is_newest = newest_rows[indices]
-        proba = pooled_proba(forecasts)[is_newest]
+        newest_rows = labels.newest_batches(is_forecast)
+        newest = forecasts.take(newest_rows[is_forecast])
+        newest_codes = codes[newest_rows[is_forecast]]
+        newest_weights = labels.weights[newest_rows]
+        proba = pooled_proba(newest)
         groups = None if labels.groups is None else labels.groups[newest_rows]
-        error = from_newest_labels(proba.argmax(axis=1) != codes[is_newest], labels.weights[newest_rows], groups)
+        error = from_newest_labels(proba.argmax(axis=1) != newest_codes, newest_weights, groups)
 
-        sample = shown or forecasts
-        sample_weights = labels.weights[self._judged] if shown else weights
-        thresholds = self._threshold_sample(pooled_proba(sample), sample.supported, sample_weights, error)
+        sample, sample_weights = (shown, labels.weights[self._judged]) if shown else (forecasts, weights)
         model = replace(
             self.model,
             classifier=replace(self.model.classifier, pool=pool),
             reference=replace(self.model.reference, target=self._description[0]),
-            threshold_sample=thresholds,
+            threshold_sample=self._threshold_sample(pooled_proba(sample), sample.supported, sample_weights, error),
         )
-        newest = LabeledPredictions(
-            proba,
-            model.decision()(proba),
-            forecasts.supported[is_newest],
-            codes[is_newest],
-            labels.weights[newest_rows],
-        )
-        names = [SELECTED_NAME, *(refitted.name for refitted in maps)]
+        risks = [np.average(brier_scores(own, codes), weights=weights) for own in forecasts.proba[0]]
         candidates = [
-            PooledCandidate(
-                name=name, weight=float(weight), risk=float(np.average(brier_scores(own, codes), weights=weights))
-            )
-            for name, weight, own in zip(names, pool.stack.weights if pool else [1], forecasts.proba[0], strict=True)
+            PooledCandidate(name=name, weight=float(weight), risk=float(risk))
+            for name, weight, risk in zip(forecasts.names, pool.stack.weights if pool else [1], risks, strict=True)
         ]
-        return Pooled(model, forecasts, candidates, newest, newest_rows, error)
+        predictions = LabeledPredictions(proba, model.decision()(proba), newest.supported, newest_codes, newest_weights)
+        return Pooled(model, forecasts, candidates, predictions, newest_rows, error)
 
-    def _indices_of(self, ids: Array) -> Array:
-        """Return the index of the late row that has each id's latest label, or -1 if it has none that counts."""
-        counted = np.flatnonzero((self.labels.weights > 0) & np.isin(self.labels.rows.marks.ids, ids))
-        return np.append(counted, -1)[pd.Index(self.labels.rows.marks.ids[counted]).get_indexer(ids)]
+    def _in_ledger_order(self, forecasts: Forecasts) -> tuple[Forecasts, Array]:
+        """Return the forecasts that still count, in the order of their late rows, and a mask of those rows."""
+        labels = self.labels
+        places = pd.Index(forecasts.ids).get_indexer(labels.rows.marks.ids)
+        is_forecast = labels.discounted_weights(places >= 0, SLOW_DISCOUNT)[0] > 0
+        return forecasts.take(places[is_forecast]), is_forecast
 
     def _threshold_sample(
         self, proba: Array, supported: Array, weights: Array, error: ErrorEstimate
     ) -> ThresholdSample:
         """Return the sample that thresholds are set on, drawn from some weighted rows by systematic resampling."""
-        size = min(THRESHOLD_ROWS, len(weights))
+        size = min(THRESHOLD_ROWS, int(np.count_nonzero(weights)))
         drawn = np.searchsorted(np.cumsum(weights) / weights.sum(), (np.arange(size) + 0.5) / size)
         inflation = error_inflation(error, proba[drawn], DEFAULT_POLICY.decisions)
         earlier = self.model.threshold_sample
@@ -352,3 +298,8 @@ class Pooling:
         return ThresholdSample(
             proba[drawn].astype(np.float32), inflation, earlier.prior_spread, earlier.rule, supported=supported[drawn]
         )
+
+
+def _names(maps: Sequence[RefittedMap]) -> list[str]:
+    """Return the names of the candidates: the selected ensemble, and these maps."""
+    return [SELECTED_NAME, *(refitted.name for refitted in maps)]

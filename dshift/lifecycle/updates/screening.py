@@ -13,12 +13,12 @@ from dshift.decisions.labeled_predictions import LabeledPredictions, has_selecti
 from dshift.lifecycle.ledger import LedgerEntry
 from dshift.lifecycle.updates.challenger import Challenge
 from dshift.lifecycle.updates.refitting import SAMPLING_STREAM
-from dshift.methods.log_linear_pooling import DISCOUNT
 from dshift.methods.permutation_test import SIGNIFICANT_Z
 
+LEAST_NEW_ROWS = 100  # that an update needs, and that one delivery needs to be judged alone
 LOOKED_AT_ROWS = 10_000
 MIN_LOST_SKILL = 0.03  # in Brier score
-REFUTED_SLOPE = 0.6  # the calibration slope below which a model has lost most of its skill, which goes by the square
+REFUTED_SLOPE = 0.4  # the calibration slope below which a model has lost most of its skill
 
 
 def has_skill(predictions: LabeledPredictions) -> bool:
@@ -75,7 +75,7 @@ class FirstLook:
     def newest_batches(self) -> Predicted:
         """Return the newest batch, with as many before it as it takes to have enough labels."""
         labels = self.challenge.labels
-        return self._among(labels.discounted_weights(labels.is_unseen)[1] > DISCOUNT**0.99)
+        return self._among(labels.newest_batches(labels.is_unseen))
 
     def noisy_entries(self, entries: Sequence[LedgerEntry]) -> list[LedgerEntry]:
         """Return those of some entries that the model in force cannot predict. An overlapping update's may be sound."""
@@ -87,7 +87,11 @@ class FirstLook:
         if len(entries) < 2 or is_refuted(self.newest_batches().predictions):
             return []
         of_each = [self._among(self.challenge.labels.of_entries([entry])).predictions for entry in entries]
-        return [entry for entry, own in zip(entries, of_each, strict=True) if len(own.labels) and looks_like_noise(own)]
+        return [
+            entry
+            for entry, own in zip(entries, of_each, strict=True)
+            if len(own.labels) >= LEAST_NEW_ROWS and looks_like_noise(own)
+        ]
 
     def biased_entries(self, model: FittedModel) -> list[LedgerEntry]:
         """Return the entries that show selection bias, so that their rows are not a fair sample.

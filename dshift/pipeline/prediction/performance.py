@@ -26,7 +26,7 @@ from dshift.decisions.rules import AcceptancePolicy, Decision
 from dshift.methods.cbpe import excess_error, prediction_confidence
 from dshift.methods.temperature_scaling import match_expected_error
 from dshift.methods.total_variation import total_variation_distance
-from dshift.monitor.findings import BREAKS, Finding
+from dshift.monitor.findings import BREAKS, Finding, is_out_of_range
 from dshift.policy import DEFAULT_POLICY
 
 MAX_UNKNOWN_DOMAIN_SHARE = 0.25  # of the rows. With more in domains that have no adapter, the batch has drifted
@@ -111,19 +111,19 @@ class PerformanceEstimator:
         low = performance.error.low + excess_error(proba, by_run.codes) - excess_error(proba, prediction.codes)
         if low > self.usual_error.estimate:
             note = f"The estimated error is clearly above the model's own, of {self.usual_error.estimate:.1%}."
-            performance = performance._replace(drift_notes=[note, *performance.drift_notes])
+            performance = performance._replace(drift_notes=[*performance.drift_notes, note])
         return performance
 
     def acceptance(self, performance: Performance, policy: AcceptancePolicy) -> AcceptancePolicy:
         """Return the thresholds of `accept` for the batch, given the model's own.
 
-        Those stand unless a history has labels, or the batch lies where the model has only extrapolated.
+        Those stand unless a history has labels, or a column is so far out of range that the check reports it.
         """
         prediction = performance.prediction
         chance_right = prediction_confidence(performance.calibrated_proba, prediction.codes)
         if self.track.labeled and self.track.has_labels:
             return batch_acceptance.from_labels(policy, prediction, chance_right, performance.error.high)
-        if performance.is_extrapolated:
+        if performance.is_extrapolated and any(map(is_out_of_range, self.findings)):
             return batch_acceptance.out_of_range(policy, prediction, chance_right, performance.error.high)
         return policy
 
