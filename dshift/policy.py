@@ -260,7 +260,7 @@ class TrackRecordPolicy:
         usual_move: A change in the predictions that doubles that variance.
     """
 
-    prior_miss: float = _constant(0.03, Origin.STREAMS)
+    prior_miss: float = _constant(0.025, Origin.STREAMS)
     variance_per_batch: float = _constant(0.5, Origin.STREAMS)
     usual_move: float = _constant(0.12, Origin.STREAMS)
 

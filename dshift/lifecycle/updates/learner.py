@@ -158,7 +158,10 @@ class Learner:
             return self._without(noisy, SetAsideReason.NOISE, "Some labels look like noise, and were set aside.")
 
         newest = look.newest_batches()
-        if not screening.looks_like_noise(newest.predictions):
+        # A model that knows little but the class prior cannot tell noise from label shift. If that lasts, it is real.
+        is_second_try = any(entry.set_aside_reason for entry in self.new)
+        is_label_shift = is_second_try and self.model.classifier.source_performance.skill < screening.MIN_SKILL
+        if is_label_shift or not screening.looks_like_noise(newest.predictions):
             reason = self._reason_to_select(challenge, newest.predictions)
             return self._select(challenge, look, reason) if reason else self._pool(challenge, look)
         if self.doubted:  # after concept drift, it may take them all to show what the labels now follow

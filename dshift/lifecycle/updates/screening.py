@@ -17,7 +17,7 @@ from dshift.methods.permutation_test import SIGNIFICANT_Z
 
 LEAST_NEW_ROWS = 100  # that an update needs, and that one delivery needs to be judged alone
 LOOKED_AT_ROWS = 10_000
-MIN_LOST_SKILL = 0.03  # in Brier score
+MIN_SKILL = 0.03  # in Brier score, or as a share of that of guessing. A model with less has little to lose
 REFUTED_SLOPE = 0.4  # the calibration slope below which a model has lost most of its skill
 
 
@@ -35,7 +35,7 @@ def is_refuted(predictions: LabeledPredictions) -> bool:
 def shows_concept_drift(predictions: LabeledPredictions) -> bool:
     """Return whether the labels refute a model that had much to lose. Recalibrating is enough for a weak one."""
     expected_gain = predictions.proba.var(axis=0).sum()  # in Brier score, over predicting the class prior
-    return is_refuted(predictions) and expected_gain * (1 - predictions.skill.slope) > MIN_LOST_SKILL
+    return is_refuted(predictions) and expected_gain * (1 - predictions.skill.slope) > MIN_SKILL
 
 
 def looks_like_noise(predictions: LabeledPredictions) -> bool:
