@@ -172,7 +172,7 @@ class Pooling:
             for start, stop in partition_spans(table.rows, self.model.schema.batch_width):
                 positions = start + np.flatnonzero(flags[start:stop])
                 if len(positions):
-                    file = self.work / f"late-{offset + start}.npz"
+                    file = self.work / f"late-{offset + start}"
                     calls[file] = partial(self.tasks.read_late, table, positions, offset, file)
         self.executor.map("Reading the late rows", calls)
         return list(calls)
@@ -185,7 +185,7 @@ class Pooling:
         calls = {}
         for table in self.sources:
             for span in partition_spans(table.rows, self.model.schema.batch_width):
-                file = self.work / f"source-{offset + span[0]}.npz"
+                file = self.work / f"source-{offset + span[0]}"
                 calls[file] = partial(self.tasks.read_source, table, span, rate, offset, file)
             offset += table.rows
         self.executor.map("Sampling the source", calls)

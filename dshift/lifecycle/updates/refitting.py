@@ -39,7 +39,6 @@ from dshift.settings import Settings
 BOOSTING_ROUNDS = 200  # at most. They stop early
 EARLY_STOPPING_PERIOD = 8  # one row in so many is in the early-stopping set
 SAMPLING_STREAM = 40
-SOURCE_POSITION = -1  # of every row of the source, where a late label's row has its index among all of those
 
 
 class MapKind(NamedTuple):
@@ -115,12 +114,12 @@ class RefitTasks:
     def read_late(self, table: Table, rows: Array, offset: int, file: Location) -> None:
         """Save the rows at these sorted positions of a table of late labels, which starts at the index `offset`."""
         blocks = self._read(table, (int(rows[0]), int(rows[-1]) + 1), partial(np.isin, test_elements=rows), offset)
-        records.save(file, [replace(block, positions=block.positions + offset) for block in blocks])
+        file.write(records.pack([replace(block, positions=block.positions + offset) for block in blocks]))
 
     def read_source(self, table: Table, span: tuple[int, int], rate: float, offset: int, file: Location) -> None:
         """Save a Bernoulli sample of a span of one of the source's tables."""
         blocks = self._read(table, span, lambda rows: hashed_uniform(rows, 0, SAMPLING_STREAM) < rate, offset)
-        records.save(file, [replace(block, positions=np.full(len(block), SOURCE_POSITION)) for block in blocks])
+        file.write(records.pack(blocks))
 
     def _read(
         self, table: Table, span: tuple[int, int], is_wanted: Callable[[Array], Array], offset: int
@@ -238,7 +237,7 @@ class RefitTasks:
 
 def _load(files: Sequence[Location], indices: Array | None = None) -> RowBlock:
     """Load the saved rows in their order, or just the late ones that have these sorted indices."""
-    block = RowBlock.concat([block for blocks in records.load_each(files) for block in blocks])
+    block = RowBlock.concat([block for file in files for block in records.unpack(file.read(), str(file))])
     return block if indices is None else block.take(np.searchsorted(block.positions, indices))
 
 
