@@ -256,12 +256,12 @@ class TrackRecordPolicy:
 
     Attributes:
         prior_miss: The miss that is expected before any has been measured.
-        variance_per_batch: How much the variance of a miss grows for each further batch since the newest labels.
+        variance_per_batch: What each further batch since the newest labels adds to a miss's variance. One is a random walk.
         usual_move: A change in the predictions that doubles that variance.
     """
 
     prior_miss: float = _constant(0.025, Origin.STREAMS)
-    variance_per_batch: float = _constant(0.5, Origin.STREAMS)
+    variance_per_batch: float = _constant(1.0, Origin.CONVENTION)
     usual_move: float = _constant(0.12, Origin.STREAMS)
 
 

@@ -16,6 +16,7 @@ from dshift.data.tables.table import Table
 from dshift.decisions import batch_acceptance
 from dshift.decisions.rules import AcceptancePolicy
 from dshift.errors import InputError, UnusableBatchError
+from dshift.methods.cbpe import excess_error
 from dshift.pipeline import check as check_pipeline
 from dshift.pipeline.history_findings import with_history
 from dshift.pipeline.prediction.columns import OutputColumns, with_acceptance
@@ -134,7 +135,7 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
         label=job.model.label,
         run_inputs=run_input_urls(request.run_result),
         target_error=check.target_error,
-        usual_error=baseline_error(request.run_result),
+        usual_error=_usual_error(job),
         revision=job.fingerprint,
         content=content,
     )
@@ -177,6 +178,16 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
     for file in (out.location, out.receipt_file):
         file.remove_temporary_files()
     return receipt
+
+
+def _usual_error(job: PredictWork) -> float:
+    """Return the baseline for a drop. Any accuracy that `decide` gives up, beyond the run's own rule, is no drop."""
+    baseline = baseline_error(job.request.run_result)
+    if not (job.request.output_options.decide and job.model.threshold_sample):
+        return baseline
+    proba = job.model.threshold_sample.proba
+    given_up = excess_error(proba, job.columns.decision(proba)) - excess_error(proba, job.model.decision()(proba))
+    return max(0.0, baseline + given_up)
 
 
 def _hash_batch(job: PredictWork, executor: Executor, table: Table) -> ContentHash | None:

@@ -1,0 +1,130 @@
+"""An update pools its candidates by their risk on the newest labels."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+
+import dshift
+from dshift.methods.log_linear_pooling import fit_log_linear_pool, refit_intercepts
+from tests import helpers
+
+
+def rows_of(seed, count=800, offset=0.0, turn=0.0, drift=0.0):
+    """The log odds follow a direction that `turn` rotates from `a` to `b`. `drift` moves only what is measured."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(rng.normal(size=(count, 3)), columns=list("abc"))
+    chance = expit(3 * (np.cos(turn) * table.a + np.sin(turn) * table.b) + offset)
+    return table.assign(a=table.a + drift, chance=chance, label=rng.random(count) < chance)
+
+
+def miss(model, table):
+    """The mean distance from the true probabilities."""
+    return np.mean(abs(model.predict_proba(table)[:, 1] - table.chance))
+
+
+def files_of(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    rows_of(0, 6000).to_parquet(folder / "source.parquet")
+    dshift.select(folder / "source.parquet", "label", ignore=["chance"], out=folder / "selected")
+    dshift.update(shutil.copytree(folder / "selected", folder / "run"), rows_of(1))
+    return folder
+
+
+@pytest.fixture
+def run(first, tmp_path):
+    return shutil.copytree(first / "run", tmp_path / "run")
+
+
+def test_the_pool_equals_scikit_learns_logistic_regression():
+    rng = np.random.default_rng(0)
+    log_odds = rng.normal(size=(2, 100_000))
+    labels = (rng.random(100_000) < expit(0.5 * log_odds[0] + 1.2 * log_odds[1] - 1)).astype(int)
+    weights = rng.uniform(0.5, 2, len(labels))
+    proba = np.stack([expit(-log_odds), expit(log_odds)], axis=2)
+    pool = fit_log_linear_pool(proba, labels, weights, np.array([1.0, 0.0]))
+    plain = LogisticRegression(C=1e6).fit(log_odds.T, labels, sample_weight=weights)
+    np.testing.assert_allclose(pool(proba), plain.predict_proba(log_odds.T), atol=0.03)  # but for the smoothing
+
+    only_positives_doubled = refit_intercepts(pool, proba, labels, weights * (1 + labels))
+    assert np.array_equal(only_positives_doubled.weights, pool.weights)
+    assert np.diff(only_positives_doubled.intercepts - pool.intercepts) == pytest.approx(np.log(2), abs=0.02)
+
+
+def test_label_shift_is_followed_in_one_night_without_a_new_selection(run):
+    later = rows_of(9, offset=2.0)
+    before = dshift.load(run)
+    updated = dshift.update(run, rows_of(2, offset=2.0))
+    assert updated.result.update_.reselected is None and updated.result.selected == before.result.selected
+    assert miss(updated, later) < 0.4 * miss(before, later)
+    assert updated.result.baseline_error == before.result.baseline_error != before.result.target_error.estimate
+
+
+def test_under_gradual_concept_drift_the_weight_moves_to_the_maps_of_recent_rows(run):
+    for night in range(1, 6):
+        model = dshift.update(run, rows_of(10 + night, turn=0.25 * night))
+    weights = {candidate.name: candidate.weight for candidate in model.result.update_.pool}
+    assert sum(weight for name, weight in weights.items() if "recent" in name) > 0.8 * sum(weights.values())
+    assert miss(model, rows_of(9, turn=1.25)) < 0.1
+
+
+def test_a_pool_ignores_noise_keeps_each_row_independent_and_rolls_back_exactly(run):
+    later = rows_of(9)
+    before = dshift.load(run)
+    noise = rows_of(2).assign(label=np.random.default_rng(0).random(800) < 0.5)
+    assert dshift.update(run, noise).result == before.result
+    updated = dshift.update(run, [rows_of(3).assign(label=noise.label), rows_of(4)])  # sound labels follow more noise
+    assert len(updated.result.update_.labels) == 2 and miss(updated, later) < 0.06
+    np.testing.assert_array_equal(updated.predict_proba(later[5:8]), updated.predict_proba(later)[5:8])
+    np.testing.assert_array_equal(dshift.rollback(run).predict_proba(later), before.predict_proba(later))
+
+
+def test_corrected_labels_are_pooled_in_place_of_the_wrong_ones(run):
+    sound = rows_of(2, 2000)
+    later = rows_of(9)
+    misled = dshift.update(run, sound.assign(label=sound.label | (sound.index % 3 == 0)))
+    corrected = dshift.update(run, pd.concat([sound, rows_of(3, 100)]))
+    assert miss(corrected, later) < 0.06 < miss(misled, later)
+
+
+def test_realigning_gets_its_own_weights_and_undoes_each_nights_drift(run):
+    for night, drift in enumerate((1.5, -1.2, 1.0, -1.5)):
+        model = dshift.update(run, rows_of(20 + night, drift=drift))
+    later = rows_of(9, drift=1.3)
+    realigned = model.realign(later)
+    assert miss(realigned, later) < 0.7 * miss(model, later)
+    true_error = np.mean(realigned.predict(later) != later.label)
+    assert realigned.result.target_error.estimate == pytest.approx(true_error, abs=0.05)
+    assert realigned.result.baseline_error == model.result.baseline_error
+
+
+def test_the_sample_weights_of_late_labels_count(tmp_path):
+    rows_of(0, 3000).assign(w=1.0).to_parquet(tmp_path / "source.parquet")
+    dshift.select(tmp_path / "source.parquet", "label", ignore=["chance"], weight="w", out=tmp_path / "run")
+    late = rows_of(1, 2500)
+    late = late[late.label | (late.index % 2 == 0)]
+    model = dshift.update(tmp_path / "run", late.assign(w=np.where(late.label, 1.0, 2.0)))
+    later = rows_of(9)
+    assert "update" in model.result and model.predict_proba(later)[:, 1].mean() == pytest.approx(0.5, abs=0.03)
+
+
+def test_a_dry_run_says_what_the_update_would_and_changes_no_file(run, tmp_path, caplog):
+    dshift.update(run, rows_of(2, 60))  # these wait in the ledger
+    rows_of(3, offset=1.0).to_parquet(late := tmp_path / "late.parquet")
+    before = files_of(run)
+    said = " ".join(helpers.dshift("update", run, late, "--dry-run").stdout.split())
+    with caplog.at_level(logging.WARNING, "dshift"):
+        assert dshift.update(run, late, dry_run=True).result == dshift.load(run).result
+    assert files_of(run) == before and "would take over" in caplog.text
+    done = " ".join(helpers.dshift("update", run, late).stdout.split())
+    assert said.endswith(done.replace("takes over", "would take over")) and "The weights are" in done
