@@ -256,7 +256,7 @@ class TrackRecordPolicy:
 
     Attributes:
         prior_miss: The miss that is expected before any has been measured.
-        variance_per_batch: What each further batch since the newest labels adds to a miss's variance. One is a random walk.
+        variance_per_batch: What each batch since the newest labels adds to a miss's variance. One is a random walk.
         usual_move: A change in the predictions that doubles that variance.
     """
 

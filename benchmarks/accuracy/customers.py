@@ -93,7 +93,7 @@ def twelve_nights(folder, seeds):
 
 
 def ranges_after_updates(folder, trials):
-    """The contest has 25 to 100 rows, where luck has most say."""
+    """The pool is judged on 25 to 100 rows, where luck has most say."""
     rng, held = np.random.default_rng(0), []
 
     def table(rows, turn):

@@ -15,7 +15,6 @@ import pandas as pd
 
 import dshift
 from benchmarks.accuracy.domain_tables import brier, lightgbm
-from dshift.lifecycle.updates import recency
 
 SOURCE_PERIODS = {"hotels": 12, "nba_shots": 2, "noaa_rain": 2}
 BROKEN_AS_PUBLISHED = {("nba_shots", 2021)}  # its coordinates are a tenth of their size. Nobody learns from it
@@ -63,10 +62,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--family", action="append", choices=list(SOURCE_PERIODS))
-    parser.add_argument("--never-forget", action="store_true", help="let every older row count as much as a new one")
     args, lines = parser.parse_args(), []
-    if args.never_forget:
-        recency.choose = lambda _: 0
     warnings.simplefilter("ignore")
     for family in args.family or SOURCE_PERIODS:
         with tempfile.TemporaryDirectory() as scratch:

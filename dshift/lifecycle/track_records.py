@@ -27,6 +27,7 @@ MAX_OUTCOME_ROWS = 5000
 MAX_OUTCOME_CELLS = 2**17  # rows times classes
 MIN_OUTCOME_ROWS = 300
 MAX_PRECEDENTS = 30
+MAX_LABEL_NOISE = 0.06  # the most that the sampling error of a few labels can add to a miss, on average
 SAMPLING_STREAM = 41
 Json = dict[str, Any]
 
@@ -97,9 +98,9 @@ class TrackRecordFiles:
         sound = _sound_batches(scored)
         if not sound:
             return TrackRecord()
-        misses = [(record, record["score"]["error"]["value"] - record["target_error"]["estimate"]) for record in sound]
-        misses = [(record["evidence"], miss) for record, miss in misses if record["score"]["status"] != "broken"]
-        files = [self._precedent_file(record["fingerprint"]) for record in reversed(sound[-MAX_PRECEDENTS:])]
+        misses = [(record["evidence"], _miss(record)) for record in sound if record["score"]["status"] != "broken"]
+        checked = [record for record in sound if record["checked"]][-MAX_PRECEDENTS:]
+        files = [self._precedent_file(record["fingerprint"]) for record in reversed(checked)]
         labeled = recalibration = None
         if outcomes := self._discounted_outcomes([record for record in sound if record["model"] == model], classes):
             _, predictions, confidence, labels, weights = outcomes
@@ -135,6 +136,15 @@ class TrackRecordFiles:
     def _precedent_file(self, files: str) -> Location:
         """Return the file of the summary of a batch's columns."""
         return self.history / "columns" / f"{files}.npz"
+
+
+def _miss(record: Json) -> float:
+    """Return how far a batch's estimate missed. It is shrunk where few labels have measured the error only roughly."""
+    error = record["score"]["error"]["value"]
+    estimate = record["target_error"]["estimate"]
+    rate = (error + estimate) / 2
+    label_variance = rate * (1 - rate) * max(0.0, 1 / effective_rows(record["score"]) - 1 / record["rows"])
+    return (error - estimate) / np.sqrt(1 + label_variance / MAX_LABEL_NOISE**2)
 
 
 def _sound_batches(scored: Sequence[Json]) -> list[Json]:

@@ -155,3 +155,15 @@ def test_select_is_no_surer_of_a_target_whose_main_column_has_left_the_source():
 def test_the_accuracy_that_a_decision_rule_gives_up_is_no_drop():
     checks = [night(day, rows_of(day), decide="recall:True=0.999")[0] for day in range(3)]
     assert checks[-1].target_error.estimate > 0.2 and [check.status for check in checks] == ["ok"] * 3
+
+
+def test_the_first_few_labels_of_a_batch_do_not_blow_up_the_interval():
+    for day in range(5):
+        night(day, rows_of(day))
+    rows = rows_of(5)
+    before, written = night(5, rows, is_labelled=False)
+    is_wrong = written.prediction != rows.label
+    unlucky = pd.concat([rows[is_wrong][:2], rows[~is_wrong][:3]])
+    dshift.score("5.parquet", unlucky[["id", "label"]], key="id", history="history")
+    after = check_on(6, rows_of(6))
+    assert width(after) < 0.2 and after.target_error.estimate == pytest.approx(before.target_error.estimate, abs=0.02)

@@ -168,6 +168,26 @@ def write_nights(source, _):
     hide_this_folder("/moved/")
 
 
+def write_pooled(*_):
+    """A job's model has been pooled twice, and its history has a track record."""
+    table(300, 0, 0).to_csv("source.csv", index=False)
+    dshift.select("source.csv", "label", committee=2, out="run")
+    Path("job.toml").write_text(NIGHTLY)
+    for day in (1, 2, 3, 4):
+        batch = table(110, 10 + day, 0.2).assign(id=1000 * day + np.arange(110))
+        batch.drop(columns="label").to_csv(f"batch-2030-01-0{day}.csv", index=False)
+        batch[["id", "label"]].to_csv(f"labels-2030-01-0{day + 1}.csv", index=False)
+    for day in (1, 2, 3):
+        run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, day)))
+    model = dshift.load("run")
+    model.predict_frame("batch-2030-01-04.csv", probabilities=True).to_csv("answers.csv", index=False)
+    for name in model.result["earlier"]:
+        shutil.rmtree(f"run/models/{name}")
+    for gone in [*Path().glob("*-01-0[123].csv*"), *Path().rglob("report.html")]:
+        gone.unlink()
+    hide_this_folder("/moved/")
+
+
 def write_dates(*_):
     """Of dates with the day first, of instants in two zones, and of texts that go on past 5,000 characters."""
     rng = np.random.default_rng(0)
@@ -204,6 +224,7 @@ if __name__ == "__main__":
         "raw": write_texts_and_updates,
         "ledgers": write_ledgers,
         "nights": write_nights,
+        "pooled": write_pooled,
         "dates": write_dates,
         "systems": write_systems,
     }

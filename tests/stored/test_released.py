@@ -105,6 +105,17 @@ def test_revisions_and_waiting_labels_carry_on_without_their_source(folder, tmp_
     assert [len(pd.read_parquet(file)) for file in sorted(Path("run/labels").rglob("rows.parquet"))] == [250, 60, 40]
 
 
+@pytest.mark.parametrize("folder", sorted(HERE.glob("0.*/pooled")), ids=lambda path: path.parent.name)
+def test_a_pooled_model_gives_its_answers_and_carries_on_with_its_track_record(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
+    model = dshift.load("run")
+    answers = model.predict_frame("batch-2030-01-04.csv", probabilities=True)
+    pd.testing.assert_frame_equal(answers, pd.read_csv("answers.csv"), atol=1e-4, check_dtype=False)
+    summary = run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 4)))
+    assert len(summary["update"]["labels"]) == 3 and summary["update"]["rows"] > 110
+    assert "missed on 2 earlier batches" in summary["target_error"]["note"]
+
+
 def read_json(file):
     return json.loads(file.read_text())
 

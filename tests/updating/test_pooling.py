@@ -76,6 +76,10 @@ def test_under_gradual_concept_drift_the_weight_moves_to_the_maps_of_recent_rows
     weights = {candidate.name: candidate.weight for candidate in model.result.update_.pool}
     assert sum(weight for name, weight in weights.items() if "recent" in name) > 0.8 * sum(weights.values())
     assert miss(model, rows_of(9, turn=1.25)) < 0.1
+    assert len(model.result.earlier) == 5 and model.result.earlier[-1] == model.result.update_.base
+    for _ in range(5):
+        model = dshift.rollback(run)
+    assert "update" not in model.result and len(list(run.glob("labels/*/*/set-aside-rollback.json"))) == 6
 
 
 def test_a_pool_ignores_noise_keeps_each_row_independent_and_rolls_back_exactly(run):

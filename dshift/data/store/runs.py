@@ -136,7 +136,9 @@ class RunFolder:
         if replaced is not None and replaced["kind"] == "select":
             self._archive(replaced)
             earlier = [name for name in _model_names(replaced) if name != result["fingerprint"]]
-        result = result | {"earlier": earlier[:EARLIER_MODELS]}
+        # Updates come nightly, so the model that they descend from would soon be lost.
+        oldest_kept = [name for name in earlier[EARLIER_MODELS:] if name == base_fingerprint(result)]
+        result = result | {"earlier": earlier[: EARLIER_MODELS - len(oldest_kept)] + oldest_kept}
         self.result_file.write_json(result)
         kept_names = _model_names(result)
         for folder in (self.location / "models").children():
