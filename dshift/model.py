@@ -428,7 +428,7 @@ class Model:
             counted, sample = self._draw_sample(table, cluster)
             track = None
             if history and version:
-                track = history.track_record(version, self.result["fingerprint"], self._saved.classes)
+                track = history.track_record(version, self.result, self._saved.classes)
                 history.note_precedent(
                     version, stored_precedent(self._saved.schema, self._saved.reference, sample.block)
                 )

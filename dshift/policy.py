@@ -257,11 +257,13 @@ class TrackRecordPolicy:
     Attributes:
         prior_miss: The miss that is expected before any has been measured.
         variance_per_batch: What each batch since the newest labels adds to a miss's variance. One is a random walk.
+        max_age: The batches after which it grows no more, since an error stays within bounds.
         usual_move: A change in the predictions that doubles that variance.
     """
 
     prior_miss: float = _constant(0.025, Origin.STREAMS)
     variance_per_batch: float = _constant(1.0, Origin.CONVENTION)
+    max_age: float = _constant(16.0, Origin.JUDGEMENT)
     usual_move: float = _constant(0.12, Origin.STREAMS)
 
 

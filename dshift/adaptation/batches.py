@@ -1,6 +1,6 @@
 """A saved classifier meets a later batch: estimating its error there, and fitting its adapters afresh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -143,11 +143,14 @@ def estimate_batch(
     return BatchEstimate(error, corrected_proba)
 
 
-def unadapted_share(model: Classifier, rows_for: RowsFor, keys: Array | None) -> float:
-    """Return the share of some rows whose domain has no adapter, if the model adapts to any domain."""
+def unadapted_share(model: Classifier, rows_for: RowsFor, keys: Array | None, labeled_keys: Sequence[int]) -> float:
+    """Return the share of some rows whose domain has neither an adapter nor labels, if the model adapts to any."""
     if not any(adapter.adapts for adapter in model.adapters):
         return 0.0
-    return float(np.mean(model.domains.route(model.geometry, rows_for, keys) == NO_ADAPTER))
+    is_unadapted = model.domains.route(model.geometry, rows_for, keys) == NO_ADAPTER
+    if keys is not None:
+        is_unadapted &= ~np.isin(keys, [*labeled_keys, *(model.pool.domains if model.pool else ())])
+    return float(is_unadapted.mean())
 
 
 def predict_sample(model: Classifier, rows_for: RowsFor, keys: Array | None) -> Prediction:

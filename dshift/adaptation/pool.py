@@ -49,11 +49,13 @@ class MapPool:
         maps: The other candidates. One with no weight is kept, since the next labels may give it some.
         stack: How the candidates are pooled.
         realigned_stack: The same once they are realigned to the very batch that they predict.
+        domains: The keys of the domains whose labels they were pooled by.
     """
 
     maps: tuple[RefittedMap, ...]
     stack: LogLinearPool
     realigned_stack: LogLinearPool
+    domains: tuple[int, ...] = ()
 
     def __call__(self, selected_proba: Array, inputs: Inputs | None) -> Array:
         """Return the pooled probabilities of some rows. `inputs` are needed only if there are maps."""

@@ -64,6 +64,7 @@ class TrackRecord:
         unaided_misses: How far each missed that had no labels to go by.
         has_labels: Whether a history has labels, of this model's predictions or another's.
         age: How many batches later than the newest labelled one this batch is.
+        domains: The keys of the domains that the labelled batches had.
         precedents: The stored column summaries of earlier batches that labels have shown to be sound, newest first.
     """
 
@@ -73,6 +74,7 @@ class TrackRecord:
     unaided_misses: Array = field(default_factory=lambda: np.zeros(0))
     has_labels: bool = False
     age: float = 1.0
+    domains: tuple[int, ...] = ()
     precedents: tuple[bytes, ...] = ()
 
 
@@ -105,7 +107,9 @@ def estimate_from_track_record(
     estimate = tonight.error
 
     moved = track.labeled.distance_to(tonight)
-    scale = float(np.sqrt(1 + policy.variance_per_batch * (track.age - 1) + (moved / policy.usual_move) ** 2))
+    scale = float(
+        np.sqrt(1 + policy.variance_per_batch * (min(track.age, policy.max_age) - 1) + (moved / policy.usual_move) ** 2)
+    )
     sampling_noise = NORMAL_QUANTILE * np.sqrt(estimate * (1 - estimate) * (1 / batch_rows + 1 / track.labeled.rows))
     half_width = max(scale * forecast_half_width(track.misses, policy.prior_miss), float(sampling_noise))
     note = (

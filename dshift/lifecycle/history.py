@@ -269,15 +269,15 @@ class History:
         in_force = RunFolder(self.run).intact_result() if self.run and drop.has_dropped and drop.model else None
         return drop.updated(is_replaced=in_force["fingerprint"] != drop.model) if in_force else drop
 
-    def track_record(self, version: BatchVersion, model: str, classes: Classes) -> TrackRecord:
-        """Return what this job's earlier batches say of the model of this fingerprint. A batch never judges itself."""
+    def track_record(self, version: BatchVersion, result: Json, classes: Classes) -> TrackRecord:
+        """Return what this job's earlier batches say of the model that has this result. A batch never judges itself."""
         date = str(self.date)
         earlier = [
             record
             for record in self._own_records()
             if not (record["date"] == date and (self.is_dated or version.is_recorded_in(record)))
         ]
-        return self.track_record_files.read(earlier, self.date, model, classes)
+        return self.track_record_files.read(earlier, self.date, result, classes)
 
     def _own_records(self) -> list[Json]:
         """Read the records of this job's or run's latest batches up to its date, each with its `score` or None."""

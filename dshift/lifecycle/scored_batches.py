@@ -45,7 +45,7 @@ class ScoredBatches:
         records: list[Json] = []
         unseen = set(self._score_names)
         for index in range(MAX_WINDOWS):
-            if not unseen or sum(map(is_testable, records)) >= ENOUGH_SCORES:
+            if index and (not unseen or sum(map(is_testable, records)) >= ENOUGH_SCORES):
                 break
             batches = self._window(index)
             unseen -= {revision.score_name for batch in batches for revision in batch.predicted}

@@ -13,7 +13,7 @@ import numpy as np
 
 from dshift.adaptation.track_record import PredictionSummary, TrackRecord
 from dshift.arrays import Array, hashed_uniform
-from dshift.data.features.labels import UNLABELED, Classes
+from dshift.data.features.labels import UNLABELED, Classes, domain_key
 from dshift.data.files import records
 from dshift.data.files.location import Location
 from dshift.lifecycle.drops import TOLERATED_RISE, effective_rows
@@ -27,6 +27,8 @@ MAX_OUTCOME_ROWS = 5000
 MAX_OUTCOME_CELLS = 2**17  # rows times classes
 MIN_OUTCOME_ROWS = 300
 MAX_PRECEDENTS = 30
+MIN_LABELS = 30  # that can recalibrate a model, or show that a class is missing
+VANISHED_SHARE = 0.1  # of the rows that are predicted as a class
 MAX_LABEL_NOISE = 0.06  # the most that the sampling error of a few labels can add to a miss, on average
 SAMPLING_STREAM = 41
 Json = dict[str, Any]
@@ -85,35 +87,42 @@ class TrackRecordFiles:
         """Keep the summary of the columns of the batch whose files have this fingerprint."""
         self._precedent_file(files).write(content)
 
-    def read(self, earlier: Sequence[Json], date: datetime.date, model: str, classes: Classes) -> TrackRecord:
+    def read(self, earlier: Sequence[Json], date: datetime.date, result: Json, classes: Classes) -> TrackRecord:
         """Return a model's track record.
 
         Args:
             earlier: The record of each of the job's earlier batches with its `score`, oldest first.
             date: The date of the batch that is being checked.
-            model: The model's fingerprint.
+            result: The model's result.
             classes: Its classes.
         """
         scored = [record for record in earlier if record["score"] and record["score"]["error"]]
-        sound = _sound_batches(scored)
-        if not sound:
-            return TrackRecord()
-        misses = [(record["evidence"], _miss(record)) for record in sound if record["score"]["status"] != "broken"]
-        checked = [record for record in sound if record["checked"]][-MAX_PRECEDENTS:]
-        files = [self._precedent_file(record["fingerprint"]) for record in reversed(checked)]
+        scored = [record for record in scored if not _is_respelled(record, classes)]
+        sound = [record for record in scored if record["score"]["status"] != "broken"]
+        known = [record for record in [*sound, *_harmless_broken_batches(scored)] if record["checked"]]
+        files = [self._precedent_file(record["fingerprint"]) for record in reversed(known[-MAX_PRECEDENTS:])]
+        precedents = tuple(file.read() for file in files if file.exists())
+        if not sound:  # any labels that the model has are older than its first batch
+            first = next(
+                (index for index, record in enumerate(earlier) if record["model"] == result["fingerprint"]), None
+            )
+            return TrackRecord(age=1.0 if first is None else 1 + _age(earlier, first, date), precedents=precedents)
+
         labeled = recalibration = None
-        if outcomes := self._discounted_outcomes([record for record in sound if record["model"] == model], classes):
+        outcomes = self._discounted_outcomes([record for record in sound if _speaks_for(record, result)], classes)
+        if outcomes and outcomes.weights.sum() >= MIN_LABELS:
             _, predictions, confidence, labels, weights = outcomes
             labeled = PredictionSummary.of(predictions, confidence, predictions != labels, weights, len(classes))
             recalibration = fit_top_label_recalibration(predictions, confidence, labels, weights, len(classes))
         return TrackRecord(
             labeled=labeled,
             recalibration=recalibration,
-            misses=np.array([miss / evidence["scale"] for evidence, miss in misses if evidence]),
-            unaided_misses=np.array([miss for evidence, miss in misses if not evidence]),
+            misses=np.array([_miss(record) / record["evidence"]["scale"] for record in sound if record["evidence"]]),
+            unaided_misses=np.array([_miss(record) for record in sound if not record["evidence"]]),
             has_labels=True,
-            age=_age(earlier, sound, date),
-            precedents=tuple(file.read() for file in files if file.exists()),
+            age=_age(earlier, earlier.index(sound[-1]), date),
+            domains=tuple({domain_key(name): None for record in sound for name in record.get("domains", ())}),
+            precedents=precedents,
         )
 
     def _discounted_outcomes(self, scored: Sequence[Json], classes: Classes) -> Outcomes | None:
@@ -147,25 +156,45 @@ def _miss(record: Json) -> float:
     return (error - estimate) / np.sqrt(1 + label_variance / MAX_LABEL_NOISE**2)
 
 
-def _sound_batches(scored: Sequence[Json]) -> list[Json]:
-    """Return the scored batches that speak for the next one.
-
-    A broken batch does only while no sound one has followed it, and if its labels show that it did little harm.
-    """
-    sound = [record for record in scored if record["score"]["status"] != "broken"]
-    latest = scored[scored.index(sound[-1]) + 1 :] if sound else scored
-    for record in latest:
-        usual_error = sound[-1]["score"]["error"]["value"] if sound else record["score"]["usual_error"]
-        is_of_values = any(column["status"] == "broken" and column.get("severity") for column in record["columns"])
-        if is_of_values and record["score"]["error"]["value"] <= usual_error + TOLERATED_RISE:
-            sound.append(record)
-    return sound
+def _speaks_for(record: Json, result: Json) -> bool:
+    """Return whether a batch was predicted by this model, or by a predecessor and is newer than all that it learned."""
+    if record["model"] == result["fingerprint"]:
+        return True
+    learned_until = result.get("update", {}).get("newest_date")
+    return bool(learned_until and record["date"] > learned_until and record["model"] in result.get("earlier", ()))
 
 
-def _age(earlier: Sequence[Json], sound: Sequence[Json], date: datetime.date) -> float:
-    """Return how many batches have passed since the newest labelled one, or would have if the job had not paused."""
-    newest = sound[-1]
-    days = sorted({datetime.date.fromisoformat(record["date"]).toordinal() for record in earlier} | {date.toordinal()})
-    days_since = date.toordinal() - datetime.date.fromisoformat(newest["date"]).toordinal()
-    usual_gap = np.sort(np.diff(days))[(len(days) - 2) // 2] if len(days) > 1 else 1
-    return float(max(len(earlier) - earlier.index(newest), days_since / usual_gap))
+def _is_respelled(record: Json, classes: Classes) -> bool:
+    """Return whether a batch's labels have an unknown class, and hardly any of one that is often predicted."""
+    score = record["score"]
+    codes = classes.codes_for([each["label"] for each in score["classes"]])
+    counts = {code: each["rows"] for code, each in zip(codes, score["classes"], strict=True) if each["rows"]}
+    if UNLABELED not in counts:
+        return False
+    listed = set(codes)
+    for code, predicted in zip(
+        classes.codes_for([each["label"] for each in record["classes"]]), record["classes"], strict=True
+    ):
+        expected = predicted["share"] * score["matched"]
+        if code in listed and expected >= MIN_LABELS and counts.get(code, 0) < VANISHED_SHARE * expected:
+            return True
+    return False
+
+
+def _harmless_broken_batches(scored: Sequence[Json]) -> list[Json]:
+    """Return the broken batches that no sound one has followed, and whose labels show that they did little harm."""
+    sound = [index for index, record in enumerate(scored) if record["score"]["status"] != "broken"]
+    harmless = []
+    for record in scored[max(sound, default=-1) + 1 :]:
+        usual_error = scored[sound[-1]]["score"]["error"]["value"] if sound else record["score"]["usual_error"]
+        if record["score"]["error"]["value"] <= usual_error + TOLERATED_RISE:
+            harmless.append(record)
+    return harmless
+
+
+def _age(earlier: Sequence[Json], index: int, date: datetime.date) -> float:
+    """Return how many batches have passed since the one of this index, or would have if the job had not paused."""
+    days = [datetime.date.fromisoformat(record["date"]).toordinal() for record in earlier]
+    gaps = np.sort(np.diff(np.unique([*days, date.toordinal()])))
+    usual_gap = gaps[(len(gaps) - 1) // 2] if len(gaps) else 1
+    return float(max(len(earlier) - index, (date.toordinal() - days[index]) / usual_gap))

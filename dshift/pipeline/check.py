@@ -44,7 +44,7 @@ from dshift.pipeline.prediction.batch import (
     summarise_columns,
 )
 from dshift.pipeline.prediction.columns import OutputColumns
-from dshift.pipeline.prediction.performance import PerformanceEstimator, corrupted_share, with_learned_labels
+from dshift.pipeline.prediction.performance import PerformanceEstimator, fault_harm, with_learned_labels
 from dshift.pipeline.prediction.predictor import Predictor
 from dshift.policy import DEFAULT_POLICY
 from dshift.results.batches import CheckResult, ColumnFinding, LabelEvidence, PredictedShare
@@ -52,6 +52,7 @@ from dshift.results.common import Promise, TargetError
 
 MAX_LISTED_FINDINGS = 25
 MAX_HARMLESS_NOTES = 3
+MANY_ROWS = 10_000
 BROKEN_PRIOR_SPREAD = 1.0  # so wide that the intervals of a broken batch's class priors say almost nothing
 
 REALIGNED_WARNING = (
@@ -102,33 +103,30 @@ def check(
     findings = [finding for finding in findings if finding.name not in exempt]
     report = with_findings(report, findings)
 
-    # A few rows can show a gross fault, but support no estimate of their own.
-    if table.rows < MIN_CHECKED_ROWS:
-        if track.labeled and track.recalibration:
-            usual_error = usual_error.shifted(track.labeled.error - usual_error.estimate)
-        error = widen_for_few_rows(usual_error, table.rows)
-        note = (
-            f"The batch has {table.rows} rows. Under {MIN_CHECKED_ROWS}, only a gross fault shows, and no figure is "
-            "estimated."
-        )
-        error = error_of_few_broken_rows(usual_error) if corrupted_share(findings) else error
-        report = report.updated(checked=False, target_error=_target_error(error), notes=[note, *report.notes])
-        return with_promise(report, acceptance)
-
-    # Predict the sample, and estimate the error of those predictions.
     model = realigned_model or stored_model
+    decision = columns.decision if columns else None
     domain_keys = sample.block.domains
     if realigned_model is None:
         domain_keys = predictor.domain_keys(table, domain_keys, len(sample.block))
     source_counts = np.array([line["source_rows"] for line in result["classes"]])
-    has_left_range = any(map(is_out_of_range, findings)) or has_column_off_centre(
-        stored_model.schema, stored_model.reference, sample.block, track.precedents
+    estimator = PerformanceEstimator(model, usual_error, source_counts / source_counts.sum(), track, findings)
+
+    # A few rows can show a gross fault, but support no estimate of their own.
+    if table.rows < MIN_CHECKED_ROWS:
+        if acceptance and track.labeled and track.has_labels:  # the promise is then of many such batches together
+            acceptance = estimator.acceptance(
+                estimator.estimate(sample.block, domain_keys, MANY_ROWS, decision), acceptance
+            )
+        return with_promise(_of_few_rows(report, usual_error, track, findings), acceptance)
+
+    # Predict the sample, and estimate the error of those predictions.
+    is_aligned = realigned_model is not None and any(adapter.aligns for adapter in model.classifier.adapters)
+    has_left_range = not is_aligned and (
+        any(map(is_out_of_range, findings))
+        or has_column_off_centre(stored_model.schema, stored_model.reference, sample.block, track.precedents)
     )
-    if realigned_model and any(adapter.aligns for adapter in model.classifier.adapters):  # that has brought it back
-        has_left_range = False
-    source_priors = source_counts / source_counts.sum()
-    estimator = PerformanceEstimator(model, usual_error, source_priors, track, findings, has_left_range)
-    estimate = estimator.estimate(sample.block, domain_keys, table.rows, columns.decision if columns else None)
+    estimator = replace(estimator, is_out_of_range=has_left_range)
+    estimate = estimator.estimate(sample.block, domain_keys, table.rows, decision)
     if acceptance:
         acceptance = estimator.acceptance(estimate, acceptance)
 
@@ -138,19 +136,36 @@ def check(
     label_shares = zip(labels, (np.bincount(codes, minlength=len(labels)) / len(codes)).tolist(), strict=True)
     policy = DEFAULT_POLICY.decisions
     prior_spread = model.threshold_sample.prior_spread if model.threshold_sample else policy.unchecked_prior_spread
-    if corrupted_share(findings):
+    if fault_harm(findings):
         prior_spread = BROKEN_PRIOR_SPREAD
+    prior_proba = estimate.calibrated_proba if estimate.prior_proba is None else estimate.prior_proba
     report = report.updated(
         status="drifted" if estimate.drift_notes and report.status == "ok" else report.status,
         target_error=_target_error(estimate.error),
         classes=[PredictedShare(label=label, share=share) for label, share in label_shares],
         notes=report.notes + estimate.drift_notes,
-        shares=estimated_class_priors(labels, estimate.calibrated_proba, prior_spread, model.classifier.prior, policy),
+        shares=estimated_class_priors(labels, prior_proba, prior_spread, model.classifier.prior, policy),
         expected=expected_class_metrics(labels, estimate.calibrated_proba, codes),
     )
     if estimate.scale:
         report = report.updated(evidence=LabelEvidence(age=track.age, scale=estimate.scale))
     return with_promise(report, acceptance)
+
+
+def _of_few_rows(
+    report: CheckResult, usual_error: ErrorEstimate, track: TrackRecord, findings: Sequence[Finding]
+) -> CheckResult:
+    """Return the check of a batch that is too small to estimate from. It has the error of any newest labels."""
+    if track.labeled and track.recalibration:
+        usual_error = usual_error.shifted(track.labeled.error - usual_error.estimate)
+    error = (
+        error_of_few_broken_rows(usual_error) if fault_harm(findings) else widen_for_few_rows(usual_error, report.rows)
+    )
+    note = (
+        f"The batch has {report.rows} rows. Under {MIN_CHECKED_ROWS}, only a gross fault shows, and no figure is "
+        "estimated."
+    )
+    return report.updated(checked=False, target_error=_target_error(error), notes=[note, *report.notes])
 
 
 def with_promise(report: CheckResult, acceptance: AcceptancePolicy | None) -> CheckResult:

@@ -219,7 +219,7 @@ def _prepare_tasks(job: PredictWork, executor: Executor, work: Location) -> Pred
     track = None
     if request.history:
         version = BatchVersion(job.batch_fingerprint)
-        track = request.history.track_record(version, request.run_result["fingerprint"], job.model.classes)
+        track = request.history.track_record(version, request.run_result, job.model.classes)
     return PredictionTasks(
         model=stored_model,
         table=pad_missing_columns(job.model, stage_table(executor, request.table, work / "input")),

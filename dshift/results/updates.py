@@ -19,7 +19,7 @@ class PooledCandidate(Record):
 
 
 class UpdateRecord(Record):
-    """What an update did. Before release 0.6 the fields from `pool` to `drift` were not stored.
+    """What an update did. Before release 0.6 the fields from `pool` to `newest_date` were not stored.
 
     Attributes:
         base: The fingerprint of the model that `select` made, from which the updates descend.
@@ -34,6 +34,7 @@ class UpdateRecord(Record):
         reselected: Why the maps were selected afresh, or None if they were not.
         selected_labels: How many rows the ledger had when they last were.
         drift: The first ledger entry after the last concept drift, if there has been any.
+        newest_date: The date of the newest batch that it has learned from, if that is known.
         skilled: Before release 0.6, whether the challenger was clearly better than chance.
         wins: Before release 0.6, whether it beat the champion.
         clearly: Before release 0.6, whether the whole interval of the difference was in its favour.
@@ -51,6 +52,7 @@ class UpdateRecord(Record):
     reselected: str | None = None
     selected_labels: int | None = None
     drift: str | None = None
+    newest_date: str | None = None
     skilled: bool | None = None
     wins: bool | None = None
     clearly: bool | None = None

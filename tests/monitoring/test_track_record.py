@@ -167,3 +167,48 @@ def test_the_first_few_labels_of_a_batch_do_not_blow_up_the_interval():
     dshift.score("5.parquet", unlucky[["id", "label"]], key="id", history="history")
     after = check_on(6, rows_of(6))
     assert width(after) < 0.2 and after.target_error.estimate == pytest.approx(before.target_error.estimate, abs=0.02)
+
+
+def test_labels_that_refute_a_predecessor_count_until_a_model_has_learned_them():
+    def late(day, rows):
+        rows.drop(columns="label").to_parquet(f"batch-{day}.parquet")
+        dshift.load("run").write_predictions(
+            f"batch-{day}.parquet", f"{day}.parquet", keep="id", history="history", date=date_of(day)
+        )
+        return lambda: dshift.score(
+            f"{day}.parquet", rows[["id", "label"]], key="id", history="history", out=f"late-{day}.parquet"
+        )
+
+    deliveries = [late(0, rows_of(0)), late(1, rows_of(1, slope=0.0))]
+    deliveries[0]()
+    dshift.update("run", "late-0.parquet")
+    assert check_on(2, rows_of(2)).target_error.estimate < 0.2
+    deliveries[1]()
+    assert check_on(2, rows_of(2)).target_error.estimate > 0.35
+
+
+def test_an_updated_models_labels_age_though_the_history_has_none():
+    model = dshift.update("run", rows_of(0))
+    checks = [model.check(rows_of(day), history="history", date=date_of(day)) for day in (1, 2, 3, 9)]
+    assert [check.evidence.age for check in checks] == [1, 2, 3, 9] and width(checks[-1]) > 2 * width(checks[0])
+
+
+def test_respelled_labels_spoil_neither_the_estimate_nor_its_interval():
+    night(0, rows_of(0))
+    rows = rows_of(1)
+    night(1, rows.assign(label=np.where(rows.label, "Y", "N")))
+    check = check_on(2, rows_of(2))
+    assert check.target_error.estimate < 0.2 and width(check) < 0.2
+
+
+def test_label_shift_still_shows_once_there_are_labels():
+    night(0, rows_of(0))
+    rows = rows_of(1, 3000)
+    rows = rows[rows.label | (rows.index % 10 == 0)]
+    check = check_on(1, rows)
+    assert check.status == "drifted" and check.shares[1].estimate == pytest.approx(rows.label.mean(), abs=0.04)
+
+
+def test_tiny_batches_stop_accepting_rows_that_their_labels_refute():
+    accepted = [night(day, rows_of(day, 28, slope=0.0), accept=0.9)[1].accepted.mean() for day in range(6)]
+    assert accepted[0] > 0.5 and accepted[-1] < 0.1

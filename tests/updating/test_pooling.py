@@ -132,3 +132,39 @@ def test_a_dry_run_says_what_the_update_would_and_changes_no_file(run, tmp_path,
     assert files_of(run) == before and "would take over" in caplog.text
     done = " ".join(helpers.dshift("update", run, late).stdout.split())
     assert said.endswith(done.replace("takes over", "would take over")) and "The weights are" in done
+
+
+def test_a_flipped_file_is_unlearned_as_soon_as_it_is_corrected(run):
+    sound = rows_of(2)
+    later = rows_of(9)
+    assert miss(dshift.update(run, sound.assign(label=~sound.label)), later) > 0.5
+    corrected = dshift.update(run, sound)
+    assert miss(corrected, later) < 0.06 and corrected.result.update_.drift is None
+
+
+@pytest.mark.parametrize("fault", [lambda a: 100 * a, lambda a: a + 5])
+def test_rows_with_a_broken_main_column_wait_until_they_come_again(run, fault):
+    def broken(seed):
+        rows = rows_of(seed)
+        return rows.assign(a=fault(rows.a))
+
+    before = dshift.load(run)
+    assert dshift.update(run, broken(2)).result == before.result
+    lasting = dshift.update(run, broken(3))
+    assert len(lasting.result.update_.labels) == 3 and lasting.check(broken(9)).status != "broken"
+
+
+def test_labels_from_before_a_concept_drift_do_not_undo_it(run, tmp_path):
+    def scored(day, rows):
+        rows = rows.assign(id=1000 * day + np.arange(len(rows)))
+        given, out, late = (tmp_path / f"{name}-{day}.parquet" for name in ("batch", "out", "late"))
+        rows.drop(columns="label").to_parquet(given)
+        dshift.load(run).write_predictions(given, out, keep="id", history=tmp_path / "history", date=f"2030-01-0{day}")
+        dshift.score(out, rows[["id", "label"]], key="id", history=tmp_path / "history", out=late)
+        return late
+
+    early = scored(1, rows_of(2))
+    for day in (2, 3):
+        drifted = dshift.update(run, scored(day, rows_of(2 + day, turn=1.5)))
+    after = dshift.update(run, early)
+    assert after.result.update_.drift == drifted.result.update_.drift and miss(after, rows_of(9, turn=1.5)) < 0.08

@@ -39,12 +39,14 @@ class LateLabels:
         rows: Their rows.
         sources: The source's tables, by the series of their rows.
         result: The result of the model in force.
+        corrections_are_new: Whether corrected rows count as unseen, as they are to a model that is selected afresh.
     """
 
     entries: Sequence[LedgerEntry]
     rows: Gathered
     sources: dict[str, Table]
     result: dict[str, Any]
+    corrections_are_new: bool = False
 
     def of_entries(self, entries: Sequence[LedgerEntry]) -> Array:
         """Return whether each row is of one of these entries."""
@@ -98,14 +100,42 @@ class LateLabels:
         return self.rows.standing & is_drawn
 
     @cached_property
+    def is_learned(self) -> Array:
+        """Whether each row is of an entry that the model in force has learned from."""
+        learned = set(learned_ledger_entries(self.result))
+        return self.of_entries(
+            [entry for entry in self.entries if entry.identity in learned or was_given_to_select(entry)]
+        )
+
+    @cached_property
     def is_unseen(self) -> Array:
         """Whether each row can judge the model in force: it counts, and the model has never learned from it."""
         marks = self.rows.marks
-        learned = set(learned_ledger_entries(self.result))
-        known = [entry for entry in self.entries if entry.identity in learned or was_given_to_select(entry)]
-        seen_ids = [marks.ids[self.of_entries(known) & (marks.labels != 0)]]
-        seen_ids += [ids for ids, _ in self.corrected_in_source]
-        return (self.weights > 0) & ~is_among(marks.ids, np.concatenate(seen_ids))
+        seen_ids = [marks.ids[self.is_learned & (marks.labels != 0)], *(ids for ids, _ in self.corrected_in_source)]
+        is_new = ~is_among(marks.ids, np.concatenate(seen_ids))
+        return (self.weights > 0) & (is_new | (self.is_correction & self.corrections_are_new))
+
+    @cached_property
+    def is_correction(self) -> Array:
+        """Whether each row gives another label to a late row than the one that the model in force has learned."""
+        marks = self.rows.marks
+        replaced = np.flatnonzero(self.is_learned & ~self.rows.standing & (marks.labels != 0))
+        replaced = replaced[np.argsort(self.rows.entries[replaced], kind="stable")]
+        learned_labels = pd.Series(marks.labels[replaced], marks.ids[replaced])
+        learned_labels = learned_labels[~learned_labels.index.duplicated(keep="last")]
+        places = learned_labels.index.get_indexer(marks.ids)
+        is_changed = (places >= 0) & (np.append(learned_labels, np.uint64(0))[places] != marks.labels)
+        return is_changed & ~self.is_learned & self.rows.standing
+
+    @property
+    def newest_date(self) -> str | None:
+        """The date of the newest batch, if its labels came with one."""
+        newest = [
+            entry
+            for entry, batch in zip(self.entries, self.entry_batches, strict=True)
+            if batch == self.entry_batches.max()
+        ]
+        return newest[0].record.get("date")
 
     @cached_property
     def corrected_in_source(self) -> list[tuple[Array, Array]]:

@@ -25,10 +25,17 @@ from dshift.decisions.threshold_sample import ThresholdSample, error_inflation
 from dshift.lifecycle.updates.forecasts import Forecasts
 from dshift.lifecycle.updates.late_labels import LateLabels
 from dshift.lifecycle.updates.marks import class_hashes
-from dshift.lifecycle.updates.refitting import SAMPLING_STREAM, Forecast, LateRows, MapKind, RefitTasks, map_kinds
+from dshift.lifecycle.updates.refitting import (
+    SAMPLING_STREAM,
+    Description,
+    Forecast,
+    LateRows,
+    MapKind,
+    RefitTasks,
+    map_kinds,
+)
 from dshift.methods.log_linear_pooling import FULL_BATCH_LABELS, SLOW_DISCOUNT, fit_log_linear_pool, refit_intercepts
 from dshift.methods.metrics import brier_scores
-from dshift.monitor.reference import Usual
 from dshift.policy import DEFAULT_POLICY
 from dshift.results.updates import PooledCandidate
 from dshift.runtime.executor import Executor
@@ -40,6 +47,7 @@ MAX_TRAINING_CELLS = 2**22
 MIN_RECENT_ROWS = 20
 REFIT_GROWTH = 1.1  # of the rows, before a map of all of them is fitted again
 THRESHOLD_ROWS = 4000
+MIN_THRESHOLD_ROWS = 2000
 SELECTED_NAME = "selected ensemble"
 
 
@@ -112,10 +120,10 @@ class Pooling:
         """Return the rows to hold out when the pool starts."""
         return self.labels.newest_quarter(self._judged)
 
-    @property
-    def has_new_categories(self) -> bool:
-        """Whether an important column of the recent rows has many values that the model has no code for."""
-        return self._description[1]
+    def harm_of_newest(self) -> float:
+        """Return the harm of any faults in the columns of the newest rows."""
+        rows = self._late_rows(self.labels.newest_batches(self._judged))
+        return self.executor.run_one("Checking the new rows", partial(self.tasks.harm, self._late_files, rows))
 
     # Choosing and reading the rows.
 
@@ -219,8 +227,8 @@ class Pooling:
         return Forecasts(_names(maps), self.labels.rows.marks.ids[self._judged], forecast.proba, forecast.supported)
 
     @cached_property
-    def _description(self) -> tuple[Usual, bool]:
-        """What `RefitTasks.describe` says of the recent rows."""
+    def description(self) -> Description:
+        """What the recent rows hold."""
         chosen = self._recent_rows & (self._draws * self._recent_rows.sum() < 2 * MAX_JUDGED_ROWS)
         call = partial(self.tasks.describe, self._late_files, self._late_rows(chosen if chosen.any() else self._judged))
         return self.executor.run_one("Describing the recent rows", call)
@@ -250,7 +258,7 @@ class Pooling:
             for proba in forecasts.proba:
                 stack = fit_log_linear_pool(proba, codes, slow_weights, prior / prior.sum())
                 stacks.append(refit_intercepts(stack, proba, codes, weights))
-            pool = MapPool(tuple(maps), *stacks)
+            pool = MapPool(tuple(maps), stacks[0], stacks[1], self.description.domains)
 
         def pooled_proba(some: Forecasts) -> Array:
             """Return the pool's probabilities of some forecast rows."""
@@ -268,7 +276,7 @@ class Pooling:
         model = replace(
             self.model,
             classifier=replace(self.model.classifier, pool=pool),
-            reference=replace(self.model.reference, target=self._description[0]),
+            reference=replace(self.model.reference, target=self.description.usual),
             threshold_sample=self._threshold_sample(pooled_proba(sample), sample.supported, sample_weights, error),
         )
         risks = [np.average(brier_scores(own, codes), weights=weights) for own in forecasts.proba[0]]
@@ -295,8 +303,16 @@ class Pooling:
         inflation = error_inflation(error, proba[drawn], DEFAULT_POLICY.decisions)
         earlier = self.model.threshold_sample
         assert earlier
+        # A threshold for a rare class would jump about on a few rows, so the earlier sample makes up the number.
+        spare = np.argsort(hashed_uniform(np.arange(len(earlier.proba)), 0, SAMPLING_STREAM))
+        spare = spare[: max(0, MIN_THRESHOLD_ROWS - size)]
+        was_supported = np.ones(len(spare), bool) if earlier.supported is None else earlier.supported[spare]
         return ThresholdSample(
-            proba[drawn].astype(np.float32), inflation, earlier.prior_spread, earlier.rule, supported=supported[drawn]
+            proba=np.concatenate([proba[drawn], earlier.proba[spare]], dtype=np.float32),
+            inflation=inflation,
+            prior_spread=earlier.prior_spread,
+            rule=earlier.rule,
+            supported=np.concatenate([supported[drawn], was_supported]),
         )
 
 

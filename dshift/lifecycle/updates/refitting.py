@@ -33,6 +33,7 @@ from dshift.methods.moment_matching import MIN_DOMAIN_ROWS
 from dshift.monitor.reference import Usual
 from dshift.pipeline import check as check_pipeline
 from dshift.pipeline.prediction.batch import column_findings, summarise_columns
+from dshift.pipeline.prediction.performance import fault_harm
 from dshift.pipeline.prediction.predictor import ModelOnStorage
 from dshift.settings import Settings
 
@@ -102,6 +103,20 @@ class Forecast(NamedTuple):
 
     proba: Array
     supported: Array
+
+
+class Description(NamedTuple):
+    """What the newest batches hold.
+
+    Attributes:
+        usual: The summary of their columns, against which later batches are checked.
+        domains: The keys of their domains.
+        has_new_categories: Whether an important column has many values that the model has no code for.
+    """
+
+    usual: Usual
+    domains: tuple[int, ...]
+    has_new_categories: bool
 
 
 @dataclass(frozen=True)
@@ -225,14 +240,23 @@ class RefitTasks:
             realigned[:, own] = _candidate_proba(adapted, aligned, subset_of_rows(rows_for, own), keys)[0]
         return Forecast(np.array([standing, realigned]), supported)
 
-    def describe(self, files: Sequence[Location], rows: LateRows) -> tuple[Usual, bool]:
-        """Summarise the columns of the newest batches, and say whether they have categories that the model lacks."""
+    def harm(self, files: Sequence[Location], rows: LateRows) -> float:
+        """Return the harm of any faults that would break a batch of these rows."""
         model = self.model.predictor().model
-        block = replace(_load(files, rows.indices), domains=rows.batches).take(_resampled(rows.weights))
+        block = replace(_load(files, rows.indices), domains=None).take(_resampled(rows.weights))
+        return fault_harm(column_findings(model.schema, model.reference, block, {}, has_target_labels=True))
+
+    def describe(self, files: Sequence[Location], rows: LateRows) -> Description:
+        """Summarise the columns and the domains of the newest batches."""
+        model = self.model.predictor().model
+        block = _load(files, rows.indices)
+        domains = () if block.domains is None else tuple(np.unique(block.domains).tolist())
+        block = replace(block, domains=rows.batches).take(_resampled(rows.weights))
         usual = summarise_columns(model.schema.subset(model.reference.names), block, partial(_rows_for, model))
         source_alone = replace(model.reference, target=None)
         findings = column_findings(model.schema, source_alone, replace(block, domains=None), {}, has_target_labels=True)
-        return usual, any(finding.fault == "recoded" and finding.status != "ok" for finding in findings)
+        has_new_categories = any(finding.fault == "recoded" and finding.status != "ok" for finding in findings)
+        return Description(usual, domains, has_new_categories)
 
 
 def _load(files: Sequence[Location], indices: Array | None = None) -> RowBlock:

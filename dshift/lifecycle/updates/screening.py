@@ -12,10 +12,13 @@ from dshift.data.store.runs import learned_ledger_entries
 from dshift.decisions.labeled_predictions import LabeledPredictions, has_selection_bias
 from dshift.lifecycle.ledger import LedgerEntry
 from dshift.lifecycle.updates.challenger import Challenge
+from dshift.lifecycle.updates.late_labels import LateLabels
 from dshift.lifecycle.updates.refitting import SAMPLING_STREAM
 from dshift.methods.permutation_test import SIGNIFICANT_Z
 
 LEAST_NEW_ROWS = 100  # that an update needs, and that one delivery needs to be judged alone
+MIN_CORRECTED_SHARE = 0.1
+MIN_FAULT_HARM = 0.25  # the share of the rows that faults touch, times the importance of their columns
 LOOKED_AT_ROWS = 10_000
 MIN_SKILL = 0.03  # in Brier score, or as a share of that of guessing. A model with less has little to lose
 REFUTED_SLOPE = 0.4  # the calibration slope below which a model has lost most of its skill
@@ -41,6 +44,13 @@ def shows_concept_drift(predictions: LabeledPredictions) -> bool:
 def looks_like_noise(predictions: LabeledPredictions) -> bool:
     """Return whether the labels show none of the skill that the model expects, as they also do after concept drift."""
     return is_refuted(predictions) and not has_skill(predictions)
+
+
+def are_many_corrected(labels: LateLabels) -> bool:
+    """Return whether so much of some learned batches has been relabelled that the model must be fitted again."""
+    count = labels.is_correction.sum()
+    in_those_batches = labels.rows.standing & np.isin(labels.batches, labels.batches[labels.is_correction])
+    return count >= max(LEAST_NEW_ROWS, MIN_CORRECTED_SHARE * in_those_batches.sum())
 
 
 class Predicted(NamedTuple):
@@ -76,6 +86,12 @@ class FirstLook:
         """Return the newest batch, with as many before it as it takes to have enough labels."""
         labels = self.challenge.labels
         return self._among(labels.newest_batches(labels.is_unseen))
+
+    @property
+    def is_backfill(self) -> bool:
+        """Whether the model has learned from a later batch than any that is new to it."""
+        labels = self.challenge.labels
+        return labels.batches[labels.is_unseen].max() < labels.batches[labels.is_learned].max(initial=0)
 
     def noisy_entries(self, entries: Sequence[LedgerEntry]) -> list[LedgerEntry]:
         """Return those of some entries that the model in force cannot predict. An overlapping update's may be sound."""

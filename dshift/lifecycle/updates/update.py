@@ -16,9 +16,10 @@ from dshift.data.tables.table import Table
 from dshift.errors import ChangedError, InputError
 from dshift.lifecycle.ledger import Ledger, LedgerEntry, SetAsideReason
 from dshift.lifecycle.updates.late_labels import was_given_to_select
-from dshift.lifecycle.updates.learner import TAKES_OVER, Learner
+from dshift.lifecycle.updates.learner import Learner
 from dshift.lifecycle.updates.recorder import Labelled, Recorder
 from dshift.lifecycle.updates.sources import Source, open_source, stand_in_source
+from dshift.lifecycle.updates.successor import TAKES_OVER
 from dshift.pipeline.scan import survey
 from dshift.pipeline.scan.row_copies import open_copy
 from dshift.pipeline.scan.source_copy import keep_source, open_source_copy

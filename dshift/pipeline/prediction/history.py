@@ -44,8 +44,8 @@ class BatchHistory(Protocol):
     def drop_test(self) -> DropTest:
         """Test whether the labels of this job's batches show that its accuracy has dropped."""
 
-    def track_record(self, version: BatchVersion, model: str, classes: Classes) -> TrackRecord:
-        """Return what this job's earlier batches say of the model that has this fingerprint and these classes."""
+    def track_record(self, version: BatchVersion, result: dict[str, Any], classes: Classes) -> TrackRecord:
+        """Return what this job's earlier batches say of the model that has this result and these classes."""
 
     def note_precedent(self, version: BatchVersion, content: bytes) -> None:
         """Keep the summary of a batch's columns."""

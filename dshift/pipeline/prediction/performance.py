@@ -48,7 +48,7 @@ def with_learned_labels(track: TrackRecord, model: FittedModel) -> TrackRecord:
     return replace(track, labeled=labeled)
 
 
-def corrupted_share(findings: Sequence[Finding]) -> float:
+def fault_harm(findings: Sequence[Finding]) -> float:
     """Return the summed harm of the faults in a broken batch's values. Repeated rows break one too, but do none."""
     return sum(BREAKS * finding.severity for finding in findings if finding.status == "broken" and finding.severity)
 
@@ -63,6 +63,7 @@ class Performance(NamedTuple):
         drift_notes: Any reasons to think the predictions worse than the model's usual ones.
         scale: The scale of the interval, if the estimate rests on the labels of earlier batches.
         is_extrapolated: Whether the estimate was raised, since the model is surer where it has never been tested.
+        prior_proba: The probabilities from which to estimate the class prior, if label shift calls for others.
     """
 
     error: ErrorEstimate
@@ -71,6 +72,7 @@ class Performance(NamedTuple):
     drift_notes: list[str]
     scale: float | None = None
     is_extrapolated: bool = False
+    prior_proba: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class PerformanceEstimator:
     source_priors: Array
     track: TrackRecord
     findings: Sequence[Finding]
-    is_out_of_range: bool
+    is_out_of_range: bool = False
 
     def estimate(self, block: RowBlock, keys: Array | None, batch_rows: int, decision: Decision | None) -> Performance:
         """Estimate from a sample of a batch, whose domains have these `keys`. `decision` replaces the run's own."""
@@ -100,10 +102,11 @@ class PerformanceEstimator:
         by_run = likeliest._replace(codes=self.model.decision()(likeliest.proba))
         prediction = likeliest._replace(codes=decision(likeliest.proba)) if decision else by_run
         if self.track.labeled:
-            performance = self._from_labels(prediction, batch_rows)
+            performance = self._from_labels(prediction, rows_for, keys, batch_rows)
         else:
             performance = self._without_labels(prediction, rows_for, keys, batch_rows)
-        if self.is_out_of_range and not corrupted_share(self.findings):
+        performance = self._with_unknown_domains(performance, rows_for, keys)
+        if self.is_out_of_range and not fault_harm(self.findings):
             performance = self._extrapolated(performance)
 
         # The usual error is under the run's own decision rule, so the batch is compared with it under that rule.
@@ -127,17 +130,27 @@ class PerformanceEstimator:
             return batch_acceptance.out_of_range(policy, prediction, chance_right, performance.error.high)
         return policy
 
-    def _from_labels(self, prediction: Prediction, batch_rows: int) -> Performance:
+    def _from_labels(
+        self, prediction: Prediction, rows_for: RowsFor, keys: Array | None, batch_rows: int
+    ) -> Performance:
         """Estimate by the track record."""
         labeled = self.track.labeled
         assert labeled
         error, proba, scale = estimate_from_track_record(
             self.track, prediction, batch_rows, DEFAULT_POLICY.track_record
         )
-        if harm := corrupted_share(self.findings):
+        if harm := fault_harm(self.findings):
             predicted_priors = self._predicted_priors(prediction)
             error = error_estimate.widen_for_faults(error, labeled.error, harm, predicted_priors, labeled.shares)
-        return Performance(error, prediction, proba, [], scale)
+        performance = Performance(error, prediction, proba, [], scale)
+        moved = total_variation_distance(self._predicted_priors(prediction), labeled.shares)
+        if harm or moved <= DEFAULT_POLICY.verdict.max_disagreement:
+            return performance
+
+        # If that is label shift, the probabilities understate it.
+        batch = estimate_batch(self.model.classifier, rows_for, keys, prediction.proba, batch_rows, unchanged=False)
+        notes = _label_shift_notes(batch.corrected_proba, prediction.proba)
+        return performance._replace(drift_notes=notes, prior_proba=batch.corrected_proba if notes else None)
 
     def _without_labels(
         self, prediction: Prediction, rows_for: RowsFor, keys: Array | None, batch_rows: int
@@ -151,22 +164,23 @@ class PerformanceEstimator:
         error = batch.error.shifted(excess_error(proba, prediction.codes))
         error = widen_for_past_misses(error, self.track, DEFAULT_POLICY.track_record)
 
-        notes = []
-        unknown_share = unadapted_share(classifier, rows_for, keys)
-        if unknown_share > MAX_UNKNOWN_DOMAIN_SHARE:
-            error = error_estimate.widen_for_unknown_domains(error, unknown_share, len(self.model.classes))
-            notes.append(
-                f"{unknown_share:.0%} of the rows are of a domain that the model was not adapted to, and are labelled "
-                "unadapted. --realign would adapt to them."
-            )
-        label_shift = total_variation_distance(batch.corrected_proba.mean(axis=0), prediction.proba.mean(axis=0))
-        if label_shift > DEFAULT_POLICY.verdict.max_disagreement:
-            notes.append(LABEL_SHIFT_NOTE)
-
+        notes = _label_shift_notes(batch.corrected_proba, prediction.proba)
         priors = (self._predicted_priors(prediction), self.source_priors)
-        if corrupted_share(self.findings):
+        if fault_harm(self.findings):
             error = error_estimate.error_of_broken_batch(error, self.usual_error, *priors)
         return Performance(error, prediction, proba, notes)
+
+    def _with_unknown_domains(self, performance: Performance, rows_for: RowsFor, keys: Array | None) -> Performance:
+        """Widen the interval, with a note, if an adapted model has never met the domain of many of the rows."""
+        share = unadapted_share(self.model.classifier, rows_for, keys, self.track.domains)
+        if share <= MAX_UNKNOWN_DOMAIN_SHARE:
+            return performance
+        note = (
+            f"{share:.0%} of the rows are of a domain that the model was not adapted to, and are labelled unadapted. "
+            "--realign would adapt to them."
+        )
+        error = error_estimate.widen_for_unknown_domains(performance.error, share, len(self.model.classes))
+        return performance._replace(error=error, drift_notes=[note, *performance.drift_notes])
 
     def _extrapolated(self, performance: Performance) -> Performance:
         """Undo any gain in confidence that has come with a column's leaving its range."""
@@ -189,3 +203,9 @@ class PerformanceEstimator:
     def _predicted_priors(self, prediction: Prediction) -> Array:
         """Return the share of the rows that is predicted as each class."""
         return np.bincount(prediction.codes, minlength=len(self.model.classes)) / len(prediction.codes)
+
+
+def _label_shift_notes(corrected_proba: Array, proba: Array) -> list[str]:
+    """Return a note if correcting the probabilities for label shift moves the class prior far."""
+    label_shift = total_variation_distance(corrected_proba.mean(axis=0), proba.mean(axis=0))
+    return [LABEL_SHIFT_NOTE] if label_shift > DEFAULT_POLICY.verdict.max_disagreement else []
