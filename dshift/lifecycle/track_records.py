@@ -166,17 +166,15 @@ def _speaks_for(record: Json, result: Json) -> bool:
 
 def _is_respelled(record: Json, classes: Classes) -> bool:
     """Return whether a batch's labels have an unknown class, and hardly any of one that is often predicted."""
-    score = record["score"]
-    codes = classes.codes_for([each["label"] for each in score["classes"]])
-    counts = {code: each["rows"] for code, each in zip(codes, score["classes"], strict=True) if each["rows"]}
-    if UNLABELED not in counts:
+    measured = record["score"].get("classes", [])  # release 0.3 kept none
+    codes = classes.codes_for([each["label"] for each in measured])
+    counts = {code: each["rows"] for code, each in zip(codes, measured, strict=True)}
+    if not counts.get(UNLABELED):
         return False
-    listed = set(codes)
-    for code, predicted in zip(
-        classes.codes_for([each["label"] for each in record["classes"]]), record["classes"], strict=True
-    ):
-        expected = predicted["share"] * score["matched"]
-        if code in listed and expected >= MIN_LABELS and counts.get(code, 0) < VANISHED_SHARE * expected:
+    predicted_codes = classes.codes_for([each["label"] for each in record["classes"]])
+    for code, predicted in zip(predicted_codes, record["classes"], strict=True):
+        expected = predicted["share"] * record["score"]["matched"]
+        if code in counts and expected >= MIN_LABELS and counts[code] < VANISHED_SHARE * expected:
             return True
     return False
 

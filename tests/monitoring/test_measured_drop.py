@@ -160,6 +160,6 @@ def test_the_page_counts_the_intervals_and_the_promises_that_held(out, queue):
         sorted(errors)
     )
     assert all((score["effective_rows"] < 0.9 * score["matched"]) == bool(queue) for score in scores)
-    assert f"as promised on {sum(error <= 0.15 for error in errors)} of 2 scored" in page()
+    assert f"as promised on {sum(error <= 0.15 for error in errors)} of {len(errors)} scored" in page()
     assert f"range on {sum(is_inside)} of 3 scored" in page()
     assert page().count('class="plot trend"') == 8

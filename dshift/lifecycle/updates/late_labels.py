@@ -127,6 +127,12 @@ class LateLabels:
         is_changed = (places >= 0) & (np.append(learned_labels, np.uint64(0))[places] != marks.labels)
         return is_changed & ~self.is_learned & self.rows.standing
 
+    @cached_property
+    def corrected_batches(self) -> Array:
+        """The batches or tables in which the model in force learned the labels that have been corrected."""
+        ids = self.rows.marks.ids
+        return np.unique(self.batches[self.is_learned & is_among(ids, ids[self.is_correction])])
+
     @property
     def newest_date(self) -> str | None:
         """The date of the newest batch, if its labels came with one."""

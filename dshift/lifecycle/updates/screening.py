@@ -49,7 +49,7 @@ def looks_like_noise(predictions: LabeledPredictions) -> bool:
 def are_many_corrected(labels: LateLabels) -> bool:
     """Return whether so much of some learned batches has been relabelled that the model must be fitted again."""
     count = labels.is_correction.sum()
-    in_those_batches = labels.rows.standing & np.isin(labels.batches, labels.batches[labels.is_correction])
+    in_those_batches = labels.is_learned & np.isin(labels.batches, labels.corrected_batches)
     return count >= max(LEAST_NEW_ROWS, MIN_CORRECTED_SHARE * in_those_batches.sum())
 
 

@@ -1,4 +1,4 @@
-"""Making the next model from labels that have passed screening: pool around the selected maps, or select afresh first."""
+"""Making the next model from the labels that have passed screening, by pooling and perhaps a new selection."""
 
 import datetime
 import itertools
@@ -88,7 +88,7 @@ class Successor:
         return self.look.challenge
 
     def is_faulty(self) -> bool:
-        """Return whether the newest rows have a fault in a main column, and more are wrong or unsupported than usual."""
+        """Return whether a main column of the newest rows is broken, and more are wrong or unsupported than usual."""
         newest = self.look.newest_batches().predictions
         error = from_newest_labels(newest.is_wrong, newest.weights, None)
         if error.low <= self.result["target_error"]["estimate"] + TOLERATED_RISE and not self._has_lost_support:
@@ -165,8 +165,7 @@ class Successor:
             drift = self.challenge.labels.entries[int(np.argmax(labels.entry_batches == first_batch))].identity
             among = among & (labels.batches >= first_batch)
         elif reason == CORRECTED:  # the wrong labels may be what looked like concept drift
-            corrected_batches = labels.batches[labels.is_correction]
-            is_corrected = np.isin(labels.entry_batches, corrected_batches)
+            is_corrected = np.isin(labels.entry_batches, labels.corrected_batches)
             was_mistaken = any(
                 entry.identity == drift for entry in itertools.compress(self.challenge.labels.entries, is_corrected)
             )
