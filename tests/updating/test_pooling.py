@@ -154,6 +154,17 @@ def test_rows_with_a_broken_main_column_wait_until_they_come_again(run, fault):
     assert len(lasting.result.update_.labels) == 3 and lasting.check(broken(9)).status != "broken"
 
 
+def test_no_broken_column_keeps_a_model_without_skill_from_following_label_shift(tmp_path):
+    def rare(seed, count, prior):
+        return rows_of(seed, count).assign(label=np.random.default_rng(100 + seed).random(count) < prior)
+
+    rare(0, 3000, 0.05).to_parquet(tmp_path / "source.parquet")
+    dshift.select(tmp_path / "source.parquet", "label", ignore=["chance"], out=tmp_path / "run")
+    late = rare(1, 1500, 0.35).assign(a=0.0, b=0.0)
+    model = dshift.update(tmp_path / "run", late)
+    assert model.predict_proba(late)[:, 1].mean() == pytest.approx(0.35, abs=0.05)
+
+
 def test_labels_from_before_a_concept_drift_do_not_undo_it(run, tmp_path):
     def scored(day, rows):
         rows = rows.assign(id=1000 * day + np.arange(len(rows)))

@@ -223,7 +223,7 @@ class Challenge:
         """Return a sampling rate of one for every class, which keeps all rows."""
         return np.ones(len(self.classes))
 
-    def schedule(self, held_out: Array, scored: Array, width: int) -> Array:
+    def schedule(self, held_out: Array, scored: Array, width: int, has_drifted: bool) -> Array:
         """Choose the rate at which to keep the rows of the source, and of each table of labels.
 
         Each schedule is tried by a quick model and judged on the `scored` rows. The held-out rows have no say.
@@ -249,7 +249,7 @@ class Challenge:
         self.executor.map("Sampling", tasks)
         choices = recency.schedules(rows.ages)
         tasks = {str(i): partial(self.trial.losses, files, rates) for i, rates in enumerate(choices)}
-        return choices[recency.choose(self.executor.map("Weighing the older rows", tasks))]
+        return choices[recency.choose(self.executor.map("Weighing the older rows", tasks), has_drifted)]
 
     def request(self, rates: Array, held_out: Array, has_target: bool) -> Request:
         """Build the request from which the challenger is selected.

@@ -136,9 +136,10 @@ class Learner:
         newest = look.newest_batches().predictions
         is_second_try = any(entry.set_aside_reason for entry in self.new)
         # A model that knows little but the class prior cannot tell noise from label shift. If that lasts, it is real.
-        is_label_shift = is_second_try and self.model.classifier.source_performance.skill < screening.MIN_SKILL
-        may_be_noise = screening.looks_like_noise(newest) and not is_label_shift
-        is_faulty = not is_second_try and successor.is_faulty()
+        # Nor can a broken column explain its mistakes, since it gains nothing from any column.
+        is_weak = self.model.classifier.source_performance.skill < screening.MIN_SKILL
+        may_be_noise = screening.looks_like_noise(newest) and not (is_second_try and is_weak)
+        is_faulty = not (is_second_try or is_weak) and successor.is_faulty()
         if (may_be_noise or is_faulty) and self.doubted and not look.is_backfill:  # what lasts may be the new norm
             entries = sorted([*self.entries, *self.doubted], key=lambda entry: entry.folder.name)
             return replace(self, entries=entries, new=[*self.doubted, *self.new], doubted=()).learn()

@@ -53,8 +53,12 @@ def losses(inputs: Inputs, code_counts: Array, labels: Array, weights: Array, sc
     return brier_scores(np.exp(log_softmax(boosting.fit_trees(examples, 80, 0)(inputs.take(scored)))), labels[scored])
 
 
-def choose(losses_by_choice: Sequence[Array]) -> int:
-    """Return the index of the schedule to use, which is the first unless another has a clearly lower loss."""
+def choose(losses_by_choice: Sequence[Array], has_drifted: bool) -> int:
+    """Return the index of the schedule to use, which is the first unless another has a clearly lower loss.
+
+    If the labels have just shown concept drift, the few rows that are scored need not show it a second time.
+    """
     best = int(np.argmin([each.mean() for each in losses_by_choice]))
     gains = losses_by_choice[0] - losses_by_choice[best]
-    return best if gains.mean() > max(WORTH * losses_by_choice[0].mean(), 2 * gains.std() / np.sqrt(len(gains))) else 0
+    noise = 0.0 if has_drifted else 2 * gains.std() / np.sqrt(len(gains))
+    return best if gains.mean() > max(WORTH * losses_by_choice[0].mean(), noise) else 0

@@ -178,7 +178,7 @@ class Successor:
             rates = np.array([0.0, *(flags.any() for flags in self.challenge.rows.by_table(among))])
         elif drift or not map_kinds(self.model, self.challenge.settings):
             scored = labels.newest_quarter(among & ~held_out & labels.is_fair)
-            rates = self.challenge.schedule(held_out, scored, self.model.schema.batch_width)
+            rates = self.challenge.schedule(held_out, scored, self.model.schema.batch_width, reason == CONCEPT_DRIFT)
         else:  # the maps of recent rows do the forgetting
             rates = np.ones(len(self.challenge.rows.tables) + 1)
         request = self.challenge.request(rates, held_out, "target" in self.result["inputs"])
