@@ -112,9 +112,10 @@ def estimate_from_track_record(
     )
     sampling_noise = NORMAL_QUANTILE * np.sqrt(estimate * (1 - estimate) * (1 / batch_rows + 1 / track.labeled.rows))
     half_width = max(scale * forecast_half_width(track.misses, policy.prior_miss), float(sampling_noise))
+    batches = "batch" if len(track.misses) == 1 else "batches"
     note = (
         f"The model's confidence, recalibrated by the newest labels, with a {CONFIDENCE_LEVEL:.0%} interval from how "
-        f"far that missed on {len(track.misses)} earlier batches."
+        f"far that missed on {len(track.misses)} earlier {batches}."
     )
     error = ErrorEstimate(estimate, max(0.0, estimate - half_width), min(1.0, estimate + half_width), "labels", note)
     return TrackedEstimate(error, proba, scale)

@@ -41,6 +41,7 @@ def detect_drop(records: Sequence[Json]) -> DropTest:
         last_date=scored[-1]["date"],
         labels=sum(score["matched"] for score in scores[first:]),
         error=MeasuredError(value=error, low=low, high=high),
+        last_error=samples[-1].error,
         usual_error=limit - TOLERATED_RISE,
         model=scored[-1]["model"],
         is_replaced=scored[-1]["model"] not in (None, records[-1]["model"]),

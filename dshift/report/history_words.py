@@ -87,7 +87,11 @@ def _headline_and_next_step(batch: Json, drop: DropTest, has_other_drop: bool) -
 
 def _refutes(drop: DropTest, estimated: Json) -> bool:
     """Return whether a job's newest labels show a clearly higher error than this estimate."""
-    return drop.error is not None and drop.error.low > estimated["estimate" if drop.has_dropped else "high"]
+    if drop.error is None or drop.last_error is None:
+        return False
+    limit = estimated["estimate" if drop.has_dropped else "high"]
+    # A long drop's error is mostly that of its first batches, from which an updated model may have recovered in part.
+    return drop.error.low > limit and drop.last_error > limit
 
 
 def _describe_accuracy(batch: Json, drop: DropTest) -> str:
@@ -97,12 +101,12 @@ def _describe_accuracy(batch: Json, drop: DropTest) -> str:
     if score and score["error"]:
         measured = f"Its {score['matched']:,} labels show that {score['accuracy']:.1%} of the predictions are right"
         return f"{measured}, against an estimate of {1 - estimated['estimate']:.0%}."
-    if drop.error is None or estimated["high"] == 1 or not _refutes(drop, estimated):
+    if estimated["high"] == 1 or not _refutes(drop, estimated):
         return describe_expected_accuracy(estimated)
-    measured = f"The newest labels, of {drop.last_date}, show {1 - drop.error.value:.1%} right"
+    measured = f"The {drop.labels_in_words()}"
     if drop.model != batch["model"]:
-        return f"{measured} for an earlier model. None has yet tested this one's estimate, which is higher."
-    return f"{measured} for this model. Go by them, and not by this batch's estimate, which is higher."
+        return f"{measured}. None has yet tested this model's estimate, which is higher."
+    return f"{measured}. Go by them, and not by this batch's estimate, which is higher."
 
 
 def describe_intervals(tally: Tally) -> str:

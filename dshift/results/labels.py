@@ -169,6 +169,7 @@ class DropTest(Record):
         last_date: The date of the last.
         labels: The number of their labels.
         error: The error that those show.
+        last_error: The error that the labels of the last batch alone show.
         usual_error: The baseline: the error that was estimated when their model was selected.
         model: The fingerprint of the model that predicted the last of them.
         is_replaced: Whether another model is known to have taken its place.
@@ -179,17 +180,23 @@ class DropTest(Record):
     last_date: str | None = None
     labels: int | None = None
     error: MeasuredError | None = None
+    last_error: float | None = None
     usual_error: float | None = None
     model: str | None = None
     is_replaced: bool | None = None
 
+    def labels_in_words(self) -> str:
+        """Return which labels the figures are of, and the accuracy that they show."""
+        assert self.error is not None
+        dates = self.last_date if self.first_date == self.last_date else f"{self.first_date} to {self.last_date}"
+        return f"{self.labels:,} labels of {dates} show {1 - self.error.value:.1%} right"
+
     def in_words(self) -> str:
         """Return the figures of a drop as a finding, which has no full stop."""
-        assert self.error is not None and self.usual_error is not None
-        dates = self.last_date if self.first_date == self.last_date else f"{self.first_date} to {self.last_date}"
+        assert self.usual_error is not None
         replaced = ". The model has been replaced since, and no labels have judged the new one yet"
         return (
-            f"Accuracy has dropped: the {self.labels:,} labels of {dates} show {1 - self.error.value:.1%} right, "
+            f"Accuracy has dropped: the {self.labels_in_words()}, "
             f"where {1 - self.usual_error:.1%} was expected when the model was selected"
             f"{replaced if self.is_replaced else ''}"
         )

@@ -10,6 +10,8 @@ import pandas as pd
 import pytest
 
 import dshift
+from dshift.lifecycle.drops import detect_drop
+from dshift.report import history_words
 from tests.helpers import dshift as command
 from tests.updating.random_histories import JOB, customers, run_night, select_first_model
 
@@ -70,6 +72,20 @@ def test_a_drop_reaches_the_status_the_page_and_the_gauge_once_and_clears_on_rec
     assert run_night("2030-01-02")["status"] == "drifted" and page() == before
     assert header().count("Accuracy has dropped") == 1
     assert night(3)["status"] == "ok" and alarm() == 0 and "Nothing is needed" in header()
+
+
+@pytest.mark.parametrize(("last_error", "is_refuted"), [(0.22, False), (0.35, True)])
+def test_an_estimate_is_refuted_by_a_drop_only_if_its_last_batch_agrees(last_error, is_refuted):
+    def record(day, error):
+        score = {"error": {"value": error}, "status": "ok", "usual_error": 0.1, "matched": 1000, "effective_rows": 1000}
+        return {"date": f"2030-01-0{day}", "model": "m", "score": score}
+
+    drop = detect_drop([record(1, 0.45), record(2, last_error)])
+    estimated = {"estimate": 0.25, "low": 0.2, "high": 0.3, "basis": "labels"}
+    tonight = record(3, None) | {"score": None, "status": "drifted", "columns": [], "target_error": estimated}
+    said = history_words.header([tonight | {"drop": drop.to_dict()}], []).accuracy
+    expected = "The 2,000 labels of 2030-01-01 to 2030-01-02 show 60.0% right" if is_refuted else "Expect about 75%"
+    assert drop.has_dropped and said.startswith(expected)
 
 
 def test_small_samples_add_up_and_a_backfill_is_not_judged_by_later_labels():
