@@ -24,6 +24,7 @@ MIN_DISCOUNT = 0.05  # a batch that would count for less is left out
 SMOOTHING = 0.005  # of each class's share. It is added to the probabilities, so that labels can overturn a sure mistake
 WEIGHT_PENALTY = 30.0  # the ridge penalty on the weights' distance from their prior, in nats
 INTERCEPT_PENALTY = 10.0
+MIN_LOGIT_VARIANCE = 1e-4  # a model with less predicts only the class prior
 
 
 @stored("log-linear-pool")
@@ -114,6 +115,33 @@ def _fit(
     limits = [*weight_limits, *[(None, None)] * classes]
     best = minimize(loss_and_gradient, centre, jac=True, method="L-BFGS-B", bounds=limits, options={"ftol": 1e-7}).x
     return LogLinearPool(best[:members], best[members:], prior.smoothing)
+
+
+def match_calibration(proba: Array, before: Array, after: Array, smoothing: Array) -> Array:
+    """Return an earlier model's probabilities as a later one would give them, by moment matching of their logits.
+
+    Args:
+        proba: The earlier model's probabilities of rows that are not at hand, of shape (rows, classes).
+        before: Its probabilities of some other rows.
+        after: The later model's probabilities of those other rows. They must be positive.
+        smoothing: What the later model adds to each class's probability before its logarithm.
+
+    Example:
+        >>> before, after = np.array([[0.5, 0.5], [0.75, 0.25]]), np.array([[0.5, 0.5], [0.9, 0.1]])
+        >>> match_calibration(np.array([[0.25, 0.75]]), before, after, np.zeros(2)).round(2).tolist()
+        [[0.1, 0.9]]
+    """
+    old_logits = _centred_logits(before + smoothing)
+    new_logits = _centred_logits(after)
+    scale = np.sqrt(new_logits.var(axis=0).sum() / max(old_logits.var(axis=0).sum(), MIN_LOGIT_VARIANCE))
+    deviations = _centred_logits(proba + smoothing) - old_logits.mean(axis=0)
+    return np.exp(log_softmax(new_logits.mean(axis=0) + scale * deviations))
+
+
+def _centred_logits(proba: Array) -> Array:
+    """Return the log probabilities less their mean in each row."""
+    logs = np.log(proba, dtype=np.float64)
+    return logs - logs.mean(axis=1, keepdims=True)
 
 
 def batch_discounts(label_counts: Array, discount: float = DISCOUNT) -> Array:

@@ -11,6 +11,9 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 import dshift
+from dshift.data.files.location import Location
+from dshift.data.store.models import load_model
+from dshift.data.store.runs import RunFolder
 from dshift.methods.log_linear_pooling import fit_log_linear_pool, refit_intercepts
 from tests import helpers
 
@@ -179,3 +182,12 @@ def test_labels_from_before_a_concept_drift_do_not_undo_it(run, tmp_path):
         drifted = dshift.update(run, scored(day, rows_of(2 + day, turn=1.5)))
     after = dshift.update(run, early)
     assert after.result.update_.drift == drifted.result.update_.drift and miss(after, rows_of(9, turn=1.5)) < 0.08
+
+
+def test_the_threshold_sample_is_of_the_updated_model_after_few_labels(first, tmp_path):
+    run = shutil.copytree(first / "selected", tmp_path / "run")
+    model = dshift.update(run, rows_of(1, 600, offset=3.0))
+    sample = load_model(RunFolder(Location.of(run)).model_folder(model.result.fingerprint)).threshold_sample
+    quartiles = [0.25, 0.5, 0.75]
+    actual = np.quantile(model.predict_proba(rows_of(9, 5000))[:, 1], quartiles)
+    assert actual[1] > 0.7 and np.quantile(sample.proba[:, 1], quartiles) == pytest.approx(actual, abs=0.06)

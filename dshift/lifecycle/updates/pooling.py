@@ -34,7 +34,13 @@ from dshift.lifecycle.updates.refitting import (
     RefitTasks,
     map_kinds,
 )
-from dshift.methods.log_linear_pooling import FULL_BATCH_LABELS, SLOW_DISCOUNT, fit_log_linear_pool, refit_intercepts
+from dshift.methods.log_linear_pooling import (
+    FULL_BATCH_LABELS,
+    SLOW_DISCOUNT,
+    fit_log_linear_pool,
+    match_calibration,
+    refit_intercepts,
+)
 from dshift.methods.metrics import brier_scores
 from dshift.policy import DEFAULT_POLICY
 from dshift.results.updates import PooledCandidate
@@ -260,15 +266,11 @@ class Pooling:
                 stacks.append(refit_intercepts(stack, proba, codes, weights))
             pool = MapPool(tuple(maps), stacks[0], stacks[1], self.description.domains)
 
-        def pooled_proba(some: Forecasts) -> Array:
-            """Return the pool's probabilities of some forecast rows."""
-            return pool.stack(some.proba[0]) if pool else some.proba[0, 0].astype(np.float64)
-
         newest_rows = labels.newest_batches(is_forecast)
         newest = forecasts.take(newest_rows[is_forecast])
         newest_codes = codes[newest_rows[is_forecast]]
         newest_weights = labels.weights[newest_rows]
-        proba = pooled_proba(newest)
+        proba = _pooled_proba(pool, newest)
         groups = None if labels.groups is None else labels.groups[newest_rows]
         error = from_newest_labels(proba.argmax(axis=1) != newest_codes, newest_weights, groups)
 
@@ -277,7 +279,7 @@ class Pooling:
             self.model,
             classifier=replace(self.model.classifier, pool=pool),
             reference=replace(self.model.reference, target=self.description.usual),
-            threshold_sample=self._threshold_sample(pooled_proba(sample), sample.supported, sample_weights, error),
+            threshold_sample=self._threshold_sample(pool, sample, sample_weights, error),
         )
         risks = [np.average(brier_scores(own, codes), weights=weights) for own in forecasts.proba[0]]
         candidates = [
@@ -295,25 +297,34 @@ class Pooling:
         return forecasts.take(places[is_forecast]), is_forecast
 
     def _threshold_sample(
-        self, proba: Array, supported: Array, weights: Array, error: ErrorEstimate
+        self, pool: MapPool | None, forecasts: Forecasts, weights: Array, error: ErrorEstimate
     ) -> ThresholdSample:
         """Return the sample that thresholds are set on, drawn from some weighted rows by systematic resampling."""
         size = min(THRESHOLD_ROWS, int(np.count_nonzero(weights)))
-        drawn = np.searchsorted(np.cumsum(weights) / weights.sum(), (np.arange(size) + 0.5) / size)
-        inflation = error_inflation(error, proba[drawn], DEFAULT_POLICY.decisions)
+        drawn = forecasts.take(np.searchsorted(np.cumsum(weights) / weights.sum(), (np.arange(size) + 0.5) / size))
+        proba = _pooled_proba(pool, drawn)
         earlier = self.model.threshold_sample
         assert earlier
         # A threshold for a rare class would jump about on a few rows, so the earlier sample makes up the number.
         spare = np.argsort(hashed_uniform(np.arange(len(earlier.proba)), 0, SAMPLING_STREAM))
         spare = spare[: max(0, MIN_THRESHOLD_ROWS - size)]
+        spare_proba = earlier.proba[spare]
+        if pool and len(spare):  # thresholds and the test for selection bias need the sample to be of this model
+            before = _pooled_proba(self.model.classifier.pool, drawn)
+            spare_proba = match_calibration(spare_proba, before, proba, pool.stack.smoothing)
         was_supported = np.ones(len(spare), bool) if earlier.supported is None else earlier.supported[spare]
         return ThresholdSample(
-            proba=np.concatenate([proba[drawn], earlier.proba[spare]], dtype=np.float32),
-            inflation=inflation,
+            proba=np.concatenate([proba, spare_proba], dtype=np.float32),
+            inflation=error_inflation(error, proba, DEFAULT_POLICY.decisions),
             prior_spread=earlier.prior_spread,
             rule=earlier.rule,
-            supported=np.concatenate([supported[drawn], was_supported]),
+            supported=np.concatenate([drawn.supported, was_supported]),
         )
+
+
+def _pooled_proba(pool: MapPool | None, forecasts: Forecasts) -> Array:
+    """Return a pool's probabilities of some forecast rows, or with no pool the selected ensemble's."""
+    return pool.stack(forecasts.proba[0]) if pool else forecasts.proba[0, 0].astype(np.float64)
 
 
 def _names(maps: Sequence[RefittedMap]) -> list[str]:
