@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 
 import dshift
@@ -191,3 +191,20 @@ def test_the_threshold_sample_is_of_the_updated_model_after_few_labels(first, tm
     quartiles = [0.25, 0.5, 0.75]
     actual = np.quantile(model.predict_proba(rows_of(9, 5000))[:, 1], quartiles)
     assert actual[1] > 0.7 and np.quantile(sample.proba[:, 1], quartiles) == pytest.approx(actual, abs=0.06)
+
+
+def test_a_run_without_refitted_maps_has_the_threshold_sample_of_its_newest_selection(tmp_path):
+    """A k-NN vote on separable classes saturates, and at another probability after each selection."""
+
+    def separable(seed, cause):
+        table = rows_of(seed, 300)[list("abc")]
+        return table.assign(label=table[cause] > 0)
+
+    run = tmp_path / "run"
+    dshift.select(separable(0, "a"), "label", candidates="subsets:1", out=run)
+    for night in range(1, 5):
+        model = dshift.update(run, separable(night, "b"))
+        assert model.result.update_.reselected and len(model.result.update_.labels) == night
+        sample = load_model(RunFolder(Location.of(run)).model_folder(model.result.fingerprint)).threshold_sample
+        actual = model.predict_proba(separable(9, "b")).max(axis=1)
+        assert logit(np.median(sample.proba.max(axis=1))) == pytest.approx(logit(np.median(actual)), abs=0.25)

@@ -151,14 +151,16 @@ class Successor:
     def select(self, reason: str, may_be_noise: bool = False) -> Outcome:
         """Select the maps afresh, and pool around them.
 
-        The pool goes on from its forecasts, unless concept drift, corrections or a new class outdate those. Then the
-        newest quarter of the new rows is held out to start another. Labels that `may_be_noise` are learned alone, and
-        are set aside unless the new model can predict those rows.
+        The pool goes on from its forecasts, unless concept drift, corrections or a new class outdate those, or they are
+        of nothing but the ensemble that is being replaced. Then the newest quarter of the new rows is held out to start
+        another. Labels that `may_be_noise` are learned alone, and are set aside unless the new model can predict those
+        rows.
         """
         labels = self.challenge.labels
         drift = self._drift
         among = labels.is_unseen
         forecasts = None
+        has_maps = bool(map_kinds(self.model, self.challenge.settings))
         if reason == CONCEPT_DRIFT:
             is_drifted = labels.newest_batches(among) | (among & may_be_noise)
             first_batch = labels.batches[is_drifted].min()
@@ -170,13 +172,13 @@ class Successor:
                 entry.identity == drift for entry in itertools.compress(self.challenge.labels.entries, is_corrected)
             )
             drift = None if was_mistaken else drift
-        elif not new_classes(self.model, self.challenge.classes):
+        elif has_maps and not new_classes(self.model, self.challenge.classes):
             forecasts = self._forecasts(self._pooling(self._folder, self.model, drift))
         held_out = np.zeros(len(among), bool) if forecasts else labels.newest_quarter(among)
 
         if may_be_noise:  # the model in force has learned all that the older rows can say of them, which is nothing
             rates = np.array([0.0, *(flags.any() for flags in self.challenge.rows.by_table(among))])
-        elif drift or not map_kinds(self.model, self.challenge.settings):
+        elif drift or not has_maps:
             scored = labels.newest_quarter(among & ~held_out & labels.is_fair)
             rates = self.challenge.schedule(held_out, scored, self.model.schema.batch_width, reason == CONCEPT_DRIFT)
         else:  # the maps of recent rows do the forgetting
