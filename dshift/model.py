@@ -18,25 +18,23 @@ import pyarrow as pa
 
 from dshift import advice, registry
 from dshift.arrays import Array
-from dshift.data.features.modality import external_fingerprints
+from dshift.batch_checks import BatchChecker
 from dshift.data.files import records
 from dshift.data.files.location import Location
 from dshift.data.store import legacy, models
-from dshift.data.store.runs import RunFolder, run_input_urls
+from dshift.data.store.runs import RunFolder
 from dshift.data.tables.csv_options import parse_csv_options
 from dshift.data.tables.frames import class_has, is_text_column, texts_to_frame
 from dshift.data.tables.inputs import open_table
 from dshift.data.tables.table import Table
 from dshift.decisions.review_queue import build_review_queue
-from dshift.decisions.rules import AcceptancePolicy, Decision
+from dshift.decisions.rules import Decision
 from dshift.errors import DamagedError, GateError, InputError
-from dshift.in_process import IN_PROCESS, draw_sample, map_pieces
+from dshift.in_process import draw_sample, map_pieces
 from dshift.options import OutputOptions
 from dshift.pipeline import ask as ask_pipeline
 from dshift.pipeline import check as check_pipeline
 from dshift.pipeline import predict as predict_pipeline
-from dshift.pipeline.history_findings import with_history
-from dshift.pipeline.prediction.batch import BatchSample, stored_precedent
 from dshift.pipeline.prediction.columns import (
     OutputColumns,
     accepted_count,
@@ -45,10 +43,9 @@ from dshift.pipeline.prediction.columns import (
     with_review_queue,
 )
 from dshift.pipeline.prediction.destinations import is_delta, open_destination
-from dshift.pipeline.prediction.history import BatchHistory, BatchVersion
 from dshift.pipeline.prediction.missing_values import pad_missing_columns, refuse_missing_columns
 from dshift.pipeline.prediction.predictor import Predictor, RowChunk
-from dshift.pipeline.prediction.request import PredictRequest, batch_fingerprint
+from dshift.pipeline.prediction.request import PredictRequest
 from dshift.pipeline.scan import survey
 from dshift.public import entry_point, public
 from dshift.recording import Path, batch_date, open_history, writing_gauges
@@ -64,7 +61,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Csv = Mapping[str, Any] | None
-MIN_ROWS_TO_CHECK = 3  # in fewer, no fault can be told from chance
 
 
 def run_folder_at(path: Path | Location) -> RunFolder:
@@ -178,7 +174,7 @@ class Model:
             advice.warn(notice)
         predictions = pa.concat_tables(self._map_pieces(table, columns.predict_rows, columns.input_columns(table)))
 
-        promise = self._batch_acceptance(table, columns)
+        promise = self._checker().acceptance(table, columns)
         if promise and promise != columns.acceptance:
             predictions = with_acceptance(predictions, self._saved.classes, promise)
         if promise:
@@ -302,7 +298,7 @@ class Model:
             if gauges:
                 gauges.record_model(self.result)
             cluster = ClusterOptions(workers, memory_limit, scheduler)
-            checked = self._check_table(
+            checked = self._checker().check(
                 self._open_table(data, "batch", csv), open_history(history, date, self._run.location), exempt, cluster
             )
             if gauges:
@@ -315,7 +311,7 @@ class Model:
         """Return a copy that is adapted to this batch, where the evidence allows. The run is not changed."""
         check_pipeline.refuse_to_realign(self._saved)
         fitted = self._loaded_predictor().model
-        table, sample = self._draw_sample(self._open_rows_to_label(data, csv))
+        table, sample = draw_sample(self._saved.with_cache(self._cache), self._open_rows_to_label(data, csv))
         realigned = Model(self)
         realigned._saved = check_pipeline.realign(fitted, sample, table.rows)
         realigned._realigned = True
@@ -397,46 +393,9 @@ class Model:
         """Return the index of the class that the run's own rule gives each row of probabilities."""
         return self._saved.decision()(proba)
 
-    def _draw_sample(self, table: Table, cluster: ClusterOptions = IN_PROCESS) -> tuple[Table, BatchSample]:
-        """Return the batch with its rows counted, and a random sample of it."""
-        return draw_sample(self._saved.with_cache(self._cache), table, cluster)
-
-    def _batch_acceptance(self, table: Table, columns: OutputColumns) -> AcceptancePolicy | None:
-        """Return the thresholds of `accept` for a batch. They are the model's own, unless a column has moved."""
-        if not columns.acceptance or (table.seekable and table.rows < MIN_ROWS_TO_CHECK):
-            return columns.acceptance
-        counted, sample = self._draw_sample(table)
-        if not check_pipeline.find_faults(self._saved, self.result, counted, sample):
-            return columns.acceptance
-        checked = check_pipeline.check(self._loaded_predictor(), self.result, counted, sample, columns=columns)
-        assert checked.promise
-        if checked.status == "broken":
-            advice.warn(f"{checked.promise.note} {checked.columns[0].what}.")
-        return AcceptancePolicy(**checked.promise)
-
-    def _check_table(
-        self, table: Table, history: BatchHistory | None, exempt: Sequence[str], cluster: ClusterOptions
-    ) -> CheckResult:
-        """Check a batch, and record it in the history if there is one."""
-        exempt = check_pipeline.resolve_exempt_columns(exempt, self._saved, table)
-        if history:
-            history.refuse_inputs([*table.locations, *map(Location.of, run_input_urls(self.result))])
-        external = external_fingerprints(self._saved.schema, table) if history else []
-        version = BatchVersion(batch_fingerprint(table.fingerprint(), *external)) if history else None
-        checked = check_pipeline.check_unusable_batch(self._saved, self.result, pad_missing_columns(self._saved, table))
-        if checked is None:
-            counted, sample = self._draw_sample(table, cluster)
-            track = None
-            if history and version:
-                track = history.track_record(version, self.result, self._saved.classes)
-                history.note_precedent(
-                    version, stored_precedent(self._saved.schema, self._saved.reference, sample.block)
-                )
-            checked = check_pipeline.check(self._loaded_predictor(), self.result, counted, sample, exempt, track)
-        if history and version:
-            checked = with_history(checked, history, version, self._saved, exempt)
-            history.add_batch(version, self.result["fingerprint"], table, checked)
-        return CheckResult.from_dict(checked)
+    def _checker(self) -> BatchChecker:
+        """Return what checks batches against this model."""
+        return BatchChecker(self._saved, self.result, self._cache, self._loaded_predictor)
 
     # The model's files, and its place in its run.
 
