@@ -136,12 +136,7 @@ class LateLabels:
     @property
     def newest_date(self) -> str | None:
         """The date of the newest batch, if its labels came with one."""
-        newest = [
-            entry
-            for entry, batch in zip(self.entries, self.entry_batches, strict=True)
-            if batch == self.entry_batches.max()
-        ]
-        return newest[0].record.get("date")
+        return self.entries[int(self.entry_batches.argmax())].record.get("date")
 
     @cached_property
     def corrected_in_source(self) -> list[tuple[Array, Array]]:

@@ -133,7 +133,7 @@ class Learner:
         """Learn from the new labels, unless they may be noise or their rows are broken. Those wait until they recur."""
         labels = look.challenge.labels
         successor = self._successor(look)
-        newest = look.newest_batches().predictions
+        newest = look.newest_batches.predictions
         is_second_try = any(entry.set_aside_reason for entry in self.new)
         # A model that knows little but the class prior cannot tell noise from label shift. If that lasts, it is real.
         # Nor can a broken column explain its mistakes, since it gains nothing from any column.

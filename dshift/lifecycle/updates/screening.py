@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -82,8 +83,9 @@ class FirstLook:
         is_taken = mask[self.sample.rows]
         return Predicted(self.sample.rows[is_taken], self.sample.predictions.take(is_taken))
 
+    @cached_property
     def newest_batches(self) -> Predicted:
-        """Return the newest batch, with as many before it as it takes to have enough labels."""
+        """The newest batch, with as many before it as it takes to have enough labels."""
         labels = self.challenge.labels
         return self._among(labels.newest_batches(labels.is_unseen))
 
@@ -100,7 +102,7 @@ class FirstLook:
 
     def noisy_entries_before_sound_ones(self, entries: Sequence[LedgerEntry]) -> list[LedgerEntry]:
         """Return the entries that look like noise, if the newest labels do not. No concept drift explains those."""
-        if len(entries) < 2 or is_refuted(self.newest_batches().predictions):
+        if len(entries) < 2 or is_refuted(self.newest_batches.predictions):
             return []
         of_each = [self._among(self.challenge.labels.of_entries([entry])).predictions for entry in entries]
         return [

@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,13 +90,13 @@ class Successor:
 
     def is_faulty(self) -> bool:
         """Return whether a main column of the newest rows is broken, and more are wrong or unsupported than usual."""
-        newest = self.look.newest_batches().predictions
+        newest = self.look.newest_batches.predictions
         error = from_newest_labels(newest.is_wrong, newest.weights, None)
         if error.low <= self.result["target_error"]["estimate"] + TOLERATED_RISE and not self._has_lost_support:
             return False
         if new_classes(self.model, self.challenge.classes):  # which may explain both
             return False
-        harm = self._pooling(self._folder, self.model, self._drift).harm_of_newest()
+        harm = self._pooling_in_force.harm_of_newest()
         return harm >= screening.MIN_FAULT_HARM
 
     def reason_to_select(self) -> str | None:
@@ -106,7 +107,7 @@ class Successor:
             return "the source is another"
         if not self.model.threshold_sample:
             return "the model is from before release 0.4"
-        growth = RESELECT_GROWTH if map_kinds(self.model, self.challenge.settings) else RESELECT_GROWTH_WITHOUT_MAPS
+        growth = RESELECT_GROWTH if self._has_refitted_maps else RESELECT_GROWTH_WITHOUT_MAPS
         added_rows = len(self.challenge.rows.entries) - self._rows_at_selection()
         if added_rows >= growth * self.result["rows"]["source"] and not _keeps_up(self.result):
             return f"{added_rows:,} labels have come since the last selection"
@@ -117,7 +118,7 @@ class Successor:
     @property
     def _has_lost_support(self) -> bool:
         """Whether a tenth fewer of the newest rows are supported than of the model's own target."""
-        newest = self.look.newest_batches().predictions
+        newest = self.look.newest_batches.predictions
         usual = self.model.threshold_sample.supported if self.model.threshold_sample else None
         usual_share = 1.0 if usual is None else usual.mean()
         return np.average(newest.supported, weights=newest.weights) < FULLY_COVERED * usual_share
@@ -130,10 +131,10 @@ class Successor:
         """Keep the selected ensemble, and pool it with the refitted maps."""
         if not self.model.classifier.can_adapt:
             return Outcome("The labels are kept. A plain k-NN vote is selected again once its rows grow by a tenth.")
-        pooling = self._pooling(self._folder, self.model, self._drift)
+        pooling = self._pooling_in_force
         if pooling.description.has_new_categories:
             return self.select("a column has new categories")
-        forecasts = self._forecasts(pooling)
+        forecasts = self._forecasts()
         pooled = pooling.extend(forecasts) if forecasts else pooling.start(pooling.newest_quarter())
 
         fingerprint = fingerprint_of(
@@ -160,25 +161,22 @@ class Successor:
         drift = self._drift
         among = labels.is_unseen
         forecasts = None
-        has_maps = bool(map_kinds(self.model, self.challenge.settings))
         if reason == CONCEPT_DRIFT:
             is_drifted = labels.newest_batches(among) | (among & may_be_noise)
             first_batch = labels.batches[is_drifted].min()
-            drift = self.challenge.labels.entries[int(np.argmax(labels.entry_batches == first_batch))].identity
+            drift = labels.entries[int(np.argmax(labels.entry_batches == first_batch))].identity
             among = among & (labels.batches >= first_batch)
         elif reason == CORRECTED:  # the wrong labels may be what looked like concept drift
             is_corrected = np.isin(labels.entry_batches, labels.corrected_batches)
-            was_mistaken = any(
-                entry.identity == drift for entry in itertools.compress(self.challenge.labels.entries, is_corrected)
-            )
+            was_mistaken = any(entry.identity == drift for entry in itertools.compress(labels.entries, is_corrected))
             drift = None if was_mistaken else drift
-        elif has_maps and not new_classes(self.model, self.challenge.classes):
-            forecasts = self._forecasts(self._pooling(self._folder, self.model, drift))
+        elif self._has_refitted_maps and not new_classes(self.model, self.challenge.classes):
+            forecasts = self._forecasts()
         held_out = np.zeros(len(among), bool) if forecasts else labels.newest_quarter(among)
 
         if may_be_noise:  # the model in force has learned all that the older rows can say of them, which is nothing
             rates = np.array([0.0, *(flags.any() for flags in self.challenge.rows.by_table(among))])
-        elif drift or not has_maps:
+        elif drift or not self._has_refitted_maps:
             scored = labels.newest_quarter(among & ~held_out & labels.is_fair)
             rates = self.challenge.schedule(held_out, scored, self.model.schema.batch_width, reason == CONCEPT_DRIFT)
         else:  # the maps of recent rows do the forgetting
@@ -201,10 +199,20 @@ class Successor:
         selection = {"selected_labels": len(held_out), "drift": drift, "reselected": reason, "rates": rates.tolist()}
         return self._outcome(pooled, result, folder, selection)
 
+    @property
+    def _has_refitted_maps(self) -> bool:
+        """Whether updates refit any maps beside this run's selected ensemble."""
+        return bool(map_kinds(self.model, self.challenge.settings))
+
+    @cached_property
+    def _pooling_in_force(self) -> Pooling:
+        """The pooling around the model in force, which is shared so that its rows are read once."""
+        return self._pooling(self._folder, self.model, self._drift)
+
     def _pooling(self, folder: Location, model: FittedModel, drift: str | None) -> Pooling:
         """Prepare to pool around the model in a folder. `drift` is the first entry after the last concept drift."""
         labels = self.challenge.labels
-        is_first = np.array([entry.identity == drift for entry in self.challenge.labels.entries])
+        is_first = np.array([entry.identity == drift for entry in labels.entries])
         may_be_recent = labels.batches >= labels.entry_batches[is_first].max(initial=0)
         may_be_recent |= labels.is_unseen & (not may_be_recent[labels.is_unseen].any())
         tasks = RefitTasks(replace(self.challenge.trial.champion, folder=folder), self.challenge.settings)
@@ -230,7 +238,7 @@ class Successor:
 
         rule = model.threshold_sample.rule
         new = pooled.newest
-        old = self.look.newest_batches().predictions.with_classes_first(
+        old = self.look.newest_batches.predictions.with_classes_first(
             self.challenge.classes.codes_for(model.classes.values)
         )
         record = UpdateRecord(
@@ -261,10 +269,10 @@ class Successor:
 
         return Outcome(_in_words(record, rule, old, new), strict_json(result), folder)
 
-    def _forecasts(self, pooling: Pooling) -> Forecasts | None:
+    def _forecasts(self) -> Forecasts | None:
         """Return all the prequential predictions of the model in force, or None if it has no pool so far."""
         earlier = Forecasts.load(self._folder) if self.model.classifier.pool else None
-        return pooling.with_new_rows(earlier) if earlier else None
+        return self._pooling_in_force.with_new_rows(earlier) if earlier else None
 
     @property
     def _folder(self) -> Location:
