@@ -22,7 +22,7 @@ def accepting_none(policy: AcceptancePolicy) -> AcceptancePolicy:
 
 
 def from_labels(policy: AcceptancePolicy, prediction: Prediction, chance_right: Array, high: float) -> AcceptancePolicy:
-    """Set the thresholds on a batch's sample, as if its error were at the top of its interval.
+    """Set a batch's confidence thresholds for selective classification, assuming the upper bound of its error.
 
     Args:
         policy: The model's own, which says what accuracy is wanted and whether of each class.

@@ -79,7 +79,7 @@ class Pooled(NamedTuple):
 
 @dataclass(frozen=True)
 class Pooling:
-    """One update of the pool around a selected ensemble.
+    """Fits the log-linear pool (stacking) of a selected ensemble and the refitted maps, for one update.
 
     Attributes:
         executor: Runs the tasks.
@@ -105,7 +105,7 @@ class Pooling:
         return earlier.followed_by(self._forecast(self.model.classifier.pool.maps))
 
     def extend(self, forecasts: Forecasts) -> Pooled:
-        """Refit each map that is missing or has fallen behind, and pool the candidates by these forecasts."""
+        """Refit each missing or stale map, and fit the log-linear pool's weights on these prequential predictions."""
         pool = self.model.classifier.pool
         maps = {own.name: own for own in pool.maps} if pool else {}
         due = [
@@ -118,7 +118,7 @@ class Pooling:
         return self._reduce(in_order, forecasts.of_candidates(_names(in_order)), shown=None)
 
     def start(self, held_out: Array) -> Pooled:
-        """Start a pool, whose maps have predicted nothing yet. So they first learn without the `held_out` rows."""
+        """Fit a first log-linear pool by holdout stacking on the `held_out` rows, and refit its maps on all rows."""
         shown = self._forecast(self._fit(self._kinds, without=held_out))
         return self._reduce(self._fit(self._kinds), shown.take(held_out[self._judged]), shown)
 
@@ -127,7 +127,7 @@ class Pooling:
         return self.labels.newest_quarter(self._judged)
 
     def harm_of_newest(self) -> float:
-        """Return the harm of any faults in the columns of the newest rows."""
+        """Return the sum over the newest rows' broken columns of feature importance times share of rows affected."""
         rows = self._late_rows(self.labels.newest_batches(self._judged))
         return self.executor.run_one("Checking the new rows", partial(self.tasks.harm, self._late_files, rows))
 
@@ -242,7 +242,7 @@ class Pooling:
     # The reducer.
 
     def _reduce(self, maps: Sequence[RefittedMap], forecasts: Forecasts, shown: Forecasts | None) -> Pooled:
-        """Fit the pool to some forecasts, and return the model that has it.
+        """Fit the log-linear pool by exponentially discounted log loss, and return the model that has it.
 
         Args:
             maps: The candidates beside the selected ensemble.

@@ -241,7 +241,7 @@ class RefitTasks:
         return Forecast(np.array([standing, realigned]), supported)
 
     def harm(self, files: Sequence[Location], rows: LateRows) -> float:
-        """Return the harm of any faults that would break a batch of these rows."""
+        """Return the sum over these rows' broken columns of feature importance times share of rows affected."""
         model = self.model.predictor().model
         block = replace(_load(files, rows.indices), domains=None).take(_resampled(rows.weights))
         return fault_harm(column_findings(model.schema, model.reference, block, {}, has_target_labels=True))

@@ -31,13 +31,13 @@ def has_skill(predictions: LabeledPredictions) -> bool:
 
 
 def is_refuted(predictions: LabeledPredictions) -> bool:
-    """Return whether the labels follow the probabilities far less than the model expects, and not by chance."""
+    """Return whether the calibration slope is below REFUTED_SLOPE, and significantly below one by a z-test."""
     skill = predictions.skill
     return skill.slope < min(REFUTED_SLOPE, 1 - SIGNIFICANT_Z * skill.slope_error)
 
 
 def shows_concept_drift(predictions: LabeledPredictions) -> bool:
-    """Return whether the labels refute a model that had much to lose. Recalibrating is enough for a weak one."""
+    """Return whether the calibration slope has collapsed, at a cost in Brier score. A weak model has none to lose."""
     expected_gain = predictions.proba.var(axis=0).sum()  # in Brier score, over predicting the class prior
     return is_refuted(predictions) and expected_gain * (1 - predictions.skill.slope) > MIN_SKILL
 

@@ -128,7 +128,7 @@ class Successor:
         return self.result.get("update", {}).get("selected_labels", int(self.challenge.labels.is_learned.sum()))
 
     def pool(self) -> Outcome:
-        """Keep the selected ensemble, and pool it with the refitted maps."""
+        """Keep the selected ensemble, and combine it with the refitted maps in a log-linear pool (stacking)."""
         if not self.model.classifier.can_adapt:
             return Outcome("The labels are kept. A plain k-NN vote is selected again once its rows grow by a tenth.")
         pooling = self._pooling_in_force
@@ -150,12 +150,16 @@ class Successor:
         return self._outcome(pooled, result, draft, selection)
 
     def select(self, reason: str, may_be_noise: bool = False) -> Outcome:
-        """Select the maps afresh, and pool around them.
+        """Run model selection again with the late labels, and fit a log-linear pool around the new ensemble.
 
-        The pool goes on from its forecasts, unless concept drift, corrections or a new class outdate those, or they are
-        of nothing but the ensemble that is being replaced. Then the newest quarter of the new rows is held out to start
-        another. Labels that `may_be_noise` are learned alone, and are set aside unless the new model can predict those
-        rows.
+        The pool's weights are fitted on the stored prequential predictions. Those are of no use after concept drift,
+        corrected labels or a new class, or if the ensemble that is being replaced made them all. The weights are then
+        fitted on a holdout set: the newest quarter of the new rows.
+
+        Args:
+            reason: Why selection is repeated, for the user.
+            may_be_noise: Whether the new labels may be random. The model is then trained on them alone, and they are
+                set aside unless it passes a permutation test on the holdout set.
         """
         labels = self.challenge.labels
         drift = self._drift
@@ -210,7 +214,7 @@ class Successor:
         return self._pooling(self._folder, self.model, self._drift)
 
     def _pooling(self, folder: Location, model: FittedModel, drift: str | None) -> Pooling:
-        """Prepare to pool around the model in a folder. `drift` is the first entry after the last concept drift."""
+        """Prepare a log-linear pool for the model in a folder. `drift` is the first entry after any concept drift."""
         labels = self.challenge.labels
         is_first = np.array([entry.identity == drift for entry in labels.entries])
         may_be_recent = labels.batches >= labels.entry_batches[is_first].max(initial=0)

@@ -49,7 +49,7 @@ def with_learned_labels(track: TrackRecord, model: FittedModel) -> TrackRecord:
 
 
 def fault_harm(findings: Sequence[Finding]) -> float:
-    """Return the summed harm of the faults in a broken batch's values. Repeated rows break one too, but do none."""
+    """Return the sum over broken columns of feature importance times share of rows affected. Duplicates add none."""
     return sum(BREAKS * finding.severity for finding in findings if finding.status == "broken" and finding.severity)
 
 
@@ -133,7 +133,7 @@ class PerformanceEstimator:
     def _from_labels(
         self, prediction: Prediction, rows_for: RowsFor, keys: Array | None, batch_rows: int
     ) -> Performance:
-        """Estimate by the track record."""
+        """Estimate the error by CBPE, on probabilities that the labels of earlier batches have recalibrated."""
         labeled = self.track.labeled
         assert labeled
         error, proba, scale = estimate_from_track_record(
@@ -155,7 +155,7 @@ class PerformanceEstimator:
     def _without_labels(
         self, prediction: Prediction, rows_for: RowsFor, keys: Array | None, batch_rows: int
     ) -> Performance:
-        """Estimate by adapting afresh to the batch."""
+        """Estimate the error by CBPE, on probabilities that are adapted to the batch without labels."""
         classifier = self.model.classifier
         is_unchanged = all(finding.status == "ok" for finding in self.findings)
         batch = estimate_batch(classifier, rows_for, keys, prediction.proba, batch_rows, is_unchanged)
