@@ -14,7 +14,6 @@ from dshift.decisions.rules import AcceptancePolicy
 from dshift.in_process import draw_sample
 from dshift.pipeline import check as check_pipeline
 from dshift.pipeline.history_findings import with_history
-from dshift.pipeline.prediction.batch import stored_precedent
 from dshift.pipeline.prediction.columns import OutputColumns
 from dshift.pipeline.prediction.history import BatchHistory, BatchVersion
 from dshift.pipeline.prediction.missing_values import pad_missing_columns
@@ -55,11 +54,11 @@ class BatchChecker:
         checked = check_pipeline.check_unusable_batch(self.model, self.result, pad_missing_columns(self.model, table))
         if checked is None:
             counted, sample = draw_sample(self.model.with_cache(self.cache), table, cluster)
-            track = None
+            track = history.track_record(version, self.result, self.model.classes) if history and version else None
+            check = check_pipeline.BatchCheck(self.load_predictor(), self.result, counted, sample, exempt, track)
             if history and version:
-                track = history.track_record(version, self.result, self.model.classes)
-                history.note_precedent(version, stored_precedent(self.model.schema, self.model.reference, sample.block))
-            checked = check_pipeline.check(self.load_predictor(), self.result, counted, sample, exempt, track)
+                history.note_precedent(version, check.stored_record())
+            checked = check.result()
         if history and version:
             checked = with_history(checked, history, version, self.model, exempt)
             history.add_batch(version, self.result["fingerprint"], table, checked)
@@ -70,9 +69,10 @@ class BatchChecker:
         if not columns.acceptance or (table.seekable and table.rows < MIN_ROWS_TO_CHECK):
             return columns.acceptance
         counted, sample = draw_sample(self.model.with_cache(self.cache), table)
-        if not check_pipeline.find_faults(self.model, self.result, counted, sample):
+        check = check_pipeline.BatchCheck(self.load_predictor(), self.result, counted, sample)
+        if not check.findings(self.model):
             return columns.acceptance
-        checked = check_pipeline.check(self.load_predictor(), self.result, counted, sample, columns=columns)
+        checked = check.result(columns=columns)
         assert checked.promise
         if checked.status == "broken":
             advice.warn(f"{checked.promise.note} {checked.columns[0].what}.")

@@ -58,7 +58,9 @@ def map_pieces(
         answers = _map_spans_on_threads(table, answer_span)
 
     counts = sum((counts_by_start[start] for start in sorted(counts_by_start)), ReadCounts())
+    counts.refuse_unreadable_columns(table.rows)
     notices = [
+        *counts.unreadable_notices(),
         counts.unusable_notice(table.name),
         counts.mostly_new_notice(table.name, table.rows),
         *counts.truncation_notices(table.name),

@@ -33,8 +33,9 @@ from dshift.errors import DamagedError, GateError, InputError
 from dshift.in_process import draw_sample, map_pieces
 from dshift.options import OutputOptions
 from dshift.pipeline import ask as ask_pipeline
-from dshift.pipeline import check as check_pipeline
 from dshift.pipeline import predict as predict_pipeline
+from dshift.pipeline import realign as realign_pipeline
+from dshift.pipeline.check import BatchCheck
 from dshift.pipeline.prediction.columns import (
     OutputColumns,
     accepted_count,
@@ -308,16 +309,20 @@ class Model:
 
     @public()
     def realign(self, data: Any, *, csv: Csv = None) -> "Model":
-        """Return a copy that is adapted to this batch, where the evidence allows. The run is not changed."""
-        check_pipeline.refuse_to_realign(self._saved)
-        fitted = self._loaded_predictor().model
-        table, sample = draw_sample(self._saved.with_cache(self._cache), self._open_rows_to_label(data, csv))
+        """Return a copy that repairs this batch's bad columns, and adapts to it where the evidence allows.
+
+        The copy's result has its `repairs`, its `avoided_columns`, and its `target_error` on this batch. The run is not
+        changed.
+        """
+        realign_pipeline.refuse_to_realign(self._saved)
+        table = self._open_table(data, "input", csv)
+        survey.refuse_empty(table)
+        table, sample = draw_sample(self._saved.with_cache(self._cache), table)
+        check = BatchCheck(self._loaded_predictor(), self.result, table, sample)
         realigned = Model(self)
-        realigned._saved = check_pipeline.realign(fitted, sample, table.rows)
+        realigned._saved = realign_pipeline.realign(check)
         realigned._realigned = True
-        figures = check_pipeline.realigned_figures(
-            self._loaded_predictor(), self.result, table, sample, realigned._saved
-        )
+        figures = realign_pipeline.realigned_figures(check, realigned._saved, self.result)
         realigned.result = SelectResult.from_dict(self.result | figures)
         return realigned
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dshift.adaptation.classifier import NO_ADAPTER, NO_DOMAIN, Classifier, Prediction, TargetDomains, subset_of_rows
+from dshift.adaptation.classifier import NO_ADAPTER, NO_DOMAIN, Classifier, TargetDomains, subset_of_rows
 from dshift.adaptation.error_estimate import ErrorEstimate, mean_over_domains
 from dshift.adaptation.fitting import SAMPLE_ROWS, AdaptedDomain, adapt
 from dshift.adaptation.supervised import LabeledRows
@@ -107,7 +107,7 @@ def estimate_batch(
         model: The classifier.
         rows_for: A random sample of the batch.
         keys: The hash of each sampled row's domain, if the batch names those.
-        proba: The model's probabilities for the first rows of the sample, from `predict_sample`.
+        proba: The model's probabilities for the first rows of the sample.
         total_rows: The size of the whole batch.
         unchanged: Whether the batch looks like the target, so that the target's labels still speak for it.
         policy: The tuned constants.
@@ -153,7 +153,6 @@ def unadapted_share(model: Classifier, rows_for: RowsFor, keys: Array | None, la
     return float(is_unadapted.mean())
 
 
-def predict_sample(model: Classifier, rows_for: RowsFor, keys: Array | None) -> Prediction:
-    """Return the model's predictions for the first rows of a batch's sample."""
-    first = slice(max(500, min(2 * SAMPLE_ROWS, MAX_SAMPLED_CELLS // len(model.prior))))
-    return model.predict(subset_of_rows(rows_for, first), None if keys is None else keys[first])
+def predicted_row_count(classes: int) -> int:
+    """Return how many of the first rows of a batch's sample are predicted, to estimate its metrics."""
+    return max(500, min(2 * SAMPLE_ROWS, MAX_SAMPLED_CELLS // classes))

@@ -20,6 +20,7 @@ import numpy as np
 
 from dshift.adaptation.trials import DomainValidation
 from dshift.arrays import Array
+from dshift.methods.average_confidence import expected_error
 from dshift.methods.cbpe import excess_error
 from dshift.methods.confidence_intervals import CONFIDENCE_LEVEL, NORMAL_QUANTILE, Estimate, clopper_pearson_interval
 from dshift.methods.effective_sample_size import inverse_design_effect, kish_effective_size
@@ -31,6 +32,7 @@ from dshift.policy import ErrorPolicy
 from dshift.stored import stored
 
 MIN_ERROR_OF_FEW_BROKEN_ROWS = 0.5
+AVOIDANCE_UNCERTAINTY = 0.25  # of the rise in error from doing without a column
 GUESS_NOTE = "The batch is broken, so this is only a guess."
 
 
@@ -242,6 +244,21 @@ def under_decision_rule(error: ErrorEstimate, proba: Array, predictions: Array) 
 def widen_for_lost_columns(error: ErrorEstimate, predicted_priors: Array, source_priors: Array) -> ErrorEstimate:
     """Raise the top of the interval to a guess at the error of a target that has lost an important column."""
     return replace(error, high=max(error.high, _error_if_broken(error.estimate, predicted_priors, source_priors)))
+
+
+def allow_for_avoided_columns(error: ErrorEstimate, sound_proba: Array, repaired_proba: Array) -> ErrorEstimate:
+    """Raise the estimate for sound rows by the confidence that is lost in doing without some of their columns.
+
+    Args:
+        error: The estimate for rows in which those columns were imputed at random, and so look sound.
+        sound_proba: Their probabilities.
+        repaired_proba: The probabilities without the columns, which are the mean over such imputations.
+    """
+    lost = max(0.0, expected_error(repaired_proba) - expected_error(sound_proba))
+    raised = error.shifted(lost)
+    # The imputer is fitted to few rows, and the columns' dependence may have moved.
+    low = max(0.0, raised.low - AVOIDANCE_UNCERTAINTY * lost)
+    return replace(raised, low=low, high=min(1.0, raised.high + AVOIDANCE_UNCERTAINTY * lost))
 
 
 def allow_for_extrapolation(

@@ -54,6 +54,18 @@ class PredictionSummary(NamedTuple):
 
 
 @dataclass(frozen=True)
+class EarlierBatch:
+    """What a history kept of one batch, as stored in `content`. The other fields are those of a `Precedent`."""
+
+    content: bytes
+    date: str
+    is_sound: bool
+    is_recurring: bool
+    is_labeled: bool
+    repaired: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class TrackRecord:
     """What the labels of earlier batches say of a model. By default there are none.
 
@@ -65,7 +77,7 @@ class TrackRecord:
         has_labels: Whether a history has labels, of this model's predictions or another's.
         age: How many batches later than the newest labelled one this batch is.
         domains: The keys of the domains that the labelled batches had.
-        precedents: The stored column summaries of earlier batches that labels have shown to be sound, newest first.
+        precedents: The latest earlier batches, oldest first.
     """
 
     labeled: PredictionSummary | None = None
@@ -75,7 +87,7 @@ class TrackRecord:
     has_labels: bool = False
     age: float = 1.0
     domains: tuple[int, ...] = ()
-    precedents: tuple[bytes, ...] = ()
+    precedents: tuple[EarlierBatch, ...] = ()
 
 
 class TrackedEstimate(NamedTuple):

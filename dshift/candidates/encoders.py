@@ -15,12 +15,11 @@ import numpy as np
 from dshift.arrays import Array, mean_and_variance, nonzero_deviation
 from dshift.candidates.recipes import RecipeSample
 from dshift.candidates.scalings import ScalingSample, with_scaling, without_rounding_error
-from dshift.learners.examples import Inputs
+from dshift.learners.examples import MISSING_CODE, Inputs
 from dshift.learners.transforms import Chain, FeatureMap, Scale, Side, Step, apply_chain
 from dshift.methods.moment_matching import MAX_NARROW_COLUMNS
 from dshift.stored import stored
 
-MISSING_CODE = 0
 UNSEEN_CODE = 1
 FIRST_VALUE_CODE = 2
 MAX_SCALED_VALUE = 1e6  # in standard deviations: far enough to count as far, and safe to square in float32

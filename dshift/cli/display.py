@@ -96,6 +96,8 @@ def print_check(result: Json) -> None:
     print_lines(f"Status: {result['status']}")
     for column in result["columns"][:MAX_LINES]:
         print_lines(f"  {column['what']} ({column['status']}).")
+    for repair in result.get("repairs", [])[:MAX_LINES]:
+        print_lines(f"  {repair['what']}")
     for note in result["notes"]:
         print_lines(f"  {note}")
     _print_target_error(result)

@@ -10,6 +10,7 @@ from dshift.kernels import kernel, unsigned
 # The lowest that a score is taken to be, relative to its row's largest. Lower ones would lead to denormal numbers,
 # which are slow.
 MIN_RELATIVE_SCORE = -30.0
+MISSING_CODE = 0  # of a category. A missing number is NaN
 
 
 @dataclass(frozen=True)

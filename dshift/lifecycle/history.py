@@ -370,6 +370,7 @@ def _recorded_part(check: Json) -> Json:
         "expected": check.get("expected", [])[:MAX_RECORDED_CLASSES],
         "promise": check.get("promise"),
         "evidence": check.get("evidence"),
+        "repairs": check.get("repairs"),
     }
 
 

@@ -1,37 +1,55 @@
-"""Precedents: summaries of earlier batches' columns. A fault that a labelled and sound batch had too is only drift."""
+"""Precedents: what a history keeps of each earlier batch, and how far each may be taken as normal."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.monitor.faults import Column
-from dshift.monitor.findings import DRIFTS
-from dshift.monitor.reference import Reference, Usual
+from dshift.monitor.distributions import BatchProfile
 from dshift.stored import stored
 
 
-@stored("precedent")
+@stored("batch-record")
 @dataclass(frozen=True)
-class Precedent:
-    """What one batch had in the columns that its model relies on.
+class BatchRecord:
+    """What one batch held.
 
     Attributes:
-        places: Each column's index in `usual`, by a key that is the same only where it is encoded in the same way.
-        usual: The summary of those columns.
+        keys: For each column of the profile, a key that two models share only if they encode it in the same way.
+        profile: The distributions of its important columns.
+        rows: The least hashes of its distinct rows, in order, which is a MinHash sketch.
+        new_share: The least share of those rows that any earlier batch lacked, if that could be measured.
     """
 
-    places: dict[str, int]
-    usual: Usual
+    keys: tuple[str, ...]
+    profile: BatchProfile
+    rows: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
+    new_share: float | None = None
 
-    @classmethod
-    def of(cls, cells: Array, reference: Reference, keys: Sequence[str]) -> "Precedent":
-        """Summarise a batch's sample, whose columns and `keys` are in the order of the reference's."""
-        important = np.flatnonzero(reference.reliance >= DRIFTS)
-        places = {keys[column]: place for place, column in enumerate(important.tolist())}
-        return cls(places, Usual.of(cells[:, important], [], reference.code_counts[important]))
+    def for_columns(self, keys: Sequence[str]) -> "BatchRecord":
+        """Return the record with its columns numbered as these keys are. Any other column is numbered -1."""
+        indices = {key: index for index, key in enumerate(keys)}
+        columns = np.array([indices.get(key, -1) for key in self.keys], int)
+        return replace(self, profile=replace(self.profile, columns=columns))
 
-    def column(self, key: str, cells: Array, categories: Sequence[str]) -> Column | None:
-        """Return another batch's column, to be tested against this batch's. It is None if that was not kept."""
-        return Column(cells, categories, self.usual, self.places[key]) if key in self.places else None
+
+@dataclass(frozen=True)
+class Precedent:
+    """An earlier batch of the same job.
+
+    Attributes:
+        record: What it held.
+        date: Its date.
+        is_sound: Whether it was not broken, or was part of a lasting change that labels have shown to be harmless.
+        is_recurring: Whether it was broken, and came a week before the batch that is being checked.
+        is_labeled: Whether labels have measured its predictions.
+        repaired: The features that were repaired to predict it. Its labels say nothing of those as they came.
+    """
+
+    record: BatchRecord
+    date: str
+    is_sound: bool = True
+    is_recurring: bool = False
+    is_labeled: bool = False
+    repaired: frozenset[str] = frozenset()

@@ -1,45 +1,31 @@
-"""This module builds the reference statistics that a model keeps to check batches against.
-
-They are a summary of each column, and the furthest that the column went in any batch that the model knows.
-The statistics are robust, so that no single outlier can move them.
-"""
+"""What a model keeps to check batches against: its source's and its target's distributions, and some source rows."""
 
 import calendar
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from dshift.arrays import Array, indices_by_key, mean_and_variance, nonzero_deviation
-from dshift.candidates.encoders import MISSING_CODE
-from dshift.methods.pca import randomized_principal_axes
+from dshift.arrays import Array, cached_property, indices_by_key
+from dshift.methods.pairwise_dependence import DependenceTest, Retention
+from dshift.monitor.distributions import BatchProfile, Distribution, filled_cells, quantiles_of
 from dshift.stored import stored
 
 CLIPPED = 0.025  # of a number's cells at each end, before its mean and spread are taken
-LEVELS = np.array([0.002, 0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99, 0.998])
-COMMON = 0.01  # of a batch's cells: a value that is rarer than this is not kept
-OTHER_SHARES = 2
-PARTS = 4
-SMALLEST = 8
 SHUFFLED_COLUMNS = 48
+# Of the most important columns, so many are profiled in every known batch, and so many are in the sample of the source.
+TRACKED_COLUMNS = 64
+SAMPLED_COLUMNS = 24
+SAMPLED_ROWS = 4000
 CALENDAR_WORDS = {
     name.casefold()
     for names in (calendar.month_name, calendar.month_abbr, calendar.day_name, calendar.day_abbr)
     for name in names
 }
-
-
-def filled_cells(column: Array, is_category: bool) -> Array:
-    """Return a column's non-missing values, sorted.
-
-    The column is in compact form, in which a missing number is NaN and a missing category has code 0.
-    """
-    return np.sort(column[column != MISSING_CODE] if is_category else column[~np.isnan(column)])
-
-
-def quantiles_of(ordered: Array, levels: Array) -> Array:
-    """Return the quantiles of sorted values at these levels, without interpolation."""
-    return ordered[np.rint(levels * (len(ordered) - 1)).astype(int)]
+CALENDAR_NAME = re.compile(r"(?<![a-z])(day|(dayof|iso)?(week|month|year)(day)?|dow|[wmy]day|quarter|season)(?![a-z])")
+MONTHS = np.arange(1, 13)
+MAX_UNEVENNESS = 3  # how many times its even share of the rows one month or one day may have
 
 
 def spread_of(ordered: Array) -> tuple[float, float]:
@@ -91,124 +77,132 @@ class Summary:
         return cls(len(cells), blank, varied, typical, mean, spread, shares)
 
 
-@stored("envelope")
+@stored("table-profile")
 @dataclass(frozen=True)
-class Envelope:
-    """An envelope holds the extremes that one column's statistics reached in any known batch."""
+class TableProfile:
+    """What is kept of a source or a target.
 
-    blank: float  # the largest share of blank cells
-    lone: float  # the largest share of filled cells that had categories, or one number, which no other batch had
-    values: Array  # that were common in some batch
-    shares: Array  # the largest of each, among the filled cells
-    low: Array  # these two are the least and the greatest quantile at each of LEVELS. A category has none
-    high: Array
-    least_spread: float
+    Attributes:
+        summary: The statistics of each column.
+        whole: The distribution of each column in all the rows.
+        domains: The distributions of the tracked columns in each domain or period, if it has several.
+    """
+
+    summary: Summary
+    whole: BatchProfile
+    domains: tuple[BatchProfile, ...] = ()
+
+
+@stored("batch-profiler")
+@dataclass(frozen=True)
+class Profiler:
+    """Profiles batches in one model's checked columns.
+
+    Attributes:
+        code_counts: How many codes each column can hold, or zero if it is numeric.
+        tracked: The indices of the most important columns, in order of importance.
+        sample: Random source rows in the first few of those. A model from before format 6 has none.
+    """
+
+    code_counts: Array
+    tracked: Array
+    sample: Array | None = None
 
     @classmethod
-    def of(cls, batches: Sequence[Array], is_category: bool) -> "Envelope":
-        """Build a column's envelope from its values in each batch."""
-        filled = [filled_cells(column, is_category) for column in batches]
-        blank = max(1 - len(cells) / len(column) for cells, column in zip(filled, batches, strict=True))
-        filled = [cells for cells in filled if len(cells)]
-        nothing = np.zeros(0)
-        if not filled:
-            return cls(blank, 1.0, nothing, nothing, nothing, nothing, 0.0)
-        heaps = _heaps(filled, is_category)
-        if is_category:
-            return cls(blank, *heaps, nothing, nothing, 0.0)
-        quantiles = np.array([quantiles_of(cells, LEVELS) for cells in filled])
-        least_spread = min(spread_of(cells)[1] for cells in filled)
-        return cls(blank, *heaps, quantiles.min(axis=0), quantiles.max(axis=0), least_spread)
+    def fit(cls, source: Array | None, code_counts: Array, importances: Array) -> "Profiler":
+        """Choose the columns to track, and keep some of the source's rows, which are in a random order."""
+        tracked = np.argsort(-importances, kind="stable")[:TRACKED_COLUMNS]
+        return cls(code_counts, tracked, None if source is None else source[:SAMPLED_ROWS, tracked[:SAMPLED_COLUMNS]])
 
-    def most_share_of(self, value: float) -> float:
-        """Return the largest share of the non-missing rows that this value may usually fill."""
-        return max(COMMON, self.lone, *self.shares[self.values == value].tolist())
+    @property
+    def sampled(self) -> list[int]:
+        """The index of each column of `sample`."""
+        return [] if self.sample is None else self.tracked[: self.sample.shape[1]].tolist()
 
+    @cached_property
+    def _dependence_test(self) -> DependenceTest | None:
+        """The test of the sampled columns' dependence, which is quicker to fit than to store."""
+        if self.sample is None or len(self.sampled) < 2:
+            return None
+        return DependenceTest.fit(self.sample, self.code_counts[self.sampled])
 
-def _heaps(batches: Sequence[Array], is_category: bool) -> tuple[float, Array, Array]:
-    """Find the values that are frequent in any batch, given each batch's non-missing values.
+    def retention(self, cells: Array, ignored: Collection[int] = ()) -> dict[int, Retention]:
+        """Return how much dependence each column has kept on all but the `ignored`, where that can be measured."""
+        if self._dependence_test is None:
+            return {}
+        sampled = self.sampled
+        positions = [position for position, column in enumerate(sampled) if column in ignored]
+        measured = self._dependence_test.retention(cells[:, sampled], positions)
+        return {column: each for column, each in zip(sampled, measured, strict=True) if each}
 
-    Returns:
-        The largest share of a batch that was filled by categories, or by one number, which no other batch had;
-        the values that were common in some batch; and the largest share of each of those.
-    """
-    counted = [np.unique(cells, return_counts=True) for cells in batches]
-    values, places, holders = np.unique(
-        np.concatenate([distinct for distinct, _ in counted]), return_inverse=True, return_counts=True
-    )
-    shares = np.concatenate([counts / counts.sum() for _, counts in counted])
-    most = np.zeros(len(values))
-    np.maximum.at(most, places, shares)
-    by_batch = np.split(shares * (holders[places] == 1), np.cumsum([len(counts) for _, counts in counted])[:-1])
-    lone = max(float(part.sum() if is_category else part.max()) for part in by_batch) if len(batches) > 1 else 0.0
-    return lone, values[most > COMMON], most[most > COMMON]
+    def profile_batch(self, cells: Array, columns: Iterable[int] | None = None) -> BatchProfile:
+        """Profile some rows, of shape (rows, checked columns), in these columns or else in the tracked ones."""
+        distributions = {
+            column: Distribution.of(cells[:, column], bool(self.code_counts[column]))
+            for column in (self.tracked.tolist() if columns is None else columns)
+        }
+        retention = {column: each.share for column, each in self.retention(cells).items()}
+        return BatchProfile.pack(len(cells), distributions, retention)
 
-
-def stand_ins(numbers: Array, labels: Array, size: int, seed: int) -> Iterator[Array]:
-    """Return the row indices of simulated batches, which stand in for real ones in a source with no domains.
-
-    Some simulate label shift, by resampling the classes in other proportions. The others simulate covariate
-    shift, by taking rows from one end of a column or of a principal axis. Each has at most `size` rows.
-    """
-    rng = np.random.default_rng(seed)
-    chosen = []
-    for _ in range(OTHER_SHARES):
-        chances = rng.gamma(1, size=labels.max() + 1)[labels]
-        chosen.append(rng.random(len(labels)) * chances.max() < chances)
-    if width := numbers.shape[1]:
-        mean, variance = mean_and_variance(numbers)
-        standard = np.arcsinh(np.nan_to_num((numbers - mean) / nonzero_deviation(np.sqrt(variance))))
-        axes = randomized_principal_axes(standard, 3)
-        for turn in range(PARTS):  # along a column, or along a leading axis
-            height = standard @ axes[:, rng.integers(axes.shape[1])] if turn % 2 else standard[:, rng.integers(width)]
-            height = rng.choice([-1, 1]) * height / (height.std() or 1) + 0.7 * rng.normal(size=len(labels))
-            chosen.append(height >= np.quantile(height, 0.6))
-    return (np.flatnonzero(flags)[:size] for flags in chosen if flags.sum() >= SMALLEST)
-
-
-@stored("usual")
-@dataclass(frozen=True)
-class Usual:
-    """This class describes a table's usual data by a summary of all its rows and each column's envelope."""
-
-    summary: Summary  # of all the rows
-    envelopes: tuple[Envelope, ...]  # for each column
-
-    @classmethod
-    def of(cls, cells: Array, batches: Sequence[Array], code_counts: Array) -> "Usual":
-        """Describe the rows in `cells`, of shape (rows, columns).
-
-        `batches` are parts of those rows, each of which could have arrived as one batch.
-        """
-        envelopes = (
-            Envelope.of([batch[:, i] for batch in batches or [cells]], bool(codes))
-            for i, codes in enumerate(code_counts)
+    def profile_table(self, cells: Array, domains: Sequence[Array]) -> TableProfile:
+        """Profile a table, given some of its rows and some rows of each of its domains."""
+        return TableProfile(
+            summary=Summary.of(cells, self.code_counts),
+            whole=self.profile_batch(cells, range(cells.shape[1])),
+            domains=tuple(map(self.profile_batch, domains)) if len(domains) > 1 else (),
         )
-        return cls(Summary.of(cells, code_counts), tuple(envelopes))
 
 
-@stored("batch-reference")
+@stored("monitoring-reference")
 @dataclass(frozen=True)
 class Reference:
-    """A reference holds all that a model keeps about its source and target in order to check batches."""
+    """All that a model keeps about its source and its target in order to check batches.
+
+    Attributes:
+        names: The checked features.
+        profiler: What profiles a batch in those.
+        source: The source's profile.
+        target: The target's, if there was one. An updated model's target is its newest batches.
+        reliance: Each feature's permutation importance, as a share of the largest.
+        calendar: The features that follow the order of the rows, or are for another reason free to move.
+        repeats: The largest share of repeated rows in a domain, the domains' usual size, and the rows looked at.
+        domains: The share of each domain that a batch is expected to hold.
+        words: For each text that is read by its words alone, their hashes and the least share of them that is usual.
+    """
 
     names: tuple[str, ...]
-    code_counts: Array
-    source: Usual
-    target: Usual | None
-    reliance: Array  # of the model on each column, from 0 to 1
-    basis: str  # "domains", "stand-ins", or "moments" where only each column's mean and deviation were kept
-    calendar: tuple[str, ...] = ()  # the columns that follow it, or are for another reason checked only for blanks
-    # The largest share of repeated rows in a domain, the domains' usual size, and the rows that were looked at.
+    profiler: Profiler
+    source: TableProfile
+    target: TableProfile | None
+    reliance: Array
+    calendar: tuple[str, ...] = ()
     repeats: tuple[float, int, int] | None = None
-    domains: dict[str, float] = field(default_factory=dict)  # the share of each that a batch is expected to hold
-    # For each text that is read by its words alone: their hashes, and the least share of them that is usual.
+    domains: dict[str, float] = field(default_factory=dict)
     words: dict[str, tuple[Array, float]] = field(default_factory=dict)
 
     @property
-    def usuals(self) -> list[Usual]:
-        """Return what is usual in the source, and then in the target if there is one."""
+    def tables(self) -> list[TableProfile]:
+        """The source's profile, and then the target's if there is one."""
         return [self.source, *filter(None, [self.target])]
+
+    @cached_property
+    def seasonal(self) -> frozenset[int]:
+        """The indices of the columns in which a sound batch may have any values, or only one."""
+        distributions = self.source.whole.distributions
+        return frozenset(
+            column
+            for column, name in enumerate(self.names)
+            if name in self.calendar or _is_part_of_a_date(name, distributions[column])
+        )
+
+
+def _is_part_of_a_date(name: str, column: Distribution) -> bool:
+    """Return whether a column has evenly used whole values, and either such a name as `week` or the values 1 to 12."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
+    is_months = not column.is_category and np.array_equal(column.values, MONTHS)
+    if not (column.filled_rows and (is_months or CALENDAR_NAME.search(words))):
+        return False
+    return bool(np.all(column.values % 1 == 0) and column.shares.max() * len(column.values) <= MAX_UNEVENNESS)
 
 
 def follows_the_calendar(column: Array, categories: Sequence[str]) -> bool:

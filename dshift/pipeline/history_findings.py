@@ -4,9 +4,11 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from dshift.data.store.models import FittedModel
-from dshift.monitor.findings import RECENT, ROWS, against_history
+from dshift.monitor.batches import RECENT, against_history
+from dshift.monitor.findings import ROWS
 from dshift.pipeline.check import with_findings
 from dshift.pipeline.prediction.history import BatchHistory, BatchVersion
+from dshift.pipeline.prediction.next_steps import with_next_step, without_next_step
 from dshift.results.batches import CheckResult
 from dshift.results.labels import DropFinding, DropTest
 
@@ -34,7 +36,7 @@ def with_history(
     checked = CheckResult.from_dict(report)
     if not (history and checked.rows):
         return checked
-    checked = _without_drop(checked)
+    checked = _without_drop(without_next_step(checked))
     checked = _with_batch_faults(checked, history, version, model, exempt)
     return with_measured_drop(checked, history.drop_test())
 
@@ -43,7 +45,7 @@ def with_measured_drop(report: Mapping[str, Any], drop: DropTest) -> CheckResult
     """Return a check with the outcome of this test for a drop in accuracy, in place of any earlier test's."""
     checked = _without_drop(CheckResult.from_dict(report))
     if not drop.has_dropped:
-        return checked
+        return with_next_step(checked)
     finding = DropFinding(
         name=ROWS,
         status="drifted",
@@ -55,7 +57,9 @@ def with_measured_drop(report: Mapping[str, Any], drop: DropTest) -> CheckResult
     )
     # It leads the findings of its status, since only the first few are shown.
     columns = sorted([finding, *checked.columns], key=lambda column: column.status != "broken")
-    return checked.updated(columns=columns, status="broken" if checked.status == "broken" else "drifted")
+    return with_next_step(
+        checked.updated(columns=columns, status="broken" if checked.status == "broken" else "drifted")
+    )
 
 
 def _without_drop(report: CheckResult) -> CheckResult:
@@ -78,7 +82,7 @@ def _with_batch_faults(
     if any(record.get("domains") for record in earlier):  # it knows better than the model which domains to expect
         checked = _without_absent_domains(checked)
     repeated_dates = [record["date"] for record in earlier if version.is_recorded_in(record)]
-    findings = against_history(checked, repeated_dates, model.domain, earlier)
+    findings = against_history(checked, history.date, repeated_dates, model.domain, earlier)
     return with_findings(checked, [finding for finding in findings if finding.name not in exempt])
 
 

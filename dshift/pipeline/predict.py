@@ -33,6 +33,7 @@ from dshift.pipeline.prediction.parts import (
 from dshift.pipeline.prediction.predictor import ModelOnStorage
 from dshift.pipeline.prediction.receipts import is_receipt, recorded_batch, refuse_other_predictions, stored_receipt
 from dshift.pipeline.prediction.request import PredictRequest, PredictWork, batch_fingerprint, used_options
+from dshift.pipeline.realign import refuse_to_realign
 from dshift.pipeline.scan import survey
 from dshift.pipeline.scan.content import hash_content
 from dshift.pipeline.scan.staging import stage_table
@@ -106,7 +107,7 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
     parts, pending_check = submit_predictions(executor, tasks, job.model, request.realign, out.part_ending, work)
     content = _hash_batch(job, executor, table)
     version = BatchVersion(job.batch_fingerprint, content.rows if content else None)
-    check = with_history(executor.result(pending_check), request.history, version, job.model, request.exempt)
+    check = with_history(executor.result(pending_check)[0], request.history, version, job.model, request.exempt)
 
     # Add what only the whole batch can say, and wait for every part.
     final_parts, check = _revise_for_whole_batch(job, executor, parts, check, work)
@@ -301,7 +302,7 @@ def _refuse_unusable_batch(request: PredictRequest, model: FittedModel) -> None:
 def _output_columns(request: PredictRequest, model: FittedModel) -> OutputColumns:
     """Validate the options against the model and the batch, and return the columns to write."""
     if request.realign:
-        check_pipeline.refuse_to_realign(model)
+        refuse_to_realign(model)
     columns = OutputColumns.of(request.output_options, model, request.table)
     if request.realign and model.threshold_sample is None:  # only realigning will give it a sample to set them by
         return columns

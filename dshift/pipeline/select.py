@@ -21,6 +21,7 @@ from dshift.data.tables.inputs import rerun_input_record
 from dshift.pipeline.scan import source_copy
 from dshift.pipeline.scan.staging import stage_table
 from dshift.pipeline.selection import assembly, identity, saving, stacking
+from dshift.pipeline.selection.adapting import submit_adaptation
 from dshift.pipeline.selection.evaluation import Evaluator
 from dshift.pipeline.selection.final_votes import submit_final_votes
 from dshift.pipeline.selection.findings import Findings
@@ -31,6 +32,7 @@ from dshift.pipeline.selection.learned_search import LearnedSearch
 from dshift.pipeline.selection.paper_search import PaperSearch
 from dshift.pipeline.selection.plan import Plan, look_ahead, make_plan
 from dshift.pipeline.selection.points import Indexer
+from dshift.pipeline.selection.reference import submit_description
 from dshift.pipeline.selection.request import Request
 from dshift.pipeline.selection.sample import submit_sample
 from dshift.pipeline.selection.search import Search, learned_maps
@@ -160,11 +162,12 @@ def _run_steps(
     classifier_parts = assembly.ClassifierParts(members, refined, votes, trials, stack, layout)
     classifier = assembly.submit_classifier(evaluator, choice, classifier_parts, settings.adapt, model_folder)
 
-    # 6. Adapt to each domain of the target, and estimate its error.
+    # 6. Repair any bad column of the target. Adapt to each of its domains, and estimate its error.
+    description = submit_description(evaluator, request, classifier)
     domains = executor.result(layout).domains
     target_rows = tables["target"].usable_rows if "target" in tables else 0
-    adapted = assembly.submit_adaptation(evaluator, classifier, domains, target_rows)
-    model_parts = saving.submit_model_parts(evaluator, request, classifier, stack, adapted)
+    adapted = submit_adaptation(evaluator, classifier, description, domains, target_rows)
+    model_parts = saving.submit_model_parts(evaluator, classifier, stack, description, adapted)
     findings = Findings(
         search=search,
         candidates=candidates,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from dshift.results.base import Record, Result
 from dshift.results.common import (
     ClassPrior,
+    ColumnRepair,
     ContentHash,
     ExpectedMetrics,
     InputRecord,
@@ -75,12 +76,13 @@ class CheckResult(Result):
         target_error: The estimated error of its predictions.
         columns: What is amiss, worst first.
         classes: How often each class is predicted.
-        notes: Remarks that are no fault of a column.
+        notes: What to do, unless the status is "ok"; and remarks that are no fault of a column.
         shares: The estimated true share of each class. Release 0.3 stored none, nor the next two fields.
         expected: The metrics to expect of each class.
         domains: The share of the rows in each domain. It is empty if the batch has no column of domains, or too many.
         promise: The threshold that `accept` set. Only the check within a `predict` that was given `accept` has one.
         evidence: How far earlier labels speak for the batch, if the estimate rests on those.
+        repairs: What the predictions do about any bad columns. The estimates are then of the repaired predictions.
     """
 
     status: str
@@ -95,6 +97,7 @@ class CheckResult(Result):
     domains: dict[str, float] | None = None
     promise: Promise | None = None
     evidence: LabelEvidence | None = None
+    repairs: list[ColumnRepair] | None = None
 
     def _title(self) -> str:
         """Return the first line of the summary."""
@@ -109,7 +112,9 @@ class CheckResult(Result):
                 f"(basis: {self.promise.basis})"
             )
         findings = [f"{finding.what} ({finding.status})" for finding in self.columns]
-        return lines | _numbered_lines("finding", findings) | _numbered_lines("note", self.notes)
+        lines |= _numbered_lines("finding", findings)
+        lines |= _numbered_lines("repair", [repair.what for repair in self.repairs or ()])
+        return lines | _numbered_lines("note", self.notes)
 
     def to_frame(self) -> "pd.DataFrame":
         """Return a row for each finding in `columns`, worst first. It is empty if nothing is amiss."""

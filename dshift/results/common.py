@@ -127,3 +127,21 @@ class StageCosts(Record):
     seconds: list[float] | None = None
     requests: list[int] | None = None
     bytes: list[int] | None = None
+
+
+class ColumnRepair(Record):
+    """What the predictions do about one bad column.
+
+    Attributes:
+        name: The column.
+        fault: The kind of its fault.
+        action: "undone" if its change is reversed, or "avoided" if the predictions do without it.
+        avoided_share: The share of the rows that do without it.
+        what: The repair, in words.
+    """
+
+    name: str
+    fault: str
+    action: str
+    avoided_share: float
+    what: str

@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from dshift.results.base import Record, Result
-from dshift.results.common import ClassPrior, ExpectedMetrics, InputRecord, Label, Promise, StageCosts, TargetError
+from dshift.results.common import (
+    ClassPrior,
+    ColumnRepair,
+    ExpectedMetrics,
+    InputRecord,
+    Label,
+    Promise,
+    StageCosts,
+    TargetError,
+)
 from dshift.results.modalities import EncoderSummary, GenePreparation, RowPreview
 from dshift.results.updates import UpdateRecord
 from dshift.results.weighting import Weighting
@@ -302,6 +311,8 @@ class SelectResult(Result):
         budget: What the budget bought.
         decision: The decision rule, and the metrics to expect under it.
         importances: Each column's permutation importance, largest first.
+        repairs: What the model does about each bad column of its target.
+        avoided_columns: Those of them that it does without, in all rows or in those at fault.
         warnings: What the user should know.
         dimensions: The width of what `transform` gives.
         views: What the report draws.
@@ -340,6 +351,8 @@ class SelectResult(Result):
     budget: BudgetSpent | None = None
     decision: Decisions | None = None
     importances: list[Importance] | None = None
+    repairs: list[ColumnRepair] | None = None
+    avoided_columns: list[str] | None = None
     warnings: list[str]
     dimensions: int | None = None
     views: Views

@@ -8,14 +8,15 @@ import numpy as np
 import pyarrow.compute as pc
 
 from dshift.arrays import Array
-from dshift.candidates.encoders import MISSING_CODE, UNSEEN_CODE
+from dshift.candidates.encoders import UNSEEN_CODE
 from dshift.data.features.feature import FIRST_CATEGORY_CODE, Feature
-from dshift.data.features.profile import MAX_MAGNITUDE, refuse_huge
+from dshift.data.features.profile import MAX_MAGNITUDE, huge_number_error
 from dshift.data.features.read_counts import MAX_NAMED, ReadCounts
 from dshift.data.files.redaction import redact_address
 from dshift.data.tables.arrow_types import free_texts, is_text, logical_type
 from dshift.data.tables.table import Batch, Table, unreadable_number_error
 from dshift.errors import InputError
+from dshift.learners.examples import MISSING_CODE
 
 SHOWN_PATH_CHARACTERS = 200  # of a picture's path in a notice, counted from its end
 
@@ -123,13 +124,14 @@ class BatchEncoder:
         elif feature.kind == "embedding":
             encoded.numbers[:, self._columns_of(feature.name)] = column
         elif feature.kind == "number":
-            encoded.numbers[:, self._column_indices[feature.name][0]] = self._parse_numbers(name, encoded.batch)
+            encoded.numbers[:, self._column_indices[feature.name][0]] = self._parse_numbers(name, feature, encoded)
         else:
             self._write_codes(feature, self._category_codes(name, feature, encoded.batch), encoded)
 
-    def _parse_numbers(self, name: str, batch: Batch) -> Array:
-        """Return the numbers of a column that the table does not store as numbers, and refuse any other value."""
+    def _parse_numbers(self, name: str, feature: Feature, encoded: EncodedBatch) -> Array:
+        """Return the numbers of a column that the table does not store as numbers. Any other text is counted as missing."""
         table = self._table
+        batch = encoded.batch
         column = batch.others[name]
         numbers, is_non_numeric = table.notation.parse_numbers(column)
         if not is_non_numeric.any():
@@ -140,7 +142,9 @@ class BatchEncoder:
                 "Convert it to the source's unit."
             )
         row = int(is_non_numeric.argmax())
-        raise unreadable_number_error(table.name, name, str(column[row].as_py()), batch.start + row)
+        first = unreadable_number_error(table.name, name, str(column[row].as_py()), batch.start + row)
+        encoded.counts.add_unreadable(feature.column, int(is_non_numeric.sum()), first)
+        return numbers
 
     def _category_codes(self, name: str, feature: Feature, batch: Batch) -> Array:
         """Return each row's code in a categorical column. Each distinct value is looked up only once."""
@@ -195,12 +199,16 @@ class BatchEncoder:
                 encoded.counts.examples += [_describe_row(encoded.batch, column, row) for row in rows[:MAX_NAMED]]
 
     def _handle_missing_and_huge(self, encoded: EncodedBatch) -> None:
-        """Refuse a huge value, and count the missing ones. Impute those too, unless the schema is compact."""
+        """Make huge values missing, and count both kinds. Impute them too, unless the schema is compact."""
         numbers = encoded.numbers
         feature_of_column = [feature for feature in self._features for _ in range(feature.width)]
-        if self._table.partial_overlap:  # one gene or one entry of obsm must not stop the run
-            numbers[np.isinf(numbers)] = np.nan
-        refuse_huge(numbers, [feature.name for feature in feature_of_column], self._table.name, encoded.batch.start)
+        is_huge = np.abs(numbers) > np.float64(MAX_MAGNITUDE)
+        for index in np.flatnonzero(is_huge.any(axis=0)):
+            rows = np.flatnonzero(is_huge[:, index])
+            name = feature_of_column[index].column
+            first = huge_number_error(self._table.name, name, numbers[rows[0], index], encoded.batch.start + rows[0])
+            encoded.counts.add_unreadable(name, len(rows), first)
+            numbers[rows, index] = np.nan
         is_missing = np.isnan(numbers)
         if not self._compact:
             np.copyto(numbers, self._mean, where=is_missing)

@@ -291,8 +291,13 @@ def refuse_huge(numbers: Array, names: Sequence[str], table_name: str, start: in
     highest = np.fmax.reduce(numbers, None, initial=0)
     if max(-lowest, highest) > MAX_MAGNITUDE:
         row, column = np.argwhere(np.abs(numbers) > MAX_MAGNITUDE)[0]
-        size = "infinite" if np.isinf(numbers[row, column]) else f"beyond ±{MAX_MAGNITUDE:g}"
-        raise InputError(
-            f"{table_name}: column {names[column]!r} is {size} in row {start + row + 1:,}. "
-            "Replace the value, blank it so that it is imputed, or --ignore the column."
-        )
+        raise huge_number_error(table_name, names[column], numbers[row, column], start + row)
+
+
+def huge_number_error(table_name: str, name: str, value: float, row: int) -> InputError:
+    """Return the error for a cell that is infinite, or too large to compute with. `row` is counted from zero."""
+    size = "infinite" if np.isinf(value) else f"beyond ±{MAX_MAGNITUDE:g}"
+    return InputError(
+        f"{table_name}: column {name!r} is {size} in row {row + 1:,}. "
+        "Replace the value, blank it so that it is imputed, or --ignore the column."
+    )

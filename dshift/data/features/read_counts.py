@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from dshift.errors import quoted_list
+from dshift.errors import InputError, quoted_list
 from dshift.stored import stored
 
 MAX_NAMED = 5  # the rows or columns that a notice names
@@ -20,6 +20,8 @@ class ReadCounts:
         unusable: The number of missing texts and unreadable pictures that the model needs, by column.
         examples: Descriptions of the first rows that have one of those.
         truncated: The number of texts that are longer than an encoder reads, by a description of that limit.
+        unreadable: The number of cells that hold no finite number and were read as missing, by column.
+        first_unreadable: For each such column, the error that names its first such cell and the fix.
     """
 
     missing: dict[str, int] = field(default_factory=dict)
@@ -27,6 +29,8 @@ class ReadCounts:
     unusable: dict[str, int] = field(default_factory=dict)
     examples: list[str] = field(default_factory=list)
     truncated: dict[str, int] = field(default_factory=dict)
+    unreadable: dict[str, int] = field(default_factory=dict)
+    first_unreadable: dict[str, str] = field(default_factory=dict)
 
     def __add__(self, other: "ReadCounts") -> "ReadCounts":
         """Return the counts of these rows followed by the other's."""
@@ -36,7 +40,29 @@ class ReadCounts:
             unusable=dict(Counter(self.unusable) + Counter(other.unusable)),
             examples=list(dict.fromkeys(self.examples + other.examples))[:MAX_NAMED],
             truncated=dict(Counter(self.truncated) + Counter(other.truncated)),
+            unreadable=dict(Counter(self.unreadable) + Counter(other.unreadable)),
+            first_unreadable=other.first_unreadable | self.first_unreadable,
         )
+
+    def add_unreadable(self, column: str, count: int, first: InputError) -> None:
+        """Count cells of a column that hold no finite number, given the error for the first of them."""
+        self.unreadable[column] = self.unreadable.get(column, 0) + count
+        self.first_unreadable.setdefault(column, str(first))
+
+    def refuse_unreadable_columns(self, rows: int) -> None:
+        """Raise an InputError if most of a column is unreadable, where no status could say that the column is broken."""
+        for column, count in self.unreadable.items():
+            readable = rows - self.missing.get(column, 0)
+            if count > max(readable, min(MAX_NAMED, rows / 2)):
+                raise InputError(self.first_unreadable[column])
+
+    def unreadable_notices(self) -> list[str]:
+        """Return a notice for each of the columns that have most unreadable cells."""
+        return [
+            f"{count:,} {'cell' if count == 1 else 'cells'} of {column!r} held no finite number, and "
+            f"{'was' if count == 1 else 'were'} read as missing. {self.first_unreadable[column]}"
+            for column, count in Counter(self.unreadable).most_common(MAX_NAMED)
+        ]
 
     def truncation_notices(self, table_name: str) -> list[str]:
         """Return a notice for each encoder's limit that some texts exceed."""
@@ -69,7 +95,7 @@ class ReadCounts:
         """Return notices of all that was counted in a table of so many rows."""
         unusable = self.unusable_notice(table_name)
         notices = [unusable] if unusable else []
-        notices += self.truncation_notices(table_name)
+        notices += self.truncation_notices(table_name) + self.unreadable_notices()
         if self.missing:
             notices.append(
                 f"{sum(self.missing.values()):,} missing cells of {table_name} were taken as blanks, or imputed for "

@@ -5,7 +5,7 @@
 - Formats 2 and 3 (release 0.4) kept validation trials on synthetic shifts, and landmarks in place of an index of the
   source.
 
-No other module knows these formats. Each migration takes an object's fields under their stored names.
+Only `legacy_references` also knows these formats. Each migration takes an object's fields under their stored names.
 """
 
 import math
@@ -28,12 +28,12 @@ from dshift.arrays import Array, log_softmax, normalise_rows
 from dshift.candidates.candidate import FittedMap
 from dshift.candidates.encoders import MapEncoder
 from dshift.candidates.user import UserCall
-from dshift.data.features.checked import checked_features
 from dshift.data.features.feature import Feature
 from dshift.data.features.labels import Classes
 from dshift.data.features.schema import Schema
 from dshift.data.files import records
 from dshift.data.files.location import Location
+from dshift.data.store.legacy_references import reference_of_moments
 from dshift.data.store.models import FittedModel
 from dshift.data.store.runs import RunFolder
 from dshift.learners.neighbors.approximate import Approximation, Audit, Graph, InvertedFile
@@ -42,7 +42,6 @@ from dshift.learners.transforms import FeatureMap, Linear, Nonlinearity, Scale
 from dshift.learners.vote import SourceVote, Voters
 from dshift.methods.moment_matching import SourceMoments
 from dshift.methods.prior_correction import log_likelihood_ratios
-from dshift.monitor.reference import LEVELS, Envelope, Reference, Summary, Usual
 from dshift.stored import UPGRADES, from_stored_fields, stored
 
 Fields = dict[str, Any]
@@ -199,59 +198,9 @@ def converted(old: SavedModel) -> FittedModel:
         strategies=(NO_ADAPTATION,),
         domains=TargetDomains.from_samples([], [], len(best.source_moments.mean)),
     )
-    return FittedModel(old.schema.compacted(), old.classes, old.label, None, classifier, _reference_of(old.schema))
-
-
-def _reference_of(schema: Schema) -> Reference:
-    """Build the drift monitor's reference for a format 1 model, which kept only each column's mean and deviation."""
-    names, code_counts = checked_features(
-        schema.subset([f.name for f in schema.features if f.kind != "text"]).compacted()
+    return FittedModel(
+        old.schema.compacted(), old.classes, old.label, None, classifier, reference_of_moments(old.schema)
     )
-    features = [schema.by_name[name] for name in names]
-    unknown = np.full(len(names), np.nan)
-    moments = [(f.mean[0], f.deviation) if f.kind == "number" else (np.nan, np.nan) for f in features]
-    mean, spread = np.array(moments).reshape(-1, 2).T
-    varied = np.array([1 - max(f.mean) if f.kind == "category" else 0.5 for f in features])
-    shares = {
-        i: np.array([0, max(0, 1 - sum(f.mean)), *f.mean, *(0 for _ in f.rare_categories)])
-        for i, f in enumerate(features)
-        if f.kind == "category"
-    }
-    source = _usual(Summary(10_000, unknown, varied, unknown, mean, spread, shares), np.zeros((7, len(names))))
-    return Reference(names, code_counts, source, None, np.ones(len(names)), "moments")
-
-
-def _usual(summary: Summary, strays: Array) -> Usual:
-    """Build each column's envelope from summary statistics alone.
-
-    No quantile was stored, so each is bounded from the mean and the deviation, to at most four deviations.
-
-    Args:
-        summary: The statistics of each column.
-        strays: For each of seven statistics and each column, how far the source's domains lay from the summary.
-    """
-    blank, stuck, shrunk, grown, shifted, unseen, mixed = strays
-    envelopes = []
-    nothing = np.zeros(0)
-    for i, (mean, spread) in enumerate(zip(summary.mean, summary.spread, strict=True)):
-        most_blank = min(1.0, np.nan_to_num(summary.blank[i], nan=0.25) + blank[i])
-        if i in summary.shares:
-            shares = np.minimum(summary.shares[i] + mixed[i], 1)
-            envelopes.append(Envelope(most_blank, unseen[i], np.arange(len(shares)), shares, nothing, nothing, 0.0))
-            continue
-        heap = 1 - np.nan_to_num(summary.varied[i]) / np.exp(stuck[i]) if np.isfinite(summary.typical[i]) else 0.9
-        deviations = np.clip((LEVELS - 0.5) / np.sqrt(LEVELS * (1 - LEVELS)), -4, 4) * np.exp(grown[i] / 2)
-        low, high = (mean + spread * (deviations + side * shifted[i]) for side in (-1, 1))
-        limits = (low, high, spread / np.exp(shrunk[i])) if np.isfinite(mean) else (nothing, nothing, 0.0)
-        envelopes.append(Envelope(most_blank, heap, nothing, nothing, *limits))
-    return Usual(summary, tuple(envelopes))
-
-
-def _reference(fields: Fields) -> Reference:
-    """Migrate a reference that stored summaries in place of envelopes."""
-    strays = fields.pop("strays")
-    target = fields.pop("target")
-    return Reference(source=_usual(fields.pop("source"), strays), target=target and _usual(target, strays), **fields)
 
 
 def _renamed(tag: str, fields: Fields, **names: str) -> Any:
@@ -359,7 +308,6 @@ UPGRADES |= {
     "trial": _trial,
     "validation": _validation,
     "geometry": _geometry,
-    "reference": _reference,
     "side": _adapter,
     "adaptation": _adaptation,
     "feature": partial(_renamed, "feature", genes="derived"),

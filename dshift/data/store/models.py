@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from dshift.adaptation.classifier import Classifier
+from dshift.adaptation.classifier import Classifier, Prediction, subset_of_rows
 from dshift.adaptation.source import TargetLabels
+from dshift.arrays import Array
 from dshift.candidates.user import UserCall
 from dshift.data.features.labels import Classes
 from dshift.data.features.schema import Schema
@@ -17,9 +19,10 @@ from dshift.errors import DamagedError, InputError
 from dshift.learners.vote import SourceVote
 from dshift.methods.active_learning import QueryPool
 from dshift.monitor.reference import Reference
+from dshift.monitor.repairs import Repairs
 from dshift.stored import stored
 
-FORMAT = 5
+FORMAT = 6
 MODEL_FILE = "model.npz"
 QUERY_POOL_FILE = "pool.npz"  # the target rows that `ask` chooses among
 REGISTERED_CLASSES = (UserCall, QueryPool)  # a file can name these, so they must be imported before it is read
@@ -55,6 +58,7 @@ class FittedModel:
         neighbors: The index of the source's texts or pictures, if it reads any.
         threshold_sample: The probabilities that thresholds are set on. A model from before release 0.4 has none.
         target_labels: The target's labelled rows, by the key of their domain, for realigning.
+        repairs: What it does about any bad columns of its target, or of the batch that it was realigned to.
     """
 
     schema: Schema
@@ -66,6 +70,7 @@ class FittedModel:
     neighbors: NeighborIndex | None = None
     threshold_sample: ThresholdSample | None = None
     target_labels: dict[int, TargetLabels] = field(default_factory=dict)
+    repairs: Repairs = field(default_factory=Repairs)
 
     @property
     def files(self) -> list[str]:
@@ -80,6 +85,22 @@ class FittedModel:
     def decision(self) -> Decision:
         """Return how probabilities become classes under the run's own decision rule."""
         return self.threshold_sample.decision() if self.threshold_sample else Decision()
+
+    def predict(self, numbers: Array, texts: dict[str, Array], keys: Array | None) -> Prediction:
+        """Predict some rows, doing without any cells that its repairs avoid. Its indexes must have been opened.
+
+        Args:
+            numbers: The rows as its schema read them, once `repairs.undone` has restored them.
+            texts: Their texts, by feature.
+            keys: The keys of their domains, if those are known.
+        """
+
+        def predict_rows(values: Array, rows: Array | slice) -> Prediction:
+            own_texts = {name: text[rows] for name, text in texts.items()}
+            rows_for = subset_of_rows(partial(self.schema.take_inputs, values, own_texts), slice(None))
+            return self.classifier.predict(rows_for, None if keys is None else keys[rows])
+
+        return self.repairs.predict(numbers, predict_rows)
 
     def with_cache(self, folder: Location | None) -> "FittedModel":
         """Return a copy whose encoders keep their output in this folder, or with None, nowhere."""

@@ -278,7 +278,7 @@ class Pooling:
         model = replace(
             self.model,
             classifier=replace(self.model.classifier, pool=pool),
-            reference=replace(self.model.reference, target=self.description.usual),
+            reference=replace(self.model.reference, target=self.description.profile),
             threshold_sample=self._threshold_sample(pool, sample, sample_weights, error),
         )
         risks = [np.average(brier_scores(own, codes), weights=weights) for own in forecasts.proba[0]]

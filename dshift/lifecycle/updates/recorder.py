@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from dshift.arrays import Array
 from dshift.data.features.labels import UNLABELED, Classes
+from dshift.data.features.read_counts import ReadCounts
 from dshift.data.features.rows import partition_spans
 from dshift.data.features.schema import Schema
 from dshift.data.files import overwriting, records
@@ -254,7 +255,8 @@ class Recorder:
         for folder, (_, read, rows, _) in zip(folders, additions, strict=True):
             kept = columns_to_copy(read.table, [*source.types, *source.embeddings], self.settings)
             tables[folder] = SubsetTable(read.table, kept, rows)
-        described = write_copies(self.executor, tables, self.model.label, self.work)
+        numeric = [each.name for each in self.model.schema.features if each.kind == "number" and not each.derived]
+        described = write_copies(self.executor, tables, self.model.label, self.work, numeric=numeric)
         added = []
         came = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         for folder, record, (labelled, read, rows, is_scrambled) in zip(folders, described, additions, strict=True):
@@ -274,8 +276,8 @@ def _checked(marker: Marker, schema: Schema | None, table: Table, series: str) -
     No text or picture is encoded for that check.
     """
     if schema:
-        for _ in schema.read(table, (0, table.rows), choose=lambda batch: np.arange(0)):
-            pass
+        batches = schema.read(table, (0, table.rows), choose=lambda batch: np.arange(0))
+        sum((encoded.counts for encoded in batches), ReadCounts()).refuse_unreadable_columns(table.rows)
     return marker.marks(table, (0, table.rows), series)
 
 

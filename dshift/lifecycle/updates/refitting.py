@@ -30,11 +30,11 @@ from dshift.data.tables.table import Batch, Table
 from dshift.learners import boosting
 from dshift.learners.examples import Examples
 from dshift.methods.moment_matching import MIN_DOMAIN_ROWS
-from dshift.monitor.reference import Usual
-from dshift.pipeline import check as check_pipeline
-from dshift.pipeline.prediction.batch import column_findings, summarise_columns
-from dshift.pipeline.prediction.performance import fault_harm
+from dshift.monitor.findings import fault_harm
+from dshift.monitor.reference import TableProfile
+from dshift.pipeline.prediction.inspection import Inspection
 from dshift.pipeline.prediction.predictor import ModelOnStorage
+from dshift.pipeline.realign import target_labels_for
 from dshift.settings import Settings
 
 BOOSTING_ROUNDS = 200  # at most. They stop early
@@ -109,12 +109,12 @@ class Description(NamedTuple):
     """What the newest batches hold.
 
     Attributes:
-        usual: The summary of their columns, against which later batches are checked.
+        profile: The distributions of their columns, against which later batches are checked.
         domains: The keys of their domains.
         has_new_categories: Whether an important column has many values that the model has no code for.
     """
 
-    usual: Usual
+    profile: TableProfile
     domains: tuple[int, ...]
     has_new_categories: bool
 
@@ -230,7 +230,7 @@ class RefitTasks:
             if len(sample) < MIN_DOMAIN_ROWS:
                 continue
             sample_for = _rows_for(model, sample)
-            labeled_for = partial(check_pipeline.target_labels_for, model, sample)
+            labeled_for = partial(target_labels_for, model, sample)
             adapted = realign_classifier(selected, sample_for, sample.domains, len(sample), labeled_for)
             aligned = maps
             if maps:
@@ -244,7 +244,7 @@ class RefitTasks:
         """Return the sum over these rows' broken columns of feature importance times share of rows affected."""
         model = self.model.predictor().model
         block = replace(_load(files, rows.indices), domains=None).take(_resampled(rows.weights))
-        return fault_harm(column_findings(model.schema, model.reference, block, {}, has_target_labels=True))
+        return fault_harm(Inspection(model.schema, model.reference, block, has_target_labels=True).findings)
 
     def describe(self, files: Sequence[Location], rows: LateRows) -> Description:
         """Summarise the columns and the domains of the newest batches."""
@@ -252,11 +252,10 @@ class RefitTasks:
         block = _load(files, rows.indices)
         domains = () if block.domains is None else tuple(np.unique(block.domains).tolist())
         block = replace(block, domains=rows.batches).take(_resampled(rows.weights))
-        usual = summarise_columns(model.schema.subset(model.reference.names), block, partial(_rows_for, model))
-        source_alone = replace(model.reference, target=None)
-        findings = column_findings(model.schema, source_alone, replace(block, domains=None), {}, has_target_labels=True)
+        inspection = Inspection(model.schema, replace(model.reference, target=None), block, has_target_labels=True)
+        findings = inspection.findings
         has_new_categories = any(finding.fault == "recoded" and finding.status != "ok" for finding in findings)
-        return Description(usual, domains, has_new_categories)
+        return Description(inspection.profile(), domains, has_new_categories)
 
 
 def _load(files: Sequence[Location], indices: Array | None = None) -> RowBlock:

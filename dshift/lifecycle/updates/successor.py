@@ -107,6 +107,8 @@ class Successor:
             return "the source is another"
         if not self.model.threshold_sample:
             return "the model is from before release 0.4"
+        if self.model.repairs:  # which were chosen for want of labels
+            return "the model repairs a column of its target"
         growth = RESELECT_GROWTH if self._has_refitted_maps else RESELECT_GROWTH_WITHOUT_MAPS
         added_rows = len(self.challenge.rows.entries) - self._rows_at_selection()
         if added_rows >= growth * self.result["rows"]["source"] and not _keeps_up(self.result):

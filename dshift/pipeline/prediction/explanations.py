@@ -17,11 +17,11 @@ import pyarrow as pa
 
 from dshift.adaptation.classifier import Classifier, Prediction
 from dshift.arrays import Array
-from dshift.candidates.encoders import MISSING_CODE
 from dshift.data.features.feature import Feature
 from dshift.data.features.schema import Schema
 from dshift.data.store.models import FittedModel
 from dshift.data.tables.table import Table
+from dshift.learners.examples import MISSING_CODE
 from dshift.methods.occlusion import categorical_baselines, numeric_baselines, occlusion_effects
 
 MIN_TRIED_CELLS = 8  # of each row
@@ -109,7 +109,7 @@ class Explainer:
     def _effects(self, rows: Array, numbers: Array, texts: dict[str, Array]) -> Array:
         """Return how far the log odds of these rows' predictions fall, once they are changed to these values."""
         keys = None if self._domain_keys is None else self._domain_keys[rows]
-        proba = self.classifier.predict(partial(self.model.schema.take_inputs, numbers, texts), keys).proba
+        proba = self.model.predict(numbers, texts, keys).proba
         occluded_confidence = proba[np.arange(len(rows)), self.prediction.codes[rows]]
         return occlusion_effects(self.prediction.confidence[rows], occluded_confidence)
 
@@ -142,7 +142,7 @@ class Explainer:
         schema = self.model.schema
         reference = self.model.reference
         row_count = len(self.numbers)
-        summary = reference.usuals[-1].summary
+        summary = reference.tables[0 if self.model.repairs else -1].summary  # a bad column's values are no baseline
         reference_indices = {name: index for index, name in enumerate(reference.names)}
         default_priorities = [-np.inf if _reads_text(feature) else np.inf for feature in schema.features]
         plan = _OcclusionPlan(

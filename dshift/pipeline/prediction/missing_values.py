@@ -11,10 +11,11 @@ import numpy as np
 
 from dshift import registry
 from dshift.arrays import Array
-from dshift.candidates.encoders import MISSING_CODE, UNSEEN_CODE
+from dshift.candidates.encoders import UNSEEN_CODE
 from dshift.data.store.models import FittedModel
 from dshift.data.tables.table import Table
 from dshift.data.tables.views import PaddedTable
+from dshift.learners.examples import MISSING_CODE
 from dshift.monitor.findings import BREAKS
 
 # In a column that is missing in more of the source's rows than this, a missing value is a value like any other.
@@ -50,12 +51,14 @@ def pad_missing_columns(model: FittedModel, table: Table) -> Table:
 def refuse_missing_columns(model: FittedModel, table: Table, missing: tuple[str, ...]) -> None:
     """Raise an InputError if any of the columns that the table lacks is so important that its loss breaks a batch.
 
-    This is for answers that come with no status, and so could not say that the batch is broken.
+    This is for answers that come with no status, and so could not say that the batch is broken. A model may lack a
+    column whose missing values it repairs.
     """
     reference = model.reference
+    avoided = {repair.feature for repair in model.repairs.columns if repair.fault in ("blank", "missing")}
     filled_shares = 1 - np.nan_to_num(reference.source.summary.blank)
     for name, harm in zip(reference.names, reference.reliance * filled_shares, strict=True):
-        if harm >= BREAKS:
+        if harm >= BREAKS and name not in avoided:
             for column in set(model.schema.by_name[name].inputs).intersection(missing):
                 table.require(column, "the model leans on it: add it")
 

@@ -1,6 +1,7 @@
 """The task graph of a `predict`: predict each part of a table, and meanwhile check a sample of it.
 
-Each task writes its part of the predictions to a file. If the output has a review queue, or if the check sets other
+Each task writes its part of the predictions to a file. If the check repairs a column, the parts are predicted again. If
+the output has a review queue, or if the check sets other
 thresholds for `accept`, a second round of tasks revises those files.
 """
 
@@ -27,8 +28,9 @@ from dshift.data.store.outputs import COORDINATES_COLUMN
 from dshift.data.tables.table import Table
 from dshift.decisions.review_queue import ReviewQueue, build_review_queue
 from dshift.options import SUPPORTED
-from dshift.pipeline import check as check_pipeline
-from dshift.pipeline.prediction.batch import BatchSample, BatchSampler, stored_precedent
+from dshift.pipeline import realign as realign_pipeline
+from dshift.pipeline.check import BatchCheck
+from dshift.pipeline.prediction.batch import BatchSample, BatchSampler
 from dshift.pipeline.prediction.columns import (
     OutputColumns,
     accepted_count,
@@ -55,12 +57,12 @@ PARTS_PER_PRESAMPLED_PART = 8  # at most one part in so many is read twice
 
 # The suffixes of the tasks' side files.
 SAMPLE_SUFFIX = "-sample.npz"
-REALIGNED_SUFFIX = "-model"
+CHANGED_MODEL_SUFFIX = "-model"
 PRECEDENT_SUFFIX = "-precedent.npz"
 
 Span = tuple[int, int]
 Accept = Callable[[pa.Table], pa.Table]
-PendingCheck = TaskOutput[Mapping[str, Any]]  # a checkpoint gives a `CheckResult` back as a plain dict
+PendingCheck = TaskOutput[tuple[Mapping[str, Any], bool]]  # a checkpoint gives a `CheckResult` back as a plain dict
 QueueAndStarts = tuple[ReviewQueue, list[int]]  # a review queue, and the row at which each part starts
 
 
@@ -89,7 +91,7 @@ class PredictionTasks:
         run_result: What the check needs of the run's result.
         exempt: The columns whose faults the check passes over.
         track: What a history's labels say of the model, if the batch has a history.
-        realigned_by: The task that saves the model, if it is realigned to the batch. Holding it makes the others wait.
+        changed_by: The task that saves the model, if it is changed for the batch. Holding it makes the others wait.
     """
 
     model: ModelOnStorage
@@ -99,7 +101,7 @@ class PredictionTasks:
     run_result: dict[str, Any]
     exempt: Sequence[str]
     track: TrackRecord | None
-    realigned_by: PendingCheck | None = None
+    changed_by: PendingCheck | None = None
 
     def predict_part(self, span: Span, suffix: str, with_sample: bool) -> tuple[int, int, ReadCounts]:
         """Write a span's predictions to the side file with this suffix, and perhaps its share of the batch's sample.
@@ -140,22 +142,30 @@ class PredictionTasks:
         sampler = BatchSampler.for_model(self.model.predictor().model, self.table)
         records.save(own_side_file(SAMPLE_SUFFIX), sampler.sample_span(span))
 
-    def check_batch(self, samples: Sequence[TaskFile], realign: bool) -> CheckResult:
-        """Check the batch on its parts' samples. With `realign`, first realign the model to them, and save it."""
+    def check_batch(self, samples: Sequence[TaskFile], realign: bool) -> tuple[CheckResult, bool]:
+        """Check the batch on its parts' samples, with the model repaired for it, and with `realign` also adapted.
+
+        Returns:
+            The check, and whether the model has changed. If so, it is saved as a side file.
+        """
         predictor = self.model.predictor()
         sample = BatchSample.concatenate(list(records.load_each([part.file for part in samples])))
-        realigned_model = None
-        if realign:
-            realigned_model = check_pipeline.realign(predictor.model, sample, self.table.rows)
-            models.save_model(own_side_file(REALIGNED_SUFFIX), realigned_model)
-        columns = self.columns.with_thresholds(realigned_model or predictor.model)
-        check = check_pipeline.check(
-            predictor, self.run_result, self.table, sample, self.exempt, self.track, realigned_model, columns
-        )
+        check = BatchCheck(predictor, self.run_result, self.table, sample, self.exempt, self.track)
+        model = realign_pipeline.realign(check) if realign else check.repaired_model()
+        has_changed = realign or model is not predictor.model
+        if has_changed:
+            models.save_model(own_side_file(CHANGED_MODEL_SUFFIX), model)
         if self.track:
-            model = predictor.model
-            own_side_file(PRECEDENT_SUFFIX).write(stored_precedent(model.schema, model.reference, sample.block))
-        return check.updated(notes=[*check.notes, *columns.decision.notices])
+            own_side_file(PRECEDENT_SUFFIX).write(check.stored_record())
+        columns = self.columns.with_thresholds(model)
+        result = check.result(model, realign, columns)
+        return result.updated(notes=[*result.notes, *columns.decision.notices]), has_changed
+
+    def with_model_of(self, check: PendingCheck) -> "PredictionTasks":
+        """Return the tasks with the model that a check saves."""
+        index_folder = self.model.index_folder or self.model.folder
+        model = replace(self.model, folder=check.side_file(CHANGED_MODEL_SUFFIX), index_folder=index_folder)
+        return replace(self, model=model, changed_by=check)
 
 
 def submit_predictions(
@@ -164,7 +174,8 @@ def submit_predictions(
     """Submit the tasks that predict each part of the batch, and the one that checks it.
 
     A part is sampled as it is predicted. The last few are sampled ahead, at the price of reading them twice, so that
-    the check runs beside them. To be realigned, the model needs the whole sample first.
+    the check runs beside them. To be realigned, the model needs the whole sample first. A bad column is rare, so it costs a second
+    pass over the batch, and a sound batch pays nothing for it.
 
     Returns:
         The parts in the order of their rows, as files with the extension `part_ending`; and the batch's check.
@@ -185,9 +196,7 @@ def submit_predictions(
         samples = [TaskFile(presampled[name], SAMPLE_SUFFIX) for name in names]
         realign_call = partial(tasks.check_batch, samples, realign=True)
         check = executor.submit_one("Realigning", realign_call, work / "checked")
-        index_folder = tasks.model.index_folder or tasks.model.folder
-        realigned_model = replace(tasks.model, folder=check.side_file(REALIGNED_SUFFIX), index_folder=index_folder)
-        tasks = replace(tasks, model=realigned_model, realigned_by=check)
+        tasks = tasks.with_model_of(check)
 
     predict_calls = {
         name: partial(tasks.predict_part, span, suffix, with_sample=name not in presampled)
@@ -199,6 +208,14 @@ def submit_predictions(
         samples = [TaskFile(presampled.get(name, predicted[name]), SAMPLE_SUFFIX) for name in names]
         check_call = partial(tasks.check_batch, samples, realign=False)
         check = executor.submit_one("Checking the batch", check_call, work / "checked", urgent=True)
+        _, is_repaired = executor.result(check)
+        if is_repaired:
+            executor.results(predicted.values())  # so that none of them is left running, or fails unseen
+            repaired = tasks.with_model_of(check)
+            calls = {
+                name: partial(repaired.predict_part, span, suffix, with_sample=False) for name, span in span_of.items()
+            }
+            predicted = executor.submit("Labelling the repaired rows", calls, work / "repaired")
     return [TaskFile(predicted[name], suffix) for name in names], check
 
 

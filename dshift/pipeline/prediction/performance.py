@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dshift.adaptation import error_estimate
-from dshift.adaptation.batches import estimate_batch, predict_sample, unadapted_share
-from dshift.adaptation.classifier import Prediction
+from dshift.adaptation.batches import BatchEstimate, estimate_batch, predicted_row_count, unadapted_share
+from dshift.adaptation.classifier import Prediction, subset_of_rows
 from dshift.adaptation.error_estimate import ErrorEstimate
 from dshift.adaptation.track_record import (
     PredictionSummary,
@@ -17,7 +17,7 @@ from dshift.adaptation.track_record import (
     estimate_from_track_record,
     widen_for_past_misses,
 )
-from dshift.arrays import Array
+from dshift.arrays import Array, cached_property
 from dshift.candidates.candidate import RowsFor
 from dshift.data.features.rows import RowBlock
 from dshift.data.store.models import FittedModel
@@ -26,7 +26,7 @@ from dshift.decisions.rules import AcceptancePolicy, Decision
 from dshift.methods.cbpe import excess_error, prediction_confidence
 from dshift.methods.temperature_scaling import match_expected_error
 from dshift.methods.total_variation import total_variation_distance
-from dshift.monitor.findings import BREAKS, Finding, is_out_of_range
+from dshift.monitor.findings import Finding, fault_harm
 from dshift.policy import DEFAULT_POLICY
 
 MAX_UNKNOWN_DOMAIN_SHARE = 0.25  # of the rows. With more in domains that have no adapter, the batch has drifted
@@ -48,9 +48,47 @@ def with_learned_labels(track: TrackRecord, model: FittedModel) -> TrackRecord:
     return replace(track, labeled=labeled)
 
 
-def fault_harm(findings: Sequence[Finding]) -> float:
-    """Return the sum over broken columns of feature importance times share of rows affected. Duplicates add none."""
-    return sum(BREAKS * finding.severity for finding in findings if finding.status == "broken" and finding.severity)
+@dataclass(frozen=True)
+class SampledPredictions:
+    """A model's predictions of a random sample of a batch.
+
+    Attributes:
+        model: The model.
+        block: The sample, as it came.
+        keys: The keys of its rows' domains, if those are known.
+        batch_rows: The size of the whole batch.
+    """
+
+    model: FittedModel
+    block: RowBlock
+    keys: Array | None
+    batch_rows: int
+
+    @cached_property
+    def prediction(self) -> Prediction:
+        """The likeliest classes of the sample's first rows, with their probabilities."""
+        first = slice(predicted_row_count(len(self.model.classes)))
+        block = self.block.take(first)
+        keys = None if self.keys is None else self.keys[first]
+        return self.model.predict(self.model.repairs.undone(block.numbers), block.texts, keys)
+
+    @cached_property
+    def sound_rows(self) -> RowsFor:
+        """The sample as it might have been with no fault that the model repairs."""
+        numbers = self.model.repairs.imputed(self.model.repairs.undone(self.block.numbers), at_random=True)
+        return partial(self.model.schema.take_inputs, numbers, self.block.texts)
+
+    def adapted_estimate(self, unchanged: bool) -> BatchEstimate:
+        """Estimate the error without labels, by adapting afresh. `unchanged` is as for `estimate_batch`."""
+        classifier = self.model.classifier
+        proba = self.prediction.proba
+        batch = estimate_batch(classifier, self.sound_rows, self.keys, proba, self.batch_rows, unchanged)
+        if not any(repair.avoidance for repair in self.model.repairs.columns):
+            return batch
+        first = slice(len(proba))
+        keys = None if self.keys is None else self.keys[first]
+        sound_proba = classifier.predict(subset_of_rows(self.sound_rows, first), keys).proba
+        return batch._replace(error=error_estimate.allow_for_avoided_columns(batch.error, sound_proba, proba))
 
 
 class Performance(NamedTuple):
@@ -84,7 +122,7 @@ class PerformanceEstimator:
         usual_error: Its error on its own target, under the run's decision rule.
         source_priors: The class prior of its source.
         track: What the labels of earlier batches say of it.
-        findings: The batch's faults.
+        findings: The batch's faults, as they bear on this model's predictions.
         is_out_of_range: Whether an important column has left the range of the source, and of every labelled batch.
     """
 
@@ -97,15 +135,15 @@ class PerformanceEstimator:
 
     def estimate(self, block: RowBlock, keys: Array | None, batch_rows: int, decision: Decision | None) -> Performance:
         """Estimate from a sample of a batch, whose domains have these `keys`. `decision` replaces the run's own."""
-        rows_for = partial(self.model.schema.take_inputs, block.numbers, block.texts)
-        likeliest = predict_sample(self.model.classifier, rows_for, keys)
+        sampled = SampledPredictions(self.model, block, keys, batch_rows)
+        likeliest = sampled.prediction
         by_run = likeliest._replace(codes=self.model.decision()(likeliest.proba))
         prediction = likeliest._replace(codes=decision(likeliest.proba)) if decision else by_run
         if self.track.labeled:
-            performance = self._from_labels(prediction, rows_for, keys, batch_rows)
+            performance = self._from_labels(prediction, sampled)
         else:
-            performance = self._without_labels(prediction, rows_for, keys, batch_rows)
-        performance = self._with_unknown_domains(performance, rows_for, keys)
+            performance = self._without_labels(prediction, sampled)
+        performance = self._with_unknown_domains(performance, sampled)
         if self.is_out_of_range and not fault_harm(self.findings):
             performance = self._extrapolated(performance)
 
@@ -126,18 +164,16 @@ class PerformanceEstimator:
         chance_right = prediction_confidence(performance.calibrated_proba, prediction.codes)
         if self.track.labeled and self.track.has_labels:
             return batch_acceptance.from_labels(policy, prediction, chance_right, performance.error.high)
-        if performance.is_extrapolated and any(map(is_out_of_range, self.findings)):
+        if performance.is_extrapolated and any(finding.extrapolates for finding in self.findings):
             return batch_acceptance.out_of_range(policy, prediction, chance_right, performance.error.high)
         return policy
 
-    def _from_labels(
-        self, prediction: Prediction, rows_for: RowsFor, keys: Array | None, batch_rows: int
-    ) -> Performance:
+    def _from_labels(self, prediction: Prediction, sampled: SampledPredictions) -> Performance:
         """Estimate the error by CBPE, on probabilities that the labels of earlier batches have recalibrated."""
         labeled = self.track.labeled
         assert labeled
         error, proba, scale = estimate_from_track_record(
-            self.track, prediction, batch_rows, DEFAULT_POLICY.track_record
+            self.track, prediction, sampled.batch_rows, DEFAULT_POLICY.track_record
         )
         if harm := fault_harm(self.findings):
             predicted_priors = self._predicted_priors(prediction)
@@ -148,17 +184,13 @@ class PerformanceEstimator:
             return performance
 
         # If that is label shift, the probabilities understate it.
-        batch = estimate_batch(self.model.classifier, rows_for, keys, prediction.proba, batch_rows, unchanged=False)
+        batch = sampled.adapted_estimate(unchanged=False)
         notes = _label_shift_notes(batch.corrected_proba, prediction.proba)
         return performance._replace(drift_notes=notes, prior_proba=batch.corrected_proba if notes else None)
 
-    def _without_labels(
-        self, prediction: Prediction, rows_for: RowsFor, keys: Array | None, batch_rows: int
-    ) -> Performance:
+    def _without_labels(self, prediction: Prediction, sampled: SampledPredictions) -> Performance:
         """Estimate the error by CBPE, on probabilities that are adapted to the batch without labels."""
-        classifier = self.model.classifier
-        is_unchanged = all(finding.status == "ok" for finding in self.findings)
-        batch = estimate_batch(classifier, rows_for, keys, prediction.proba, batch_rows, is_unchanged)
+        batch = sampled.adapted_estimate(unchanged=all(finding.status == "ok" for finding in self.findings))
         # A stale model's own probabilities would expect too few mistakes.
         proba = match_expected_error(batch.corrected_proba, batch.error.estimate)
         error = batch.error.shifted(excess_error(proba, prediction.codes))
@@ -170,9 +202,9 @@ class PerformanceEstimator:
             error = error_estimate.error_of_broken_batch(error, self.usual_error, *priors)
         return Performance(error, prediction, proba, notes)
 
-    def _with_unknown_domains(self, performance: Performance, rows_for: RowsFor, keys: Array | None) -> Performance:
+    def _with_unknown_domains(self, performance: Performance, sampled: SampledPredictions) -> Performance:
         """Widen the interval, with a note, if an adapted model has never met the domain of many of the rows."""
-        share = unadapted_share(self.model.classifier, rows_for, keys, self.track.domains)
+        share = unadapted_share(self.model.classifier, sampled.sound_rows, sampled.keys, self.track.domains)
         if share <= MAX_UNKNOWN_DOMAIN_SHARE:
             return performance
         note = (

@@ -104,7 +104,7 @@ class RowChunk:
     """Some rows of a table that have been read for a model, with all that the model can say of them.
 
     Attributes:
-        numbers: The rows as the model's schema read them, of shape (rows, columns).
+        numbers: The rows as the model's schema read them and its repairs restored them, of shape (rows, columns).
         texts: Their texts, by feature.
         keys: The keys of their domains, if those are known.
     """
@@ -116,7 +116,7 @@ class RowChunk:
         self._table = table
         self._encoded = encoded
         self._rows = rows
-        self.numbers = encoded.numbers[rows]
+        self.numbers = predictor.model.repairs.undone(encoded.numbers[rows])
         self.texts = {name: text[rows] for name, text in encoded.texts.items()}
         self.keys = None if keys is None else keys[rows]
 
@@ -133,11 +133,13 @@ class RowChunk:
     @property
     def rows_for(self) -> RowsFor:
         """The function that gives these rows in the features that a candidate asks for."""
-        return subset_of_rows(partial(self._predictor.model.schema.take_inputs, self.numbers, self.texts), slice(None))
+        model = self._predictor.model
+        numbers = model.repairs.imputed(self.numbers)
+        return subset_of_rows(partial(model.schema.take_inputs, numbers, self.texts), slice(None))
 
     def predict(self, decision: Decision) -> Prediction:
         """Predict the rows. One is supported if it lies near the source, and has the values that the model needs."""
-        _, proba, is_near_source = self._predictor.classifier.predict(self.rows_for, self.keys)
+        _, proba, is_near_source = self._predictor.model.predict(self.numbers, self.texts, self.keys)
         is_usable = self._encoded.usable[self._rows]
         has_enough_values = self._predictor.missing_value_check.has_enough(self.numbers, self.texts)
         return Prediction(decision(proba), proba, is_near_source & is_usable & has_enough_values)

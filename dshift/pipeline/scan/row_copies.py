@@ -5,14 +5,17 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from dshift.data.features.profile import MAX_MAGNITUDE
 from dshift.data.files.location import Location
 from dshift.data.store import outputs
+from dshift.data.tables.arrow_types import is_text, with_nulls
 from dshift.data.tables.matrices import MatrixTable
 from dshift.data.tables.notation import MISSING_MARKERS, Notation
 from dshift.data.tables.parquet import ParquetTable
-from dshift.data.tables.table import Table, batch_rows
+from dshift.data.tables.table import Batch, Table, batch_rows
 from dshift.data.tables.views import SubsetTable
 from dshift.options import REVIEW_WEIGHT
 from dshift.runtime.executor import Executor
@@ -39,9 +42,17 @@ def columns_to_copy(table: Table, known: Sequence[str], settings: Settings) -> l
 
 
 def write_copies(
-    executor: Executor, tables: Mapping[Location, SubsetTable], label: str | None, scratch: Location, stem: str = "rows"
+    executor: Executor,
+    tables: Mapping[Location, SubsetTable],
+    label: str | None,
+    scratch: Location,
+    stem: str = "rows",
+    numeric: Sequence[str] = (),
 ) -> list[Json]:
-    """Copy each table into its folder under this name, and return for each the description that `open_copy` needs."""
+    """Copy each table into its folder under this name, and return for each the description that `open_copy` needs.
+
+    In the `numeric` columns, a cell that is no finite number is copied as missing, since a source may have none.
+    """
     matrices = {folder: table for folder, table in tables.items() if _is_matrix(table)}
     for folder, table in matrices.items():
         from dshift.data.tables import datasets  # zarr is slow to import
@@ -52,7 +63,7 @@ def write_copies(
         manifest = copy_table(executor, table, dataset, own_label, {}, folder.name, scratch / folder.name)
         datasets.commit(dataset, manifest)
     calls = {
-        folder.name: partial(_write_parquet, table, folder / f"{stem}.parquet")
+        folder.name: partial(_write_parquet, table, folder / f"{stem}.parquet", numeric)
         for folder, table in tables.items()
         if folder not in matrices
     }
@@ -77,13 +88,27 @@ def _is_matrix(table: SubsetTable) -> bool:
     return isinstance(table.underlying, MatrixTable) or table.partial_overlap or has_arrays
 
 
-def _write_parquet(table: Table, file: Location) -> None:
-    """Write a table's rows to a Parquet file, in their stored types."""
-    schema = pa.schema((name, table.stored_type(name)) for name in (*table.types, *table.list_types))
-    names = list(map(table.stored_name, schema.names))
+def _write_parquet(table: Table, file: Location, numeric: Sequence[str]) -> None:
+    """Write a table's rows to a Parquet file, in their stored types, and with only numbers in the `numeric` columns."""
+    is_numeric = set(map(table.find, numeric))
+    types = {name: table.stored_type(name) for name in (*table.types, *table.list_types)}
+    if not table.is_csv_text:  # one bad cell has made such a column text
+        types |= {name: pa.float64() for name in types if name in is_numeric and is_text(types[name])}
+    schema = pa.schema(types.items())
+
+    def copied(batch: Batch, name: str) -> pa.Array:
+        cells = batch.others[table.stored_name(name)]
+        if name not in is_numeric:
+            return cells
+        numbers, is_unreadable = table.notation.parse_numbers(cells)
+        is_unreadable = is_unreadable | (np.abs(numbers) > np.float64(MAX_MAGNITUDE))
+        if is_text(cells.type) and not is_text(types[name]):
+            cells = pa.array(numbers, from_pandas=True)
+        return with_nulls(cells, pa.array(is_unreadable)) if is_unreadable.any() else cells
+
     size = min(batch_rows(table.width(schema.names)), ROW_GROUP_ROWS)
-    batches = table.batches(0, table.rows, size, [], names)
-    pieces = (pa.table([batch.others[name] for name in names], schema=schema) for batch in batches)
+    batches = table.batches(0, table.rows, size, [], list(map(table.stored_name, schema.names)))
+    pieces = (pa.table([copied(batch, name) for name in schema.names], schema=schema) for batch in batches)
     outputs.write_tables(file, schema, pieces, table.rows)
 
 

@@ -246,6 +246,7 @@ class SamplingOutputs:
         for role, outputs in self.partitions.items():
             table = self.tables[role].table
             total = sum((counts for counts, _ in executor.results(outputs)), ReadCounts())
+            total.refuse_unreadable_columns(table.rows)
             missing[role] = total.missing
             notices += total.notices(table.name, table.rows)
         return missing, notices

@@ -1,19 +1,12 @@
-"""Putting the classifier together from the stacked members, and adapting it to each domain of the target."""
+"""Putting the classifier together from the stacked members."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
-from dshift.adaptation.adapter import Adapter
 from dshift.adaptation.classifier import Classifier
 from dshift.adaptation.ensemble import Ensemble
-from dshift.adaptation.error_estimate import ErrorEstimate
-from dshift.adaptation.fitting import adapt
-from dshift.adaptation.supervised import LabeledRows
 from dshift.adaptation.trials import DomainValidation, Trial
-from dshift.arrays import Array, spans
 from dshift.candidates.heads import LogisticHead
 from dshift.data.features.schema import Schema
 from dshift.data.files.location import Location
@@ -23,15 +16,12 @@ from dshift.pipeline.selection.evaluation import Embedding, Evaluation, Evaluato
 from dshift.pipeline.selection.final_votes import FinalVote
 from dshift.pipeline.selection.fits import WHOLE_SOURCE, Fit, MapKey, Refined, final_maps
 from dshift.pipeline.selection.folds import Folds
-from dshift.pipeline.selection.geometry import TargetDomain, TargetLayout
-from dshift.pipeline.selection.sample import SampledRows, SplitSample
+from dshift.pipeline.selection.geometry import TargetLayout
+from dshift.pipeline.selection.sample import SplitSample
 from dshift.pipeline.selection.search import Choice
 from dshift.pipeline.selection.stacking import Stack
 from dshift.policy import Policy
 from dshift.runtime.tasks import TaskOutput, cached_on_worker, load_inputs
-from dshift.stored import stored
-
-MAX_DOMAINS_PER_TASK = 16
 
 
 def member_fits(choice: Choice, stack: Stack, variants: int) -> dict[MapKey, Fit]:
@@ -186,81 +176,3 @@ def schema_read_by(model: Classifier, schema: Schema) -> Schema:
     """Return the features of a schema that a classifier reads."""
     read = set(model.geometry.inputs).union(*(member.inputs for member in model.ensemble.maps))
     return schema.subset([feature.name for feature in schema.features if feature.name in read])
-
-
-@stored("domain-outcome")
-@dataclass(frozen=True)
-class DomainOutcome:
-    """What the result says of adapting to one domain of the target.
-
-    Attributes:
-        strategy_index: Its best strategy.
-        steps: A description of each step that was taken.
-        shift: The kind of its shift.
-        undecidable: Whether another kind fits as well, and would change the predictions.
-        by_domains: Whether the source's held-out domains chose the strategy.
-        error: The estimate of its error.
-        predicted_shares: The share of its sample that is predicted as each class.
-        labels: The class indices of its labelled rows.
-        mistakes: Whether each of those is predicted wrongly under cross-validation.
-    """
-
-    strategy_index: int
-    steps: list[str]
-    shift: str
-    undecidable: bool
-    by_domains: bool
-    error: ErrorEstimate
-    predicted_shares: Array
-    labels: Array
-    mistakes: Array
-
-
-@stored("adapted-domains")
-@dataclass(frozen=True)
-class AdaptedDomains:
-    """The adapters of some of the target's domains, and their outcomes."""
-
-    adapters: list[Adapter]
-    outcomes: list[DomainOutcome]
-
-
-def submit_adaptation(
-    evaluator: Evaluator, assembled: Assembled, domains: Sequence[TargetDomain], target_rows: int
-) -> list[TaskOutput[AdaptedDomains]]:
-    """Submit the tasks that adapt the classifier to these domains of a target that has so many rows."""
-    sample = evaluator.trainer.sample
-    per_task = max(1, min(MAX_DOMAINS_PER_TASK, len(domains) // 8))
-    calls = {
-        low: partial(adapt_domains, sample, assembled, domains[low:high], target_rows, evaluator.policy)
-        for low, high in spans(len(domains), per_task)
-    }
-    return list(evaluator.executor.submit("Adapting", calls, evaluator.work / "adapters").values())
-
-
-def adapt_domains(
-    sample: SampledRows, assembled: Assembled, domains: Sequence[TargetDomain], target_rows: int, policy: Policy
-) -> AdaptedDomains:
-    """Diagnose the shift of each of these domains, adapt to it, and estimate its error. This is a task."""
-    model = assembled.open()
-    adapters = []
-    outcomes = []
-    for domain in domains:
-        labeled = sample.labeled().take(domain.labeled)
-        labeled_rows = LabeledRows(sample.rows_for(labeled), labeled.labels, labeled.groups) if len(labeled) else None
-        adapted = adapt(model, sample.rows_for(sample.target().take(domain.rows)), target_rows, labeled_rows, policy)
-        adapters.append(adapted.adapter)
-        outcomes.append(
-            DomainOutcome(
-                strategy_index=adapted.adapter.strategy_index,
-                steps=adapted.adapter.in_words(),
-                shift=adapted.diagnosis.kind,
-                undecidable=adapted.diagnosis.undecidable,
-                by_domains=adapted.by_domains,
-                error=adapted.error,
-                predicted_shares=np.bincount(adapted.proba.argmax(axis=1), minlength=sample.classes) / len(domain.rows),
-                labels=labeled.labels,
-                mistakes=adapted.label_mistakes,
-            )
-        )
-    return AdaptedDomains(adapters, outcomes)

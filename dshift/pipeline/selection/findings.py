@@ -12,7 +12,7 @@ from dshift.adaptation.strategies import STRATEGIES
 from dshift.adaptation.trials import DomainValidation
 from dshift.arrays import Array
 from dshift.candidates.candidate import Candidate
-from dshift.pipeline.selection.assembly import DomainOutcome
+from dshift.pipeline.selection.adapting import DomainOutcome
 from dshift.pipeline.selection.evidence import ALIGNED, UNALIGNED
 from dshift.pipeline.selection.final_votes import FinalVote
 from dshift.pipeline.selection.fits import MapKey

@@ -1,6 +1,7 @@
-"""The task that summarises the source for drift monitoring, so that `check` can compare later batches with it."""
+"""The task that summarises the source for drift monitoring, and checks the target against it as a batch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,17 +13,22 @@ from dshift.data.features.feature import Feature
 from dshift.data.features.rows import RowBlock
 from dshift.data.features.schema import Schema
 from dshift.methods.permutation_importance import permutation_importance, permute_columns, permute_rows
-from dshift.monitor.findings import repeated_share
-from dshift.monitor.reference import Reference, Usual, follows_the_calendar, stand_ins, worth_shuffling
-from dshift.pipeline.prediction.batch import MIN_CHECKED_ROWS, domain_shares, numbers_in_schema, summarise_columns
+from dshift.monitor.batches import repeated_share
+from dshift.monitor.findings import LOSSES
+from dshift.monitor.reference import Profiler, Reference, follows_the_calendar, worth_shuffling
+from dshift.monitor.repairs import Repairs
+from dshift.pipeline.prediction.batch import MIN_CHECKED_ROWS, domain_shares, in_schema
+from dshift.pipeline.prediction.inspection import Inspection
 from dshift.pipeline.selection.assembly import Assembled, schema_read_by
+from dshift.pipeline.selection.evaluation import Evaluator
+from dshift.pipeline.selection.request import Request
 from dshift.pipeline.selection.sample import SampledRows, SplitSample
+from dshift.runtime.tasks import TaskOutput
 from dshift.stored import stored
 
 PERMUTED_ROWS = 300
 CALENDAR_ROWS = 100_000
 MAX_DOMAINS = 50
-SIMULATED_BATCH_POOL = 1000  # rows, from which a source of one domain simulates other populations
 VOCABULARY_TEXTS = 10_000
 NOISE_FLOOR = 0.05  # of the most important column's effect. Trees move so much for a column that says nothing
 
@@ -30,17 +36,39 @@ NOISE_FLOOR = 0.05  # of the most important column's effect. Trees move so much 
 @stored("source-description")
 @dataclass(frozen=True)
 class SourceDescription:
-    """The reference that batches are checked against, and each column's share of the importance, largest first."""
+    """What is kept of the source, and what a check against that finds in the target.
+
+    Attributes:
+        reference: What later batches are checked against.
+        importances: Each column's share of the permutation importance, largest first.
+        repairs: Those of the target's bad columns.
+        faults: The kind of each fault of the target that would break a batch, by its description.
+        has_unrepaired_loss: Whether an important column is blank, stuck or recoded there, and is used all the same.
+        extrapolates: Whether an important column lies outside the source's range, even after any repair.
+    """
 
     reference: Reference
     importances: dict[str, float]
+    repairs: Repairs = field(default_factory=Repairs)
+    faults: dict[str, str] = field(default_factory=dict)
+    has_unrepaired_loss: bool = False
+    extrapolates: bool = False
+
+
+def submit_description(evaluator: Evaluator, request: Request, assembled: Assembled) -> TaskOutput[SourceDescription]:
+    """Submit `describe_source`."""
+    settings = request.settings
+    describing = partial(
+        describe_source, evaluator.trainer.sample, assembled, bool(settings.domain), bool(settings.time)
+    )
+    return evaluator.executor.submit_one("Describing the source", describing, evaluator.work / "reference")
 
 
 def describe_source(sample: SplitSample, assembled: Assembled, has_domain: bool, has_time: bool) -> SourceDescription:
     """Summarise each column in the source and in the target, and measure its permutation importance. This is a task.
 
-    The source's domains show how far a sound batch may stray. A source of one domain simulates some: its classes in
-    other shares, and parts of its population. `has_domain` and `has_time` say whether the user named such columns.
+    The source's domains show how far a sound batch may stray. `has_domain` and `has_time` say whether the user named
+    such columns.
     """
     model = assembled.open()
     schema = schema_read_by(model, sample.schema)
@@ -54,12 +82,7 @@ def describe_source(sample: SplitSample, assembled: Assembled, has_domain: bool,
         return checked_values(schema, names, sample.rows_for(block), len(block))
 
     domains = _largest_domains(folds.domains)
-    batches = [values(source.take(rows[: size // 4])) for rows in domains]
-    if not folds.has_domains:
-        numbers = source.numbers[:SIMULATED_BATCH_POOL, sample.schema.is_continuous]
-        batch_rows = 300 if len(target) else 150
-        simulated = stand_ins(numbers, source.labels[:SIMULATED_BATCH_POOL], batch_rows, sample.seed)
-        batches += [values(source.take(rows)) for rows in simulated]
+    batches = [values(source.take(rows[: size // 4])) for rows in domains if folds.has_domains]
     source_values = values(source.take(slice(size)))
 
     permuted = [names[index] for index in worth_shuffling(source_values, source.labels[:size])]
@@ -72,15 +95,14 @@ def describe_source(sample: SplitSample, assembled: Assembled, has_domain: bool,
     if has_domain:  # the target's; or without a target, the source's if they go on through time
         block = source if has_time and not len(target) else target
         expected_domains = domain_shares(block, sample.load().domain_names)
+    reliance = np.array([effects.get(name, usual_effect) for name in names]) / largest_effect
+    profiler = Profiler.fit(source_values, code_counts, reliance)
     reference = Reference(
         names=names,
-        code_counts=code_counts,
-        source=Usual.of(source_values, batches, code_counts),
-        target=summarise_columns(schema, target.take(slice(size)), sample.rows_for)
-        if len(target) >= MIN_CHECKED_ROWS
-        else None,
-        reliance=np.array([effects.get(name, usual_effect) for name in names]) / largest_effect,
-        basis="domains" if folds.has_domains else "stand-ins",
+        profiler=profiler,
+        source=profiler.profile_table(source_values, batches),
+        target=None,
+        reliance=reliance,
         calendar=_seasonal_features(sample, schema, permuted),
         repeats=_duplicate_rates(sample, schema, domains),
         domains=expected_domains,
@@ -89,7 +111,24 @@ def describe_source(sample: SplitSample, assembled: Assembled, has_domain: bool,
             for name in _unencoded_texts(schema)
         },
     )
-    return SourceDescription(reference, _column_importances(schema, effects))
+    description = SourceDescription(reference, _column_importances(schema, effects))
+    if not len(target):
+        return description
+
+    # The target is inspected as a batch would be, before it becomes part of the reference.
+    inspection = Inspection(schema, reference, in_schema(schema, sample.schema, target.take(slice(size))))
+    if len(target) >= MIN_CHECKED_ROWS:
+        description = replace(description, reference=replace(reference, target=inspection.profile()))
+    may_repair = model.can_adapt and model.adapting != "never" and not len(sample.labeled())
+    repairs = inspection.repairs(Repairs()) if may_repair else Repairs()
+    findings = inspection.findings_under(repairs)
+    return replace(
+        description,
+        repairs=repairs,
+        faults={each.what: each.fault for each in findings if each.status == "broken"},
+        has_unrepaired_loss=any(each.needs_repair and each.fault in LOSSES for each in findings),
+        extrapolates=any(each.extrapolates for each in findings),
+    )
 
 
 def _largest_domains(domains: Array) -> list[Array]:
@@ -124,7 +163,7 @@ def _seasonal_features(sample: SampledRows, schema: Schema, tested: list[str]) -
 def _duplicate_rates(sample: SampledRows, schema: Schema, domains: list[Array]) -> tuple[float, int, int] | None:
     """Return the largest share of duplicate rows in a domain, the domains' median size, and the sample's size."""
     source = sample.source()
-    hashes = row_hashes(schema, numbers_in_schema(schema, sample.schema, source), source.texts)
+    hashes = row_hashes(schema, in_schema(schema, sample.schema, source).numbers, source.texts)
     if not len(hashes):
         return None
     largest_share = max(repeated_share(hashes[rows]) for rows in domains)

@@ -26,24 +26,24 @@ from dshift.decisions.rules import DecisionRule
 from dshift.decisions.threshold_sample import ThresholdSample, error_inflation, tuning_half
 from dshift.methods.active_learning import QueryPool, query_pool
 from dshift.methods.temperature_scaling import apply_temperature, temperature_for_error
-from dshift.monitor.faults import LOSSES
-from dshift.monitor.findings import Finding, is_out_of_range
-from dshift.monitor.reference import Reference
 from dshift.pipeline.decision_summary import summarise_decisions
-from dshift.pipeline.prediction.batch import column_findings, numbers_in_schema
-from dshift.pipeline.selection.assembly import AdaptedDomains, Assembled, schema_read_by
+from dshift.pipeline.prediction.batch import in_schema, with_numbers_of
+from dshift.pipeline.prediction.repair_reports import describe_repairs
+from dshift.pipeline.selection.adapting import AdaptedDomains
+from dshift.pipeline.selection.assembly import Assembled, schema_read_by
 from dshift.pipeline.selection.evaluation import Evaluator
 from dshift.pipeline.selection.findings import Findings
 from dshift.pipeline.selection.fits import Trainer
 from dshift.pipeline.selection.geometry import TargetDomain
 from dshift.pipeline.selection.intake import Intake
-from dshift.pipeline.selection.reference import SourceDescription, describe_source
+from dshift.pipeline.selection.reference import SourceDescription
 from dshift.pipeline.selection.request import Request
 from dshift.pipeline.selection.sample import SampledRows
 from dshift.pipeline.selection.similar_rows import index_neighbors, neighbor_examples
 from dshift.pipeline.selection.stacking import Stack
 from dshift.pipeline.selection.views import PLOTTED_ROWS, scatter_plot
 from dshift.policy import DecisionPolicy
+from dshift.results.common import ColumnRepair
 from dshift.results.modalities import RowPreview
 from dshift.results.selection import Decisions, Scatter
 from dshift.runtime.tasks import TaskOutput, load_inputs
@@ -73,7 +73,8 @@ class SavedModel:
     Attributes:
         error: The estimate of its error on the target, under its own decision rule.
         decisions: Its threshold and its expected metrics.
-        lost_columns: A description of each fault of the target that would break a batch, and that no adapting undoes.
+        faults: The kind of each fault of the target that would break a batch, by its description.
+        repairs: What the model does about those.
         importances: Each column's share of the permutation importance.
         dimensions: The width of what `transform` gives.
         unsupported_share: The share of the target that lies outside the source's support.
@@ -84,7 +85,8 @@ class SavedModel:
 
     error: ErrorEstimate
     decisions: Decisions
-    lost_columns: list[str]
+    faults: dict[str, str]
+    repairs: list[ColumnRepair]
     importances: dict[str, float]
     dimensions: int
     unsupported_share: float
@@ -95,18 +97,14 @@ class SavedModel:
 
 def submit_model_parts(
     evaluator: Evaluator,
-    request: Request,
     assembled: Assembled,
     stack: TaskOutput[Stack],
+    description: TaskOutput[SourceDescription],
     adapted: Sequence[TaskOutput[AdaptedDomains]],
 ) -> ModelParts:
-    """Submit the two tasks that keep what `check` and `neighbors` need of the source. They run beside the adapting."""
-    executor = evaluator.executor
-    sample = evaluator.trainer.sample
-    describing = partial(describe_source, sample, assembled, bool(request.settings.domain), bool(request.settings.time))
-    description = executor.submit_one("Describing the source", describing, evaluator.work / "reference")
-    indexing = partial(index_neighbors, sample, assembled)
-    neighbors = executor.submit_one("Keeping the source's neighbours", indexing, evaluator.work / "neighbors")
+    """Submit the task that keeps what `neighbors` needs of the source. It runs beside the adapting."""
+    indexing = partial(index_neighbors, evaluator.trainer.sample, assembled)
+    neighbors = evaluator.executor.submit_one("Keeping the source's neighbours", indexing, evaluator.work / "neighbors")
     return ModelParts(assembled, stack, adapted, description, neighbors)
 
 
@@ -176,15 +174,19 @@ def save_model(
 
     target = sample.unlabeled() if len(sample.unlabeled()) else sample.labeled()
     target = target.take(slice(max(500, min(MAX_SCORED_ROWS, MAX_SCORED_CELLS // sample.classes))))
-    prediction = model.predict(sample.rows_for(target), target.domains) if len(target) else None
-    lost_columns = []
+    fitted = FittedModel(
+        schema, classes, label, domain_column, model, description.reference, neighbors, repairs=description.repairs
+    )
+    prediction = None
+    if len(target):
+        undone = fitted.repairs.undone(in_schema(schema, sample.schema, target).numbers)
+        prediction = fitted.predict(undone, target.texts, target.domains)
+        target = with_numbers_of(schema, sample.schema, target, fitted.repairs.imputed(undone))
     if prediction and not is_measured:
-        findings = _column_findings(sample, schema, description.reference, target)
-        lost_columns = [finding.what for finding in findings if finding.status == "broken" and finding.fault in LOSSES]
         predicted_shares = np.bincount(prediction.codes, minlength=sample.classes) / len(target)
-        if lost_columns:
+        if description.has_unrepaired_loss:
             error = widen_for_lost_columns(error, predicted_shares, model.prior)
-        elif any(map(is_out_of_range, findings)) and not any(adapter.aligns for adapter in adapters):
+        elif description.extrapolates and not any(adapter.aligns for adapter in adapters):
             held_out_error = float(model.validation.weights @ model.validation.unadapted_errors)
             error = allow_for_extrapolation(error, held_out_error, predicted_shares, model.prior)
     thresholds = _threshold_sample(sample, model, prediction, parts.stack.load(), error, rule, is_plain_vote, policy)
@@ -192,9 +194,7 @@ def save_model(
     target_labels = {}
     if model.can_adapt:
         target_labels = {domain.key: _target_labels(sample, schema, domain) for domain in labeled_domains}
-    fitted = FittedModel(
-        schema, classes, label, domain_column, model, description.reference, neighbors, thresholds, target_labels
-    )
+    fitted = replace(fitted, threshold_sample=thresholds, target_labels=target_labels)
     models.save_model(folder, fitted)
     if fitted.files:  # what an earlier attempt wrote may have been damaged since
         models.verify_model(folder)
@@ -206,7 +206,8 @@ def save_model(
     return SavedModel(
         error=under_decision_rule(error, proba, thresholds.decision()(proba)),
         decisions=summarise_decisions(thresholds, classes, model.prior, error, policy),
-        lost_columns=lost_columns,
+        faults={} if is_measured else description.faults,
+        repairs=describe_repairs(schema, fitted.repairs),
         importances=description.importances,
         dimensions=dimensions,
         unsupported_share=float(1 - prediction.supported.mean()) if prediction else 0.0,
@@ -214,12 +215,6 @@ def save_model(
         before=before,
         neighbors=neighbor_examples(sample, example_tables, neighbors, classes) if neighbors and example_tables else [],
     )
-
-
-def _column_findings(sample: SampledRows, schema: Schema, reference: Reference, target: RowBlock) -> list[Finding]:
-    """Check the target's columns against the source, as those of a batch."""
-    block = replace(target, numbers=numbers_in_schema(schema, sample.schema, target))
-    return column_findings(schema, replace(reference, target=None), block, {}, has_target_labels=False)
 
 
 def _threshold_sample(
@@ -261,11 +256,9 @@ def _threshold_sample(
 
 def _target_labels(sample: SampledRows, schema: Schema, domain: TargetDomain) -> TargetLabels:
     """Return one domain's labelled rows in the model's features, with the domain's moments."""
-    labeled = sample.labeled().take(domain.labeled)
-    mean, variance = mean_and_variance(numbers_in_schema(schema, sample.schema, sample.target().take(domain.rows)))
-    return TargetLabels(
-        numbers_in_schema(schema, sample.schema, labeled), labeled.texts, labeled.labels, mean, variance
-    )
+    labeled = in_schema(schema, sample.schema, sample.labeled().take(domain.labeled))
+    mean, variance = mean_and_variance(in_schema(schema, sample.schema, sample.target().take(domain.rows)).numbers)
+    return TargetLabels(labeled.numbers, labeled.texts, labeled.labels, mean, variance)
 
 
 def _query_pool(

@@ -11,6 +11,8 @@ from dshift.arrays import Array
 from dshift.data.store import runs
 from dshift.errors import quoted_list
 from dshift.methods.shift_diagnosis import CONDITIONAL_SHIFT, COVARIATE_SHIFT, NO_SHIFT, alignment_raises_coverage
+from dshift.monitor.findings import LOSSES
+from dshift.pipeline.prediction.repair_reports import avoided_columns
 from dshift.pipeline.selection.budget import Budget
 from dshift.pipeline.selection.findings import Findings
 from dshift.pipeline.selection.fits import WHOLE_SOURCE, MapKey
@@ -26,7 +28,7 @@ from dshift.settings import package_versions
 
 MAX_LISTED_DOMAINS = 100
 MAX_LISTED_COLUMNS = 25
-MAX_LOST_COLUMN_WARNINGS = 3
+MAX_BAD_COLUMN_WARNINGS = 3
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ def summarise(
         budget=results.BudgetSpent(**asdict(run.budget)),
         decision=saved.decisions,
         importances=[results.Importance(name=name, importance=share) for name, share in saved.importances.items()],
+        repairs=saved.repairs,
+        avoided_columns=avoided_columns(saved.repairs),
         warnings=_warnings(run, intake, findings, saved, columns.leaks),
         dimensions=saved.dimensions,
         views=results.Views(
@@ -135,7 +139,7 @@ def _verdict_inputs(findings: Findings, saved: SavedModel) -> VerdictInputs:
         is_adapted=any(outcome.steps for outcome in findings.outcomes),
         target_ruled_one_out=bool((fits_source & (np.array(ranking.statuses) == OUT_BY_COVERAGE)).any()),
         target_is_uncovered=search.request.is_plain_vote and not reducer.covers_target(ranking.evidence[ranking.best]),
-        target_lost_a_column=bool(saved.lost_columns),
+        target_lost_a_column=any(fault in LOSSES for fault in saved.faults.values()),
         disagreement=float(findings.disagreements.max()),
     )
 
@@ -367,15 +371,21 @@ def _warnings(
     for modality in intake.modalities:
         warnings += modality.warnings(saved.unsupported_share)
 
-    of_lost_columns = [
-        f"In the target, {what}, and the model leans on that column. If it is not yet filled in when a prediction is "
-        "needed, --ignore it. If the target is meant to be so, some --target-labeled would show what that costs."
-        for what in saved.lost_columns[:MAX_LOST_COLUMN_WARNINGS]
-    ]
+    of_bad_columns = []
+    for what, fault in list(saved.faults.items())[:MAX_BAD_COLUMN_WARNINGS]:
+        if fault in LOSSES:
+            of_bad_columns.append(
+                f"In the target, {what}, and the model leans on that column. If it is not yet filled in when a "
+                "prediction is needed, --ignore it. If the target is meant to be so, some --target-labeled would show "
+                "what that costs."
+            )
+        elif saved.repairs:
+            of_bad_columns.append(f"In the target, {what}.")
+    of_bad_columns += [repair.what for repair in saved.repairs[:MAX_BAD_COLUMN_WARNINGS]]
     return [
         *dict.fromkeys(warnings),
         *findings.folds.notices,
-        *of_lost_columns,
+        *of_bad_columns,
         *saved.decisions.notices,
         *run.reading_notices,
         *intake.notices,

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dshift.arrays import Array, mean_and_variance, nonzero_deviation
-from dshift.candidates.encoders import MISSING_CODE
 from dshift.candidates.recipes import RecipeSample
+from dshift.learners.examples import MISSING_CODE
 from dshift.methods.duplicate_detection import first_occurrences
 from dshift.methods.kolmogorov_smirnov import column_distances, critical_distance
 from dshift.methods.leakage import single_column_accuracy
