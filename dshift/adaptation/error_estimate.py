@@ -24,6 +24,7 @@ from dshift.methods.average_confidence import expected_error
 from dshift.methods.cbpe import excess_error
 from dshift.methods.confidence_intervals import CONFIDENCE_LEVEL, NORMAL_QUANTILE, Estimate, clopper_pearson_interval
 from dshift.methods.effective_sample_size import inverse_design_effect, kish_effective_size
+from dshift.methods.ensemble_disagreement import disagreement_rate
 from dshift.methods.prediction_interval import prediction_half_width, weighted_median
 from dshift.methods.temperature_scaling import match_expected_error
 from dshift.methods.total_variation import total_variation_distance
@@ -259,6 +260,17 @@ def allow_for_avoided_columns(error: ErrorEstimate, sound_proba: Array, repaired
     # The imputer is fitted to few rows, and the columns' dependence may have moved.
     low = max(0.0, raised.low - AVOIDANCE_UNCERTAINTY * lost)
     return replace(raised, low=low, high=min(1.0, raised.high + AVOIDANCE_UNCERTAINTY * lost))
+
+
+def widen_for_possible_drift(error: ErrorEstimate, repaired: Array, as_given: Array) -> ErrorEstimate:
+    """Raise the top of the interval by the share of predictions that a repair changed, which may not have been needed.
+
+    Args:
+        error: The estimate if the column was at fault.
+        repaired: The likeliest classes of some rows under the repair.
+        as_given: Those without it.
+    """
+    return replace(error, high=min(1.0, error.high + disagreement_rate(repaired, as_given)))
 
 
 def allow_for_extrapolation(

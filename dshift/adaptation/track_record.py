@@ -59,8 +59,8 @@ class EarlierBatch:
 
     content: bytes
     date: str
+    is_of_today: bool
     is_sound: bool
-    is_recurring: bool
     is_labeled: bool
     repaired: tuple[str, ...]
 

@@ -11,23 +11,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dshift.adaptation.track_record import EarlierBatch, PredictionSummary, TrackRecord
+from dshift.adaptation.track_record import PredictionSummary, TrackRecord
 from dshift.arrays import Array, hashed_uniform
 from dshift.data.features.labels import UNLABELED, Classes, domain_key
 from dshift.data.files import records
 from dshift.data.files.location import Location
-from dshift.lifecycle.drops import TOLERATED_RISE, effective_rows
+from dshift.lifecycle.drops import effective_rows
+from dshift.lifecycle.precedents import read_precedents
 from dshift.methods.effective_sample_size import scaled_to_effective_size
 from dshift.methods.log_linear_pooling import batch_discounts
 from dshift.methods.top_label_recalibration import fit_top_label_recalibration
-from dshift.monitor.batches import LASTING, RECENT, is_week_before
 from dshift.results.common import Label
 
 FORMAT = 1
 MAX_OUTCOME_ROWS = 5000
 MAX_OUTCOME_CELLS = 2**17  # rows times classes
 MIN_OUTCOME_ROWS = 300
-MAX_PRECEDENTS = 30
 MIN_LABELS = 30  # that can recalibrate a model, or show that a class is missing
 VANISHED_SHARE = 0.1  # of the rows that are predicted as a class
 MAX_LABEL_NOISE = 0.06  # the most that the sampling error of a few labels can add to a miss, on average
@@ -100,7 +99,7 @@ class TrackRecordFiles:
         scored = [record for record in earlier if record["score"] and record["score"]["error"]]
         scored = [record for record in scored if not _is_respelled(record, classes)]
         sound = [record for record in scored if record["score"]["status"] != "broken"]
-        precedents = self._precedents(earlier, _lasting_harmless_batches(scored), date)
+        precedents = read_precedents(earlier, scored, date, self._precedent_file)
         if not sound:  # any labels that the model has are older than its first batch
             first = next(
                 (index for index, record in enumerate(earlier) if record["model"] == result["fingerprint"]), None
@@ -123,32 +122,6 @@ class TrackRecordFiles:
             domains=tuple({domain_key(name): None for record in sound for name in record.get("domains", ())}),
             precedents=precedents,
         )
-
-    def _precedents(
-        self, earlier: Sequence[Json], accepted: Sequence[Json], date: datetime.date
-    ) -> tuple[EarlierBatch, ...]:
-        """Read what is kept of the latest batches. The `accepted` ones count as sound, though they were broken.
-
-        Those that were sound are counted apart, so that no outage is long enough to push them out.
-        """
-        checked = [record for record in earlier if record["checked"]]
-        is_sound = [record["status"] != "broken" or record in accepted for record in checked]
-        indices = [*np.flatnonzero(is_sound)[-MAX_PRECEDENTS:], *range(len(checked))[-RECENT:]]
-        precedents = []
-        for index in sorted(set(indices)):
-            record = checked[index]
-            file = self._precedent_file(record["fingerprint"])
-            if file.exists():
-                batch = EarlierBatch(
-                    content=file.read(),
-                    date=record["date"],
-                    is_sound=is_sound[index],
-                    is_recurring=not is_sound[index] and is_week_before(record, earlier, date),
-                    is_labeled=bool(record["score"] and record["score"]["error"]),
-                    repaired=tuple(repair["name"] for repair in record.get("repairs") or ()),
-                )
-                precedents.append(batch)
-        return tuple(precedents)
 
     def _discounted_outcomes(self, scored: Sequence[Json], classes: Classes) -> Outcomes | None:
         """Join the latest batches' labelled predictions, with weights that say how many labels each counts for."""
@@ -202,17 +175,6 @@ def _is_respelled(record: Json, classes: Classes) -> bool:
         if code in counts and expected >= MIN_LABELS and counts[code] < VANISHED_SHARE * expected:
             return True
     return False
-
-
-def _lasting_harmless_batches(scored: Sequence[Json]) -> list[Json]:
-    """Return the broken batches that no sound one has followed and that did little harm, if there are several."""
-    sound = [index for index, record in enumerate(scored) if record["score"]["status"] != "broken"]
-    harmless = []
-    for record in scored[max(sound, default=-1) + 1 :]:
-        usual_error = scored[sound[-1]]["score"]["error"]["value"] if sound else record["score"]["usual_error"]
-        if record["score"]["error"]["value"] <= usual_error + TOLERATED_RISE:
-            harmless.append(record)
-    return harmless if len(harmless) >= LASTING else []
 
 
 def _age(earlier: Sequence[Json], index: int, date: datetime.date) -> float:

@@ -1,5 +1,6 @@
 """Equal-frequency discretisation of one column, whether it holds numbers or the codes of a category."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -56,3 +57,11 @@ class Bins:
             return self.bin_of_code[cells.astype(int)]
         assert self.edges is not None
         return np.where(np.isnan(cells), self.count, np.searchsorted(self.edges, cells))
+
+
+def one_hot_bins(rows: Array, bins: Sequence[Bins]) -> Array:
+    """Return each cell's bin as indicators, of shape (rows, columns, bins + 1). The last is for a missing value."""
+    indicators = np.zeros((len(rows), len(bins), bins[0].count + 1), np.float32)
+    for index, column_bins in enumerate(bins):
+        indicators[np.arange(len(rows)), index, column_bins(rows[:, index])] = 1
+    return indicators

@@ -1,17 +1,19 @@
 """Nearest-neighbour novelty detection for whole batches.
 
-A batch is novel if it lies much further from its nearest known batch than any known batch lay from its own nearest. So a
-trend or a season, whose batches each lie near an earlier one, is never novel however far it goes, and a sudden step is.
-The test takes any distance, and needs no model of the batches.
+A batch is novel if it lies much further from its nearest known batch than any step between the known ones. So a trend
+or a season, whose batches each lie near an earlier one, is never novel however far it goes, and a sudden step is. For a
+batch in a sequence, the step is its distance from the nearest earlier one. Domains have no order, so their steps are
+the edges of their minimum spanning tree. The test takes any distance, and needs no model of the batches.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
-MARGIN = 2  # times the largest distance between known neighbours
+MARGIN = 2  # times the largest known step
 
 
 @dataclass(frozen=True)
@@ -68,16 +70,23 @@ class KnownBatches(Generic[T]):
             if distances[-1] <= floor:
                 return 0.0
         nearest = min(distances, default=0.0)
-        for known, neighbours in self._with_neighbours():
-            if all(MARGIN * distance(known, neighbour) >= nearest for neighbour in neighbours):
+        step = nearest / MARGIN
+        if not all(_are_connected(of_table, distance, step) for of_table in self.domains):
+            return 0.0
+        for index, known in enumerate(self.later):
+            earlier = list(KnownBatches(self.tables, self.domains, self.later[:index]))
+            if earlier and all(distance(known, other) >= step for other in earlier):
                 return 0.0
         return float(nearest)
 
-    def _with_neighbours(self) -> Iterator[tuple[T, Sequence[T]]]:
-        """Yield each domain with its table's other domains, and each later batch with all that came before it."""
-        for of_table in self.domains:
-            for index, domain in enumerate(of_table if len(of_table) > 1 else ()):
-                yield domain, [*of_table[:index], *of_table[index + 1 :]]
-        for index, batch in enumerate(self.later):
-            if earlier := list(KnownBatches(self.tables, self.domains, self.later[:index])):
-                yield batch, earlier
+
+def _are_connected(batches: Sequence[T], distance: Callable[[T, T], float], step: float) -> bool:
+    """Return whether steps shorter than `step` link all the batches, so that their spanning tree has no longer edge."""
+    frontier = list(batches[:1])
+    unreached = list(batches[1:])
+    while frontier and unreached:
+        batch = frontier.pop()
+        is_near = [distance(other, batch) < step and distance(batch, other) < step for other in unreached]
+        frontier += itertools.compress(unreached, is_near)
+        unreached = [other for other, near in zip(unreached, is_near, strict=True) if not near]
+    return not unreached

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dshift.arrays import Array
-from dshift.methods.discretisation import Bins
+from dshift.methods.discretisation import Bins, one_hot_bins
 
 BINS = 8
 MAX_ROWS = 4000
@@ -108,10 +108,7 @@ class DependenceTest:
 
 def _joint_shares(rows: Array, bins: tuple[Bins, ...]) -> Array:
     """Return the contingency table of every pair of columns, as shares of the rows, without the missing values."""
-    one_hot = np.zeros((len(rows), len(bins), BINS + 1), np.float32)
-    for index, column_bins in enumerate(bins):
-        one_hot[np.arange(len(rows)), index, column_bins(rows[:, index])] = 1
-    flat = one_hot[:, :, :BINS].reshape(len(rows), len(bins) * BINS)
+    flat = one_hot_bins(rows, bins)[:, :, :BINS].reshape(len(rows), len(bins) * BINS)
     counts = (flat.T @ flat).astype(np.float64)
     return counts.reshape(len(bins), BINS, len(bins), BINS) / max(len(rows), 1)
 

@@ -85,7 +85,7 @@ def largest_overlap(sketch: Array, precedents: Sequence[Precedent]) -> Overlap |
         theirs = precedent.record.rows
         # Beyond the end of a full sketch, nothing is known of its batch.
         compared = sketch[sketch <= theirs[-1]] if len(theirs) == SKETCH_ROWS else sketch
-        if len(theirs) and len(compared) >= MIN_SKETCH_ROWS:
+        if not precedent.is_of_today and len(theirs) and len(compared) >= MIN_SKETCH_ROWS:
             overlaps.append(Overlap(precedent.date, float(np.isin(compared, theirs, invert=True).mean())))
     return min(overlaps, key=lambda overlap: overlap.new_share, default=None)
 

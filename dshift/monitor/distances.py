@@ -13,6 +13,7 @@ from dshift.monitor.distributions import Distribution
 ODDS = 3  # the factor by which another population may raise the odds of a value
 TAIL = 0.005  # of a column's cells lie beyond each end of its range
 FAR_RANGES = 3  # beyond that range, a value is an extreme outlier
+NEARLY_ALL = 0.9
 RARE_VALUE = 0.01  # of the cells
 DOMINANT_VALUE = 0.98  # of the cells. A batch that has only such a value is hardly another
 SCALE_FACTOR = 8  # by which a column's spread must change, for it to be in other units
@@ -141,35 +142,60 @@ def collapsed(batch: Distribution, known: Distribution) -> float:
     return float(SCALE_FACTOR * width < known.range_between(0.01) and 2 * width < known.range_between(0.1))
 
 
-def rescaled(batch: Distribution, known: Distribution) -> float:
-    """Return 1 if a number has its usual distribution but for a large factor, as in other units, and otherwise 0."""
-    if not (_have_spreads(batch, known) and batch.range_between(0.1) and known.range_between(0.1)):
-        return 0.0
-    factor = known.range_between(0.1) / batch.range_between(0.1)
-    if 1 / SCALE_FACTOR < factor < SCALE_FACTOR:
-        return 0.0
-    return float(MATCH_FACTOR * shift(batch.scaled(factor), known) < shift(batch, known))
+def other_scale(batch: Distribution, known: Distribution) -> float:
+    """Return 1 if a number's interdecile range is many times larger or smaller than it used to be, and otherwise 0."""
+    factor = _scale_factor(batch, known)
+    return float(not 1 / SCALE_FACTOR < factor < SCALE_FACTOR)
 
 
-def negated(batch: Distribution, known: Distribution) -> float:
-    """Return the `shift` of a number that always had one sign, if a change of sign explains that shift."""
+def other_sign(batch: Distribution, known: Distribution) -> float:
+    """Return the share of the rows that have a sign which a number never used to have."""
     if batch.is_category or not _have_values(batch, known):
         return 0.0
     low, high = usual_range(known)
-    distance = 0.0 if low < 0 < high else shift(batch, known)
-    return distance if distance and MATCH_FACTOR * shift(batch.scaled(-1), known) < distance else 0.0
+    negative = batch.cdf(0) - batch.share_of(0) if low >= 0 else 0.0
+    positive = 1 - batch.cdf(0) if high <= 0 else 0.0
+    return float(excess(negative + positive, _upper_bound(TAIL, known.filled_rows), batch.filled_rows))
 
 
-def renumbered(batch: Distribution, known: Distribution) -> float:
-    """Return the `shift` of a category, if its codes have only exchanged their frequencies."""
-    if not batch.is_category or min(len(batch.values), len(known.values)) < MIN_PERMUTED_CODES:
-        return 0.0
-    if not np.array_equal(batch.values[batch.shares > RARE_VALUE], known.values[known.shares > RARE_VALUE]):
-        return 0.0
+# These say whether a batch's column looks like a known one after some fault.
+
+
+def is_rescaled(batch: Distribution, known: Distribution) -> bool:
+    """Return whether a number has the known distribution but for a factor, as in other units."""
+    return MATCH_FACTOR * shift(batch.scaled(_scale_factor(batch, known)), known) < shift(batch, known)
+
+
+def is_negated(batch: Distribution, known: Distribution) -> bool:
+    """Return whether a number has the known distribution but for its sign."""
+    return MATCH_FACTOR * shift(batch.scaled(-1), known) < shift(batch, known)
+
+
+def is_renumbered(batch: Distribution, known: Distribution) -> bool:
+    """Return whether a category has the known codes and the known frequencies, but paired in another way."""
     count = min(len(batch.values), len(known.values))
+    if not batch.is_category or count < MIN_PERMUTED_CODES:
+        return False
+    if not np.array_equal(batch.values[batch.shares > RARE_VALUE], known.values[known.shares > RARE_VALUE]):
+        return False
     by_rank = np.abs(np.sort(batch.shares)[-count:] - np.sort(known.shares)[-count:]).sum() / 2
-    distance = shift(batch, known)
-    return distance if MATCH_FACTOR * by_rank < distance else 0.0
+    return bool(MATCH_FACTOR * by_rank < shift(batch, known))
+
+
+def is_detached(batch: Distribution, known: Distribution) -> bool:
+    """Return whether a minority of a number's rows have left its range, or nearly all have.
+
+    Anything between is a column that has moved as a whole. Its tail grows far faster than its `shift`, which is then the
+    fairer measure.
+    """
+    return not 1 / 2 <= out_of_range(batch, known) <= NEARLY_ALL
+
+
+def _scale_factor(batch: Distribution, known: Distribution) -> float:
+    """Return the factor that would give a number its known interdecile range, or 1 if there is none."""
+    if not (_have_spreads(batch, known) and batch.range_between(0.1) and known.range_between(0.1)):
+        return 1.0
+    return known.range_between(0.1) / batch.range_between(0.1)
 
 
 def _upper_bound(share: Array | float, rows: int) -> Array:

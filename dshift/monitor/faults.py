@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dshift.arrays import Array
+from dshift.arrays import Array, cached_property
 from dshift.candidates.encoders import UNSEEN_CODE
 from dshift.monitor import distances
 from dshift.monitor.distributions import Distribution, filled_cells
@@ -28,7 +28,6 @@ class FaultNamer:
 
     Attributes:
         cells: The column's values.
-        batch: Their distribution.
         known: The distribution of the nearest known batch.
         categories: The column's categories. A number has none.
         summary: The source's statistics.
@@ -36,11 +35,15 @@ class FaultNamer:
     """
 
     cells: Array
-    batch: Distribution
     known: Distribution
     categories: Sequence[str]
     summary: Summary
     column: int
+
+    @cached_property
+    def batch(self) -> Distribution:
+        """The distribution of the cells."""
+        return Distribution.of(self.cells, bool(self.categories))
 
     def blank(self) -> Fault:
         """Describe too many missing values."""
@@ -97,7 +100,8 @@ class FaultNamer:
         """Return the words for the category that has gained most."""
         usual = self.known.share_of(self.batch.values)
         index = (self.batch.shares - usual).argmax()
-        return f"{self._shown(self.batch.values[index])} is {self.batch.shares[index]:.0%} of rows, against {usual[index]:.0%}"
+        shown = self._shown(self.batch.values[index])
+        return f"{shown} is {self.batch.shares[index]:.0%} of rows, against {usual[index]:.0%}"
 
     def _shown(self, value: float) -> str:
         """Return a value as the user knows it."""
@@ -106,8 +110,10 @@ class FaultNamer:
         return "an unseen value" if value == UNSEEN_CODE else repr(self.categories[int(value) - UNSEEN_CODE - 1])
 
 
-def lost_dependence(retention: float) -> Fault:
-    """Describe a column that has kept only this share of its dependence on the others."""
+def lost_dependence(retention: float, moved: Fault | None) -> Fault:
+    """Describe a column that has kept only this share of its dependence. If it has `moved` too, that says more."""
+    if moved:
+        return Fault(moved.kind, f"{moved.words}, and the columns that depend on it have not followed")
     if retention < -1 / 2:
         return Fault("unrelated", "varies with the other columns in the opposite way to usual, as after a flipped sign")
     return Fault("unrelated", "no longer varies with the other columns as usual, as after a bad join")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 DRIFTS = 0.03  # the least harm that is reported
 BREAKS = 0.06  # the least that breaks a batch
+LARGE_HARM = 0.15  # the least that does if drift could make the same change
 STATUSES = ("ok", "drifted", "broken")
 LOSSES = ("blank", "missing", "stuck", "recoded")  # the faults that nothing can undo
 ROWS = "rows"  # the name of a finding that is of no one column
@@ -29,6 +30,7 @@ class Finding:
         partner: The index of the feature that it was swapped with.
         extrapolates: Whether many of an important column's values lie where no labelled rows had them.
         needs_repair: Whether the column's values cannot be used as they are.
+        may_be_drift: Whether it is only a step, which a sudden change of population could also make.
     """
 
     name: str
@@ -41,6 +43,7 @@ class Finding:
     partner: int | None = None
     extrapolates: bool = False
     needs_repair: bool = False
+    may_be_drift: bool = False
 
     @property
     def severity(self) -> float | None:

@@ -41,15 +41,15 @@ class Precedent:
     Attributes:
         record: What it held.
         date: Its date.
-        is_sound: Whether it was not broken, or was part of a lasting change that labels have shown to be harmless.
-        is_recurring: Whether it was broken, and came a week before the batch that is being checked.
+        is_of_today: Whether it has the date of the batch that is being checked, of which it may be another copy.
+        is_sound: Whether it counts as normal: it was not broken, or its change has lasted or comes every week.
         is_labeled: Whether labels have measured its predictions.
         repaired: The features that were repaired to predict it. Its labels say nothing of those as they came.
     """
 
     record: BatchRecord
     date: str
+    is_of_today: bool = False
     is_sound: bool = True
-    is_recurring: bool = False
     is_labeled: bool = False
     repaired: frozenset[str] = frozenset()

@@ -3,7 +3,7 @@
 import calendar
 import re
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from dshift.stored import stored
 CLIPPED = 0.025  # of a number's cells at each end, before its mean and spread are taken
 SHUFFLED_COLUMNS = 48
 # Of the most important columns, so many are profiled in every known batch, and so many are in the sample of the source.
-TRACKED_COLUMNS = 64
+TRACKED_COLUMNS = 128
 SAMPLED_COLUMNS = 24
+MAX_DOMAIN_DISTRIBUTIONS = 1500  # that are kept of one table, at some 2 kB each
 SAMPLED_ROWS = 4000
 CALENDAR_WORDS = {
     name.casefold()
@@ -102,17 +103,28 @@ class Profiler:
         code_counts: How many codes each column can hold, or zero if it is numeric.
         tracked: The indices of the most important columns, in order of importance.
         sample: Random source rows in the first few of those. A model from before format 6 has none.
+        labels: The classes of those rows.
     """
 
     code_counts: Array
     tracked: Array
     sample: Array | None = None
+    labels: Array | None = None
 
     @classmethod
-    def fit(cls, source: Array | None, code_counts: Array, importances: Array) -> "Profiler":
-        """Choose the columns to track, and keep some of the source's rows, which are in a random order."""
-        tracked = np.argsort(-importances, kind="stable")[:TRACKED_COLUMNS]
-        return cls(code_counts, tracked, None if source is None else source[:SAMPLED_ROWS, tracked[:SAMPLED_COLUMNS]])
+    def for_columns(cls, code_counts: Array, importances: Array) -> "Profiler":
+        """Return the profiler that tracks the most important columns, and has no sample yet."""
+        return cls(code_counts, np.argsort(-importances, kind="stable")[:TRACKED_COLUMNS])
+
+    def with_sample(self, source: Array, labels: Array) -> "Profiler":
+        """Return the profiler with the first of these source rows, which are in a random order, as its sample."""
+        sample = source[:SAMPLED_ROWS, self.tracked[:SAMPLED_COLUMNS]]
+        return replace(self, sample=sample, labels=labels[: len(sample)])
+
+    def source_rows(self, columns: Sequence[int]) -> Array:
+        """Return the sample in some of the `sampled` columns."""
+        assert self.sample is not None
+        return self.sample[:, [self.sampled.index(column) for column in columns]]
 
     @property
     def sampled(self) -> list[int]:
@@ -146,10 +158,11 @@ class Profiler:
 
     def profile_table(self, cells: Array, domains: Sequence[Array]) -> TableProfile:
         """Profile a table, given some of its rows and some rows of each of its domains."""
+        columns = self.tracked[: MAX_DOMAIN_DISTRIBUTIONS // max(len(domains), 1)].tolist()
         return TableProfile(
             summary=Summary.of(cells, self.code_counts),
             whole=self.profile_batch(cells, range(cells.shape[1])),
-            domains=tuple(map(self.profile_batch, domains)) if len(domains) > 1 else (),
+            domains=tuple(self.profile_batch(domain, columns) for domain in domains) if len(domains) > 1 else (),
         )
 
 

@@ -16,7 +16,7 @@ from dshift.candidates.encoders import UNSEEN_CODE
 from dshift.learners.examples import MISSING_CODE
 from dshift.methods.multiple_imputation import Imputer
 from dshift.monitor import distances
-from dshift.monitor.columns import MIN_STEP, ColumnCheck
+from dshift.monitor.comparison import MIN_STEP, Comparison
 from dshift.monitor.distributions import RARE_SHARE, Distribution
 from dshift.monitor.findings import LOSSES, Finding
 from dshift.monitor.repairs import DRAW_STREAM, Avoidance, FaultyCells, Renumbering, Repair, Repairs, Rescaling
@@ -32,22 +32,24 @@ MAX_GENUINE_SHARE = 0.95
 
 
 def choose_repairs(
-    check: ColumnCheck, findings: Sequence[Finding], positions: Mapping[int, int], held: Repairs
+    batch: Comparison, findings: Sequence[Finding], positions: Mapping[int, int], held: Repairs
 ) -> Repairs:
     """Return the repairs that are `held` already, and one for each other feature that cannot be used as it is.
 
     Args:
-        check: The check of the batch.
-        findings: Its findings.
+        batch: The batch beside the known ones.
+        findings: The findings of its check.
         positions: The position in the model's matrix of each checked feature that is one number or one category.
         held: Repairs that still apply.
     """
-    repaired = {check.reference.names.index(repair.feature) for repair in held.columns}
+    repaired = {batch.reference.names.index(repair.feature) for repair in held.columns}
     bad = {each.column: each for each in findings if each.needs_repair and each.column is not None}
     repairs = list(held.columns)
     for column, finding in bad.items():
-        if column in positions and column not in repaired:
-            repairs.append(_Chooser(check, column, finding, {*bad, *repaired}, positions).repair())
+        # Without source rows, nothing has told a step from label shift.
+        is_unfounded = finding.may_be_drift and batch.reference.profiler.sample is None
+        if column in positions and column not in repaired and not is_unfounded:
+            repairs.append(_Chooser(batch, column, finding, {*bad, *repaired}, positions).repair())
     return Repairs(tuple(repairs))
 
 
@@ -73,7 +75,7 @@ def still_applies(repair: Repair, batch: Distribution, source: Distribution) -> 
 class _Chooser:
     """Chooses the repair of one `column`. The `bad` columns, of which it is one, are no evidence for it."""
 
-    check: ColumnCheck
+    batch: Comparison
     column: int
     finding: Finding
     bad: Collection[int]
@@ -82,8 +84,9 @@ class _Chooser:
     def repair(self) -> Repair:
         """Return the first candidate that covers the batch, in order of source loss."""
         position = self.positions[self.column]
-        batch = self.check.distributions[self.column]
-        repair = Repair(self.check.reference.names[self.column], self.finding.fault, position, position, batch)
+        batch = self.batch.distributions[self.column]
+        repair = Repair(self.batch.reference.names[self.column], self.finding.fault, position, position, batch)
+        repair = replace(repair, may_be_drift=self.finding.may_be_drift and self._keeps_its_dependence(self._cells))
         if self.finding.partner is not None:
             return replace(repair, origin=self.positions[self.finding.partner], undo=Rescaling())
         if self.finding.fault in LOSSES:
@@ -98,7 +101,7 @@ class _Chooser:
             elif rescaling := self._best_rescaling():
                 return replace(repair, undo=rescaling)
         if not batch.is_category and self._newest.filled_rows:
-            outliers = FaultyCells(sound_range=distances.usual_range(self.check.nearest(self.column)))
+            outliers = FaultyCells(sound_range=distances.usual_range(self.batch.nearest(self.column)))
             if self._is_partial(outliers) and self._covers(self._imputed(self._cells, outliers)):
                 return self._avoiding(repair, outliers, self._cells)
         return self._avoiding(repair, FaultyCells(), self._cells)
@@ -106,36 +109,38 @@ class _Chooser:
     @property
     def _cells(self) -> Array:
         """The column's values in the batch."""
-        return self.check.cells[:, self.column]
+        return self.batch.cells[:, self.column]
 
     @cached_property
     def _newest(self) -> Distribution:
         """The column's distribution in the latest known batch, which is how the feed was before it broke."""
-        return next(iter(self.check.known(self.column)))
+        return next(iter(self.batch.known(self.column)))
 
     # Coverage.
 
     @cached_property
     def _drift_of_others(self) -> float:
         """How far the batch's sound columns have moved, which is how far this one may have moved too."""
-        tracked = self.check.reference.profiler.tracked.tolist()
-        others = [each for each in tracked if each not in self.bad and each not in self.check.reference.seasonal]
-        shifts = [distances.shift(self.check.distributions[each], self.check.nearest(each)) for each in others]
+        tracked = self.batch.reference.profiler.tracked.tolist()
+        others = [each for each in tracked if each not in self.bad and each not in self.batch.reference.seasonal]
+        shifts = [distances.shift(self.batch.distributions[each], self.batch.nearest(each)) for each in others]
         return max(shifts, default=0.0)
 
     def _shift(self, cells: Array) -> float:
         """Return the distance of some values of the column from the nearest known batch."""
         batch = Distribution.of(cells, self._newest.is_category)
-        return min(distances.shift(batch, known) for known in self.check.known(self.column) if known.filled_rows)
+        return min(distances.shift(batch, known) for known in self.batch.known(self.column) if known.filled_rows)
 
     def _covers(self, cells: Array) -> bool:
         """Return whether these values of the column have its usual distribution and dependence."""
-        if self._shift(cells) > MIN_STEP + self._drift_of_others:
-            return False
-        rows = self.check.cells.copy(order="K")
+        return self._shift(cells) <= MIN_STEP + self._drift_of_others and self._keeps_its_dependence(cells)
+
+    def _keeps_its_dependence(self, cells: Array) -> bool:
+        """Return whether these values of the column depend on the sound columns as usual, as far as can be told."""
+        rows = self.batch.cells.copy(order="K")
         rows[:, self.column] = cells
         others = [each for each in self.bad if each != self.column]
-        retention = self.check.reference.profiler.retention(rows, others).get(self.column)
+        retention = self.batch.reference.profiler.retention(rows, others).get(self.column)
         return retention is None or retention.share >= MIN_RETENTION
 
     # Undoing.
@@ -151,11 +156,11 @@ class _Chooser:
 
     def _rescalings(self) -> Iterator[Rescaling]:
         """Yield affine maps that match the batch's quantiles to the usual ones, those with fewest parameters first."""
-        given = self.check.distributions[self.column].quantile(FITTED_LEVELS)
+        given = self.batch.distributions[self.column].quantile(FITTED_LEVELS)
         usual = self._newest.quantile(FITTED_LEVELS)
         if not (np.ptp(given) and np.ptp(usual)):
             return
-        source = self.check.reference.source.whole.distributions[self.column]
+        source = self.batch.reference.source.whole.distributions[self.column]
         common = source.values[source.shares > RARE_SHARE] if not source.tolerance else np.zeros(0)
         snapping = Rescaling(common_values=common, snap=SNAP_SHARE * self._newest.range_between(distances.TAIL))
 
@@ -177,7 +182,7 @@ class _Chooser:
         """
         donors = self._imputer.donors
         bins = np.flatnonzero((donors[:, 0] == donors[:, -1]) & (donors[:, 0] > UNSEEN_CODE))  # of one value each
-        batch = self.check.distributions[self.column]
+        batch = self.batch.distributions[self.column]
         commonest_first = batch.values[np.argsort(-batch.shares, kind="stable")]
         given = commonest_first[commonest_first > UNSEEN_CODE][: len(bins)]
         log_likelihoods = (self._cells == given[:, None]) @ np.log(self._bin_proba[:, bins] + 1e-9)
@@ -189,7 +194,7 @@ class _Chooser:
         np.fill_diagonal(gaps, np.inf)
         is_sure = gaps.min(axis=1, initial=np.inf) > MIN_LOG_LIKELIHOOD_GAP
 
-        codes = np.full(self.check.reference.profiler.code_counts[self.column], UNSEEN_CODE)
+        codes = np.full(self.batch.reference.profiler.code_counts[self.column], UNSEEN_CODE)
         codes[MISSING_CODE] = MISSING_CODE
         codes[given[rows[is_sure]].astype(int)] = donors[bins[assigned[is_sure]], 0]
         return Renumbering(codes)
@@ -199,7 +204,7 @@ class _Chooser:
     @cached_property
     def _predictors(self) -> list[int]:
         """The sound columns that the model keeps source rows of."""
-        reference = self.check.reference
+        reference = self.batch.reference
         if self.column not in reference.profiler.sampled:
             return []
         excluded = {*self.bad, *reference.seasonal}  # a date may lie beyond all of the source's
@@ -208,11 +213,11 @@ class _Chooser:
     @cached_property
     def _imputer(self) -> Imputer:
         """The column's distribution given its predictors. With no source rows of it, that is its marginal one."""
-        profiler = self.check.reference.profiler
-        if profiler.sample is not None and self.column in profiler.sampled:
-            rows = profiler.sample[:, [profiler.sampled.index(each) for each in (self.column, *self._predictors)]]
+        profiler = self.batch.reference.profiler
+        if self.column in profiler.sampled:
+            rows = profiler.source_rows([self.column, *self._predictors])
         else:
-            source = self.check.reference.source.whole.distributions[self.column]
+            source = self.batch.reference.source.whole.distributions[self.column]
             levels = (np.arange(SIMULATED_ROWS) + 0.5) / SIMULATED_ROWS
             missing = MISSING_CODE if source.is_category else np.nan
             rows = (source.quantile(levels) if source.filled_rows else np.full(1, missing))[:, None]
@@ -222,12 +227,12 @@ class _Chooser:
     @cached_property
     def _bin_proba(self) -> Array:
         """The imputer's probabilities for the batch's rows."""
-        return self._imputer.bin_proba(self.check.cells[:, self._predictors])
+        return self._imputer.bin_proba(self.batch.cells[:, self._predictors])
 
     def _lost_cells(self) -> FaultyCells:
         """Return the cells that have the value which a blank, stuck or recoded column has too much of."""
-        batch = self.check.distributions[self.column]
-        known = self.check.nearest(self.column)
+        batch = self.batch.distributions[self.column]
+        known = self.batch.nearest(self.column)
         if self.finding.fault in ("blank", "missing"):
             value = MISSING_CODE if batch.is_category else np.nan
             share, usual = batch.missing, known.missing
@@ -241,8 +246,8 @@ class _Chooser:
 
     def _is_partial(self, faulty: FaultyCells) -> bool:
         """Return whether these cells are a minority, and about as many as the check found at fault."""
-        batch = self.check.distributions[self.column]
-        is_out_of_range = distances.out_of_range(batch, self.check.nearest(self.column)) > 0
+        batch = self.batch.distributions[self.column]
+        is_out_of_range = distances.out_of_range(batch, self.batch.nearest(self.column)) > 0
         return bool(faulty(self._cells).mean() < 1 / 2 and (is_out_of_range or self.finding.domains))
 
     def _imputed(self, cells: Array, faulty: FaultyCells) -> Array:

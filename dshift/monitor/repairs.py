@@ -118,6 +118,7 @@ class Repair:
         undo: What restores its values, if anything can.
         avoidance: What does without the values that are still at fault, if any are.
         avoided_share: The share of that batch's rows that do without it.
+        may_be_drift: Whether nothing rules out that the column had really moved, and was right as it came.
     """
 
     feature: str
@@ -128,6 +129,7 @@ class Repair:
     undo: Rescaling | Renumbering | None = None
     avoidance: Avoidance | None = None
     avoided_share: float = 0.0
+    may_be_drift: bool = False
 
 
 @stored("repairs")
@@ -139,6 +141,11 @@ class Repairs:
 
     def __bool__(self) -> bool:
         return bool(self.columns)
+
+    @property
+    def certain(self) -> "Repairs":
+        """The repairs of the changes that cannot be drift."""
+        return Repairs(tuple(repair for repair in self.columns if not repair.may_be_drift))
 
     def undone(self, numbers: Array) -> Array:
         """Return some rows with every change undone that can be."""

@@ -158,7 +158,9 @@ class BatchCheck:
         # Predict the sample, and estimate the error of those predictions.
         is_aligned = is_realigned and any(adapter.aligns for adapter in model.classifier.adapters)
         repaired = [model.reference.names.index(repair.feature) for repair in model.repairs.columns]
-        has_left_range = any(each.extrapolates for each in findings) or self.inspection.columns.is_off_centre(repaired)
+        has_left_range = any(each.extrapolates for each in findings) or self.inspection.comparison.is_off_centre(
+            repaired
+        )
         estimator = replace(estimator, is_out_of_range=has_left_range and not is_aligned)
         estimate = estimator.estimate(block, domain_keys, table.rows, decision)
         if acceptance:
@@ -295,6 +297,8 @@ def with_findings(report: CheckResult, findings: Sequence[Finding]) -> CheckResu
                 severity=finding.severity,
                 domains=list(finding.domains),
             )
+            if finding.may_be_drift and finding.status == "broken":
+                listed[finding.name, finding.fault] = listed[finding.name, finding.fault].updated(may_be_drift=True)
     worst_first = sorted(listed.values(), key=lambda column: -STATUSES.index(column.status))
     statuses = [report.status, *(column.status for column in worst_first)]
     return report.updated(

@@ -32,6 +32,7 @@ class ColumnFinding(Record):
         what: The finding, in words.
         severity: Its harm, where 1 is the limit of what breaks a batch. It is None for a fault that has no degrees.
         domains: The domains that it is in. It is empty if it is in all of them.
+        may_be_drift: True if it breaks the batch only by being a sudden step, which a new population could also make.
     """
 
     name: str
@@ -40,6 +41,7 @@ class ColumnFinding(Record):
     what: str
     severity: float | None = None
     domains: list[str] | None = None
+    may_be_drift: bool | None = None
 
 
 class PredictedShare(Record):

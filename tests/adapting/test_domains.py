@@ -27,7 +27,7 @@ def test_each_domain_of_the_target_is_aligned_on_its_own(tmp_path):
     assert [own["shift"] for own in found["targets"] if own["adapted"]] == ["measurements"] * 2
     assert any("standing in for the domain" in own and "site_code" in own for own in model.result["warnings"])
     assert model.result["target_error"]["basis"] == "domains"
-    assert "not adapted to" in model.check(target.assign(site="Z"))["notes"][0]
+    assert "not adapted to" in model.check(target.assign(site="Z"))["notes"][1]
 
 
 def test_alignment_is_declined_where_domains_differ_by_covariate_shift():

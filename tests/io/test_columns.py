@@ -81,18 +81,21 @@ def test_labels_in_the_target_are_never_read(tmp_path):
 def test_a_fault_late_in_the_target_names_its_cell(tmp_path):
     target = blobs(70_000, seed=1)
     target.loc[69_000, "c"] = -np.inf
-    with pytest.raises(ValueError, match="column 'c' is infinite in row 69,001"):
-        dshift.select(blobs(200), "label", target=target, out=tmp_path / "run")
-    assert not (tmp_path / "run").exists()
+    model = dshift.select(blobs(200), "label", target=target, out=tmp_path / "run")
+    assert "column 'c' is infinite in row 69,001" in str(model.result.warnings)
+    with pytest.raises(ValueError, match="column 'c' is infinite in row 1"):
+        dshift.select(blobs(200), "label", target=target[:100].assign(c=np.inf), out=tmp_path / "other")
+    assert not (tmp_path / "other").exists()
 
 
 @pytest.mark.parametrize("cell", [1.7e308, -1e200])
-def test_a_huge_cell_is_refused(cell, tmp_path):
+def test_a_huge_cell_is_refused_in_a_source_and_is_missing_in_a_batch(cell, tmp_path):
     model, table = dshift.select(blobs(100), "label", out=tmp_path / "run"), blobs(100)
     table.loc[3, "c"] = cell
-    for call in (lambda: model.predict(table), lambda: dshift.select(table, "label", out=tmp_path / "other")):
-        with pytest.raises(ValueError, match=r"column 'c' is beyond .* in row 4"):
-            call()
+    with pytest.raises(ValueError, match=r"column 'c' is beyond .* in row 4"):
+        dshift.select(table, "label", out=tmp_path / "other")
+    with pytest.warns(UserWarning, match=r"column 'c' is beyond .* in row 4"):
+        assert (model.predict_proba(table) == model.predict_proba(table.replace(cell, np.nan))).all()
 
 
 def test_unnamed_columns_must_be_as_many_as_the_sources(tmp_path):

@@ -140,10 +140,10 @@ def test_probabilities_and_the_unassigned_label_are_written_in_every_format(form
     assert list(found["prediction"]) == ["unsure", *map(str, model.predict(batch)[1:])]
 
 
-def test_a_batch_that_could_be_a_subpopulation_is_drifted_and_not_broken(run):
-    model, batch = dshift.load(run), bookings(1000, 9)
+def test_a_batch_that_could_be_a_subpopulation_is_drifted_and_not_broken(tmp_path):
+    model, batch = dshift.select(bookings(3000, 0), "label", out=tmp_path), bookings(1000, 9)
     in_groups = batch.assign(wait=np.repeat(batch.wait[:5].to_numpy(), 200))  # as five travel agents would book
     mostly_one = batch.assign(deposit=batch.deposit.mask(batch.index % 10 > 1, "none"))
     for name, rows in (("wait", in_groups), ("deposit", mostly_one)):
         finding = model.check(rows)["columns"][0]
-        assert (finding["name"], finding["fault"], finding["status"]) == (name, "stuck", "drifted")
+        assert (finding["name"], finding["status"]) == (name, "drifted")

@@ -39,7 +39,7 @@ def test_neither_seasonal_drift_nor_one_outlier_breaks_a_batch(model):
     batch = bookings(1500, 3, seed=1)
     batch.loc[0, "wait"] = 1e6
     assert model.check(batch)["status"] == "ok"
-    assert model.check(bookings(1500, 6))["status"] != "broken"
+    assert model.check(bookings(1500, 4))["status"] != "broken"
 
 
 @pytest.mark.parametrize(

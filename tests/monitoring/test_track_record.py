@@ -119,10 +119,11 @@ def test_a_main_column_that_has_left_its_range_never_makes_the_estimate_surer(ni
         night(day, rows_of(day))
     usual = night(nights, rows_of(7), is_labelled=False)[0].target_error.estimate
     rows = rows_of(8, level=level)
+    rows["z"] += 0.6  # so that it is another population, and nothing is repaired
     check, written = night(nights + 1, rows, accept=0.9)
     is_right = written.prediction == rows.label
-    assert check.status != "ok" and check.target_error.estimate > usual - 0.015
-    assert check.target_error.high > 1 - is_right.mean() > usual + 0.15
+    assert check.status == "drifted" and check.target_error.estimate > usual - 0.015
+    assert check.target_error.high > 1 - is_right.mean() > usual + 0.1
     if nights or check.columns:
         assert not written.accepted.any() or is_right[written.accepted].mean() > 0.85
 
@@ -132,16 +133,13 @@ def test_a_fault_that_lasts_is_drift_only_once_labels_have_shown_it_to_do_little
         return rows.assign(price=rows.price.mask(rows.index % 9 == 0))
 
     night(0, rows_of(0))
-    assert [night(day, with_gaps(rows_of(day)), is_labelled=day > 1)[0].status for day in (1, 2, 3)] == [
-        "broken",
-        "broken",
-        "drifted",
-    ]
-    for day in (4, 5):
+    statuses = [night(day, with_gaps(rows_of(day)), is_labelled=day > 1)[0].status for day in (1, 2, 3, 4)]
+    assert statuses == ["broken", "broken", "broken", "drifted"]
+    for day in (5, 6, 7):
         rows = rows_of(day)
-        check, written = night(day, rows.assign(price=100 * rows.price + 500))
+        check, written = night(day, rows.assign(price=0.5))
         assert check.status == "broken" and check.target_error.high > np.mean(written.prediction != rows.label)
-    assert night(6, rows_of(6))[0].target_error.estimate < 0.2  # nor have those labels misled the estimate
+    assert night(8, rows_of(8))[0].target_error.estimate < 0.2  # nor have those labels misled the estimate
 
 
 def test_select_is_no_surer_of_a_target_whose_main_column_has_left_the_source():

@@ -153,7 +153,7 @@ def test_a_job_that_0_1_finished_stays_finished(tmp_path, monkeypatch):
 
 def test_a_model_of_0_1_checks_what_it_can_and_says_so():
     model, batch = dshift.load(HERE / "v1" / "committee"), pd.read_csv(HERE / "finished-0.1" / "source.csv")
-    assert model.check(batch)["status"] == "ok" and "release 0.1" in model.check(batch)["notes"][0]
+    assert model.check(batch)["status"] == "ok" and "earlier release" in model.check(batch)["notes"][0]
     found = model.check(batch.assign(b=100 * batch.b))
     assert found["status"] == "broken" and found["columns"][0]["name"] == "b"
     with pytest.raises(ValueError, match="select again"):

@@ -25,7 +25,7 @@ def _here(tmp_path, monkeypatch):
 
 def nights(*batches, start=1):
     """Runs a night for each batch, and one more. Each night has the labels of the one before."""
-    for day, rows in enumerate([*batches, customers(99, 90_000 + 1000 * start)], start):
+    for day, rows in enumerate([*batches, customers(99 + start, 90_000 + 1000 * start)], start):
         rows.drop(columns="label").to_parquet(f"2030-01-{day:02}.parquet")
         summary = run_night(f"2030-01-{day:02}")
         rows[["id", "label"]].to_csv("labels.csv", index=False)

@@ -68,7 +68,7 @@ def reference_of_moments(schema: Schema) -> Reference:
     }
     source = _from_strays(Summary(10_000, unknown, varied, unknown, mean, spread, shares), np.zeros((7, len(names))))
     importances = np.ones(len(names))
-    return Reference(names, Profiler.fit(None, code_counts, importances), source, None, importances)
+    return Reference(names, Profiler.for_columns(code_counts, importances), source, None, importances)
 
 
 def _from_strays(summary: Summary, strays: Array) -> TableProfile:
@@ -130,7 +130,7 @@ def _distribution(envelope: _Envelope, code_shares: Array | None) -> Distributio
 def _reference_of_envelopes(fields: Fields) -> Reference:
     """Migrate a reference of formats 3 to 5, whose profiles have been rebuilt already."""
     del fields["basis"]
-    return Reference(profiler=Profiler.fit(None, fields.pop("code_counts"), fields["reliance"]), **fields)
+    return Reference(profiler=Profiler.for_columns(fields.pop("code_counts"), fields["reliance"]), **fields)
 
 
 def _reference_of_strays(fields: Fields) -> Reference:

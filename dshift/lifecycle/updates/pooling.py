@@ -127,7 +127,7 @@ class Pooling:
         return self.labels.newest_quarter(self._judged)
 
     def harm_of_newest(self) -> float:
-        """Return the sum over the newest rows' broken columns of feature importance times share of rows affected."""
+        """Return the total harm of the columns that are broken in the newest rows, or have left their range."""
         rows = self._late_rows(self.labels.newest_batches(self._judged))
         return self.executor.run_one("Checking the new rows", partial(self.tasks.harm, self._late_files, rows))
 

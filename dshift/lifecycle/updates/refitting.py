@@ -30,7 +30,6 @@ from dshift.data.tables.table import Batch, Table
 from dshift.learners import boosting
 from dshift.learners.examples import Examples
 from dshift.methods.moment_matching import MIN_DOMAIN_ROWS
-from dshift.monitor.findings import fault_harm
 from dshift.monitor.reference import TableProfile
 from dshift.pipeline.prediction.inspection import Inspection
 from dshift.pipeline.prediction.predictor import ModelOnStorage
@@ -241,10 +240,11 @@ class RefitTasks:
         return Forecast(np.array([standing, realigned]), supported)
 
     def harm(self, files: Sequence[Location], rows: LateRows) -> float:
-        """Return the sum over these rows' broken columns of feature importance times share of rows affected."""
+        """Return the total harm of the columns that are broken in these rows, or have left their range."""
         model = self.model.predictor().model
         block = replace(_load(files, rows.indices), domains=None).take(_resampled(rows.weights))
-        return fault_harm(Inspection(model.schema, model.reference, block, has_target_labels=True).findings)
+        findings = Inspection(model.schema, model.reference, block, has_target_labels=True).findings
+        return sum(finding.harm or 0.0 for finding in findings if finding.needs_repair or finding.extrapolates)
 
     def describe(self, files: Sequence[Location], rows: LateRows) -> Description:
         """Summarise the columns and the domains of the newest batches."""

@@ -14,6 +14,7 @@ from dshift.data.features.schema import Schema
 from dshift.data.files import records
 from dshift.monitor import batches
 from dshift.monitor.columns import ColumnCheck
+from dshift.monitor.comparison import Comparison
 from dshift.monitor.distances import excess
 from dshift.monitor.findings import Finding, status_of, worst_first
 from dshift.monitor.precedents import BatchRecord, Precedent
@@ -73,8 +74,8 @@ class Inspection:
                 Precedent(
                     record=record.for_columns(self._encoding_keys),
                     date=batch.date,
+                    is_of_today=batch.is_of_today,
                     is_sound=batch.is_sound,
-                    is_recurring=batch.is_recurring,
                     is_labeled=batch.is_labeled,
                     repaired=frozenset(each.name for each in self.features if each.column in batch.repaired),
                 )
@@ -82,22 +83,21 @@ class Inspection:
         return precedents
 
     @cached_property
-    def columns(self) -> ColumnCheck:
-        """The check of the sample's columns."""
+    def comparison(self) -> Comparison:
+        """The sample beside the known batches."""
+        return Comparison(self.cells, self.reference, self.precedents)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The finding of each feature that has one, worst first. Each names the user's column."""
         rows_by_domain = {}
         keys = self.block.domains
         if keys is not None and len(self.domain_names) > 1:
             rows_by_domain = {self.domain_names[keys[rows[0]]]: rows for rows in large_domains(self.block)}
         categories = [feature.categories for feature in self.features]
-        return ColumnCheck(
-            self.cells, self.reference, categories, self.precedents, rows_by_domain, self.has_target_labels
-        )
-
-    @cached_property
-    def findings(self) -> list[Finding]:
-        """The finding of each feature that has one, worst first. Each names the user's column."""
+        check = ColumnCheck(self.comparison, categories, rows_by_domain, self.has_target_labels)
         findings = []
-        for finding in self.columns.findings():
+        for finding in check.findings():
             findings.append(_as_column_finding(finding, self.schema.by_name[finding.name], self.missing))
         if not self.has_target_labels:
             findings += self._unfamiliar_text_findings()
@@ -111,7 +111,7 @@ class Inspection:
             if feature.kind in ("number", "code")
         }
         return choose_repairs(
-            self.columns, self.findings, positions, Repairs(tuple(self._still_applying(held).values()))
+            self.comparison, self.findings, positions, Repairs(tuple(self._still_applying(held).values()))
         )
 
     def findings_under(self, repairs: Repairs) -> list[Finding]:
@@ -162,7 +162,7 @@ class Inspection:
         applying = {}
         for repair in repairs.columns:
             column = self.reference.names.index(repair.feature)
-            if still_applies(repair, self.columns.distributions[column], source[column]):
+            if still_applies(repair, self.comparison.distributions[column], source[column]):
                 applying[column] = repair
         return applying
 

@@ -90,6 +90,13 @@ class SampledPredictions:
         sound_proba = classifier.predict(subset_of_rows(self.sound_rows, first), keys).proba
         return batch._replace(error=error_estimate.allow_for_avoided_columns(batch.error, sound_proba, proba))
 
+    def widened(self, error: ErrorEstimate) -> ErrorEstimate:
+        """Return an estimate whose interval allows that a repaired column had only drifted, if any may have."""
+        if not any(repair.may_be_drift for repair in self.model.repairs.columns):
+            return error
+        as_given = replace(self, model=replace(self.model, repairs=self.model.repairs.certain))
+        return error_estimate.widen_for_possible_drift(error, self.prediction.codes, as_given.prediction.codes)
+
 
 class Performance(NamedTuple):
     """What to expect of a batch's predictions.
@@ -143,6 +150,7 @@ class PerformanceEstimator:
             performance = self._from_labels(prediction, sampled)
         else:
             performance = self._without_labels(prediction, sampled)
+        performance = performance._replace(error=sampled.widened(performance.error))
         performance = self._with_unknown_domains(performance, sampled)
         if self.is_out_of_range and not fault_harm(self.findings):
             performance = self._extrapolated(performance)

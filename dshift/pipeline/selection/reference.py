@@ -96,7 +96,7 @@ def describe_source(sample: SplitSample, assembled: Assembled, has_domain: bool,
         block = source if has_time and not len(target) else target
         expected_domains = domain_shares(block, sample.load().domain_names)
     reliance = np.array([effects.get(name, usual_effect) for name in names]) / largest_effect
-    profiler = Profiler.fit(source_values, code_counts, reliance)
+    profiler = Profiler.for_columns(code_counts, reliance).with_sample(source_values, source.labels)
     reference = Reference(
         names=names,
         profiler=profiler,

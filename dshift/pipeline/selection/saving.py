@@ -28,6 +28,7 @@ from dshift.methods.active_learning import QueryPool, query_pool
 from dshift.methods.temperature_scaling import apply_temperature, temperature_for_error
 from dshift.pipeline.decision_summary import summarise_decisions
 from dshift.pipeline.prediction.batch import in_schema, with_numbers_of
+from dshift.pipeline.prediction.performance import SampledPredictions
 from dshift.pipeline.prediction.repair_reports import describe_repairs
 from dshift.pipeline.selection.adapting import AdaptedDomains
 from dshift.pipeline.selection.assembly import Assembled, schema_read_by
@@ -179,7 +180,9 @@ def save_model(
     )
     prediction = None
     if len(target):
-        undone = fitted.repairs.undone(in_schema(schema, sample.schema, target).numbers)
+        as_given = in_schema(schema, sample.schema, target)
+        error = SampledPredictions(fitted, as_given, target.domains, len(target)).widened(error)
+        undone = fitted.repairs.undone(as_given.numbers)
         prediction = fitted.predict(undone, target.texts, target.domains)
         target = with_numbers_of(schema, sample.schema, target, fitted.repairs.imputed(undone))
     if prediction and not is_measured:

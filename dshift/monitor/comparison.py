@@ -1,0 +1,126 @@
+"""A batch beside the known batches: which those are for each column, and whether it is of the same population."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from dshift.arrays import Array, cached_property
+from dshift.methods.distribution_matching import resample_to_match
+from dshift.methods.novelty_detection import KnownBatches
+from dshift.monitor import distances
+from dshift.monitor.distributions import BatchProfile, Distribution
+from dshift.monitor.findings import LARGE_HARM
+from dshift.monitor.precedents import Precedent
+from dshift.monitor.reference import Reference
+
+MIN_KNOWN_BATCHES = 4  # that show how large a sound batch's steps can be
+MIN_STEP = 0.1  # in Kolmogorov–Smirnov or total variation distance
+MIN_SHIFT = 0.02  # the same, for a column to count as moved where there are no steps to go by
+MAX_MOVED_SHARE = 0.15  # of the other columns, for the population to count as the same
+Counted = Callable[[Precedent], bool]
+
+
+def is_usual(precedent: Precedent) -> bool:
+    """Count every batch that is taken as normal."""
+    return precedent.is_sound
+
+
+def is_measured(precedent: Precedent) -> bool:
+    """Count the sound batches on which labels have measured the model."""
+    return precedent.is_sound and precedent.is_labeled
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Compares one batch with the source, the target, their domains, and a job's earlier batches.
+
+    Attributes:
+        cells: A random sample of the batch, of shape (rows, columns), in the order of `reference.names`.
+        reference: What the model keeps to check batches against.
+        precedents: The job's earlier batches, oldest first.
+    """
+
+    cells: Array
+    reference: Reference
+    precedents: Sequence[Precedent] = ()
+
+    @cached_property
+    def distributions(self) -> list[Distribution]:
+        """Each column's distribution in the batch."""
+        counts = self.reference.profiler.code_counts
+        return [Distribution.of(column, bool(codes)) for column, codes in zip(self.cells.T, counts, strict=True)]
+
+    def known_profiles(self, column: int, is_counted: Counted) -> KnownBatches[BatchProfile]:
+        """Return the model's profiles, and those of the counted precedents in which this column was not repaired."""
+        name = self.reference.names[column]
+        tables = self.reference.tables
+        later = [each.record.profile for each in self.precedents if is_counted(each) and name not in each.repaired]
+        return KnownBatches([table.whole for table in tables], [table.domains for table in tables], later)
+
+    def known(self, column: int, is_counted: Counted = is_usual) -> KnownBatches[Distribution]:
+        """Return a column's distribution in each known batch."""
+        return self.known_profiles(column, is_counted).mapped(lambda profile: profile.distributions.get(column))
+
+    def nearest(self, column: int) -> Distribution:
+        """Return a column's distribution in the known batch that is most like this one."""
+        with_values = [known for known in self.known(column) if known.filled_rows]
+        source = self.reference.source.whole.distributions[column]
+        return min(with_values, key=lambda known: distances.shift(self.distributions[column], known), default=source)
+
+    @cached_property
+    def has_moved(self) -> dict[int, bool]:
+        """For each tracked column that is not seasonal, whether it has moved further than it usually does."""
+        moved = {}
+        for column in self.reference.profiler.tracked.tolist():
+            if column not in self.reference.seasonal:
+                known = self.known(column)
+                floor = MIN_STEP if len(known) >= MIN_KNOWN_BATCHES else MIN_SHIFT
+                moved[column] = known.novelty(self.distributions[column], distances.shift, floor) > 0
+        return moved
+
+    def have_changed_alone(self, columns: Collection[int]) -> bool:
+        """Return whether no other population explains these columns: the rest are as usual, and so is the class prior."""
+        moved = [has_moved for column, has_moved in self.has_moved.items() if column not in columns]
+        return sum(moved) <= MAX_MOVED_SHARE * len(moved) and self._moved_by_label_shift.isdisjoint(columns)
+
+    def are_others_near(self, column: int) -> bool:
+        """Return whether the other columns lie near a known batch, however far such batches lie from each other."""
+        others = [other for other in self.has_moved if other != column]
+        far = [distances.shift(self.distributions[other], self.nearest(other)) > MIN_STEP for other in others]
+        return sum(far) <= MAX_MOVED_SHARE * len(far)
+
+    @cached_property
+    def _moved_by_label_shift(self) -> set[int]:
+        """The columns whose shift another class prior explains, unless that prior would move some column which has not.
+
+        Where one column alone tells the classes apart, label shift moves just that one, as a fault would.
+        """
+        profiler = self.reference.profiler
+        sampled = [column for column in profiler.sampled if column not in self.reference.seasonal]
+        if profiler.labels is None or not sampled:
+            return set()
+        source = profiler.source_rows(sampled)
+        code_counts = profiler.code_counts[sampled]
+        resampled = source[resample_to_match(source, profiler.labels, self.cells[:, sampled], code_counts)]
+        explained = set()
+        for column, cells, codes in zip(sampled, resampled.T, code_counts, strict=True):
+            before = distances.shift(self.distributions[column], self.reference.source.whole.distributions[column])
+            after = distances.shift(self.distributions[column], Distribution.of(cells, bool(codes)))
+            if after > before + MIN_SHIFT:
+                return set()
+            if before > MIN_SHIFT and distances.MATCH_FACTOR * after < before:
+                explained.add(column)
+        return explained
+
+    def is_off_centre(self, skipped: Collection[int] = ()) -> bool:
+        """Return whether an important number's median lies outside the quartiles of every labelled batch."""
+        for column in np.flatnonzero(self.reference.reliance >= LARGE_HARM).tolist():
+            batch = self.distributions[column]
+            if batch.is_category or not batch.filled_rows or column in (*self.reference.seasonal, *skipped):
+                continue
+            measured = [known for known in self.known(column, is_measured) if known.filled_rows]
+            quartiles = [known.quantile(np.array([0.25, 0.75])) for known in measured]
+            if quartiles and not np.min(quartiles) <= batch.quantile(0.5) <= np.max(quartiles):
+                return True
+        return False
