@@ -8,7 +8,7 @@ import numpy as np
 
 from dshift.arrays import Array
 from dshift.errors import quoted_list
-from dshift.methods.novelty_detection import MARGIN, KnownBatches
+from dshift.methods.novelty_detection import MARGIN
 from dshift.monitor.findings import ROWS, Finding
 from dshift.monitor.precedents import Precedent
 from dshift.monitor.reference import Reference
@@ -123,18 +123,18 @@ def against_history(
     if repeated_dates:
         findings.append(Finding(ROWS, "broken", "stale", f"The batch is the same as that of {repeated_dates[-1]}"))
     recent = list({record["date"]: record for record in earlier}.values())[-RECENT:]
-    usual = [record for record in recent if record["rows"] and not _is_one_off(record, recent, date)]
-    if len(usual) >= LEAST_RECENT and _is_short(check["rows"], [record["rows"] for record in usual]):
-        what = f"The batch has {check['rows']:,} rows, against {np.median([each['rows'] for each in usual]):,.0f} as a rule"
+    last_week = next((record for record in recent if is_week_before(record, recent, date)), None)
+    if len(recent) >= LEAST_RECENT and _is_short(check["rows"], [record["rows"] for record in recent], last_week):
+        usual_rows = np.median([record["rows"] for record in recent])
+        what = f"The batch has {check['rows']:,} rows, against {usual_rows:,.0f} as a rule"
         findings.append(Finding(ROWS, "broken", "short", what))
 
     known = [record["domains"] for record in recent if record.get("domains")]
-    last_week = next((record.get("domains") for record in recent if is_week_before(record, recent, date)), None)
     if column and check.get("domains") and known:
         everyone = dict.fromkeys(name for shares in [*known, check["domains"]] for name in shares)
         steady = {name: float(np.quantile([shares.get(name, 0) for shares in known], 0.2)) for name in everyone}
-        if last_week:  # a shop that was shut a week ago may be shut today
-            steady = {name: share if name in last_week else 0.0 for name, share in steady.items()}
+        if last_week and last_week.get("domains"):  # a shop that was shut a week ago may be shut today
+            steady = {name: share if name in last_week["domains"] else 0.0 for name, share in steady.items()}
         if any(steady[name] for name in check["domains"]):  # else each batch has domains of its own
             findings += absent_domains(column, check["domains"], steady, check["rows"], "broken")
     return findings
@@ -147,20 +147,8 @@ def is_week_before(record: Record, earlier: Sequence[Record], date: datetime.dat
     return any(other["date"] > record["date"] and other["status"] != "broken" for other in earlier)
 
 
-def _is_one_off(record: Record, recent: Sequence[Record], date: datetime.date) -> bool:
-    """Return whether a batch was short, and its size has neither lasted since nor come on this day of the week."""
-
-    def was_short(record: Record) -> bool:
-        return any(column.get("fault") == "short" for column in record["columns"])
-
-    has_lasted = record in recent[-LASTING:] and all(map(was_short, recent[-LASTING:]))
-    return was_short(record) and not has_lasted and not is_week_before(record, recent, date)
-
-
-def _is_short(rows: int, usual_rows: Sequence[int]) -> bool:
-    """Return whether a batch's shortfall of rows, on a log scale and beyond Poisson noise, is unprecedented."""
-
-    def shortfall(rows: int, usual: int) -> float:
-        return float(np.log(max(1.0, usual - 3 * np.sqrt(usual)) / max(rows, 1)))
-
-    return KnownBatches(usual_rows[:1], later=usual_rows[1:]).novelty(rows, shortfall, np.log(SHORT)) > 0
+def _is_short(rows: int, recent_rows: Sequence[int], last_week: Record | None) -> bool:
+    """Return whether a batch has far fewer rows than most recent ones, than the very latest, and than a week ago."""
+    usual = [np.quantile(recent_rows, 0.2), max(recent_rows[-LASTING:]), last_week["rows"] if last_week else 0]
+    least = min(filter(None, usual), default=0)
+    return bool(SHORT * rows < least - 3 * np.sqrt(least))

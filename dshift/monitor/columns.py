@@ -133,7 +133,8 @@ class ColumnCheck:
 
     def _harm_to_break(self, column: int, symptom: Symptom, known_count: int) -> float:
         """Return the harm at which an unprecedented symptom breaks the batch. It is infinite if it may be drift."""
-        is_alone = self.batch.have_changed_alone([column])
+        # A column that leaks the label, and is not filled in yet, would pass for label shift.
+        is_alone = self.batch.have_changed_alone([column]) if symptom.is_gross else self.batch.are_unexplained([column])
         has_history = known_count >= MIN_KNOWN_BATCHES
         if symptom.needs is Evidence.NOTHING:
             return BREAKS if is_alone else HARM_AMID_DRIFT
@@ -205,7 +206,7 @@ class ColumnCheck:
         ]
         swaps = {}
         for pair in itertools.combinations(moved, 2):
-            if self.batch.have_changed_alone(pair) and has_taken_place(*pair) and has_taken_place(*pair[::-1]):
+            if self.batch.are_unexplained(pair) and has_taken_place(*pair) and has_taken_place(*pair[::-1]):
                 for column, other in (pair, pair[::-1]):
                     fault = Fault("swapped", f"looks swapped with `{reference.names[other]}`")
                     finding = self._finding(column, fault, 1.0, status_of(reference.reliance[column]))
@@ -237,7 +238,7 @@ class ColumnCheck:
             share, _, standard_errors = retention[column]
             is_clear = share < BROKEN_RETENTION and standard_errors > BROKEN_STANDARD_ERRORS
             # A column also seems unrelated once its partners have moved away from it.
-            is_alone = self.batch.have_changed_alone([column]) and self.batch.are_others_near(column)
+            is_alone = self.batch.are_unexplained([column]) and self.batch.are_others_near(column)
             is_fault = is_clear and is_alone and self._is_unrelated(column, share, is_usual)
             status = status_of(reference.reliance[column], LARGE_HARM if is_fault else np.inf)
             fault = lost_dependence(share, self._namer(column).moved() if self.batch.has_moved[column] else None)

@@ -80,9 +80,13 @@ class Comparison:
         return moved
 
     def have_changed_alone(self, columns: Collection[int]) -> bool:
-        """Return whether no other population explains these columns: the rest are as usual, and so is the class prior."""
+        """Return whether the batch is of the usual population, going by all its columns but these."""
         moved = [has_moved for column, has_moved in self.has_moved.items() if column not in columns]
-        return sum(moved) <= MAX_MOVED_SHARE * len(moved) and self._moved_by_label_shift.isdisjoint(columns)
+        return sum(moved) <= MAX_MOVED_SHARE * len(moved)
+
+    def are_unexplained(self, columns: Collection[int]) -> bool:
+        """Return whether these columns have changed alone, and label shift does not explain that either."""
+        return self.have_changed_alone(columns) and self._moved_by_label_shift.isdisjoint(columns)
 
     def are_others_near(self, column: int) -> bool:
         """Return whether the other columns lie near a known batch, however far such batches lie from each other."""

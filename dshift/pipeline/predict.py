@@ -112,12 +112,7 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
     # Add what only the whole batch can say, and wait for every part.
     final_parts, check = _revise_for_whole_batch(job, executor, parts, check, work)
     unsupported_counts, _, read_counts = zip(*executor.results(part.output for part in parts), strict=True)
-    logging.getLogger("dshift").info(
-        "The batch is %s, with an estimated error of %.1f%%",
-        check.status,
-        100 * check.target_error.estimate,
-        extra={"batch_status": check.status, "target_error": check.target_error.estimate},
-    )
+    _log_check(check)
 
     # Note the rows that can never judge this model, before there are predictions to score.
     if request.history:
@@ -179,6 +174,21 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
     for file in (out.location, out.receipt_file):
         file.remove_temporary_files()
     return receipt
+
+
+def _log_check(check: CheckResult) -> None:
+    """Log a batch's status and estimated error, any repairs, and who should do what."""
+    log = logging.getLogger("dshift")
+    log.info(
+        "The batch is %s, with an estimated error of %.1f%%",
+        check.status,
+        100 * check.target_error.estimate,
+        extra={"batch_status": check.status, "target_error": check.target_error.estimate},
+    )
+    for repair in check.repairs or ():
+        log.info("%s", repair.what)
+    if check.status != "ok":
+        log.info("%s", check.notes[0])
 
 
 def _usual_error(job: PredictWork) -> float:

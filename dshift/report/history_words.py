@@ -15,17 +15,18 @@ HEADLINES = {
     "drifted": "Use the latest predictions with care: the batch has drifted.",
     "broken": "Do not use the latest predictions: the batch is broken.",
 }
+REPAIRED_HEADLINE = "Use the latest predictions only if you must: the batch is broken, and they are repaired."
 DROP_HEADLINE = "Use the latest predictions with care: labels show that accuracy has dropped."
 REPLACED_HEADLINE = "Use the latest predictions with care: accuracy dropped, and the model has been replaced since."
 OTHER_JOB_HEADLINE = "The latest batch is sound, but labels show that another job's accuracy has dropped."
 SMALL_BATCH_HEADLINE = "The latest batch was too small for more than a rough check."
 AFTER_BROKEN = (
-    "Mend the feed, and label the batch again. If the change is meant, pass the column to `--exempt`, or run "
-    "`dshift select` with the batch as the target."
+    "Whoever owns the feed should fix it, and send the batch again. If the change is meant, keep the labels coming, "
+    "or run `dshift select` with the batch as the target."
 )
 AFTER_DRIFT = (
-    "Predict with `--realign`. Label some rows: `dshift score` will say how good the predictions are, and "
-    "`dshift update` will learn from them."
+    "The model is stale. Whoever owns it should predict with `--realign`, and label some rows: `dshift score` will say "
+    "how good the predictions are, and `dshift update` will learn from them."
 )
 AFTER_DROP = (
     "Check that the labels are right. If they are, learn from them with `dshift update`, or run `dshift select` on "
@@ -54,6 +55,7 @@ def header(batches: Sequence[Json], events: Sequence[Json]) -> Header:
     other_drops = [f"The job of {name}: {other.in_words()}" for name, other in others if other.has_dropped]
     findings = [drop.in_words()] if drop.has_dropped else []
     findings += [finding["what"] for finding in column_findings(last)[:MAX_FINDINGS]]
+    findings += [repair["what"].removesuffix(".") for repair in (last.get("repairs") or [])[:MAX_FINDINGS]]
     headline, next_step = _headline_and_next_step(last, drop, bool(other_drops))
     return Header(headline, _describe_accuracy(last, drop), findings + other_drops, next_step)
 
@@ -70,7 +72,8 @@ def _drop_test(batch: Json, events: Sequence[Json]) -> DropTest:
 def _headline_and_next_step(batch: Json, drop: DropTest, has_other_drop: bool) -> tuple[str, str]:
     """Return whether the latest predictions can be used, and what to do next."""
     if batch["status"] == "broken":
-        return HEADLINES["broken"], f"{AFTER_BROKEN} {AFTER_DROP}" if drop.has_dropped else AFTER_BROKEN
+        headline = REPAIRED_HEADLINE if batch.get("repairs") else HEADLINES["broken"]
+        return headline, f"{AFTER_BROKEN} {AFTER_DROP}" if drop.has_dropped else AFTER_BROKEN
     if drop.has_dropped:
         return (REPLACED_HEADLINE, AFTER_REPLACEMENT) if drop.is_replaced else (DROP_HEADLINE, AFTER_DROP)
     if batch["status"] == "drifted":

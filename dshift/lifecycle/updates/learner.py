@@ -139,7 +139,8 @@ class Learner:
         # Nor can a broken column explain its mistakes, since it gains nothing from any column.
         is_weak = self.model.classifier.source_performance.skill < screening.MIN_SKILL
         may_be_noise = screening.looks_like_noise(newest) and not (is_second_try and is_weak)
-        is_faulty = not (is_second_try or is_weak) and successor.is_faulty()
+        has_bad_column = not is_weak and successor.is_faulty()
+        is_faulty = has_bad_column and not is_second_try
         if (may_be_noise or is_faulty) and self.doubted and not look.is_backfill:  # what lasts may be the new norm
             entries = sorted([*self.entries, *self.doubted], key=lambda entry: entry.folder.name)
             return replace(self, entries=entries, new=[*self.doubted, *self.new], doubted=()).learn()
@@ -148,7 +149,8 @@ class Learner:
                 if np.any(labels.of_entries([entry]) & labels.newest_batches(labels.is_unseen)):
                     entry.set_aside(SetAsideReason.NOISE)
             return Outcome(FAULTY if is_faulty else OUTDATED)
-        if may_be_noise or (screening.shows_concept_drift(newest) and not look.is_backfill):
+        # A fault that has lasted has changed what its column means, so earlier predictions say nothing of the new rows.
+        if may_be_noise or ((has_bad_column or screening.shows_concept_drift(newest)) and not look.is_backfill):
             return successor.select(CONCEPT_DRIFT, may_be_noise)
         reason = successor.reason_to_select()
         return successor.select(reason) if reason else successor.pool()
