@@ -1,6 +1,6 @@
 """A score test of whether each column of a batch still depends on the others as it did in the source.
 
-This localises a shift by conditional distributions, as Kulinski, Bagchi and Inouye (2020) do, but on contingency tables.
+This localises a shift by conditional distributions, as Kulinski, Bagchi and Inouye (2020) do, but on crosstabs.
 Each pair of columns is binned, and each cell of the pair's table is scored by how much more common it is in the source
 than under independence, which approximates its pointwise mutual information. A column's **retention** is the mean
 score of a batch's rows, over the mean score of source rows that have the same values in that column.

@@ -164,7 +164,7 @@ class ColumnCheck:
         return verdicts
 
     def _finding_in_domains(self, column: int, is_broken: bool) -> Finding | None:
-        """Return a gross fault that only some domains have, in most of their rows. `is_broken` is of the whole batch."""
+        """Return a gross fault in most of the rows of only some domains. `is_broken` is of the whole batch."""
         importance = self.batch.reference.reliance[column]
         if not self.domains or importance < BREAKS:
             return None
@@ -242,6 +242,8 @@ class ColumnCheck:
             is_fault = is_clear and is_alone and self._is_unrelated(column, share, is_usual)
             status = status_of(reference.reliance[column], LARGE_HARM if is_fault else np.inf)
             fault = lost_dependence(share, self._namer(column).moved() if self.batch.has_moved[column] else None)
+            if is_fault and not self.batch.has_moved[column]:
+                fault = fault._replace(words=f"{fault.words}, as after a bad join or a flipped sign")
             if is_fault or column not in found:
                 unrelated[column] = self._finding(column, fault, 1.0, status)
         return unrelated

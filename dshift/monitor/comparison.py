@@ -89,7 +89,7 @@ class Comparison:
         return self.have_changed_alone(columns) and self._moved_by_label_shift.isdisjoint(columns)
 
     def are_others_near(self, column: int) -> bool:
-        """Return whether the other columns lie near a known batch, however far such batches lie from each other."""
+        """Return whether the other columns lie near a known batch, however far apart such batches are."""
         others = [other for other in self.has_moved if other != column]
         far = [distances.shift(self.distributions[other], self.nearest(other)) > MIN_STEP for other in others]
         return sum(far) <= MAX_MOVED_SHARE * len(far)

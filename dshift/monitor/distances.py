@@ -185,8 +185,8 @@ def is_renumbered(batch: Distribution, known: Distribution) -> bool:
 def is_detached(batch: Distribution, known: Distribution) -> bool:
     """Return whether a minority of a number's rows have left its range, or nearly all have.
 
-    Anything between is a column that has moved as a whole. Its tail grows far faster than its `shift`, which is then the
-    fairer measure.
+    Anything between is a column that has moved as a whole. Its tail grows far faster than its `shift`, which is then
+    the fairer measure.
     """
     return not 1 / 2 <= out_of_range(batch, known) <= NEARLY_ALL
 

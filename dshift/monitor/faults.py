@@ -115,8 +115,8 @@ def lost_dependence(retention: float, moved: Fault | None) -> Fault:
     if moved:
         return Fault(moved.kind, f"{moved.words}, and the columns that depend on it have not followed")
     if retention < -1 / 2:
-        return Fault("unrelated", "varies with the other columns in the opposite way to usual, as after a flipped sign")
-    return Fault("unrelated", "no longer varies with the other columns as usual, as after a bad join")
+        return Fault("unrelated", "varies with the other columns in the opposite way to usual")
+    return Fault("unrelated", "no longer varies with the other columns as it used to")
 
 
 def _figure(value: float) -> str:

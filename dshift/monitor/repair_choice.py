@@ -1,8 +1,8 @@
 """Choosing the repair of each bad column, as the first paper chooses a map: by coverage, and then by source loss.
 
 A candidate **covers** the batch if the source has the values that it leaves, in their usual frequencies and with their
-usual dependence on the other columns. Of those that do, the one that loses least on the source is taken. Undoing a change
-loses nothing, and doing without some cells loses less than doing without all, which always covers.
+usual dependence on the other columns. Of those that do, the one that loses least on the source is taken. Undoing a
+change loses nothing, and doing without some cells loses less than doing without all, which always covers.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -129,11 +129,15 @@ class _Chooser:
     def _shift(self, cells: Array) -> float:
         """Return the distance of some values of the column from the nearest known batch."""
         batch = Distribution.of(cells, self._newest.is_category)
-        return min(distances.shift(batch, known) for known in self.batch.known(self.column) if known.filled_rows)
+        with_values = [known for known in self.batch.known(self.column) if known.filled_rows]
+        return min((distances.shift(batch, replace(known, tolerance=0)) for known in with_values), default=0.0)
 
     def _covers(self, cells: Array) -> bool:
-        """Return whether these values of the column have its usual distribution and dependence."""
-        return self._shift(cells) <= MIN_STEP + self._drift_of_others and self._keeps_its_dependence(cells)
+        """Return whether these values have the column's usual distribution and dependence, where its own did not."""
+        shift = self._shift(cells)
+        has_helped = 2 * shift <= self._shift(self._cells) or not self._keeps_its_dependence(self._cells)
+        is_near = shift <= MIN_STEP + self._drift_of_others + self._newest.tolerance
+        return has_helped and is_near and self._keeps_its_dependence(cells)
 
     def _keeps_its_dependence(self, cells: Array) -> bool:
         """Return whether these values of the column depend on the sound columns as usual, as far as can be told."""
@@ -151,7 +155,7 @@ class _Chooser:
             return None
         covering = [rescaling for rescaling in self._rescalings() if self._covers(rescaling(self._cells))]
         shifts = [self._shift(rescaling(self._cells)) for rescaling in covering]
-        limit = min(shifts, default=0.0) + SHIFT_SLACK + self._drift_of_others
+        limit = min(shifts, default=0.0) + SHIFT_SLACK + self._drift_of_others + self._newest.tolerance
         return next((rescaling for rescaling, shift in zip(covering, shifts, strict=True) if shift <= limit), None)
 
     def _rescalings(self) -> Iterator[Rescaling]:

@@ -28,7 +28,7 @@ class Rescaling:
     Attributes:
         factor: What to multiply each value by.
         offset: What to add then.
-        common_values: The source's frequent values, in order. A tree may split exactly there, so rounding error matters.
+        common_values: The source's frequent values, in order. A tree may split just there, so rounding matters.
         snap: A result this near to one of those becomes it.
     """
 
@@ -174,7 +174,7 @@ class Repairs:
         return imputed
 
     def predict(self, undone: Array, predict: Callable[[Array, Array | slice], Prediction]) -> Prediction:
-        """Return the mean prediction of rows that are `undone` already, over the values that their faulty cells may have.
+        """Return the mean prediction of rows that are `undone` already, over the likely values of their faulty cells.
 
         The draws are a Latin hypercube, and the same for every row, so a row's answer does not depend on its batch.
 
@@ -196,7 +196,7 @@ class Repairs:
         for draw in range(DRAWS):
             has_changed = np.zeros(len(undone), bool)
             for cells, order in zip(faulty, orders, strict=True):
-                # A bin's middle value serves a number. The last bin of a category has unlike values, so each takes a turn.
+                # A bin's middle value serves a number. A category's last bin has unlike values, which take turns.
                 donor = (7 * draw) % DONORS if cells.is_category else DONORS // 2
                 values = cells.draw(np.full(len(cells.rows), (order[draw] + 0.5) / DRAWS), donor)
                 earlier = numbers[cells.rows, cells.position]

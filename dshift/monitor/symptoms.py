@@ -12,7 +12,7 @@ from dshift.monitor.faults import Fault, FaultNamer
 from dshift.monitor.findings import LARGE_HARM
 
 MIN_SHARE = 0.05  # of the rows, that a fault must touch
-SHARP_HARM = 0.1  # drift makes a spike or a detached tail more seldom than a smooth shift
+DETACHED_HARM = 0.1  # drift seldom detaches some rows from the rest
 
 
 class Evidence(enum.Enum):
@@ -66,14 +66,14 @@ SYMPTOMS = (
     Symptom(distances.extreme_outliers, FaultNamer.moved, Evidence.NOTHING),
     Symptom(distances.collapsed, FaultNamer.moved, Evidence.ALONE_OR_HISTORY),
     Symptom(distances.shift, FaultNamer.renumbered, Evidence.ALONE, MIN_STEP, distances.is_renumbered),
-    Symptom(distances.spike, FaultNamer.stuck, Evidence.ALONE_AND_HISTORY, breaks=SHARP_HARM),
+    Symptom(distances.spike, FaultNamer.stuck, Evidence.ALONE_AND_HISTORY),
     Symptom(
         distances.out_of_range,
         FaultNamer.moved,
         Evidence.ALONE_AND_HISTORY,
         MIN_STEP,
         distances.is_detached,
-        SHARP_HARM,
+        DETACHED_HARM,
     ),
     Symptom(distances.shift, FaultNamer.moved, Evidence.ALONE_AND_HISTORY, MIN_STEP),
 )

@@ -36,7 +36,9 @@ def model(first, tmp_path, monkeypatch):
 
 def checked(model, batches):
     """Checks a batch a day from a Monday on, and returns each one's faults that break it."""
-    checks = [model.check(rows, history="history", date=MONDAY + datetime.timedelta(day)) for day, rows in enumerate(batches)]
+    checks = [
+        model.check(rows, history="history", date=MONDAY + datetime.timedelta(day)) for day, rows in enumerate(batches)
+    ]
     return [[finding.fault for finding in check.columns if finding.status == "broken"] for check in checks]
 
 
@@ -132,7 +134,9 @@ def job_nights(batches):
 
 
 def test_a_lasting_change_of_unit_becomes_the_norm_and_is_never_predicted_as_it_is():
-    statuses, errors = zip(*job_nights([loans(800, 1), *(with_fault(loans(800, day), "cents") for day in range(2, 10))]), strict=True)
+    statuses, errors = zip(
+        *job_nights([loans(800, 1), *(with_fault(loans(800, day), "cents") for day in range(2, 10))]), strict=True
+    )
     assert statuses[:3] == ("ok", "broken", "broken") and "broken" not in statuses[3:]
     assert max(errors) < 0.22
 
@@ -147,7 +151,9 @@ def test_a_few_bad_cells_cost_only_their_rows_and_many_break_the_column(cell, mo
         with_cells(rows, period).to_csv("batch.csv", index=False)
         done = model.write_predictions("batch.csv", "p.parquet")
         assert done.status == model.check("batch.csv").status == status
-        assert f"{count} cells of 'income' held no finite number" in str(done.check.notes) and "row 4" in str(done.warnings)
+        assert f"{count} cells of 'income' held no finite number" in str(done.check.notes) and "row 4" in str(
+            done.warnings
+        )
         is_sound = rows.index % period != 3
         assert (pd.read_parquet("p.parquet").prediction == model.predict(rows))[is_sound].all()
 

@@ -78,11 +78,15 @@ def test_two_bad_columns_swapped_ones_and_an_absent_one_are_repaired(model):
     assert brier(realigned.predict_proba(both), BATCH) < brier(fitted_without("plan"), BATCH) + 0.006
 
     swapped = BATCH.assign(income=BATCH.rent, rent=BATCH.income)
-    assert brier(model.realign(swapped).predict_proba(swapped), BATCH) < brier(model.predict_proba(BATCH), BATCH) + 0.006
+    assert (
+        brier(model.realign(swapped).predict_proba(swapped), BATCH) < brier(model.predict_proba(BATCH), BATCH) + 0.006
+    )
 
     absent = BATCH.drop(columns="income")
     with pytest.warns(UserWarning, match="no column 'income'"):
-        assert brier(model.realign(absent).predict_proba(absent), BATCH) < brier(fitted_without("income"), BATCH) + 0.006
+        assert (
+            brier(model.realign(absent).predict_proba(absent), BATCH) < brier(fitted_without("income"), BATCH) + 0.006
+        )
 
 
 @pytest.mark.parametrize("fault", ["blank", "bad join", "cents", "renumbered"])
@@ -92,8 +96,12 @@ def test_select_makes_the_same_choice_for_such_a_target(fault, model, tmp_path):
     realigned = model.realign(target)
     assert [(each.name, each.action) for each in selected.result.repairs] == [FAULTS[fault][::2]]
     assert selected.result.repairs[0].what in selected.result.warnings
-    assert brier(dshift.load(tmp_path).predict_proba(target), BATCH) < brier(realigned.predict_proba(target), BATCH) + 0.01
-    assert selected.result.target_error.estimate == pytest.approx(np.mean(selected.predict(target) != BATCH.label), abs=0.04)
+    assert (
+        brier(dshift.load(tmp_path).predict_proba(target), BATCH) < brier(realigned.predict_proba(target), BATCH) + 0.01
+    )
+    assert selected.result.target_error.estimate == pytest.approx(
+        np.mean(selected.predict(target) != BATCH.label), abs=0.04
+    )
 
 
 def test_a_stored_repair_is_dropped_once_the_feed_is_fixed_and_an_update_outgrows_it(tmp_path):
@@ -104,7 +112,9 @@ def test_a_stored_repair_is_dropped_once_the_feed_is_fixed_and_an_update_outgrow
     assert (check.status, check.columns[0].fault) == ("drifted", "reverted")
     assert check.target_error.high > np.mean(model.predict(later) != later.label) > 0.3
     written = model.write_predictions(later, tmp_path / "p.parquet")
-    assert np.mean(pd.read_parquet(tmp_path / "p.parquet").prediction != later.label) < 0.2 and not written.check.repairs
+    assert (
+        np.mean(pd.read_parquet(tmp_path / "p.parquet").prediction != later.label) < 0.2 and not written.check.repairs
+    )
     assert np.mean(dshift.update(tmp_path / "run", later).predict(loans(1000, 3)) != loans(1000, 3).label) < 0.2
 
 

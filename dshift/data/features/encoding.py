@@ -129,7 +129,7 @@ class BatchEncoder:
             self._write_codes(feature, self._category_codes(name, feature, encoded.batch), encoded)
 
     def _parse_numbers(self, name: str, feature: Feature, encoded: EncodedBatch) -> Array:
-        """Return the numbers of a column that the table does not store as numbers. Any other text is counted as missing."""
+        """Return the numbers of a column that the table does not store as numbers. Other text counts as missing."""
         table = self._table
         batch = encoded.batch
         column = batch.others[name]

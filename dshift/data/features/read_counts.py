@@ -50,7 +50,7 @@ class ReadCounts:
         self.first_unreadable.setdefault(column, str(first))
 
     def refuse_unreadable_columns(self, rows: int) -> None:
-        """Raise an InputError if most of a column is unreadable, where no status could say that the column is broken."""
+        """Raise an InputError if most of a column is unreadable, for a caller that gives no status."""
         for column, count in self.unreadable.items():
             readable = rows - self.missing.get(column, 0)
             if count > max(readable, min(MAX_NAMED, rows / 2)):

@@ -5,7 +5,8 @@
 - Formats 2 and 3 (release 0.4) kept validation trials on synthetic shifts, and landmarks in place of an index of the
   source.
 
-Only `legacy_references` also knows these formats. Each migration takes an object's fields under their stored names.
+Only `legacy_references` and `legacy_samples` also know these formats.
+Each migration takes an object's fields under their stored names.
 """
 
 import math
@@ -34,6 +35,7 @@ from dshift.data.features.schema import Schema
 from dshift.data.files import records
 from dshift.data.files.location import Location
 from dshift.data.store.legacy_references import reference_of_moments
+from dshift.data.store.legacy_samples import with_recovered_sample
 from dshift.data.store.models import FittedModel
 from dshift.data.store.runs import RunFolder
 from dshift.learners.neighbors.approximate import Approximation, Audit, Graph, InvertedFile
@@ -299,6 +301,7 @@ def _of_format_1(tag: str) -> Callable[[Fields], Any]:
 
 UPGRADES |= {
     "voting-model": _voting_model,
+    "learned-model": with_recovered_sample,
     "date-part": _date_part,
     "member": lambda fields: Member(**fields),
     "adapting-classifier": _adapting_classifier,

@@ -4,8 +4,8 @@
 - Format 2 kept a summary of each column, and how far the source's domains strayed from that.
 - Formats 3 to 5 kept the summary and an envelope: the extremes that a few quantiles reached in any domain.
 
-Each is rebuilt as one approximate distribution, as wide as all the domains together, whose `tolerance` says how rough it
-is. So today's tests run on any model, and find its larger faults.
+Each is rebuilt as one approximate distribution, as wide as all the domains together, whose `tolerance` says how rough
+it is. So today's tests run on any model, and find its larger faults.
 """
 
 from dataclasses import replace

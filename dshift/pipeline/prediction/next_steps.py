@@ -6,8 +6,8 @@ from dshift.results.batches import CheckResult
 FIX_THE_FEED = "The feed is at fault, and not the model. Whoever owns the feed should fix it, and send the batch again."
 UNTIL_THEN = " Until then, `predict` and `realign` repair a bad number or category."
 UPDATE_THE_MODEL = (
-    "Whoever owns the model should label some of these rows, and pass them to `dshift update`. Until then, predict with "
-    "`--realign`."
+    "Whoever owns the model should label some of these rows, and pass them to `dshift update`. Until then, predict "
+    "with `--realign`."
 )
 STALE_MODEL = f"The feed is sound, and the model is stale. {UPDATE_THE_MODEL}"
 SMALL_FAULT = (

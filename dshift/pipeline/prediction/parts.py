@@ -174,8 +174,8 @@ def submit_predictions(
     """Submit the tasks that predict each part of the batch, and the one that checks it.
 
     A part is sampled as it is predicted. The last few are sampled ahead, at the price of reading them twice, so that
-    the check runs beside them. To be realigned, the model needs the whole sample first. A bad column is rare, so it costs a second
-    pass over the batch, and a sound batch pays nothing for it.
+    the check runs beside them. To be realigned, the model needs the whole sample first. A bad column is rare, so it
+    costs a second pass over the batch, and a sound batch pays nothing for it.
 
     Returns:
         The parts in the order of their rows, as files with the extension `part_ending`; and the batch's check.
