@@ -197,8 +197,7 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
             self._model = Model(run.location, self.cache)
             self._model._detach()
 
-        result = self._model.result
-        self.result_ = result.updated(warnings=[_WORDING(warning) for warning in result["warnings"]])
+        self.result_ = _reworded(self._model.result)
         self.classes_ = self._model.classes if labels is None else _in_type_of_labels(self._model.classes, labels)
         self._label_name = y.name if class_has(y, "name") and isinstance(y.name, str) else None
         return self
@@ -306,10 +305,14 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
 
     @public(wording=_WORDING)
     def realign(self, X: Any) -> Self:
-        """Return a copy that is adapted to this batch, where the evidence allows. Nothing is searched again."""
+        """Return a copy that repairs this batch's bad columns, and adapts to it where the evidence allows.
+
+        Its `result_` has the `repairs`, the `avoided_columns`, and the `target_error` on this batch.
+        """
         check_is_fitted(self)
         realigned = copy.copy(self)
         realigned._model = self._model.realign(self._validate_rows(X))
+        realigned.result_ = _reworded(realigned._model.result)
         return realigned
 
     @public(wording=advice.for_estimator({"out": "folder", "overwrite": "overwrite"}))
@@ -368,3 +371,8 @@ def _restore_mixed_types(texts: Any, labels: Array) -> Array:
     """Return labels of mixed types as they were given, from the text by which the model knows them."""
     label_of_text = {str(label): label for label in labels}
     return np.array([label_of_text.get(text, text) for text in texts], object)
+
+
+def _reworded(result: SelectResult) -> SelectResult:
+    """Return a result whose warnings name the estimator's parameters."""
+    return result.updated(warnings=[_WORDING(warning) for warning in result["warnings"]])

@@ -14,6 +14,7 @@ from dshift.adaptation.track_record import EarlierBatch
 from dshift.data.files.location import Location
 from dshift.lifecycle.drops import TOLERATED_RISE
 from dshift.monitor.batches import LASTING, RECENT, is_week_before
+from dshift.monitor.findings import BREAKS, MAIN_HARM
 
 MAX_SOUND_PRECEDENTS = 30
 Json = dict[str, Any]
@@ -58,19 +59,26 @@ def _vouched_for(scored: Sequence[Json]) -> tuple[list[Json], list[Json]]:
     """Return the broken batches since the last sound one that count as normal, if there are enough to have lasted.
 
     Returns:
-        Those whose predictions, repaired or not, were about as good as usual. And those that only took a step which
-        no repair has helped with: that is a new population, and an update must learn it.
+        Those whose predictions, repaired or not, were about as good as usual, or whose fault is too small to be the
+        reason why they were not. And those that only took a step which no repair has helped with: that is a new
+        population, and an update must learn it.
     """
     sound = [index for index, record in enumerate(scored) if record["score"]["status"] != "broken"]
     harmless = []
     new_population = []
     for record in scored[max(sound, default=-1) + 1 :]:
         usual_error = scored[sound[-1]]["score"]["error"]["value"] if sound else record["score"]["usual_error"]
-        if record["score"]["error"]["value"] <= usual_error + TOLERATED_RISE:
+        if record["score"]["error"]["value"] <= usual_error + TOLERATED_RISE or _is_minor(record):
             harmless.append(record)
         elif _is_only_a_step(record):
             new_population.append(record)
     return (harmless, new_population) if len(harmless) + len(new_population) >= LASTING else ([], [])
+
+
+def _is_minor(record: Json) -> bool:
+    """Return whether the columns that broke a batch have little harm between them. A step is judged apart."""
+    severities = [column.get("severity") for column in record["columns"] if column["status"] == "broken"]
+    return not _is_only_a_step(record) and all(severities) and BREAKS * sum(severities) < MAIN_HARM
 
 
 def _is_only_a_step(record: Json) -> bool:

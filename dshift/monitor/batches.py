@@ -9,6 +9,7 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.errors import quoted_list
 from dshift.methods.novelty_detection import MARGIN
+from dshift.monitor.distances import excess
 from dshift.monitor.findings import ROWS, Finding
 from dshift.monitor.precedents import Precedent
 from dshift.monitor.reference import Reference
@@ -30,8 +31,8 @@ def repeated_share(hashes: Array) -> float:
     return 1 - len(np.unique(hashes)) / len(hashes) if len(hashes) else 0.0
 
 
-def repeats(hashes: Array, rows: int, reference: Reference) -> list[Finding]:
-    """Return a finding if the batch has far more duplicate rows than the source would predict.
+def repeats(hashes: Array, rows: int, reference: Reference, precedents: Sequence[Precedent]) -> list[Finding]:
+    """Return a finding if the batch has far more duplicate rows than the source would predict, or a sound batch had.
 
     `hashes` are of a sample of the batch that holds every copy of each row in it. `rows` is the size of the
     whole batch.
@@ -41,9 +42,20 @@ def repeats(hashes: Array, rows: int, reference: Reference) -> list[Finding]:
     usual, domain_rows, seen_rows = reference.repeats
     # Rows are alike by chance more often among more, even if too seldom for the source to have shown it.
     expected = usual * max(1.0, rows / domain_rows) + 3 * rows / seen_rows**2
-    if (share := repeated_share(hashes)) <= expected + REPEATED * (1 - expected) or expected > 0.8:
+    earlier = max((each.record.repeated_share for each in precedents if each.is_sound), default=0.0)
+    expected = max(expected, earlier)
+    share = repeated_share(hashes)
+    # A narrower population repeats more of its rows by chance, so the odds must have grown far too.
+    if expected > 0.8 or excess(share, expected, len(hashes)) <= REPEATED:
         return []
-    return [Finding(ROWS, "broken", "repeated", f"{share:.0%} of the rows repeat another, against {usual:.0%} at most")]
+    return [
+        Finding(
+            ROWS,
+            "broken",
+            "repeated",
+            f"{share:.0%} of the rows repeat another, against {max(usual, earlier):.0%} at most",
+        )
+    ]
 
 
 def absent_domains(

@@ -16,17 +16,24 @@ from dshift.arrays import Array
 from dshift.errors import quoted_list
 from dshift.methods.novelty_detection import MARGIN
 from dshift.monitor import distances
-from dshift.monitor.comparison import MIN_KNOWN_BATCHES, MIN_STEP, Comparison, Counted, is_measured, is_usual
+from dshift.monitor.comparison import (
+    KEPT_RETENTION,
+    MIN_KNOWN_BATCHES,
+    MIN_STEP,
+    Comparison,
+    Counted,
+    is_measured,
+    is_usual,
+)
 from dshift.monitor.distributions import Distribution
 from dshift.monitor.faults import Fault, FaultNamer, lost_dependence
-from dshift.monitor.findings import BREAKS, DRIFTS, LARGE_HARM, LOSSES, Finding, status_of, worst_first
+from dshift.monitor.findings import BREAKS, DRIFTS, LARGE_HARM, LOSSES, MAIN_HARM, Finding, status_of, worst_first
 from dshift.monitor.symptoms import MISSING_VALUES, SYMPTOMS, Evidence, Symptom
 
 HARM_AMID_DRIFT = 0.2  # that it takes to break a batch whose population has changed too
 HARM_IN_TARGET = 0.5  # that it takes if the model's own target had lost the column too
 MOST_OF_A_DOMAIN = 0.75  # a fault in one domain alone must touch this share of it, since there are many to test
-DRIFTED_RETENTION = 0.4  # of its dependence, at most, for a column to be reported
-BROKEN_RETENTION = 0.2
+BROKEN_RETENTION = 0.2  # of its dependence, at most, for a column to be broken
 BROKEN_STANDARD_ERRORS = 8  # twice those of a measured retention, since rows that come in groups are worth fewer
 MAX_UNRELATED_COLUMNS = 3
 MIN_SWAP_DISTANCE = 0.3
@@ -120,7 +127,7 @@ class ColumnCheck:
     def _faults(self, column: int) -> list[_Verdict]:
         """Return the symptoms that break the batch: they are unprecedented, harmful, and of no other population."""
         importance = self.batch.reference.reliance[column]
-        if importance < BREAKS:
+        if importance < BREAKS or self.batch.is_slice(column):
             return []
         known = self.batch.known(column)
         verdicts = []
@@ -238,22 +245,24 @@ class ColumnCheck:
             share, _, standard_errors = retention[column]
             is_clear = share < BROKEN_RETENTION and standard_errors > BROKEN_STANDARD_ERRORS
             # A column also seems unrelated once its partners have moved away from it.
-            is_alone = self.batch.are_unexplained([column]) and self.batch.are_others_near(column)
+            is_alone = self.batch.have_changed_alone([column]) and self.batch.are_others_near(column)
             is_fault = is_clear and is_alone and self._is_unrelated(column, share, is_usual)
-            status = status_of(reference.reliance[column], LARGE_HARM if is_fault else np.inf)
+            filled_share = 1 - self.batch.distributions[column].missing
+            status = status_of(filled_share * reference.reliance[column], MAIN_HARM if is_fault else np.inf)
             fault = lost_dependence(share, self._namer(column).moved() if self.batch.has_moved[column] else None)
             if is_fault and not self.batch.has_moved[column]:
                 fault = fault._replace(words=f"{fault.words}, as after a bad join or a flipped sign")
             if is_fault or column not in found:
-                unrelated[column] = self._finding(column, fault, 1.0, status)
+                unrelated[column] = self._finding(column, fault, filled_share, status)
         return unrelated
 
     def _is_unrelated(self, column: int, retention: float, is_counted: Counted) -> bool:
-        """Return whether a column has lost most of its dependence, and far more than in any known batch."""
-        if retention > DRIFTED_RETENTION:
+        """Return whether a column has lost most of its dependence, and far more than ever before or by label shift."""
+        if retention > KEPT_RETENTION:
             return False
         known = self.batch.known_profiles(column, is_counted).mapped(lambda profile: profile.retention.get(column))
-        return min(1.0, 1 - retention) > MARGIN * (1 - min(known, default=1.0))
+        least = min([*known, self.batch.retention_under_label_shift(column)])
+        return min(1.0, 1 - retention) > MARGIN * (1 - least)
 
     # Reporting.
 

@@ -18,6 +18,7 @@ MIN_KNOWN_BATCHES = 4  # that show how large a sound batch's steps can be
 MIN_STEP = 0.1  # in Kolmogorov–Smirnov or total variation distance
 MIN_SHIFT = 0.02  # the same, for a column to count as moved where there are no steps to go by
 MAX_MOVED_SHARE = 0.15  # of the other columns, for the population to count as the same
+KEPT_RETENTION = 0.4  # a column with no more of its dependence has lost that
 Counted = Callable[[Precedent], bool]
 
 
@@ -86,7 +87,22 @@ class Comparison:
 
     def are_unexplained(self, columns: Collection[int]) -> bool:
         """Return whether these columns have changed alone, and label shift does not explain that either."""
-        return self.have_changed_alone(columns) and self._moved_by_label_shift.isdisjoint(columns)
+        if not self.have_changed_alone(columns):
+            return False
+        return not any(self._is_moved_by_label_shift(column) for column in columns)
+
+    def is_slice(self, column: int) -> bool:
+        """Return whether a column is constant, and the others have moved as they would if it had selected the rows."""
+        if len(self.distributions[column].values) != 1 or self.have_changed_alone([column]):
+            return False
+        retention = self.reference.profiler.retention(self.cells).get(column)
+        return retention is not None and retention.share > KEPT_RETENTION
+
+    def retention_under_label_shift(self, column: int) -> float:
+        """Return how much of its dependence a column would have kept if only the class prior had changed."""
+        cells = self._label_shifted
+        retention = None if cells is None else self.reference.profiler.retention(cells).get(column)
+        return retention.share if retention else 1.0
 
     def are_others_near(self, column: int) -> bool:
         """Return whether the other columns lie near a known batch, however far apart such batches are."""
@@ -95,27 +111,37 @@ class Comparison:
         return sum(far) <= MAX_MOVED_SHARE * len(far)
 
     @cached_property
-    def _moved_by_label_shift(self) -> set[int]:
-        """The columns whose shift another class prior explains, unless that prior would move some column which has not.
+    def _label_shifted(self) -> Array | None:
+        """The model's source rows at the class prior that best explains the batch, in the shape of `cells`.
 
-        Where one column alone tells the classes apart, label shift moves just that one, as a fault would.
+        Where one column alone tells the classes apart, label shift moves just that one, as a fault would. There are
+        none if that prior would move some column that has not moved. Columns outside the model's sample are zero.
         """
         profiler = self.reference.profiler
-        sampled = [column for column in profiler.sampled if column not in self.reference.seasonal]
-        if profiler.labels is None or not sampled:
-            return set()
-        source = profiler.source_rows(sampled)
-        code_counts = profiler.code_counts[sampled]
-        resampled = source[resample_to_match(source, profiler.labels, self.cells[:, sampled], code_counts)]
-        explained = set()
-        for column, cells, codes in zip(sampled, resampled.T, code_counts, strict=True):
-            before = distances.shift(self.distributions[column], self.reference.source.whole.distributions[column])
-            after = distances.shift(self.distributions[column], Distribution.of(cells, bool(codes)))
-            if after > before + MIN_SHIFT:
-                return set()
-            if before > MIN_SHIFT and distances.MATCH_FACTOR * after < before:
-                explained.add(column)
-        return explained
+        compared = [column for column in profiler.sampled if column not in self.reference.seasonal]
+        if profiler.sample is None or profiler.labels is None or not compared:
+            return None
+        source = profiler.source_rows(compared)
+        rows = resample_to_match(source, profiler.labels, self.cells[:, compared], profiler.code_counts[compared])
+        shifted = np.zeros((len(rows), self.cells.shape[1]), order="F")
+        shifted[:, profiler.sampled] = profiler.sample[rows]
+        gaps = [self._shifts_from(shifted, column) for column in compared]
+        return None if any(after > before + MIN_SHIFT for before, after in gaps) else shifted
+
+    def _is_moved_by_label_shift(self, column: int) -> bool:
+        """Return whether another class prior explains most of a column's shift."""
+        if self._label_shifted is None or column not in self.reference.profiler.sampled:
+            return False
+        before, after = self._shifts_from(self._label_shifted, column)
+        return before > MIN_SHIFT and distances.MATCH_FACTOR * after < before
+
+    def _shifts_from(self, shifted: Array, column: int) -> tuple[float, float]:
+        """Return a column's distance from the source, and from these label-shifted rows."""
+        batch = self.distributions[column]
+        source = self.reference.source.whole.distributions[column]
+        return distances.shift(batch, source), distances.shift(
+            batch, Distribution.of(shifted[:, column], batch.is_category)
+        )
 
     def is_off_centre(self, skipped: Collection[int] = ()) -> bool:
         """Return whether an important number's median lies outside the quartiles of every labelled batch."""

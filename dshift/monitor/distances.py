@@ -67,7 +67,7 @@ def unseen_categories(batch: Distribution, known: Distribution) -> float:
     """Return the share of the rows whose category has become one that the source lacks."""
     if not (batch.is_category and _have_values(batch, known)):
         return 0.0
-    usual = _upper_bound(known.share_of(UNSEEN_CODE), known.filled_rows)
+    usual = _upper_bound(np.maximum(known.share_of(UNSEEN_CODE), known.rare_share), known.filled_rows)
     return float(excess(batch.share_of(UNSEEN_CODE), usual, batch.filled_rows)) * (1 - batch.missing)
 
 
@@ -108,7 +108,7 @@ def constant(batch: Distribution, known: Distribution) -> float:
     """Return the share of the rows that have a value, if they all have the same one and did not use to."""
     if len(batch.values) != 1 or not known.filled_rows or (batch.is_category and batch.values[0] == UNSEEN_CODE):
         return 0.0
-    usual = max(float(known.share_of(batch.values[0])), known.rare_share)
+    usual = max(float(known.share_of(batch.values[0])), 0.0 if known.is_category else known.rare_share)
     is_new = usual < DOMINANT_VALUE and batch.filled_rows * (1 - usual) >= MIN_EXPECTED_ROWS
     return 1 - batch.missing if is_new else 0.0
 

@@ -36,7 +36,7 @@ class Distribution:
         values: Each code that occurs, or a number's distinct quantiles, in order.
         below: The share of the cells that are less than each value.
         at_most: The share that are no greater.
-        rare_share: The share to assume for a number that is not among `values`.
+        rare_share: The share to assume for a number that is not among `values`, or for all unseen categories together.
         tolerance: How far the distribution function may be off, if it was rebuilt from an earlier release's summary.
     """
 
@@ -56,7 +56,11 @@ class Distribution:
         values = np.unique(filled if is_category or not len(filled) else quantiles_of(filled, LEVELS))
         below = np.searchsorted(filled, values) / max(len(filled), 1)
         at_most = np.searchsorted(filled, values, "right") / max(len(filled), 1)
-        return cls(is_category, len(cells), 1 - len(filled) / len(cells), values, below, at_most)
+        singletons = np.sum(np.rint((at_most - below) * len(filled)) == 1)
+        rare_share = (
+            float(singletons / max(len(filled), 1)) if is_category else RARE_SHARE
+        )  # Good and Turing's estimate
+        return cls(is_category, len(cells), 1 - len(filled) / len(cells), values, below, at_most, rare_share)
 
     @property
     def filled_rows(self) -> int:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 DRIFTS = 0.03  # the least harm that is reported
 BREAKS = 0.06  # the least that breaks a batch
 LARGE_HARM = 0.15  # the least that does if drift could make the same change
+MAIN_HARM = 0.25  # that of a fault in a quarter of the main column, which can explain a clear drop in accuracy
 STATUSES = ("ok", "drifted", "broken")
 LOSSES = ("blank", "missing", "stuck", "recoded")  # the faults that nothing can undo
 ROWS = "rows"  # the name of a finding that is of no one column

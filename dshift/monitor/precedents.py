@@ -20,12 +20,14 @@ class BatchRecord:
         profile: The distributions of its important columns.
         rows: The least hashes of its distinct rows, in order, which is a MinHash sketch.
         new_share: The least share of those rows that any earlier batch lacked, if that could be measured.
+        repeated_share: The share of its rows that repeat another of its own.
     """
 
     keys: tuple[str, ...]
     profile: BatchProfile
     rows: Array = field(default_factory=lambda: np.zeros(0, np.uint64))
     new_share: float | None = None
+    repeated_share: float = 0.0
 
     def for_columns(self, keys: Sequence[str]) -> "BatchRecord":
         """Return the record with its columns numbered as these keys are. Any other column is numbered -1."""

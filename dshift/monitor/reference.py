@@ -159,11 +159,21 @@ class Profiler:
     def profile_table(self, cells: Array, domains: Sequence[Array]) -> TableProfile:
         """Profile a table, given some of its rows and some rows of each of its domains."""
         columns = self.tracked[: MAX_DOMAIN_DISTRIBUTIONS // max(len(domains), 1)].tolist()
-        return TableProfile(
-            summary=Summary.of(cells, self.code_counts),
-            whole=self.profile_batch(cells, range(cells.shape[1])),
-            domains=tuple(self.profile_batch(domain, columns) for domain in domains) if len(domains) > 1 else (),
-        )
+        of_domains = tuple(self.profile_batch(domain, columns) for domain in domains) if len(domains) > 1 else ()
+        whole = self.profile_batch(cells, range(cells.shape[1]))
+        distributions = dict(whole.distributions)
+        for column in columns if of_domains else ():
+            if self.code_counts[column]:
+                new_share = _largest_own_share([profile.distributions[column] for profile in of_domains])
+                distributions[column] = replace(distributions[column], rare_share=new_share)
+        whole = BatchProfile.pack(whole.rows, distributions, whole.retention)
+        return TableProfile(Summary.of(cells, self.code_counts), whole, of_domains)
+
+
+def _largest_own_share(domains: Sequence[Distribution]) -> float:
+    """Return the largest share of a domain's rows whose category no other has, as a new domain's would be unseen."""
+    codes, holders = np.unique(np.concatenate([domain.values for domain in domains]), return_counts=True)
+    return max(float(domain.shares[np.isin(domain.values, codes[holders == 1])].sum()) for domain in domains)
 
 
 @stored("monitoring-reference")

@@ -96,10 +96,9 @@ class BatchCheck:
     def findings(self, model: FittedModel) -> list[Finding]:
         """Return the faults that need no prediction, as they bear on the predictions of this form of the model."""
         findings = self.inspection.findings_under(model.repairs)
-        of_batch = []
+        of_batch = resent(self.sample.row_hashes, self.inspection.precedents)
         if not any(finding.fault in LOSSES for finding in findings):  # such a loss makes rows alike
-            of_batch += repeats(self.sample.row_hashes, self.table.rows, model.reference)
-            of_batch += resent(self.sample.row_hashes, self.inspection.precedents)
+            of_batch += repeats(self.sample.row_hashes, self.table.rows, model.reference, self.inspection.precedents)
         domains = domain_shares(self.sample.block, self.sample.domain_names)
         of_batch += absent_domains(
             model.domain or "", domains, model.reference.domains, len(self.sample.block), "drifted"

@@ -129,6 +129,14 @@ def test_a_job_on_a_broken_batch_writes_the_repaired_predictions_and_exits_3(rea
     assert "undo the change in `income`, by multiplying it by 0.01" in done.stdout + done.stderr
 
 
+def test_an_estimators_result_says_what_its_realigned_copy_does_without():
+    columns = ["income", "limit", "rent", "plan"]
+    fitted = dshift.ShiftClassifier().fit(SOURCE[columns], SOURCE.label)
+    realigned = fitted.realign(with_fault(BATCH, "blank")[columns])
+    assert realigned.result_.avoided_columns == ["income"] and fitted.result_.avoided_columns == []
+    assert realigned.result_.target_error.estimate > fitted.result_.target_error.estimate + 0.05
+
+
 def test_an_exempt_column_is_left_as_it_is(model, tmp_path):
     batch = with_fault(BATCH, "cents")
     done = model.write_predictions(batch, tmp_path / "p.parquet", exempt=["income"])

@@ -188,6 +188,23 @@ def write_pooled(*_):
     hide_this_folder("/moved/")
 
 
+def write_repaired(*_):
+    """A model undoes one column of its target and does without another, and its history has a broken batch."""
+
+    def faulty(rows):
+        return rows.assign(a=100 * rows.a + 5000, b=np.nan)
+
+    model = dshift.select(table(300, 0, 0), "label", target=faulty(table(200, 1, 0)), committee=2, out="run")
+    for day in (1, 2):
+        faulty(table(100, 10 + day, 0)).drop(columns="label").to_csv(f"batch-{day}.csv", index=False)
+    model.check("batch-1.csv", history="history", date="2030-01-01")
+    model.predict_frame("batch-2.csv", probabilities=True).to_csv("answers.txt", index=False)
+    shutil.rmtree("run/sources")
+    for page in Path().rglob("report.html"):
+        page.unlink()
+    hide_this_folder("/moved/")
+
+
 def write_dates(*_):
     """Of dates with the day first, of instants in two zones, and of texts that go on past 5,000 characters."""
     rng = np.random.default_rng(0)
@@ -225,6 +242,7 @@ if __name__ == "__main__":
         "ledgers": write_ledgers,
         "nights": write_nights,
         "pooled": write_pooled,
+        "repaired": write_repaired,
         "dates": write_dates,
         "systems": write_systems,
     }

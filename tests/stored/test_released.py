@@ -15,6 +15,7 @@ import dshift
 from dshift.data.files.location import Location
 from dshift.lifecycle.jobs import read_job, run_job
 from dshift.modalities.encoders.cache import Cache
+from tests.stored.make import table
 
 HERE = Path(__file__).parent
 
@@ -114,6 +115,33 @@ def test_a_pooled_model_gives_its_answers_and_carries_on_with_its_track_record(f
     summary = run_job(read_job(Location.of("job.toml"), datetime.date(2030, 1, 4)))
     assert len(summary["update"]["labels"]) == 3 and summary["update"]["rows"] > 110
     assert "missed on 2 earlier batches" in summary["target_error"]["note"]
+
+
+@pytest.mark.parametrize("folder", sorted(HERE.glob("0.*/repaired")), ids=lambda path: path.parent.name)
+def test_a_repaired_model_gives_its_answers_and_its_history_knows_its_rows(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
+    model = dshift.load("run")
+    assert {repair.name: repair.action for repair in model.result.repairs} == {"a": "undone", "b": "avoided"}
+    answers = model.predict_frame("batch-2.csv", probabilities=True)
+    pd.testing.assert_frame_equal(answers, pd.read_csv("answers.txt"), atol=1e-4, check_dtype=False)
+    again = model.check(pd.read_csv("batch-1.csv").assign(loaded=2), history="history", date="2030-01-02")
+    assert "stale" in [finding.fault for finding in again.columns]
+
+
+@pytest.mark.parametrize("run", sorted(HERE.glob("0.*/runs/one-domain")), ids=lambda path: path.parent.parent.name)
+def test_an_earlier_model_finds_its_own_target_sound_and_repairs_another_unit(run):
+    model, target = dshift.load(run), table(400, 1, 0.5)
+    assert model.check(run.parent / "target.zarr").status != "broken" != model.check(target).status
+    in_cents = target.assign(a=100 * target.a)
+    realigned = model.realign(in_cents)
+    assert realigned.check(in_cents).status == "broken" and realigned.result.repairs[0].action == "undone"
+    assert np.mean(realigned.predict(in_cents) == model.predict(target)) > 0.9
+
+
+def test_the_source_sample_that_is_recovered_from_a_model_of_0_5_is_the_sources_own():
+    reference = dshift.load(HERE / "0.5" / "runs" / "one-domain")._saved.reference
+    recovered = reference.profiler.source_rows([reference.names.index("a")])[:, 0]
+    np.testing.assert_allclose(np.sort(recovered), np.sort(table(120, 0, 0).a), atol=1e-4)
 
 
 def read_json(file):

@@ -78,12 +78,12 @@ def _from_strays(summary: Summary, strays: Array) -> TableProfile:
         summary: The statistics of each column.
         strays: For each of seven statistics and each column, how far the source's domains lay from the summary.
     """
-    blank, stuck, _, grown, shifted, _, _ = strays
+    blank, stuck, _, grown, shifted, unseen, _ = strays
     bounds = np.clip((ENVELOPE_LEVELS - 0.5) / np.sqrt(ENVELOPE_LEVELS * (1 - ENVELOPE_LEVELS)), -4, 4)
     envelopes = []
     for i, (mean, spread) in enumerate(zip(summary.mean, summary.spread, strict=True)):
         most_blank = min(1.0, np.nan_to_num(summary.blank[i], nan=0.25) + blank[i])
-        envelope = _Envelope(most_blank, lone=0.0)
+        envelope = _Envelope(most_blank, lone=unseen[i])
         if np.isfinite(mean):
             deviations = bounds * np.exp(grown[i] / 2)
             low, high = (mean + spread * (deviations + side * shifted[i]) for side in (-1, 1))
@@ -114,7 +114,9 @@ def _distribution(envelope: _Envelope, code_shares: Array | None) -> Distributio
         codes = np.flatnonzero(code_shares)
         at_most = np.cumsum(code_shares[codes])
         below = at_most - code_shares[codes]
-        return Distribution(True, SIMULATED_ROWS, envelope.blank, codes, below, at_most, tolerance=CATEGORY_TOLERANCE)
+        return Distribution(
+            True, SIMULATED_ROWS, envelope.blank, codes, below, at_most, envelope.lone, CATEGORY_TOLERANCE
+        )
     if not len(envelope.low):
         return Distribution(False, SIMULATED_ROWS, envelope.blank, NOTHING, NOTHING, NOTHING)
 

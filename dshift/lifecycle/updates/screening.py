@@ -19,7 +19,6 @@ from dshift.methods.permutation_test import SIGNIFICANT_Z
 
 LEAST_NEW_ROWS = 100  # that an update needs, and that one delivery needs to be judged alone
 MIN_CORRECTED_SHARE = 0.1
-MIN_FAULT_HARM = 0.25  # the share of the rows that faults touch, times the importance of their columns
 LOOKED_AT_ROWS = 10_000
 MIN_SKILL = 0.03  # in Brier score, or as a share of that of guessing. A model with less has little to lose
 REFUTED_SLOPE = 0.4  # the calibration slope below which a model has lost most of its skill

@@ -27,6 +27,7 @@ from dshift.lifecycle.updates.forecasts import Forecasts
 from dshift.lifecycle.updates.pooling import Pooled, Pooling
 from dshift.lifecycle.updates.recorder import new_classes
 from dshift.lifecycle.updates.refitting import RefitTasks, map_kinds
+from dshift.monitor.findings import MAIN_HARM
 from dshift.pipeline import select as select_pipeline
 from dshift.pipeline.decision_summary import summarise_decisions
 from dshift.pipeline.selection.verdict import is_narrow
@@ -97,7 +98,7 @@ class Successor:
         if new_classes(self.model, self.challenge.classes):  # which may explain both
             return False
         harm = self._pooling_in_force.harm_of_newest()
-        return harm >= screening.MIN_FAULT_HARM
+        return harm >= MAIN_HARM
 
     def reason_to_select(self) -> str | None:
         """Return why the maps must be selected afresh, or None if pooling and refitting will do."""

@@ -148,7 +148,9 @@ class Inspection:
         keys = tuple(self._encoding_keys[column] for column in profile.columns)
         sketch = batches.row_sketch(row_hashes)
         overlap = batches.largest_overlap(sketch, self.precedents)
-        record = BatchRecord(keys, profile, sketch, overlap.new_share if overlap else None)
+        record = BatchRecord(
+            keys, profile, sketch, overlap.new_share if overlap else None, batches.repeated_share(row_hashes)
+        )
         return records.to_bytes({"format": RECORD_FORMAT, "precedent": record})
 
     @cached_property
