@@ -118,6 +118,8 @@ class ColumnCheck:
         if verdict is None:
             return None
         finding = self._finding(column, verdict.symptom.describe(self._namer(column)), verdict.share, verdict.status)
+        if verdict.status == "drifted" and not verdict.symptom.is_gross and self.batch.is_moved_by_label_shift(column):
+            finding = replace(finding, what=f"{finding.what}, as under label shift", is_label_shift=True)
         return replace(finding, may_be_drift=not any(each.symptom.is_gross for each in verdicts))
 
     def _symptoms(self, column: int) -> Sequence[Symptom]:

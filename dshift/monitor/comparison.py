@@ -89,7 +89,7 @@ class Comparison:
         """Return whether these columns have changed alone, and label shift does not explain that either."""
         if not self.have_changed_alone(columns):
             return False
-        return not any(self._is_moved_by_label_shift(column) for column in columns)
+        return not any(self.is_moved_by_label_shift(column) for column in columns)
 
     def is_slice(self, column: int) -> bool:
         """Return whether a column is constant, and the others have moved as they would if it had selected the rows."""
@@ -128,7 +128,7 @@ class Comparison:
         gaps = [self._shifts_from(shifted, column) for column in compared]
         return None if any(after > before + MIN_SHIFT for before, after in gaps) else shifted
 
-    def _is_moved_by_label_shift(self, column: int) -> bool:
+    def is_moved_by_label_shift(self, column: int) -> bool:
         """Return whether another class prior explains most of a column's shift."""
         if self._label_shifted is None or column not in self.reference.profiler.sampled:
             return False

@@ -32,6 +32,7 @@ class Finding:
         extrapolates: Whether many of an important column's values lie where no labelled rows had them.
         needs_repair: Whether the column's values cannot be used as they are.
         may_be_drift: Whether it is only a step, which a sudden change of population could also make.
+        is_label_shift: Whether it is drift that another class prior explains.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Finding:
     extrapolates: bool = False
     needs_repair: bool = False
     may_be_drift: bool = False
+    is_label_shift: bool = False
 
     @property
     def severity(self) -> float | None:

@@ -170,7 +170,8 @@ class _Chooser:
 
         size = float(np.abs(usual).mean() / np.abs(given).mean())
         spread = float(usual.std() / given.std())
-        for factor in (10.0 ** round(np.log10(size)), -(10.0 ** round(np.log10(size)))):
+        power_of_ten = 10.0 ** round(np.log10(spread))
+        for factor in (power_of_ten, -power_of_ten):
             if factor != 1:
                 yield replace(snapping, factor=factor)
         yield replace(snapping, offset=float(np.median(usual - given)))

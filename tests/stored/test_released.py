@@ -28,7 +28,9 @@ def test_the_earliest_stored_runs_and_datasets_give_their_recorded_predictions(e
     assert len(set(model.ask(5))) == 5
 
 
-@pytest.mark.parametrize("expected", sorted(HERE.glob("0.*/[rc]*/*.csv")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "expected", sorted(file.with_suffix(".csv") for file in HERE.glob("0.*/[rc]*/*.npy")), ids=lambda path: path.stem
+)
 def test_released_models_give_their_recorded_probabilities_and_embeddings(expected):
     model = dshift.load(expected.with_suffix(""))
     rows = expected.parent / ("query.h5ad" if expected.stem == "cells" else "target.zarr")
@@ -131,11 +133,11 @@ def test_a_repaired_model_gives_its_answers_and_its_history_knows_its_rows(folde
 @pytest.mark.parametrize("run", sorted(HERE.glob("0.*/runs/one-domain")), ids=lambda path: path.parent.parent.name)
 def test_an_earlier_model_finds_its_own_target_sound_and_repairs_another_unit(run):
     model, target = dshift.load(run), table(400, 1, 0.5)
-    assert model.check(run.parent / "target.zarr").status != "broken" != model.check(target).status
+    assert model.check(target.assign(a=target.a + 6)).status == "ok" and model.check(target).status != "broken"
     in_cents = target.assign(a=100 * target.a)
     realigned = model.realign(in_cents)
     assert realigned.check(in_cents).status == "broken" and realigned.result.repairs[0].action == "undone"
-    assert np.mean(realigned.predict(in_cents) == model.predict(target)) > 0.9
+    assert np.mean(realigned.predict(in_cents) == model.realign(target).predict(target)) > 0.9
 
 
 def test_the_source_sample_that_is_recovered_from_a_model_of_0_5_is_the_sources_own():

@@ -166,13 +166,14 @@ class PerformanceEstimator:
     def acceptance(self, performance: Performance, policy: AcceptancePolicy) -> AcceptancePolicy:
         """Return the thresholds of `accept` for the batch, given the model's own.
 
-        Those stand unless a history has labels, or a column is out of range and the check has a finding.
+        Those stand unless a history has labels, or a column is out of range, and not by label shift.
         """
         prediction = performance.prediction
         chance_right = prediction_confidence(performance.calibrated_proba, prediction.codes)
         if self.track.labeled and self.track.has_labels:
             return batch_acceptance.from_labels(policy, prediction, chance_right, performance.error.high)
-        if performance.is_extrapolated and any(finding.status != "ok" for finding in self.findings):
+        has_moved = any(finding.status != "ok" and not finding.is_label_shift for finding in self.findings)
+        if performance.is_extrapolated and has_moved:
             return batch_acceptance.out_of_range(policy, prediction, chance_right, performance.error.high)
         return policy
 
