@@ -15,6 +15,7 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.errors import quoted_list
 from dshift.methods.novelty_detection import MARGIN
+from dshift.methods.pairwise_dependence import Retention
 from dshift.monitor import distances
 from dshift.monitor.comparison import (
     KEPT_RETENTION,
@@ -117,7 +118,13 @@ class ColumnCheck:
             return in_domains
         if verdict is None:
             return None
-        finding = self._finding(column, verdict.symptom.describe(self._namer(column)), verdict.share, verdict.status)
+        namer = self._namer(column)
+        fault = verdict.symptom.describe(namer)
+        shift = distances.shift(namer.batch, namer.known)
+        if fault.kind == "stuck" and MARGIN * verdict.share < shift:  # a frequent value has moved with all the rest
+            fault = namer.moved()
+            verdict = verdict._replace(share=shift)
+        finding = self._finding(column, fault, verdict.share, verdict.status)
         if verdict.status == "drifted" and not verdict.symptom.is_gross and self.batch.is_moved_by_label_shift(column):
             finding = replace(finding, what=f"{finding.what}, as under label shift", is_label_shift=True)
         return replace(finding, may_be_drift=not any(each.symptom.is_gross for each in verdicts))
@@ -227,36 +234,40 @@ class ColumnCheck:
     def _lost_dependence(self, found: Mapping[int, Finding]) -> dict[int, Finding]:
         """Return the findings of the columns that no longer depend on the others, leaving the broken ones aside.
 
-        Such a column takes away some of each partner's dependence too. So the one that has lost most is blamed first,
-        and the rest are measured again without it.
+        A column that has moved, or that is unrelated, takes away some of each partner's dependence too. So those that
+        have moved are judged first, the one that has lost most is blamed, and the rest are measured again without it.
         """
-        reference = self.batch.reference
-        unrelated = {}
-        ignored = [column for column, finding in found.items() if finding.needs_repair]
-        for _ in range(MAX_UNRELATED_COLUMNS):
-            retention = reference.profiler.retention(self.batch.cells, ignored)
-            lost = {
-                column: each.expected * (1 - each.share)
-                for column, each in retention.items()
-                if column not in (*ignored, *reference.seasonal) and self._is_unrelated(column, each.share, is_measured)
-            }
-            if not lost:
-                break
-            column = max(lost, key=lost.__getitem__)
-            ignored.append(column)
-            share, _, standard_errors = retention[column]
-            is_clear = share < BROKEN_RETENTION and standard_errors > BROKEN_STANDARD_ERRORS
-            # A column also seems unrelated once its partners have moved away from it.
-            is_alone = self.batch.have_changed_alone([column]) and self.batch.are_others_near(column)
-            is_fault = is_clear and is_alone and self._is_unrelated(column, share, is_usual)
-            filled_share = 1 - self.batch.distributions[column].missing
-            status = status_of(filled_share * reference.reliance[column], MAIN_HARM if is_fault else np.inf)
-            fault = lost_dependence(share, self._namer(column).moved() if self.batch.has_moved[column] else None)
-            if is_fault and not self.batch.has_moved[column]:
-                fault = fault._replace(words=f"{fault.words}, as after a bad join or a flipped sign")
-            if is_fault or column not in found:
-                unrelated[column] = self._finding(column, fault, filled_share, status)
-        return unrelated
+        has_moved = self.batch.has_moved
+        ignored = {column for column, finding in found.items() if finding.needs_repair}
+        unrelated: dict[int, Finding] = {}
+        for suspects in ({column for column in has_moved if has_moved[column]}, set(has_moved)):
+            while suspects - ignored and len(unrelated) < MAX_UNRELATED_COLUMNS:
+                retention = self.batch.reference.profiler.retention(self.batch.cells, ignored)
+                lost = {
+                    column: each.expected * (1 - each.share)
+                    for column, each in retention.items()
+                    if column in suspects - ignored and self._is_unrelated(column, each.share, is_measured)
+                }
+                if not lost:
+                    break
+                column = max(lost, key=lost.__getitem__)
+                ignored.add(column)
+                unrelated[column] = self._unrelated_finding(column, retention[column])
+            ignored |= suspects
+        return {column: each for column, each in unrelated.items() if each.needs_repair or column not in found}
+
+    def _unrelated_finding(self, column: int, retention: Retention) -> Finding:
+        """Return the finding of a column that has kept so little of its dependence."""
+        has_moved = self.batch.has_moved[column]
+        is_clear = retention.share < BROKEN_RETENTION and retention.standard_errors > BROKEN_STANDARD_ERRORS
+        is_alone = self.batch.have_changed_alone([column]) and self.batch.are_others_near(column)
+        is_fault = is_clear and is_alone and self._is_unrelated(column, retention.share, is_usual)
+        fault = lost_dependence(retention.share, self._namer(column).moved() if has_moved else None)
+        if is_fault and not has_moved:
+            fault = fault._replace(words=f"{fault.words}, as after a bad join or a flipped sign")
+        filled_share = 1 - self.batch.distributions[column].missing
+        status = status_of(filled_share * self.batch.reference.reliance[column], MAIN_HARM if is_fault else np.inf)
+        return self._finding(column, fault, filled_share, status)
 
     def _is_unrelated(self, column: int, retention: float, is_counted: Counted) -> bool:
         """Return whether a column has lost most of its dependence, and far more than ever before or by label shift."""

@@ -89,9 +89,11 @@ class _Chooser:
         repair = replace(repair, may_be_drift=self.finding.may_be_drift and self._keeps_its_dependence(self._cells))
         if self.finding.partner is not None:
             return replace(repair, origin=self.positions[self.finding.partner], undo=Rescaling())
-        if self.finding.fault in LOSSES:
-            return self._avoiding(repair, self._lost_cells(), self._cells)
 
+        # A spike may be a frequent value that has moved with all the rest, so undoing is tried even then.
+        is_lost = self.finding.fault in LOSSES
+        if is_lost and (self.finding.fault != "stuck" or batch.is_category):
+            return self._avoiding(repair, self._lost_cells(), self._cells)
         if len(self._cells) >= MIN_UNDO_ROWS:
             if batch.is_category:
                 renumbering = self._renumbering()
@@ -100,6 +102,8 @@ class _Chooser:
                     return self._avoiding(replace(repair, undo=renumbering), unsure, renumbering(self._cells))
             elif rescaling := self._best_rescaling():
                 return replace(repair, undo=rescaling)
+        if is_lost:
+            return self._avoiding(repair, self._lost_cells(), self._cells)
         if not batch.is_category and self._newest.filled_rows:
             outliers = FaultyCells(sound_range=distances.usual_range(self.batch.nearest(self.column)))
             if self._is_partial(outliers) and self._covers(self._imputed(self._cells, outliers)):
