@@ -13,8 +13,9 @@ import numpy as np
 from dshift.adaptation.track_record import EarlierBatch
 from dshift.data.files.location import Location
 from dshift.lifecycle.drops import TOLERATED_RISE
-from dshift.monitor.batches import LASTING, RECENT, is_week_before
+from dshift.monitor.batches import RECENT, is_week_before
 from dshift.monitor.findings import BREAKS, MAIN_HARM
+from dshift.monitor.precedents import LASTING
 
 MAX_SOUND_PRECEDENTS = 30
 Json = dict[str, Any]

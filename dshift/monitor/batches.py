@@ -11,14 +11,13 @@ from dshift.errors import quoted_list
 from dshift.methods.novelty_detection import MARGIN
 from dshift.monitor.distances import excess
 from dshift.monitor.findings import ROWS, Finding
-from dshift.monitor.precedents import Precedent
+from dshift.monitor.precedents import LASTING, Precedent
 from dshift.monitor.reference import Reference
 
 REPEATED = 0.2  # of the rows, beyond the repeats that the source would lead one to expect
 RECENT = 14
 LEAST_RECENT = 3  # batches of the history
 SHORT = 3  # times fewer rows than usual
-LASTING = 2  # batches in a row
 EXPECTED_ROWS = 10  # of a domain, for its absence to be no chance
 SKETCH_ROWS = 512
 MIN_SKETCH_ROWS = 30

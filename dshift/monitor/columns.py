@@ -15,28 +15,22 @@ import numpy as np
 from dshift.arrays import Array
 from dshift.errors import quoted_list
 from dshift.methods.novelty_detection import MARGIN
-from dshift.methods.pairwise_dependence import Retention
 from dshift.monitor import distances
 from dshift.monitor.comparison import (
-    KEPT_RETENTION,
     MIN_KNOWN_BATCHES,
     MIN_STEP,
     Comparison,
-    Counted,
     is_measured,
-    is_usual,
 )
+from dshift.monitor.dependence import DependenceCheck
 from dshift.monitor.distributions import Distribution
-from dshift.monitor.faults import Fault, FaultNamer, lost_dependence
-from dshift.monitor.findings import BREAKS, DRIFTS, LARGE_HARM, LOSSES, MAIN_HARM, Finding, status_of, worst_first
-from dshift.monitor.symptoms import MISSING_VALUES, SYMPTOMS, Evidence, Symptom
+from dshift.monitor.faults import Fault, FaultNamer, column_finding
+from dshift.monitor.findings import BREAKS, DRIFTS, LOSSES, Finding, status_of, worst_first
+from dshift.monitor.symptoms import NEGATED, RESCALED, SEASONAL_SYMPTOMS, SYMPTOMS, Evidence, Symptom
 
 HARM_AMID_DRIFT = 0.2  # that it takes to break a batch whose population has changed too
 HARM_IN_TARGET = 0.5  # that it takes if the model's own target had lost the column too
 MOST_OF_A_DOMAIN = 0.75  # a fault in one domain alone must touch this share of it, since there are many to test
-BROKEN_RETENTION = 0.2  # of its dependence, at most, for a column to be broken
-BROKEN_STANDARD_ERRORS = 8  # twice those of a measured retention, since rows that come in groups are worth fewer
-MAX_UNRELATED_COLUMNS = 3
 MIN_SWAP_DISTANCE = 0.3
 
 
@@ -78,7 +72,7 @@ class ColumnCheck:
             if finding := self._column_finding(column):
                 found[column] = finding
         found |= self._swaps(found)
-        return found | self._lost_dependence(found)
+        return found | DependenceCheck(self.batch, self._namer).findings(found)
 
     def _losses_in_target(self, found: Mapping[int, Finding]) -> dict[int, Finding]:
         """Return the columns that the model's target had lost too. A target explains drift, but not a loss."""
@@ -124,14 +118,16 @@ class ColumnCheck:
         if fault.kind == "stuck" and MARGIN * verdict.share < shift:  # a frequent value has moved with all the rest
             fault = namer.moved()
             verdict = verdict._replace(share=shift)
-        finding = self._finding(column, fault, verdict.share, verdict.status)
+        elif fault.kind == "stuck" and verdict.status == "drifted" and not verdict.symptom.is_gross:
+            fault = namer.more_frequent()
+        finding = column_finding(self.batch, column, fault, verdict.share, verdict.status)
         if verdict.status == "drifted" and not verdict.symptom.is_gross and self.batch.is_moved_by_label_shift(column):
             finding = replace(finding, what=f"{finding.what}, as under label shift", is_label_shift=True)
         return replace(finding, may_be_drift=not any(each.symptom.is_gross for each in verdicts))
 
     def _symptoms(self, column: int) -> Sequence[Symptom]:
-        """Return the symptoms to test a column for. One that follows the calendar may have any values."""
-        return [MISSING_VALUES] if column in self.batch.reference.seasonal else SYMPTOMS
+        """Return the symptoms to test a column for."""
+        return SEASONAL_SYMPTOMS if column in self.batch.reference.seasonal else SYMPTOMS
 
     def _faults(self, column: int) -> list[_Verdict]:
         """Return the symptoms that break the batch: they are unprecedented, harmful, and of no other population."""
@@ -141,7 +137,11 @@ class ColumnCheck:
         known = self.batch.known(column)
         verdicts = []
         for symptom in self._symptoms(column):
-            share = symptom.share(self.batch.distributions[column], known)
+            # A model that has learned a new unit from labels no longer knows the old one.
+            is_by_newest = self.has_target_labels and symptom in (NEGATED, RESCALED)
+            share = symptom.share(
+                self.batch.distributions[column], self.batch.newest(column) if is_by_newest else known
+            )
             harm = share * importance
             if harm >= BREAKS and harm >= self._harm_to_break(column, symptom, len(known)):
                 verdicts.append(_Verdict(symptom, share, "broken"))
@@ -198,10 +198,10 @@ class ColumnCheck:
             return None
         name, verdict = next(iter(faulty.items()))
         fault = verdict.symptom.describe(self._namer(column, self.domains[name]))
-        finding = self._finding(column, fault, verdict.share, verdict.status)
+        finding = column_finding(self.batch, column, fault, verdict.share, verdict.status)
         return replace(finding, what=f"{finding.what} in {quoted_list(faulty, 5)}", domains=list(faulty))
 
-    # The columns together.
+    # Two columns together.
 
     def _swaps(self, found: Mapping[int, Finding]) -> dict[int, Finding]:
         """Return the findings of any two numbers that have each moved to where the other was, and have alone."""
@@ -225,80 +225,15 @@ class ColumnCheck:
             if self.batch.are_unexplained(pair) and has_taken_place(*pair) and has_taken_place(*pair[::-1]):
                 for column, other in (pair, pair[::-1]):
                     fault = Fault("swapped", f"looks swapped with `{reference.names[other]}`")
-                    finding = self._finding(column, fault, 1.0, status_of(reference.reliance[column]))
+                    finding = column_finding(self.batch, column, fault, 1.0, status_of(reference.reliance[column]))
                     swaps[column] = replace(
                         finding, partner=other, may_be_drift=found.get(column, finding).may_be_drift
                     )
         return swaps
 
-    def _lost_dependence(self, found: Mapping[int, Finding]) -> dict[int, Finding]:
-        """Return the findings of the columns that no longer depend on the others, leaving the broken ones aside.
-
-        A column that has moved, or that is unrelated, takes away some of each partner's dependence too. So those that
-        have moved are judged first, the one that has lost most is blamed, and the rest are measured again without it.
-        """
-        has_moved = self.batch.has_moved
-        ignored = {column for column, finding in found.items() if finding.needs_repair}
-        unrelated: dict[int, Finding] = {}
-        for suspects in ({column for column in has_moved if has_moved[column]}, set(has_moved)):
-            while suspects - ignored and len(unrelated) < MAX_UNRELATED_COLUMNS:
-                retention = self.batch.reference.profiler.retention(self.batch.cells, ignored)
-                lost = {
-                    column: each.expected * (1 - each.share)
-                    for column, each in retention.items()
-                    if column in suspects - ignored and self._is_unrelated(column, each.share, is_measured)
-                }
-                if not lost:
-                    break
-                column = max(lost, key=lost.__getitem__)
-                ignored.add(column)
-                unrelated[column] = self._unrelated_finding(column, retention[column])
-            ignored |= suspects
-        return {column: each for column, each in unrelated.items() if each.needs_repair or column not in found}
-
-    def _unrelated_finding(self, column: int, retention: Retention) -> Finding:
-        """Return the finding of a column that has kept so little of its dependence."""
-        has_moved = self.batch.has_moved[column]
-        is_clear = retention.share < BROKEN_RETENTION and retention.standard_errors > BROKEN_STANDARD_ERRORS
-        is_alone = self.batch.have_changed_alone([column]) and self.batch.are_others_near(column)
-        is_fault = is_clear and is_alone and self._is_unrelated(column, retention.share, is_usual)
-        fault = lost_dependence(retention.share, self._namer(column).moved() if has_moved else None)
-        if is_fault and not has_moved:
-            fault = fault._replace(words=f"{fault.words}, as after a bad join or a flipped sign")
-        filled_share = 1 - self.batch.distributions[column].missing
-        status = status_of(filled_share * self.batch.reference.reliance[column], MAIN_HARM if is_fault else np.inf)
-        return self._finding(column, fault, filled_share, status)
-
-    def _is_unrelated(self, column: int, retention: float, is_counted: Counted) -> bool:
-        """Return whether a column has lost most of its dependence, and far more than ever before or by label shift."""
-        if retention > KEPT_RETENTION:
-            return False
-        known = self.batch.known_profiles(column, is_counted).mapped(lambda profile: profile.retention.get(column))
-        least = min([*known, self.batch.retention_under_label_shift(column)])
-        return min(1.0, 1 - retention) > MARGIN * (1 - least)
-
-    # Reporting.
-
     def _namer(self, column: int, rows: Array | slice = slice(None)) -> FaultNamer:
         """Return what describes a column in these rows."""
-        summary = self.batch.reference.source.summary
+        summary = self.batch.reference.tables[-1 if self.has_target_labels else 0].summary
         return FaultNamer(
             self.batch.cells[rows, column], self.batch.nearest(column), self.categories[column], summary, column
-        )
-
-    def _finding(self, column: int, fault: Fault, share: float, status: str) -> Finding:
-        """Return the finding of a fault that touches this share of a column's rows."""
-        name = self.batch.reference.names[column]
-        importance = float(self.batch.reference.reliance[column])
-        measured = self.batch.known(column, is_measured)
-        outside = min(distances.out_of_range(self.batch.distributions[column], known) for known in measured)
-        return Finding(
-            name=name,
-            status=status,
-            fault=fault.kind,
-            what=f"`{name}` {fault.words}",
-            harm=share * importance,
-            column=column,
-            extrapolates=fault.kind not in LOSSES and outside * importance >= LARGE_HARM,
-            needs_repair=status == "broken",
         )

@@ -8,10 +8,11 @@ import numpy as np
 from dshift.arrays import Array, cached_property
 from dshift.methods.distribution_matching import resample_to_match
 from dshift.methods.novelty_detection import KnownBatches
+from dshift.methods.pairwise_dependence import Retention
 from dshift.monitor import distances
 from dshift.monitor.distributions import BatchProfile, Distribution
 from dshift.monitor.findings import LARGE_HARM
-from dshift.monitor.precedents import Precedent
+from dshift.monitor.precedents import LASTING, Precedent
 from dshift.monitor.reference import Reference
 
 MIN_KNOWN_BATCHES = 4  # that show how large a sound batch's steps can be
@@ -63,11 +64,27 @@ class Comparison:
         """Return a column's distribution in each known batch."""
         return self.known_profiles(column, is_counted).mapped(lambda profile: profile.distributions.get(column))
 
+    def is_latest(self, precedent: Precedent) -> bool:
+        """Count the last few sound batches, which show how the feed has been of late."""
+        sound = [each for each in self.precedents if each.is_sound]
+        return any(precedent is each for each in sound[-LASTING:])
+
+    def newest(self, column: int) -> KnownBatches[Distribution]:
+        """Return a column's distribution in the model's target, and in the latest sound batches."""
+        target = self.reference.tables[-1]
+        later = self.known_profiles(column, self.is_latest).later
+        known = KnownBatches([target.whole], [target.domains], later)
+        return known.mapped(lambda profile: profile.distributions.get(column))
+
     def nearest(self, column: int) -> Distribution:
         """Return a column's distribution in the known batch that is most like this one."""
         with_values = [known for known in self.known(column) if known.filled_rows]
         source = self.reference.source.whole.distributions[column]
         return min(with_values, key=lambda known: distances.shift(self.distributions[column], known), default=source)
+
+    def retention(self, cells: Array, ignored: Collection[int] = ()) -> dict[int, Retention]:
+        """Measure each column's retention in these cells. A batch has too few dates for those to be any evidence."""
+        return self.reference.profiler.retention(cells, {*ignored, *self.reference.seasonal})
 
     @cached_property
     def has_moved(self) -> dict[int, bool]:
@@ -95,13 +112,13 @@ class Comparison:
         """Return whether a column is constant, and the others have moved as they would if it had selected the rows."""
         if len(self.distributions[column].values) != 1 or self.have_changed_alone([column]):
             return False
-        retention = self.reference.profiler.retention(self.cells).get(column)
+        retention = self.retention(self.cells).get(column)
         return retention is not None and retention.share > KEPT_RETENTION
 
     def retention_under_label_shift(self, column: int) -> float:
         """Return how much of its dependence a column would have kept if only the class prior had changed."""
         cells = self._label_shifted
-        retention = None if cells is None else self.reference.profiler.retention(cells).get(column)
+        retention = None if cells is None else self.retention(cells).get(column)
         return retention.share if retention else 1.0
 
     def are_others_near(self, column: int) -> bool:

@@ -20,6 +20,8 @@ SCALE_FACTOR = 8  # by which a column's spread must change, for it to be in othe
 MIN_EXPECTED_ROWS = 8  # that should have had another value, for a constant column to be no chance
 MIN_SPREAD_ROWS = 20
 MIN_PERMUTED_CODES = 4  # the frequencies of fewer could change places by chance
+MIN_EXCHANGED_CODES = 3  # since one category may well overtake another
+MIN_EXCHANGED_SHARE = 0.03
 MATCH_FACTOR = 4  # by which undoing a change must bring a column nearer, for that change to be the explanation
 
 
@@ -178,8 +180,15 @@ def is_renumbered(batch: Distribution, known: Distribution) -> bool:
         return False
     if not np.array_equal(batch.values[batch.shares > RARE_VALUE], known.values[known.shares > RARE_VALUE]):
         return False
+    if np.sum(np.abs(batch.shares - known.share_of(batch.values)) > MIN_EXCHANGED_SHARE) < MIN_EXCHANGED_CODES:
+        return False
     by_rank = np.abs(np.sort(batch.shares)[-count:] - np.sort(known.shares)[-count:]).sum() / 2
     return bool(MATCH_FACTOR * by_rank < shift(batch, known))
+
+
+def has_extreme_outliers(batch: Distribution, known: Distribution) -> bool:
+    """Return whether some of a number's values lie far beyond its range, as a sentinel such as -999 does."""
+    return extreme_outliers(batch, known) > 0
 
 
 def is_detached(batch: Distribution, known: Distribution) -> bool:

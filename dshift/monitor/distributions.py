@@ -24,7 +24,6 @@ def quantiles_of(ordered: Array, levels: Array) -> Array:
     return ordered[np.rint(levels * (len(ordered) - 1)).astype(int)]
 
 
-@stored("distribution")
 @dataclass(frozen=True)
 class Distribution:
     """The distribution of one column in one batch. All shares but `missing` are of its non-missing cells.

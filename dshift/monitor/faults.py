@@ -9,7 +9,9 @@ import numpy as np
 from dshift.arrays import Array, cached_property
 from dshift.candidates.encoders import UNSEEN_CODE
 from dshift.monitor import distances
+from dshift.monitor.comparison import Comparison, is_measured
 from dshift.monitor.distributions import Distribution, filled_cells
+from dshift.monitor.findings import LARGE_HARM, LOSSES, Finding
 from dshift.monitor.reference import Summary, spread_of
 
 MOST_ROWS = 0.6  # with fewer outside the range, it is those rows that have moved, and not the column
@@ -30,7 +32,7 @@ class FaultNamer:
         cells: The column's values.
         known: The distribution of the nearest known batch.
         categories: The column's categories. A number has none.
-        summary: The source's statistics.
+        summary: The statistics of the source, or of a target that labels have shown to be sound.
         column: The column's index in those.
     """
 
@@ -60,6 +62,10 @@ class FaultNamer:
         value = distances.highest_spike(self.batch, self.known)
         return Fault("stuck", f"is stuck at {self._shown(value)} in {self.batch.share_of(value):.0%} of rows")
 
+    def more_frequent(self) -> Fault:
+        """Describe a change in the frequencies of the values."""
+        return Fault("shifted", f"has other frequencies than usual: {self._largest_gain()}")
+
     def negated(self) -> Fault:
         """Describe a change of sign."""
         return Fault("negated", "has the opposite of its usual sign")
@@ -71,7 +77,7 @@ class FaultNamer:
     def moved(self) -> Fault:
         """Describe any other change: of a category's frequencies, or of a number's range, scale, spread or mean."""
         if self.categories:
-            return Fault("shifted", f"has other frequencies than usual: {self._largest_gain()}")
+            return self.more_frequent()
         low, high = distances.usual_range(self.known)
         filled = filled_cells(self.cells, is_category=False)
         below = np.mean(filled < low)
@@ -97,7 +103,7 @@ class FaultNamer:
         return Fault("spread", f"has {_figure(ratio)} times its usual spread")
 
     def _largest_gain(self) -> str:
-        """Return the words for the category that has gained most."""
+        """Return the words for the value that has gained most."""
         usual = self.known.share_of(self.batch.values)
         index = (self.batch.shares - usual).argmax()
         shown = self._shown(self.batch.values[index])
@@ -110,13 +116,22 @@ class FaultNamer:
         return "an unseen value" if value == UNSEEN_CODE else repr(self.categories[int(value) - UNSEEN_CODE - 1])
 
 
-def lost_dependence(retention: float, moved: Fault | None) -> Fault:
-    """Describe a column that has kept only this share of its dependence. If it has `moved` too, that says more."""
-    if moved:
-        return Fault(moved.kind, f"{moved.words}, and the columns that depend on it have not followed")
-    if retention < -1 / 2:
-        return Fault("unrelated", "varies with the other columns in the opposite way to usual")
-    return Fault("unrelated", "no longer varies with the other columns as it used to")
+def column_finding(batch: Comparison, column: int, fault: Fault, share: float, status: str) -> Finding:
+    """Return the finding of a fault that touches this share of a column's rows."""
+    name = batch.reference.names[column]
+    importance = float(batch.reference.reliance[column])
+    measured = batch.known(column, is_measured)
+    outside = min(distances.out_of_range(batch.distributions[column], known) for known in measured)
+    return Finding(
+        name=name,
+        status=status,
+        fault=fault.kind,
+        what=f"`{name}` {fault.words}",
+        harm=share * importance,
+        column=column,
+        extrapolates=fault.kind not in LOSSES and outside * importance >= LARGE_HARM,
+        needs_repair=status == "broken",
+    )
 
 
 def _figure(value: float) -> str:

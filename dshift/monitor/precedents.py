@@ -9,6 +9,8 @@ from dshift.arrays import Array
 from dshift.monitor.distributions import BatchProfile
 from dshift.stored import stored
 
+LASTING = 2  # batches in a row make a lasting change
+
 
 @stored("batch-record")
 @dataclass(frozen=True)

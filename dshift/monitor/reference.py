@@ -25,6 +25,7 @@ CALENDAR_WORDS = {
     for name in names
 }
 CALENDAR_NAME = re.compile(r"(?<![a-z])(day|(dayof|iso)?(week|month|year)(day)?|dow|[wmy]day|quarter|season)(?![a-z])")
+RATE_NAME = re.compile(r"(?<![a-z])(per|last|past)(?![a-z])")  # as in hours_per_week
 MONTHS = np.arange(1, 13)
 MAX_UNEVENNESS = 3  # how many times its even share of the rows one month or one day may have
 
@@ -223,7 +224,8 @@ def _is_part_of_a_date(name: str, column: Distribution) -> bool:
     """Return whether a column has evenly used whole values, and either such a name as `week` or the values 1 to 12."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()
     is_months = not column.is_category and np.array_equal(column.values, MONTHS)
-    if not (column.filled_rows and (is_months or CALENDAR_NAME.search(words))):
+    is_named = CALENDAR_NAME.search(words) and not RATE_NAME.search(words)
+    if not (column.filled_rows and (is_months or is_named)):
         return False
     return bool(np.all(column.values % 1 == 0) and column.shares.max() * len(column.values) <= MAX_UNEVENNESS)
 

@@ -16,19 +16,19 @@ from dshift.candidates.encoders import UNSEEN_CODE
 from dshift.learners.examples import MISSING_CODE
 from dshift.methods.multiple_imputation import Imputer
 from dshift.monitor import distances
-from dshift.monitor.comparison import MIN_STEP, Comparison
+from dshift.monitor.comparison import KEPT_RETENTION, MIN_STEP, Comparison
 from dshift.monitor.distributions import RARE_SHARE, Distribution
 from dshift.monitor.findings import LOSSES, Finding
 from dshift.monitor.repairs import DRAW_STREAM, Avoidance, FaultyCells, Renumbering, Repair, Repairs, Rescaling
 
 MIN_UNDO_ROWS = 30  # with fewer, any candidate would seem to cover
-MIN_RETENTION = 0.5
 SHIFT_SLACK = 0.02  # by which a simpler undoing may fit worse than the best
 FITTED_LEVELS = np.arange(2, 99, 2) / 100
 SNAP_SHARE = 0.02  # of a column's usual range
 SIMULATED_ROWS = 1000
 MIN_LOG_LIKELIHOOD_GAP = 10  # between a code's best reading and the next, for it to be trusted
 MAX_GENUINE_SHARE = 0.95
+MAX_OUTLIER_SHARE = 0.75
 
 
 def choose_repairs(
@@ -42,33 +42,20 @@ def choose_repairs(
         positions: The position in the model's matrix of each checked feature that is one number or one category.
         held: Repairs that still apply.
     """
-    repaired = {batch.reference.names.index(repair.feature) for repair in held.columns}
-    bad = {each.column: each for each in findings if each.needs_repair and each.column is not None}
-    repairs = list(held.columns)
-    for column, finding in bad.items():
-        # Without source rows, nothing has told a step from label shift.
-        is_unfounded = finding.may_be_drift and batch.reference.profiler.sample is None
-        if column in positions and column not in repaired and not is_unfounded:
-            repairs.append(_Chooser(batch, column, finding, {*bad, *repaired}, positions).repair())
-    return Repairs(tuple(repairs))
+    repairs = {batch.reference.names.index(repair.feature): repair for repair in held.columns}
+    by_column = {finding.column: finding for finding in findings if finding.column is not None}
+    if not any(finding.needs_repair for finding in by_column.values()):
+        return held
 
-
-def still_applies(repair: Repair, batch: Distribution, source: Distribution) -> bool:
-    """Return whether a column has the fault that its repair was made for, or that repair uses none of its values."""
-    if repair.avoidance and repair.avoidance.faulty.is_everything:
-        return True
-
-    def gap(known: Distribution) -> float:
-        return distances.shift(batch, known) + abs(batch.missing - known.missing)
-
-    # A batch that has drifted since is still nearer to the faulty one than to the source, or once undone it is.
-    if gap(repair.made_for) <= min(2 * MIN_STEP, gap(source) + SHIFT_SLACK):
-        return True
-    if not (isinstance(repair.undo, Rescaling) and repair.origin == repair.position):
-        return False
-    undone = batch.scaled(repair.undo.factor)
-    undone = replace(undone, values=undone.values + repair.undo.offset)
-    return 2 * distances.shift(undone, source) < distances.shift(batch, source)
+    # A gross fault of a minor column breaks no batch, but is no evidence for a repair. Another unit is undone.
+    bad = {*repairs, *(column for column, each in by_column.items() if each.needs_repair or not each.may_be_drift)}
+    for column, finding in by_column.items():
+        is_in_other_units = finding.fault == "rescaled" and not finding.may_be_drift
+        if column in positions and (finding.needs_repair or is_in_other_units):
+            chooser = _Chooser(batch, column, finding, bad, positions)
+            if repair := chooser.extended(repairs[column]) if column in repairs else chooser.repair():
+                repairs[column] = repair
+    return Repairs(tuple(repairs.values()))
 
 
 @dataclass(frozen=True)
@@ -81,34 +68,71 @@ class _Chooser:
     bad: Collection[int]
     positions: Mapping[int, int]
 
-    def repair(self) -> Repair:
-        """Return the first candidate that covers the batch, in order of source loss."""
+    def repair(self) -> Repair | None:
+        """Return the first candidate that covers the batch, in order of source loss; or None to leave the column."""
         position = self.positions[self.column]
-        batch = self.batch.distributions[self.column]
-        repair = Repair(self.batch.reference.names[self.column], self.finding.fault, position, position, batch)
-        repair = replace(repair, may_be_drift=self.finding.may_be_drift and self._keeps_its_dependence(self._cells))
-        if self.finding.partner is not None:
-            return replace(repair, origin=self.positions[self.finding.partner], undo=Rescaling())
+        finding = self.finding
+        may_be_drift = finding.may_be_drift and self._keeps_its_dependence(self._cells)
+        repair = Repair(self.batch.reference.names[self.column], finding.fault, position, position)
+        repair = replace(repair, may_be_drift=may_be_drift)
+        if may_be_drift and not self._may_repair_a_step():
+            return None
+        if finding.partner is not None:
+            if finding.partner not in self.positions:  # it is a text's length
+                return self._avoiding(repair, FaultyCells(), self._cells)
+            return replace(repair, origin=self.positions[finding.partner], undo=Rescaling())
+        if self._distribution.is_category:
+            return self._repair_category(repair)
+        return self._repair_number(repair)
 
-        # A spike may be a frequent value that has moved with all the rest, so undoing is tried even then.
-        is_lost = self.finding.fault in LOSSES
-        if is_lost and (self.finding.fault != "stuck" or batch.is_category):
+    def extended(self, held: Repair) -> Repair:
+        """Return a repair that a model holds, with any missing values that have come since avoided too."""
+        is_new_loss = self.finding.fault in ("blank", "missing") and held.avoidance is None
+        return self._avoiding(held, self._lost_cells(), self._cells) if is_new_loss else held
+
+    def _may_repair_a_step(self) -> bool:
+        """Return whether to repair a change that may be real, since no lost dependence shows that it is not.
+
+        If a whole column has really moved, any repair ruins its predictions. So it is left unless its values have
+        only changed places, or some of them are at fault, or hardly any lies within a known range.
+        """
+        if self.batch.reference.profiler.sample is None:  # so nothing has told it from label shift
+            return False
+        if self.finding.fault in ("swapped", "renumbered", "stuck"):
+            return True
+        return self._outside_share() > distances.NEARLY_ALL or self._sound_range() is not None
+
+    def _repair_category(self, repair: Repair) -> Repair:
+        """Return the repair of a category."""
+        if self.finding.fault in LOSSES:
             return self._avoiding(repair, self._lost_cells(), self._cells)
         if len(self._cells) >= MIN_UNDO_ROWS:
-            if batch.is_category:
-                renumbering = self._renumbering()
-                unsure = FaultyCells(value=UNSEEN_CODE)
-                if self._covers(self._imputed(renumbering(self._cells), unsure)):
-                    return self._avoiding(replace(repair, undo=renumbering), unsure, renumbering(self._cells))
-            elif rescaling := self._best_rescaling():
-                return replace(repair, undo=rescaling)
-        if is_lost:
-            return self._avoiding(repair, self._lost_cells(), self._cells)
-        if not batch.is_category and self._newest.filled_rows:
-            outliers = FaultyCells(sound_range=distances.usual_range(self.batch.nearest(self.column)))
-            if self._is_partial(outliers) and self._covers(self._imputed(self._cells, outliers)):
-                return self._avoiding(repair, outliers, self._cells)
+            renumbering = self._renumbering()
+            unsure = FaultyCells(values=(UNSEEN_CODE,))
+            if self._covers(self._imputed(renumbering(self._cells), unsure)):
+                return self._avoiding(replace(repair, undo=renumbering), unsure, renumbering(self._cells))
         return self._avoiding(repair, FaultyCells(), self._cells)
+
+    def _repair_number(self, repair: Repair) -> Repair:
+        """Return the repair of a number. One that has lost some values may be in other units as well."""
+        is_blank = self.finding.fault in ("blank", "missing")
+        nearest = self.batch.nearest(self.column)
+        may_undo = not is_blank or distances.other_scale(self._distribution, nearest)
+        rescaling = self._best_rescaling() if may_undo and self._distribution.filled_rows >= MIN_UNDO_ROWS else None
+        # A spike may be a frequent value that has moved with all the rest, and is then gone once that is undone.
+        if rescaling and not distances.spike(Distribution.of(rescaling(self._cells), is_category=False), nearest):
+            repair = replace(repair, undo=rescaling)
+            if distances.missing_values(self._distribution, nearest):
+                return self._avoiding(repair, FaultyCells(values=(np.nan,)), self._cells)
+            return repair
+        if self.finding.fault in LOSSES:
+            return self._avoiding(repair, self._lost_cells(), self._cells)
+        return self._avoiding(repair, self._sound_range() or FaultyCells(), self._cells)
+
+    @property
+    def _distribution(self) -> Distribution:
+        """The column's distribution in the batch."""
+        return self.batch.distributions[self.column]
 
     @property
     def _cells(self) -> Array:
@@ -130,6 +154,11 @@ class _Chooser:
         shifts = [distances.shift(self.batch.distributions[each], self.batch.nearest(each)) for each in others]
         return max(shifts, default=0.0)
 
+    @property
+    def _allowed_shift(self) -> float:
+        """How far a repaired column may lie from the nearest known batch."""
+        return MIN_STEP + self._drift_of_others + self._newest.tolerance
+
     def _shift(self, cells: Array) -> float:
         """Return the distance of some values of the column from the nearest known batch."""
         batch = Distribution.of(cells, self._newest.is_category)
@@ -139,17 +168,17 @@ class _Chooser:
     def _covers(self, cells: Array) -> bool:
         """Return whether these values have the column's usual distribution and dependence, where its own did not."""
         shift = self._shift(cells)
-        has_helped = 2 * shift <= self._shift(self._cells) or not self._keeps_its_dependence(self._cells)
-        is_near = shift <= MIN_STEP + self._drift_of_others + self._newest.tolerance
-        return has_helped and is_near and self._keeps_its_dependence(cells)
+        before = distances.shift(self._distribution, replace(self._newest, tolerance=0))
+        has_helped = 2 * shift <= before or not self._keeps_its_dependence(self._cells)
+        return has_helped and shift <= self._allowed_shift and self._keeps_its_dependence(cells)
 
     def _keeps_its_dependence(self, cells: Array) -> bool:
         """Return whether these values of the column depend on the sound columns as usual, as far as can be told."""
         rows = self.batch.cells.copy(order="K")
         rows[:, self.column] = cells
         others = [each for each in self.bad if each != self.column]
-        retention = self.batch.reference.profiler.retention(rows, others).get(self.column)
-        return retention is None or retention.share >= MIN_RETENTION
+        retention = self.batch.retention(rows, others).get(self.column)
+        return retention is None or retention.share > KEPT_RETENTION
 
     # Undoing.
 
@@ -239,25 +268,38 @@ class _Chooser:
         return self._imputer.bin_proba(self.batch.cells[:, self._predictors])
 
     def _lost_cells(self) -> FaultyCells:
-        """Return the cells that have the value which a blank, stuck or recoded column has too much of."""
-        batch = self.batch.distributions[self.column]
+        """Return the cells that have a value which the column has too much of: none, an unseen one, or a default."""
+        batch = self._distribution
         known = self.batch.nearest(self.column)
-        if self.finding.fault in ("blank", "missing"):
-            value = MISSING_CODE if batch.is_category else np.nan
-            share, usual = batch.missing, known.missing
-        else:
-            value = UNSEEN_CODE if self.finding.fault == "recoded" else distances.highest_spike(batch, known)
-            share, usual = float(batch.share_of(value)), float(known.share_of(value))
-        # If a share f of the rows is faulty, then share = f + (1 - f) * usual.
-        sound_share = (1 - share) / max(1 - usual, 1e-12)
-        genuine_share = 0.0 if self.finding.domains else sound_share * usual / max(share, 1e-12)
-        return FaultyCells(value=float(value), genuine_share=min(genuine_share, MAX_GENUINE_SHARE))
+        shares: dict[float, tuple[float, float]] = {}  # of each such value, in the batch and as a rule
+        if self.finding.fault in ("blank", "missing") or distances.missing_values(batch, known):
+            shares[MISSING_CODE if batch.is_category else np.nan] = (batch.missing, known.missing)
+        filled_values: list[float] = [UNSEEN_CODE] if self.finding.fault == "recoded" else []
+        if self.finding.fault == "stuck" or distances.new_spike(batch, known):
+            filled_values.append(distances.highest_spike(batch, known))
+        for value in filled_values:
+            usual = known.share_of(value) * (1 - known.missing) if known.filled_rows else 0.0
+            shares[value] = (float(batch.share_of(value)) * (1 - batch.missing), float(usual))
 
-    def _is_partial(self, faulty: FaultyCells) -> bool:
-        """Return whether these cells are a minority, and about as many as the check found at fault."""
-        batch = self.batch.distributions[self.column]
-        is_out_of_range = distances.out_of_range(batch, self.batch.nearest(self.column)) > 0
-        return bool(faulty(self._cells).mean() < 1 / 2 and (is_out_of_range or self.finding.domains))
+        # If a share f of the rows is faulty, then share = f + (1 - f) * usual.
+        share, usual = np.sum(list(shares.values()), axis=0).tolist()
+        sound_share = max(0.0, 1 - share) / max(1 - usual, 1e-12)
+        genuine_share = 0.0 if self.finding.domains else sound_share * usual / max(share, 1e-12)
+        return FaultyCells(values=tuple(map(float, shares)), genuine_share=min(genuine_share, MAX_GENUINE_SHARE))
+
+    def _outside_share(self) -> float:
+        """Return the share of the rows that have left the range of the nearest known batch."""
+        return distances.out_of_range(self._distribution, self.batch.nearest(self.column))
+
+    def _sound_range(self) -> FaultyCells | None:
+        """Return the cells that lie outside the usual range, if doing without those alone covers the batch."""
+        if self._distribution.is_category or not self._newest.filled_rows:
+            return None
+        outliers = FaultyCells(sound_range=distances.usual_range(self.batch.nearest(self.column)))
+        is_outside = outliers(self._cells)
+        if not (self._outside_share() or self.finding.domains) or is_outside.mean() > MAX_OUTLIER_SHARE:
+            return None
+        return outliers if self._shift(self._cells[~is_outside]) <= self._allowed_shift else None
 
     def _imputed(self, cells: Array, faulty: FaultyCells) -> Array:
         """Return the column with a random draw in place of each faulty cell."""
@@ -269,5 +311,5 @@ class _Chooser:
     def _avoiding(self, repair: Repair, faulty: FaultyCells, cells: Array) -> Repair:
         """Return a repair that also does without the `faulty` ones among these cells."""
         predictors = np.array([self.positions[each] for each in self._predictors], int)
-        avoidance = Avoidance(faulty, self._imputer, predictors)
+        avoidance = Avoidance(faulty, self._imputer, predictors, self._distribution.is_category)
         return replace(repair, avoidance=avoidance, avoided_share=float(faulty(cells).mean()))

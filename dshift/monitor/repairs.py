@@ -13,7 +13,6 @@ import numpy as np
 from dshift.adaptation.classifier import Prediction
 from dshift.arrays import Array, hashed_uniform
 from dshift.methods.multiple_imputation import DONORS, Imputer
-from dshift.monitor.distributions import Distribution
 from dshift.stored import stored
 
 DRAWS = DONORS
@@ -65,27 +64,27 @@ class FaultyCells:
     """Says which cells of a column are at fault. By default all are.
 
     Attributes:
-        value: If given, just the cells that have this value are. It may be NaN.
+        values: If given, just the cells that have one of these are. One may be NaN.
         sound_range: If given, just those outside this range are.
         genuine_share: The share of those that are sound all the same, since the source has that value too.
     """
 
-    value: float | None = None
+    values: tuple[float, ...] = ()
     sound_range: tuple[float, float] | None = None
     genuine_share: float = 0.0
 
     @property
     def is_everything(self) -> bool:
         """Whether no cell of the column is used."""
-        return self.value is None and self.sound_range is None
+        return not self.values and self.sound_range is None
 
     def __call__(self, cells: Array) -> Array:
         """Return whether each cell is at fault."""
         if self.sound_range:
             return (cells < self.sound_range[0]) | (cells > self.sound_range[1])
-        if self.value is None:
+        if not self.values:
             return np.ones(len(cells), bool)
-        return np.isnan(cells) if np.isnan(self.value) else cells == self.value
+        return np.isin(cells, self.values) | (np.isnan(cells) & np.isnan(self.values).any())
 
 
 @stored("avoidance")
@@ -97,11 +96,13 @@ class Avoidance:
         faulty: Which cells.
         imputer: The column's distribution given its predictors.
         predictors: The position of each of those in the model's matrix of numbers.
+        is_category: Whether the column holds a category's codes.
     """
 
     faulty: FaultyCells
     imputer: Imputer
     predictors: Array
+    is_category: bool
 
 
 @stored("column-repair")
@@ -114,10 +115,9 @@ class Repair:
         fault: The kind of its fault.
         position: Its position in the model's matrix of numbers.
         origin: The position to read it from, which is another only if two columns were swapped.
-        made_for: Its distribution in the batch that this was chosen for.
         undo: What restores its values, if anything can.
         avoidance: What does without the values that are still at fault, if any are.
-        avoided_share: The share of that batch's rows that do without it.
+        avoided_share: The share of the rows that do without it, in the batch that it was chosen for.
         may_be_drift: Whether nothing rules out that the column had really moved, and was right as it came.
     """
 
@@ -125,7 +125,6 @@ class Repair:
     fault: str
     position: int
     origin: int
-    made_for: Distribution
     undo: Rescaling | Renumbering | None = None
     avoidance: Avoidance | None = None
     avoided_share: float = 0.0
@@ -197,7 +196,7 @@ class Repairs:
             has_changed = np.zeros(len(undone), bool)
             for cells, order in zip(faulty, orders, strict=True):
                 # A bin's middle value serves a number. A category's last bin has unlike values, which take turns.
-                donor = (7 * draw) % DONORS if cells.is_category else DONORS // 2
+                donor = (7 * draw) % DONORS if cells.avoidance.is_category else DONORS // 2
                 values = cells.draw(np.full(len(cells.rows), (order[draw] + 0.5) / DRAWS), donor)
                 earlier = numbers[cells.rows, cells.position]
                 has_changed[cells.rows] |= (values != earlier) & ~(np.isnan(values) & np.isnan(earlier))
@@ -220,7 +219,7 @@ class Repairs:
                 if len(rows):
                     proba = avoidance.imputer.bin_proba(undone[np.ix_(rows, avoidance.predictors)])
                     given = undone[rows, repair.position]
-                    yield _CellsToImpute(avoidance, repair.made_for.is_category, repair.position, rows, given, proba)
+                    yield _CellsToImpute(avoidance, repair.position, rows, given, proba)
 
 
 @dataclass(frozen=True)
@@ -228,7 +227,6 @@ class _CellsToImpute:
     """One column's faulty cells: their rows, the values that they were `given`, and the probabilities of their bins."""
 
     avoidance: Avoidance
-    is_category: bool
     position: int
     rows: Array
     given: Array

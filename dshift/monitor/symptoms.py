@@ -55,14 +55,22 @@ class Symptom(NamedTuple):
 
 
 MISSING_VALUES = Symptom(distances.missing_values, FaultNamer.blank, Evidence.NOTHING)
+NEGATED = Symptom(distances.other_sign, FaultNamer.negated, Evidence.ALONE_OR_HISTORY, resembles=distances.is_negated)
+RESCALED = Symptom(distances.other_scale, FaultNamer.moved, Evidence.NOTHING, resembles=distances.is_rescaled)
+# A column that follows the calendar may have any values, but for these.
+SEASONAL_SYMPTOMS = (
+    MISSING_VALUES,
+    RESCALED,
+    Symptom(distances.other_sign, FaultNamer.moved, Evidence.NOTHING, resembles=distances.has_extreme_outliers),
+)
 # Among symptoms that are about as widespread, the first names the fault.
 SYMPTOMS = (
     MISSING_VALUES,
     Symptom(distances.unseen_categories, FaultNamer.recoded, Evidence.NOTHING),
     Symptom(distances.new_spike, FaultNamer.stuck, Evidence.NOTHING),
     Symptom(distances.constant, FaultNamer.stuck, Evidence.ALONE_OR_HISTORY),
-    Symptom(distances.other_sign, FaultNamer.negated, Evidence.ALONE_OR_HISTORY, resembles=distances.is_negated),
-    Symptom(distances.other_scale, FaultNamer.moved, Evidence.NOTHING, resembles=distances.is_rescaled),
+    NEGATED,
+    RESCALED,
     Symptom(distances.extreme_outliers, FaultNamer.moved, Evidence.NOTHING),
     Symptom(distances.collapsed, FaultNamer.moved, Evidence.ALONE_OR_HISTORY),
     Symptom(distances.shift, FaultNamer.renumbered, Evidence.ALONE, MIN_STEP, distances.is_renumbered),

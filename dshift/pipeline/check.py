@@ -95,7 +95,7 @@ class BatchCheck:
 
     def findings(self, model: FittedModel) -> list[Finding]:
         """Return the faults that need no prediction, as they bear on the predictions of this form of the model."""
-        findings = self.inspection.findings_under(model.repairs)
+        findings = self.inspection.findings_under(model.repairs, are_its_own=model is not self.predictor.model)
         of_batch = resent(self.sample.row_hashes, self.inspection.precedents)
         if not any(finding.fault in LOSSES for finding in findings):  # such a loss makes rows alike
             of_batch += repeats(self.sample.row_hashes, self.table.rows, model.reference, self.inspection.precedents)

@@ -99,6 +99,14 @@ def test_a_batch_may_hold_one_value_of_a_part_of_a_date(name, tmp_path):
     assert checked(model, [rows(400, day + 1, [1 + day // 5]) for day in range(7)]) == [[]] * 7
 
 
+@pytest.mark.parametrize(("name", "values"), [("hours_per_week", (10, 61)), ("tenure", (1, 13))])
+def test_a_column_that_only_looks_like_a_date_is_still_checked_for_gross_faults(name, values, tmp_path):
+    cells = np.random.default_rng(0).integers(*values, size=1500)
+    rows = loans(1500).assign(**{name: cells}, label=cells > np.mean(values))
+    model = dshift.select(rows, "label", ignore=["id"], out=tmp_path / "undated")
+    assert [model.check(rows.assign(**{name: bad})).status for bad in (-999, 100 * cells)] == ["broken", "broken"]
+
+
 def test_a_repeat_is_found_by_its_rows_and_a_snapshot_of_the_same_customers_is_none(model):
     rows = loans(20_000, 1)
     again = pd.concat([rows[200:], loans(300, 2)]).sample(frac=1, random_state=0).assign(id=0, loaded="today")
@@ -133,11 +141,10 @@ def job_nights(batches):
     return outcomes
 
 
-def test_a_lasting_change_of_unit_becomes_the_norm_and_is_never_predicted_as_it_is():
-    statuses, errors = zip(
-        *job_nights([loans(800, 1), *(with_fault(loans(800, day), "cents") for day in range(2, 10))]), strict=True
-    )
-    assert statuses[:3] == ("ok", "broken", "broken") and "broken" not in statuses[3:]
+def test_a_lasting_change_of_unit_becomes_the_norm_and_no_night_is_predicted_in_the_wrong_one():
+    in_cents = [with_fault(loans(800, day), "cents") for day in range(2, 9)]
+    statuses, errors = zip(*job_nights([loans(800, 1), *in_cents, loans(800, 9)]), strict=True)
+    assert statuses[:3] == ("ok", "broken", "broken") and "broken" not in statuses[3:-1] and statuses[-1] == "broken"
     assert max(errors) < 0.22
 
 

@@ -155,16 +155,73 @@ def test_label_shift_in_the_only_telling_columns_is_never_taken_for_a_fault(widt
     assert model.check(batch).status == "drifted" and model.realign(batch).result_.repairs == []
 
 
-def test_the_interval_allows_that_a_lone_step_may_have_been_real(tmp_path):
-    def rows(seed, level=0.0):
-        x, z = np.random.default_rng(seed).normal(size=(2, 1500))
-        return pd.DataFrame({"x": x + level, "z": z, "label": x + level + z / 3 > 0, "month": seed})
+def lone_step(seed, level=0.0):
+    """`x` really moves by `level`, and depends on no other column."""
+    x, z = np.random.default_rng(seed).normal(size=(2, 1500))
+    return pd.DataFrame({"x": x + level, "z": z, "label": x + level + z / 3 > 0, "month": seed})
 
-    model = dshift.select(pd.concat(map(rows, range(5))), "label", time="month", out=tmp_path / "run")
-    batch = rows(9, level=1.5)
-    check = model.write_predictions(batch, tmp_path / "p.parquet").check
-    error = np.mean(pd.read_parquet(tmp_path / "p.parquet").prediction != batch.label)
-    assert check.status == "broken" and check.columns[0].may_be_drift and check.target_error.high > error
+
+def test_a_step_that_may_be_real_is_left_alone_unless_it_leaves_the_range_and_the_interval_allows_for_that(tmp_path):
+    model = dshift.select(pd.concat(map(lone_step, range(5))), "label", time="month", out=tmp_path / "run")
+    for level, is_repaired in ((1.5, False), (5, True)):
+        batch = lone_step(9, level)
+        check = model.write_predictions(batch, tmp_path / "p.parquet").check
+        error = np.mean(pd.read_parquet(tmp_path / "p.parquet").prediction != batch.label)
+        assert check.status == "broken" and check.columns[0].may_be_drift and check.target_error.high > error
+        assert bool(check.repairs) == is_repaired and (is_repaired or error < 0.05)
+
+
+def test_one_category_that_overtakes_another_is_not_renumbered():
+    def rows(seed, shares):
+        rng = np.random.default_rng(seed)
+        channel = rng.choice(["web", "shop", "app", "phone"], 2000, p=shares)
+        return pd.DataFrame({"channel": channel, "z": rng.normal(size=2000)}), channel == "web"
+
+    model = dshift.ShiftClassifier().fit(*rows(0, [0.5, 0.25, 0.1, 0.15]))
+    batch, labels = rows(1, [0.1, 0.25, 0.5, 0.15])
+    assert model.check(batch).status == "drifted" and model.realign(batch).score(batch, labels) > 0.99
+
+
+def test_a_held_repair_outlasts_drift_and_new_blanks_but_not_its_fault(model, tmp_path):
+    def swapped(rows):
+        return rows.assign(income=rows.rent, rent=rows.income)
+
+    def error(model, rows):
+        model.write_predictions(rows, tmp_path / "p.parquet")
+        return np.mean(pd.read_parquet(tmp_path / "p.parquet").prediction != rows.label.to_numpy())
+
+    selected = dshift.select(SOURCE, "label", target=swapped(BATCH), ignore=["id"], out=tmp_path / "run")
+    later = loans(6000, 2)
+    richer = later[later.income > 55]
+    assert error(selected, swapped(richer)) < error(model, richer) + 0.03
+    assert error(selected, swapped(later).assign(rent=lambda rows: rows.rent.mask(rows.index % 4 == 0))) < 0.25
+
+    without = model.realign(with_fault(BATCH, "bad join"))
+    assert without.check(later).columns[0].fault == "reverted" and without.realign(later).result.repairs == []
+    assert error(without, later) < error(model, later) + 0.01
+
+
+def test_another_unit_in_every_sum_of_money_and_one_beside_blanks_are_undone(model):
+    in_cents = BATCH.assign(**{name: 100 * BATCH[name] for name in ("income", "limit", "rent")})
+    sound = brier(model.predict_proba(BATCH), BATCH)
+    assert brier(model.realign(in_cents).predict_proba(in_cents), BATCH) < sound + 0.006
+    with_gaps = with_fault(with_fault(BATCH, "some blank"), "cents")
+    (repair,) = model.realign(with_gaps).result.repairs
+    assert (repair.action, repair.avoided_share) == ("undone", 0.25)
+
+
+def test_a_bad_join_of_half_the_columns_is_broken_and_its_interval_holds():
+    def rows(seed):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(3000, 1)) + rng.normal(size=(3000, 10))
+        return X, X[:, 0] + X[:, 9] > 0
+
+    model = dshift.ShiftClassifier().fit(*rows(0))
+    batch, labels = rows(1)
+    batch[:, :5] = np.roll(batch[:, :5], 1, axis=0)
+    check = model.realign(batch).check(batch)
+    assert (check.status, check.columns[0].fault) == ("broken", "unrelated")
+    assert check.target_error.high > 1 - model.score(batch, labels)
 
 
 def test_the_imputers_draws_follow_the_true_conditional_distribution():

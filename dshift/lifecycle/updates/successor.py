@@ -95,7 +95,7 @@ class Successor:
         error = from_newest_labels(newest.is_wrong, newest.weights, None)
         if error.low <= self.result["target_error"]["estimate"] + TOLERATED_RISE and not self._has_lost_support:
             return False
-        if new_classes(self.model, self.challenge.classes):  # which may explain both
+        if new_classes(self.model, self.challenge.classes) or self.model.repairs:  # which may explain both
             return False
         harm = self._pooling_in_force.harm_of_newest()
         return harm >= MAIN_HARM

@@ -17,9 +17,10 @@ from dshift.monitor.columns import ColumnCheck
 from dshift.monitor.comparison import Comparison
 from dshift.monitor.distances import excess
 from dshift.monitor.findings import Finding, status_of, worst_first
+from dshift.monitor.held_repairs import still_applying
 from dshift.monitor.precedents import BatchRecord, Precedent
 from dshift.monitor.reference import Reference, TableProfile
-from dshift.monitor.repair_choice import choose_repairs, still_applies
+from dshift.monitor.repair_choice import choose_repairs
 from dshift.monitor.repairs import Repair, Repairs
 from dshift.pipeline.prediction.batch import large_domains
 from dshift.settings import fingerprint_of
@@ -105,35 +106,30 @@ class Inspection:
 
     def repairs(self, held: Repairs) -> Repairs:
         """Return the repairs for this batch: those that a model has `held` so far if they still apply, and new ones."""
-        positions = {
-            column: int(self.schema.column_indices[feature.name][0])
-            for column, feature in enumerate(self.features)
-            if feature.kind in ("number", "code")
-        }
-        return choose_repairs(
-            self.comparison, self.findings, positions, Repairs(tuple(self._still_applying(held).values()))
-        )
+        kept = Repairs(tuple(self._still_applying(held).values()))
+        return choose_repairs(self.comparison, self.findings, self._positions, kept)
 
-    def findings_under(self, repairs: Repairs) -> list[Finding]:
+    def findings_under(self, repairs: Repairs, are_its_own: bool = False) -> list[Finding]:
         """Return the findings as they bear on the predictions of a model that has these repairs.
 
         What a repair still applies to does no more harm. A repair that undoes a fault which has gone does instead.
+        Repairs that `are_its_own` were chosen for this very batch, and so all apply.
         """
         if not repairs:
             return self.findings
-        kept = self._still_applying(repairs)
+        columns = {self.reference.names.index(repair.feature): repair for repair in repairs.columns}
+        kept = columns if are_its_own else self._still_applying(repairs)
         findings = []
         for finding in self.findings:
             findings.append(
                 replace(finding, needs_repair=False, extrapolates=False) if finding.column in kept else finding
             )
-        for repair in repairs.columns:
-            column = self.reference.names.index(repair.feature)
-            if repair.undo and column not in kept:
+        for column, repair in columns.items():
+            if column not in kept and not any(finding.column == column for finding in findings if finding.needs_repair):
                 name = self.features[column].column
-                what = f"`{name}` no longer has the fault that this model undoes"
+                what = f"`{name}` no longer has the fault that this model repairs"
                 harm = float(self.reference.reliance[column])
-                findings.append(Finding(name, "drifted", "reverted", what, harm, needs_repair=True))
+                findings.append(Finding(name, "drifted", "reverted", what, harm, needs_repair=repair.undo is not None))
         return worst_first(findings)
 
     def profile(self) -> TableProfile:
@@ -158,15 +154,18 @@ class Inspection:
         """For each feature, a hash that two models share only if they give its values the same codes."""
         return [fingerprint_of(feature.name, feature.kind, feature.categories) for feature in self.features]
 
+    @cached_property
+    def _positions(self) -> dict[int, int]:
+        """The position in the model's matrix of each feature that is one number or one category, by its index."""
+        return {
+            column: int(self.schema.column_indices[feature.name][0])
+            for column, feature in enumerate(self.features)
+            if feature.kind in ("number", "code")
+        }
+
     def _still_applying(self, repairs: Repairs) -> dict[int, Repair]:
         """Return the repairs that suit this batch too, by the index of their feature."""
-        source = self.reference.source.whole.distributions
-        applying = {}
-        for repair in repairs.columns:
-            column = self.reference.names.index(repair.feature)
-            if still_applies(repair, self.comparison.distributions[column], source[column]):
-                applying[column] = repair
-        return applying
+        return still_applying(repairs, self.comparison, self._positions) if repairs else {}
 
     def _unfamiliar_text_findings(self) -> list[Finding]:
         """Return a finding for each column of text in which too many rows are mostly out of the source's vocabulary."""

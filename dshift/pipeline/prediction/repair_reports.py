@@ -44,4 +44,6 @@ def _in_words(name: str, repair: Repair) -> str:
         steps.append(f"multiplying it by {repair.undo.factor:.4g}")
     if repair.undo.offset:
         steps.append(f"{'adding' if repair.undo.offset > 0 else 'subtracting'} {abs(repair.undo.offset):.4g}")
-    return f"The predictions undo the change in `{name}`, by {' and '.join(steps)}."
+    how = " and ".join(steps) or "taking the nearest of its usual values"
+    missing = f", and do without it in the {share:.0%} of rows that lack it" if share else ""
+    return f"The predictions undo the change in `{name}`, by {how}{missing}."

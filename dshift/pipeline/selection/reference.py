@@ -121,7 +121,7 @@ def describe_source(sample: SplitSample, assembled: Assembled, has_domain: bool,
         description = replace(description, reference=replace(reference, target=inspection.profile()))
     may_repair = model.can_adapt and model.adapting != "never" and not len(sample.labeled())
     repairs = inspection.repairs(Repairs()) if may_repair else Repairs()
-    findings = inspection.findings_under(repairs)
+    findings = inspection.findings_under(repairs, are_its_own=True)
     return replace(
         description,
         repairs=repairs,
