@@ -69,6 +69,7 @@ def test_with_one_domain_another_population_is_drifted_and_the_models_owner_is_t
     assert "owns the feed" in model.check(with_fault(rows, "blank")).notes[0] and not model.check(rows).notes
 
 
+@pytest.mark.extended
 def test_growth_is_never_broken_however_far_it_goes_and_a_step_amid_it_is(model):
     nights = [loans(500, day + 1, growth=1.08**day) for day in range(32)]
     nights[30] = nights[30].assign(income=2 * nights[30].income)
@@ -76,12 +77,14 @@ def test_growth_is_never_broken_however_far_it_goes_and_a_step_amid_it_is(model)
 
 
 @pytest.mark.parametrize("fault", ["some blank", "bad join", "cents"])
+@pytest.mark.extended
 def test_a_broken_night_never_becomes_the_norm_without_labels(fault, model):
     broken = {3, 4, 5, 10, 11}  # the last two are a week after the first
     nights = [with_fault(loans(800, day + 1), fault) if day in broken else loans(800, day + 1) for day in range(12)]
     assert [bool(faults) for faults in checked(model, nights)] == [day in broken for day in range(12)]
 
 
+@pytest.mark.extended
 def test_a_quiet_sunday_is_broken_at_most_once_and_a_short_wednesday_always(model):
     sizes = [60 if day % 7 == 6 or day == 16 else 500 for day in range(22)]
     found = checked(model, [loans(size, day + 1) for day, size in enumerate(sizes)])
@@ -89,6 +92,7 @@ def test_a_quiet_sunday_is_broken_at_most_once_and_a_short_wednesday_always(mode
 
 
 @pytest.mark.parametrize("name", ["month", "day_of_week", "fiscalQuarter"])
+@pytest.mark.extended
 def test_a_batch_may_hold_one_value_of_a_part_of_a_date(name, tmp_path):
     def rows(count, seed, values):
         table = loans(count, seed)
@@ -100,6 +104,7 @@ def test_a_batch_may_hold_one_value_of_a_part_of_a_date(name, tmp_path):
 
 
 @pytest.mark.parametrize(("name", "values"), [("hours_per_week", (10, 61)), ("tenure", (1, 13))])
+@pytest.mark.extended
 def test_a_column_that_only_looks_like_a_date_is_still_checked_for_gross_faults(name, values, tmp_path):
     cells = np.random.default_rng(0).integers(*values, size=1500)
     rows = loans(1500).assign(**{name: cells}, label=cells > np.mean(values))
@@ -117,6 +122,7 @@ def test_a_repeat_is_found_by_its_rows_and_a_snapshot_of_the_same_customers_is_n
     assert checked(model, [each.assign(id=day) for day, each in enumerate(snapshots)]) == [[]] * 4 + [["stale"]]
 
 
+@pytest.mark.extended
 def test_rows_of_a_few_categories_are_alike_by_chance_unless_their_counts_are_too(tmp_path):
     def rows(seed):
         table = pd.DataFrame(np.random.default_rng(seed).integers(4, size=(1500, 3)), columns=list("abc"))
@@ -141,6 +147,7 @@ def job_nights(batches):
     return outcomes
 
 
+@pytest.mark.extended
 def test_a_lasting_change_of_unit_becomes_the_norm_and_no_night_is_predicted_in_the_wrong_one():
     in_cents = [with_fault(loans(800, day), "cents") for day in range(2, 9)]
     statuses, errors = zip(*job_nights([loans(800, 1), *in_cents, loans(800, 9)]), strict=True)
@@ -149,6 +156,7 @@ def test_a_lasting_change_of_unit_becomes_the_norm_and_no_night_is_predicted_in_
 
 
 @pytest.mark.parametrize("cell", [np.inf, "#DIV/0!"])
+@pytest.mark.extended
 def test_a_few_bad_cells_cost_only_their_rows_and_many_break_the_column(cell, model):
     def with_cells(rows, period):
         return rows.assign(income=rows.income.astype(object).mask(rows.index % period == 3, cell))

@@ -61,6 +61,7 @@ def test_a_sound_batch_is_not_repaired_and_a_round_factor_is_undone_exactly(mode
     np.testing.assert_allclose(model.realign(in_cents).predict_proba(in_cents), sound.predict_proba(BATCH), atol=0.02)
 
 
+@pytest.mark.extended
 def test_a_repaired_row_does_not_depend_on_its_batch_or_on_the_value_that_is_avoided(model, tmp_path):
     batch = with_fault(BATCH, "bad join")
     realigned = pickle.loads(pickle.dumps(model.realign(batch)))
@@ -71,6 +72,7 @@ def test_a_repaired_row_does_not_depend_on_its_batch_or_on_the_value_that_is_avo
     assert np.isfinite(realigned.transform(batch[:5])).all() and realigned.neighbors(batch[:5], 2).shape == (5, 2)
 
 
+@pytest.mark.extended
 def test_two_bad_columns_swapped_ones_and_an_absent_one_are_repaired(model):
     both = with_fault(with_fault(BATCH, "cents"), "recoded")
     realigned = model.realign(both)
@@ -90,6 +92,7 @@ def test_two_bad_columns_swapped_ones_and_an_absent_one_are_repaired(model):
 
 
 @pytest.mark.parametrize("fault", ["blank", "bad join", "cents", "renumbered"])
+@pytest.mark.extended
 def test_select_makes_the_same_choice_for_such_a_target(fault, model, tmp_path):
     target = with_fault(BATCH, fault)
     selected = dshift.select(SOURCE, "label", target=target, ignore=["id"], out=tmp_path)
@@ -104,6 +107,7 @@ def test_select_makes_the_same_choice_for_such_a_target(fault, model, tmp_path):
     )
 
 
+@pytest.mark.extended
 def test_a_stored_repair_is_dropped_once_the_feed_is_fixed_and_an_update_outgrows_it(tmp_path):
     model = dshift.select(SOURCE, "label", target=with_fault(BATCH, "cents"), ignore=["id"], out=tmp_path / "run")
     later = loans(1000, 2)
@@ -119,6 +123,7 @@ def test_a_stored_repair_is_dropped_once_the_feed_is_fixed_and_an_update_outgrow
 
 
 @pytest.mark.parametrize("realign", ["true", "false"])
+@pytest.mark.extended
 def test_a_job_on_a_broken_batch_writes_the_repaired_predictions_and_exits_3(realign, run, model, tmp_path):
     with_fault(BATCH, "cents").to_csv(tmp_path / "batch.csv", index=False)
     job = f'[predict]\nrun = "{run}"\ninput = "batch.csv"\nout = "p.parquet"\naccept = 0.9\nrealign = {realign}\n'
@@ -129,6 +134,7 @@ def test_a_job_on_a_broken_batch_writes_the_repaired_predictions_and_exits_3(rea
     assert "undo the change in `income`, by multiplying it by 0.01" in done.stdout + done.stderr
 
 
+@pytest.mark.extended
 def test_an_estimators_result_says_what_its_realigned_copy_does_without():
     columns = ["income", "limit", "rent", "plan"]
     fitted = dshift.ShiftClassifier().fit(SOURCE[columns], SOURCE.label)
@@ -161,6 +167,7 @@ def lone_step(seed, level=0.0):
     return pd.DataFrame({"x": x + level, "z": z, "label": x + level + z / 3 > 0, "month": seed})
 
 
+@pytest.mark.extended
 def test_a_step_that_may_be_real_is_left_alone_unless_it_leaves_the_range_and_the_interval_allows_for_that(tmp_path):
     model = dshift.select(pd.concat(map(lone_step, range(5))), "label", time="month", out=tmp_path / "run")
     for level, is_repaired in ((1.5, False), (5, True)):
@@ -171,6 +178,7 @@ def test_a_step_that_may_be_real_is_left_alone_unless_it_leaves_the_range_and_th
         assert bool(check.repairs) == is_repaired and (is_repaired or error < 0.05)
 
 
+@pytest.mark.extended
 def test_one_category_that_overtakes_another_is_not_renumbered():
     def rows(seed, shares):
         rng = np.random.default_rng(seed)
@@ -182,6 +190,7 @@ def test_one_category_that_overtakes_another_is_not_renumbered():
     assert model.check(batch).status == "drifted" and model.realign(batch).score(batch, labels) > 0.99
 
 
+@pytest.mark.extended
 def test_a_held_repair_outlasts_drift_and_new_blanks_but_not_its_fault(model, tmp_path):
     def swapped(rows):
         return rows.assign(income=rows.rent, rent=rows.income)
@@ -201,6 +210,7 @@ def test_a_held_repair_outlasts_drift_and_new_blanks_but_not_its_fault(model, tm
     assert error(without, later) < error(model, later) + 0.01
 
 
+@pytest.mark.extended
 def test_another_unit_in_every_sum_of_money_and_one_beside_blanks_are_undone(model):
     in_cents = BATCH.assign(**{name: 100 * BATCH[name] for name in ("income", "limit", "rent")})
     sound = brier(model.predict_proba(BATCH), BATCH)
@@ -210,6 +220,7 @@ def test_another_unit_in_every_sum_of_money_and_one_beside_blanks_are_undone(mod
     assert (repair.action, repair.avoided_share) == ("undone", 0.25)
 
 
+@pytest.mark.extended
 def test_a_bad_join_of_half_the_columns_is_broken_and_its_interval_holds():
     def rows(seed):
         rng = np.random.default_rng(seed)
