@@ -1,7 +1,7 @@
 """Which of a job's earlier batches count as normal when a later one is checked.
 
 Every batch that was not broken does, with or without labels, so gradual change never breaks a batch. One broken batch
-never does. A change that lasts does, once labels have vouched for it.
+never does. A change that lasts does, once labels show it to be harmless, or to be a new population.
 """
 
 import datetime
@@ -32,7 +32,7 @@ def read_precedents(
         date: The date of the batch that is being checked.
         file_of: Gives the file of a batch's columns, by the batch's fingerprint.
     """
-    harmless, new_population = _vouched_for(scored)
+    harmless, new_population = _lasting_changes(scored)
     checked = [record for record in earlier if record["checked"]]
     is_sound = [record["status"] != "broken" or record in harmless or record in new_population for record in checked]
     indices = {*np.flatnonzero(is_sound)[-MAX_SOUND_PRECEDENTS:].tolist(), *range(len(checked))[-RECENT:]}
@@ -56,8 +56,8 @@ def read_precedents(
     return tuple(precedents)
 
 
-def _vouched_for(scored: Sequence[Json]) -> tuple[list[Json], list[Json]]:
-    """Return the broken batches since the last sound one that count as normal, if there are enough to have lasted.
+def _lasting_changes(scored: Sequence[Json]) -> tuple[list[Json], list[Json]]:
+    """Return the labelled broken batches since the last sound one that join the reference, if there are several.
 
     Returns:
         Those whose predictions, repaired or not, were about as good as usual, or whose fault is too small to be the

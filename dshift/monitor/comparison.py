@@ -24,12 +24,12 @@ Counted = Callable[[Precedent], bool]
 
 
 def is_usual(precedent: Precedent) -> bool:
-    """Count every batch that is taken as normal."""
+    """Return whether an earlier batch belongs to the reference for novelty detection."""
     return precedent.is_sound
 
 
 def is_measured(precedent: Precedent) -> bool:
-    """Count the sound batches on which labels have measured the model."""
+    """Return whether an earlier batch belongs to the reference, and has labels that measured the model on it."""
     return precedent.is_sound and precedent.is_labeled
 
 
@@ -65,7 +65,7 @@ class Comparison:
         return self.known_profiles(column, is_counted).mapped(lambda profile: profile.distributions.get(column))
 
     def is_latest(self, precedent: Precedent) -> bool:
-        """Count the last few sound batches, which show how the feed has been of late."""
+        """Return whether an earlier batch is among the last few sound ones, which show how the feed is now."""
         sound = [each for each in self.precedents if each.is_sound]
         return any(precedent is each for each in sound[-LASTING:])
 
@@ -83,7 +83,10 @@ class Comparison:
         return min(with_values, key=lambda known: distances.shift(self.distributions[column], known), default=source)
 
     def retention(self, cells: Array, ignored: Collection[int] = ()) -> dict[int, Retention]:
-        """Measure each column's retention in these cells. A batch has too few dates for those to be any evidence."""
+        """Return the share of its pairwise dependence on the others that each column of these cells has kept.
+
+        Seasonal columns are left out, since a batch has too few dates for them to be any evidence.
+        """
         return self.reference.profiler.retention(cells, {*ignored, *self.reference.seasonal})
 
     @cached_property

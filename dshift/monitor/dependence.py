@@ -57,7 +57,7 @@ class DependenceCheck:
         return findings | self._of_several_columns(broken | blamed)
 
     def _has_lost(self, column: int, retention: float, limit: float, is_counted: Counted = is_measured) -> bool:
-        """Return whether a column's retention is under a limit, and far under any known or label shift's."""
+        """Return whether a column has lost far more of its dependence than in known batches or under label shift."""
         if retention > limit:
             return False
         known = self.batch.known_profiles(column, is_counted).mapped(lambda profile: profile.retention.get(column))
@@ -65,7 +65,7 @@ class DependenceCheck:
         return min(1.0, 1 - retention) > MARGIN * (1 - least)
 
     def _is_recent_or_measured(self, precedent: Precedent) -> bool:
-        """Count the batches that a fault must differ from. Of the rest, one may have had a bad join amid drift."""
+        """Return whether a batch is recent or labelled. Any other may have had a bad join that passed for drift."""
         return is_measured(precedent) or self.batch.is_latest(precedent)
 
     def _of_one_column(self, column: int, retention: Retention) -> Finding:

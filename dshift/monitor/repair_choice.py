@@ -73,8 +73,9 @@ class _Chooser:
         position = self.positions[self.column]
         finding = self.finding
         may_be_drift = finding.may_be_drift and self._keeps_its_dependence(self._cells)
-        repair = Repair(self.batch.reference.names[self.column], finding.fault, position, position)
-        repair = replace(repair, may_be_drift=may_be_drift)
+        repair = Repair(
+            self.batch.reference.names[self.column], finding.fault, position, position, may_be_drift=may_be_drift
+        )
         if may_be_drift and not self._may_repair_a_step():
             return None
         if finding.partner is not None:

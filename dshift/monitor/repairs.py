@@ -172,6 +172,10 @@ class Repairs:
             imputed[cells.rows, cells.position] = cells.draw(levels, donors)
         return imputed
 
+    def as_if_sound(self, numbers: Array) -> Array:
+        """Return some rows as they might have been with no fault: each change undone, and each faulty cell redrawn."""
+        return self.imputed(self.undone(numbers), at_random=True)
+
     def predict(self, undone: Array, predict: Callable[[Array, Array | slice], Prediction]) -> Prediction:
         """Return the mean prediction of rows that are `undone` already, over the likely values of their faulty cells.
 

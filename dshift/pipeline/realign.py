@@ -48,7 +48,7 @@ def realign(check: BatchCheck) -> FittedModel:
 
     # Fit an adapter to each of the batch's domains, as it would be if it were sound.
     block = check.sample.block
-    sound = replace(block, numbers=model.repairs.imputed(model.repairs.undone(block.numbers), at_random=True))
+    sound = replace(block, numbers=model.repairs.as_if_sound(block.numbers))
     rows_for = partial(model.schema.take_inputs, sound.numbers, sound.texts)
     labeled_for = partial(target_labels_for, model, sound)
     model = replace(model, classifier=realign_classifier(model.classifier, rows_for, block.domains, rows, labeled_for))

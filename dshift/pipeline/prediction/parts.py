@@ -1,8 +1,8 @@
 """The task graph of a `predict`: predict each part of a table, and meanwhile check a sample of it.
 
 Each task writes its part of the predictions to a file. If the check repairs a column, the parts are predicted again. If
-the output has a review queue, or if the check sets other
-thresholds for `accept`, a second round of tasks revises those files.
+the output has a review queue, or if the check sets other thresholds for `accept`, a further round of tasks revises
+those files.
 """
 
 import itertools

@@ -75,7 +75,7 @@ class SampledPredictions:
     @cached_property
     def sound_rows(self) -> RowsFor:
         """The sample as it might have been with no fault that the model repairs."""
-        numbers = self.model.repairs.imputed(self.model.repairs.undone(self.block.numbers), at_random=True)
+        numbers = self.model.repairs.as_if_sound(self.block.numbers)
         return partial(self.model.schema.take_inputs, numbers, self.block.texts)
 
     def adapted_estimate(self, unchanged: bool) -> BatchEstimate:

@@ -127,8 +127,7 @@ def _adapt_repaired(
     model: Classifier, schema: Schema, repairs: Repairs, block: RowBlock, target_rows: int, policy: Policy
 ) -> AdaptedDomain:
     """Adapt to one unlabelled domain as it would be if it were sound, and estimate the error under the repairs."""
-    undone = repairs.undone(block.numbers)
-    sound_rows = partial(schema.take_inputs, repairs.imputed(undone, at_random=True), block.texts)
+    sound_rows = partial(schema.take_inputs, repairs.as_if_sound(block.numbers), block.texts)
     adapted = adapt(model, sound_rows, target_rows, None, policy)
 
     def predict(numbers: Array, rows: Array | slice) -> Prediction:
@@ -138,5 +137,5 @@ def _adapt_repaired(
         )
         return Prediction(proba.argmax(axis=1), proba, np.ones(len(proba), bool))
 
-    proba = repairs.predict(undone, predict).proba
+    proba = repairs.predict(repairs.undone(block.numbers), predict).proba
     return replace(adapted, error=allow_for_avoided_columns(adapted.error, adapted.proba, proba), proba=proba)
