@@ -5,7 +5,7 @@
 
 import copy
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -90,6 +90,8 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         domain: str | None = Options.domain,
         time: str | None = Options.time,
         group: str | None = Options.group,
+        scores: Mapping[Any, str] | None = Options.scores,
+        decisions: str | None = Options.decisions,
         layer: str | None = Options.layer,
         ignore: Sequence[str] = Options.ignore,
         categorical: Sequence[str] = Options.categorical,
@@ -114,6 +116,8 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         self.domain = domain
         self.time = time
         self.group = group
+        self.scores = scores
+        self.decisions = decisions
         self.layer = layer
         self.ignore = ignore
         self.categorical = categorical
@@ -208,9 +212,11 @@ class ShiftClassifier(ClassifierMixin, TransformerMixin, ShiftEstimator):
         options["seed"] = as_seed(options.pop("random_state"))
         for name in ("ignore", "categorical", "text", "image"):
             options[name] = self._resolve_columns(options[name])
-        for name in ("domain", "time", "group"):
+        for name in ("domain", "time", "group", "decisions"):
             if options[name] is not None:
                 options[name] = self._resolve_columns([options[name]])[0]
+        if isinstance(scores := options["scores"], Mapping):
+            options["scores"] = dict(zip(scores, self._resolve_columns(list(scores.values())), strict=True))
         return options
 
     def _columns_given_to_fit(

@@ -412,9 +412,7 @@ class Model:
         """Return the content of each file that lies beside the model, by name."""
         if self._files is not None:
             return self._files
-        names = list(self._saved.files)
-        if (self._folder / models.QUERY_POOL_FILE).exists():
-            names.append(models.QUERY_POOL_FILE)
+        names = [*self._saved.files, *(name for name in models.OPTIONAL_FILES if (self._folder / name).exists())]
         return {name: self._read_file(name) for name in names}
 
     def _detach(self) -> None:

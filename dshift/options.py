@@ -3,7 +3,7 @@
 The command, the Python functions, the estimator and the job file all take them from here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -19,6 +19,7 @@ REASON = "reason_"
 EFFECT = "effect_"
 REVIEW = "review"
 REVIEW_WEIGHT = "review_weight"
+MONITORED = "monitored_"  # goes before the name of the monitored model's prediction, confidence and probabilities
 
 
 def _option(
@@ -45,6 +46,12 @@ class Options:
     time: str | None = _option(None, "A date or number to cut into periods, which are validated forwards.", "COL")
     group: str | None = _option(None, "The id of rows that belong together, such as one customer's.", "COL")
     weight: str | None = _option(None, "The column that says how much each source row counts.", "COL")
+    scores: Mapping[Any, str] | None = _option(
+        None, "The column that holds your own model's probability of a class. Of two, one is enough.", "CLASS=COL"
+    )
+    decisions: str | None = _option(
+        None, "The column of the class that your model chose. Default: its likeliest.", "COL"
+    )
     layer: str | None = _option(None, "Read an AnnData's genes from this layer, or from `raw`, and not from X.", "NAME")
     ignore: Sequence[str] = _option((), "Leave this column out.", "COL")
     categorical: Sequence[str] = _option((), "Treat this column's values as categories.", "COL")
@@ -112,5 +119,8 @@ LIST_OPTIONS = [name for name, option in OPTIONS.items() if option.type == Seque
 FLAGS = {name: "encoder" if name == "encoders" else name for name in OPTIONS}
 # A regular expression for the name of any output column that an option adds.
 ADDED_OUTPUT_PATTERN = "|".join(
-    option.metadata["adds"] for option in OUTPUT_OPTIONS.values() if option.metadata["adds"]
+    [
+        *(option.metadata["adds"] for option in OUTPUT_OPTIONS.values() if option.metadata["adds"]),
+        f"{MONITORED}(?:{PREDICTION}|{CONFIDENCE}|{PROBABILITY}.*?)",
+    ]
 )

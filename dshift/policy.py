@@ -259,12 +259,15 @@ class TrackRecordPolicy:
         variance_per_batch: What each batch since the newest labels adds to a miss's variance. One is a random walk.
         max_age: The batches after which it grows no more, since an error stays within bounds.
         usual_move: A change in the predictions that doubles that variance.
+        disagreement_margin: How far the monitored model's error may be from its estimate, for each row on which it
+            disagrees with dshift.
     """
 
     prior_miss: float = _constant(0.025, Origin.STREAMS)
     variance_per_batch: float = _constant(1.0, Origin.CONVENTION)
     max_age: float = _constant(16.0, Origin.JUDGEMENT)
     usual_move: float = _constant(0.12, Origin.STREAMS)
+    disagreement_margin: float = _constant(0.3, Origin.JUDGEMENT)
 
 
 @dataclass(frozen=True)

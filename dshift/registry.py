@@ -26,6 +26,10 @@ LEAF_MODULES = {
     "picture_files": "modalities.pictures.files",
     "picture_folders": "modalities.pictures.folders",
     "prometheus": "integrations.prometheus",
+    "score_estimates": "modalities.scores.estimates",
+    "score_importance": "modalities.scores.importance",
+    "score_modality": "modalities.scores.modality",
+    "score_model": "modalities.scores.model",
 }
 # Importing these defines every `@stored` class of the leaves.
 MODULES_WITH_STORED_CLASSES = (
@@ -33,6 +37,7 @@ MODULES_WITH_STORED_CLASSES = (
     "modalities.cells.genes",
     "modalities.cells.novelty",
     "modalities.detection",
+    "modalities.scores.candidate",
 )
 
 
@@ -52,6 +57,10 @@ if TYPE_CHECKING:
     from dshift.modalities.cells import modality as cells
     from dshift.modalities.pictures import files as picture_files
     from dshift.modalities.pictures import folders as picture_folders
+    from dshift.modalities.scores import estimates as score_estimates
+    from dshift.modalities.scores import importance as score_importance
+    from dshift.modalities.scores import modality as score_modality
+    from dshift.modalities.scores import model as score_model
     from dshift.modalities.text import ngrams
 else:
 

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import numbers
 import platform
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -32,7 +33,7 @@ CHOICES = {
 # Release 0.1 lacked these. Each counts in a fingerprint only if it is used, so that 0.1's runs stay finished.
 LATER_OPTIONS = (
     *("domain", "time", "group", "weight", "budget", "layer"),
-    *("text", "image", "encoders", "decide", "adapt", "examples"),
+    *("text", "image", "encoders", "decide", "adapt", "examples", "scores", "decisions"),
 )
 FINGERPRINT_LENGTH = 20  # hexadecimal digits
 
@@ -49,6 +50,22 @@ def public_rule(rule: str) -> str:
     return f"costs:{redact_address(file)}" if kind == "costs" else rule
 
 
+def _scores_by_class(scores: Any) -> dict[str, str] | None:
+    """Return the columns of --scores by their classes as text, in order. The command gives them as CLASS=COL."""
+    if scores is None:
+        return None
+    if isinstance(scores, Mapping):
+        pairs = [(str(label), column) for label, column in scores.items()]
+    else:
+        texts = scores if isinstance(scores, list | tuple) else [scores]
+        pairs = [str(text).rpartition("=")[::2] for text in texts]  # a class may be such as "<=50K"
+    if not all(label and column and isinstance(column, str) for label, column in pairs):
+        raise InputError("--scores takes a class with the name of its column, such as fraud=p_fraud.")
+    if len(dict(pairs)) < len(pairs):
+        raise InputError("--scores names one class twice. Name each once.")
+    return dict(sorted(pairs)) or None
+
+
 @dataclass(frozen=True)
 class Settings(Options):
     """The options of one `select` with the name of its label, validated and in the types that JSON holds."""
@@ -59,10 +76,13 @@ class Settings(Options):
         """Validate and normalise each option, and then refuse those that contradict each other."""
         for name in LIST_OPTIONS:
             self._set(name, as_names(getattr(self, name)))
-        for name in ("domain", "time", "group", "weight", "layer"):
+        for name in ("domain", "time", "group", "weight", "layer", "decisions"):
             value = getattr(self, name)
             if not isinstance(value, str | None):
                 raise InputError(f"--{name} must be one name, not a {type(value).__name__}.")
+        self._set("scores", _scores_by_class(self.scores))
+        if self.decisions and not self.scores:
+            raise InputError("--decisions needs the same model's probabilities. Name their columns with --scores.")
         if self.cache is not None:
             self._set("cache", Location.of(self.cache).secret_url)
         for name in self.encoders:

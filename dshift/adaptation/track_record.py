@@ -78,6 +78,7 @@ class TrackRecord:
         age: How many batches later than the newest labelled one this batch is.
         domains: The keys of the domains that the labelled batches had.
         precedents: The latest earlier batches, oldest first.
+        monitored: The misses of the estimates for the user's own model, if there is one.
     """
 
     labeled: PredictionSummary | None = None
@@ -88,6 +89,7 @@ class TrackRecord:
     age: float = 1.0
     domains: tuple[int, ...] = ()
     precedents: tuple[EarlierBatch, ...] = ()
+    monitored: "TrackRecord | None" = None
 
 
 class TrackedEstimate(NamedTuple):
@@ -116,21 +118,28 @@ def estimate_from_track_record(
     )
     chance_wrong = 1 - prediction_confidence(proba, codes)
     tonight = PredictionSummary.of(codes, prediction.confidence, chance_wrong, np.ones(len(codes)), proba.shape[1])
-    estimate = tonight.error
 
     moved = track.labeled.distance_to(tonight)
     scale = float(
         np.sqrt(1 + policy.variance_per_batch * (min(track.age, policy.max_age) - 1) + (moved / policy.usual_move) ** 2)
     )
+    method = "The model's confidence, recalibrated by the newest labels"
+    return TrackedEstimate(interval_from_misses(tonight.error, method, track, scale, batch_rows, policy), proba, scale)
+
+
+def interval_from_misses(
+    estimate: float, method: str, track: TrackRecord, scale: float, batch_rows: int, policy: TrackRecordPolicy
+) -> ErrorEstimate:
+    """Give an estimate the Student interval of the past misses, at this scale. `method` starts its note."""
+    assert track.labeled
     sampling_noise = NORMAL_QUANTILE * np.sqrt(estimate * (1 - estimate) * (1 / batch_rows + 1 / track.labeled.rows))
     half_width = max(scale * forecast_half_width(track.misses, policy.prior_miss), float(sampling_noise))
     batches = "batch" if len(track.misses) == 1 else "batches"
     note = (
-        f"The model's confidence, recalibrated by the newest labels, with a {CONFIDENCE_LEVEL:.0%} interval from how "
-        f"far that missed on {len(track.misses)} earlier {batches}."
+        f"{method}, with a {CONFIDENCE_LEVEL:.0%} interval from how far that missed on {len(track.misses)} earlier "
+        f"{batches}."
     )
-    error = ErrorEstimate(estimate, max(0.0, estimate - half_width), min(1.0, estimate + half_width), "labels", note)
-    return TrackedEstimate(error, proba, scale)
+    return ErrorEstimate(estimate, max(0.0, estimate - half_width), min(1.0, estimate + half_width), "labels", note)
 
 
 def widen_for_past_misses(error: ErrorEstimate, track: TrackRecord, policy: TrackRecordPolicy) -> ErrorEstimate:

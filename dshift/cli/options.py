@@ -45,7 +45,7 @@ def _parameter(
 
 def _parameter_from_field(panel: str, option: Field[Any]) -> inspect.Parameter:
     """Declare a field of `Options` or `OutputOptions` as a parameter for Typer."""
-    is_repeatable = option.type == Sequence[str]
+    is_repeatable = option.type == Sequence[str] or option.name == "scores"
     flag = FLAGS.get(option.name, option.name.replace("_", "-"))
     return _parameter(
         panel,

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from dshift.arrays import Array
 from dshift.methods.cbpe import cbpe_class_metrics
 from dshift.methods.confidence_intervals import Estimate
 from dshift.methods.quantification import probabilistic_classify_and_count
 from dshift.policy import DecisionPolicy
+from dshift.results.batches import PredictedShare
 from dshift.results.common import ClassPrior, ExpectedMetrics, Label
 
 
@@ -34,17 +37,27 @@ def estimated_class_priors(
     return class_prior_records(names, prior)
 
 
-def expected_class_metrics(names: Sequence[Label], proba: Array, predictions: Array) -> list[ExpectedMetrics]:
+def predicted_shares(names: Sequence[Label], predictions: Array) -> list[PredictedShare]:
+    """Return how often each of these classes is predicted. A later code is of some other class."""
+    shares = np.bincount(predictions, minlength=len(names))[: len(names)] / len(predictions)
+    return [PredictedShare(label=name, share=share) for name, share in zip(names, shares.tolist(), strict=True)]
+
+
+def expected_class_metrics(
+    names: Sequence[Label], proba: Array, predictions: Array, scores: Array | None = None
+) -> list[ExpectedMetrics]:
     """Estimate each class's metrics on some unlabelled rows by CBPE, which takes their probabilities to be right.
 
     Args:
         names: The name of each class.
         proba: The rows' probabilities, of shape (rows, classes).
         predictions: The predicted class of each row, of shape (rows,).
+        scores: The probabilities of the model that predicted, by which it ranks the rows, if those are not `proba`.
     """
+    scores = proba if scores is None else scores
     records = []
     for code, name in enumerate(names):
-        metrics = cbpe_class_metrics(proba[:, code], predictions == code)
+        metrics = cbpe_class_metrics(proba[:, code], predictions == code, scores[:, code])
         record = ExpectedMetrics(
             name=name,
             precision=metrics.precision,

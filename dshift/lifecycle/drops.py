@@ -1,14 +1,35 @@
 """The test of whether a job's labels show that its accuracy has dropped. It is a function of the history's records."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dshift.methods.confidence_intervals import NORMAL_QUANTILE, clopper_pearson_interval
 from dshift.methods.cusum import ErrorSample, cusum_alarm_start
 from dshift.results.labels import DropTest, MeasuredError
+from dshift.results.monitored import monitored_records
 
 TOLERATED_RISE = 0.05  # of the error, above its baseline
 Json = Mapping[str, Any]
+
+
+class DropTests(NamedTuple):
+    """The test of dshift's own predictions, and that of any monitored model. Each needs a history."""
+
+    own: DropTest | None
+    monitored: DropTest | None
+
+    def in_words(self) -> list[str]:
+        """Return a sentence for each drop."""
+        sentences = [f"{self.own.in_words()}."] if self.own and self.own.has_dropped else []
+        if self.monitored and self.monitored.has_dropped:
+            sentences.append(f"{self.monitored.of_monitored_in_words()}.")
+        return sentences
+
+
+def detect_drops(records: list[dict[str, Any]]) -> DropTests:
+    """Run `detect_drop` for dshift's predictions, and for the monitored model if the latest batch has one."""
+    has_monitored = records and records[-1].get("monitored")
+    return DropTests(detect_drop(records), detect_drop(monitored_records(records)) if has_monitored else None)
 
 
 def is_testable(record: Json) -> bool:

@@ -43,7 +43,7 @@ from dshift.lifecycle.batches import (
     group_into_batches,
     normalised_record,
 )
-from dshift.lifecycle.drops import detect_drop
+from dshift.lifecycle.drops import DropTests, detect_drop, detect_drops
 from dshift.lifecycle.events import event_files
 from dshift.lifecycle.ledger import READER_THREADS
 from dshift.lifecycle.scored_batches import ScoredBatches
@@ -213,6 +213,10 @@ class History:
             "effective_rows": metrics.effective_rows,
             "accepted": metrics.accepted,
         }
+        if metrics.monitored:
+            kept = ("matched", "accuracy", "error", "effective_rows", "usual_error")
+            record["monitored"] = {key: metrics.monitored[key] for key in kept}
+            record["monitored"]["classes"] = metrics.monitored.classes[:MAX_RECORDED_CLASSES]
         earlier = self.score_of(revision)
         # Releases before the ledger kept a score and not its labels, so theirs may rest on more of them.
         if earlier and earlier["matched"] > metrics.matched:
@@ -285,9 +289,13 @@ class History:
         owner = Owner(Addresses(str(self.location), str(self.run)), reference)
         return self._scored_batches(str(self.date) if self.is_dated else None).records_of(owner)
 
-    def drop_test_of(self, revision: Revision) -> DropTest:
+    def monitored_drop_test(self) -> DropTest | None:
+        """Test this job's or run's batches for a drop in the monitored model's accuracy, if it has one."""
+        return detect_drops(self._own_records()).monitored
+
+    def drop_tests_of(self, revision: Revision) -> DropTests:
         """Test the batches of the job that made some predictions for a drop in accuracy."""
-        return self._scored_batches().drop_test(revision.owner(self.location))
+        return detect_drops(self._scored_batches().records_of(revision.owner(self.location)))
 
     def reported_records(self) -> list[Json]:
         """Read the standing record of each batch of the latest dates, with its `score`, oldest first."""
@@ -361,16 +369,25 @@ def _now() -> str:
 
 def _recorded_part(check: Json) -> Json:
     """Return what a record keeps of a check's result, whose long lists are cut short."""
-    commonest_first = sorted(check["classes"], key=lambda of_class: -of_class["share"])
-    return {
-        **{key: check[key] for key in ("status", "checked", "rows", "target_error", "notes")},
+    recorded = {
+        **{key: check[key] for key in ("status", "checked", "rows", "notes")},
+        **_recorded_estimates(check),
         "columns": check["columns"][:MAX_RECORDED_COLUMNS],
         "domains": check.get("domains", {}),
-        "classes": commonest_first[:MAX_RECORDED_CLASSES],
-        "expected": check.get("expected", [])[:MAX_RECORDED_CLASSES],
         "promise": check.get("promise"),
         "evidence": check.get("evidence"),
         "repairs": check.get("repairs"),
+    }
+    return recorded | {"monitored": _recorded_estimates(check["monitored"])} if "monitored" in check else recorded
+
+
+def _recorded_estimates(check: Json) -> Json:
+    """Return what a record keeps of the estimates for one model."""
+    commonest_first = sorted(check["classes"], key=lambda of_class: -of_class["share"])
+    return {
+        "target_error": check["target_error"],
+        "classes": commonest_first[:MAX_RECORDED_CLASSES],
+        "expected": check.get("expected", [])[:MAX_RECORDED_CLASSES],
     }
 
 

@@ -7,9 +7,8 @@ from typing import Any
 
 from dshift.data.files.location import Location
 from dshift.lifecycle.batches import Batch, Owner, Revision, batches_of_owner
-from dshift.lifecycle.drops import detect_drop, is_testable
+from dshift.lifecycle.drops import detect_drops, is_testable
 from dshift.pipeline.history_findings import with_measured_drop
-from dshift.results.labels import DropTest
 
 WINDOW_DATES = 60  # that the page shows, and that the test reads at a time
 MAX_WINDOWS = 3  # that the test reads, where labels are rare or come months late
@@ -35,10 +34,6 @@ class ScoredBatches:
     read_records: Callable[[Sequence[Location]], list[Json]]
     _windows: dict[int, list[Batch]] = field(default_factory=dict, init=False)
     _scores: dict[str, Json] = field(default_factory=dict, init=False)
-
-    def drop_test(self, owner: Owner) -> DropTest:
-        """Test one job's batches for a drop in accuracy."""
-        return detect_drop(self.records_of(owner))
 
     def records_of(self, owner: Owner) -> list[Json]:
         """Return the standing record of each of one job's latest batches, with its `score` or None, oldest first."""
@@ -68,8 +63,11 @@ class ScoredBatches:
                 continue
             owner = batch.latest.owner(self.history)
             tested.update(each.name for each in batches_of_owner(batches, self.history, owner))
-            drop = self.drop_test(owner)
+            drop, monitored_drop = detect_drops(self.records_of(owner))
+            assert drop
             records[index] = with_measured_drop(records[index], drop).to_dict() | {"drop": drop}
+            if monitored_drop:
+                records[index]["monitored_drop"] = monitored_drop
         return records
 
     @cached_property
@@ -108,6 +106,8 @@ def _with_score(batch: Batch, scored: Revision, score: Json) -> Json:
     same_model = [revision for revision in batch.predicted if revision.score_name == scored.score_name]
     revision = next((each for each in same_model if each.name == score.get("revision")), same_model[-1])
     said = {key: revision.record.get(key) for key in ("model", "target_error", "expected", "promise", "evidence")}
+    if "monitored" in revision.record:
+        said["monitored"] = revision.record["monitored"]
     usual_error = revision.origin.get("usual_error")
     if usual_error is None:  # an earlier release kept only the batch's own estimate
         usual_error = revision.record["target_error"]["estimate"]

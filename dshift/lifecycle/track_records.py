@@ -6,7 +6,7 @@ summary of each batch's important columns.
 
 import datetime
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,12 +16,13 @@ from dshift.arrays import Array, hashed_uniform
 from dshift.data.features.labels import UNLABELED, Classes, domain_key
 from dshift.data.files import records
 from dshift.data.files.location import Location
-from dshift.lifecycle.drops import effective_rows
+from dshift.lifecycle.drops import effective_rows, is_testable
 from dshift.lifecycle.precedents import read_precedents
 from dshift.methods.effective_sample_size import scaled_to_effective_size
 from dshift.methods.log_linear_pooling import batch_discounts
 from dshift.methods.top_label_recalibration import fit_top_label_recalibration
 from dshift.results.common import Label
+from dshift.results.monitored import monitored_records
 
 FORMAT = 1
 MAX_OUTCOME_ROWS = 5000
@@ -112,11 +113,12 @@ class TrackRecordFiles:
             _, predictions, confidence, labels, weights = outcomes
             labeled = PredictionSummary.of(predictions, confidence, predictions != labels, weights, len(classes))
             recalibration = fit_top_label_recalibration(predictions, confidence, labels, weights, len(classes))
-        return TrackRecord(
+        of_monitored = [record for record in monitored_records(sound) if is_testable(record)]
+        return replace(
+            _misses(sound),
+            monitored=_misses(of_monitored) if of_monitored else None,
             labeled=labeled,
             recalibration=recalibration,
-            misses=np.array([_miss(record) / record["evidence"]["scale"] for record in sound if record["evidence"]]),
-            unaided_misses=np.array([_miss(record) for record in sound if not record["evidence"]]),
             has_labels=True,
             age=_age(earlier, earlier.index(sound[-1]), date),
             domains=tuple({domain_key(name): None for record in sound for name in record.get("domains", ())}),
@@ -143,6 +145,14 @@ class TrackRecordFiles:
     def _precedent_file(self, files: str) -> Location:
         """Return the file of the summary of a batch's columns."""
         return self.history / "columns" / f"{files}.npz"
+
+
+def _misses(scored: Sequence[Json]) -> TrackRecord:
+    """Return a track record that has just the misses of these batches' estimates."""
+    return TrackRecord(
+        misses=np.array([_miss(record) / record["evidence"]["scale"] for record in scored if record["evidence"]]),
+        unaided_misses=np.array([_miss(record) for record in scored if not record["evidence"]]),
+    )
 
 
 def _miss(record: Json) -> float:

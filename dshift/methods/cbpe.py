@@ -56,7 +56,7 @@ def excess_error(proba: Array, predictions: Array) -> float:
     return float(np.mean(proba.max(axis=1) - prediction_confidence(proba, predictions)))
 
 
-def cbpe_class_metrics(class_proba: Array, is_predicted: Array) -> CbpeMetrics:
+def cbpe_class_metrics(class_proba: Array, is_predicted: Array, scores: Array | None = None) -> CbpeMetrics:
     """Estimate one class's precision, recall, F1, AUC and average precision without labels, by CBPE.
 
     Each row counts as a positive by its probability of the class, and as a negative by the rest. The precision is None
@@ -65,6 +65,7 @@ def cbpe_class_metrics(class_proba: Array, is_predicted: Array) -> CbpeMetrics:
     Args:
         class_proba: Each row's probability of the class, of shape (rows,).
         is_predicted: Whether each row is predicted as the class.
+        scores: What the classifier ranks the rows by, if the probabilities are another model's.
 
     Example:
         >>> class_proba = np.array([0.9, 0.6, 0.4, 0.1])
@@ -77,7 +78,7 @@ def cbpe_class_metrics(class_proba: Array, is_predicted: Array) -> CbpeMetrics:
         actual=float(class_proba.sum()) + EMPTY_COUNT,
         predicted=int(is_predicted.sum()),
     )
-    auc, average_precision = auc_and_average_precision(scores=class_proba, positive=class_proba)
+    auc, average_precision = auc_and_average_precision(class_proba if scores is None else scores, positive=class_proba)
     return CbpeMetrics(
         precision=counts.precision if counts.predicted else None,
         recall=counts.recall,

@@ -6,10 +6,12 @@ status: "ok", "drifted" or "broken".
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from dshift import registry
 from dshift.adaptation.error_estimate import (
     ErrorEstimate,
     error_of_few_broken_rows,
@@ -18,11 +20,12 @@ from dshift.adaptation.error_estimate import (
 )
 from dshift.adaptation.track_record import TrackRecord
 from dshift.arrays import cached_property
+from dshift.candidates.candidate import RowsFor
 from dshift.data.store.models import FittedModel
 from dshift.data.tables.normalization import normalize_name
 from dshift.data.tables.table import Table
 from dshift.decisions.batch_acceptance import accepting_none
-from dshift.decisions.estimates import estimated_class_priors, expected_class_metrics
+from dshift.decisions.estimates import estimated_class_priors, expected_class_metrics, predicted_shares
 from dshift.decisions.rules import AcceptancePolicy
 from dshift.errors import InputError, as_names, suggest_name
 from dshift.monitor.batches import absent_domains, repeats, resent
@@ -35,7 +38,7 @@ from dshift.pipeline.prediction.performance import Performance, PerformanceEstim
 from dshift.pipeline.prediction.predictor import Predictor
 from dshift.pipeline.prediction.repair_reports import describe_repairs
 from dshift.policy import DEFAULT_POLICY
-from dshift.results.batches import CheckResult, ColumnFinding, LabelEvidence, PredictedShare
+from dshift.results.batches import CheckResult, ColumnFinding, LabelEvidence
 from dshift.results.common import Promise, TargetError
 
 MAX_LISTED_FINDINGS = 25
@@ -103,7 +106,15 @@ class BatchCheck:
         of_batch += absent_domains(
             model.domain or "", domains, model.reference.domains, len(self.sample.block), "drifted"
         )
-        return findings + [finding for finding in of_batch if finding.name not in self.exempt]
+        of_scores = []
+        if model.monitored:  # they come first, since an unimportant column's fault of the same name is only a note
+            of_scores = model.monitored.findings(self._rows_for(slice(None)), self.table.absent_columns)
+        return [finding for finding in (*of_scores, *findings, *of_batch) if finding.name not in self.exempt]
+
+    def _rows_for(self, rows: slice) -> RowsFor:
+        """Return the reader of some of the sample's rows, as they came."""
+        block = self.sample.block.take(rows)
+        return partial(self.predictor.model.schema.take_inputs, block.numbers, block.texts)
 
     def stored_record(self) -> bytes:
         """Return what a history keeps of the batch, to check later ones against."""
@@ -152,7 +163,7 @@ class BatchCheck:
                     estimator.estimate(block, domain_keys, MANY_ROWS, decision), acceptance
                 )
             report = _of_few_rows(report, usual_error, track, self.inspection.findings)
-            return with_next_step(with_promise(report, acceptance))
+            return with_next_step(with_promise(_with_usual_monitored(report, self.run_result), acceptance))
 
         # Predict the sample, and estimate the error of those predictions.
         is_aligned = is_realigned and any(adapter.aligns for adapter in model.classifier.adapters)
@@ -168,6 +179,12 @@ class BatchCheck:
         report = _with_estimate(report, model, estimate, has_bad_column=bool(fault_harm(findings)))
         if estimate.scale:
             report = report.updated(evidence=LabelEvidence(age=track.age, scale=estimate.scale))
+        if model.monitored:
+            answers = model.monitored.answers_in(model.classes, self._rows_for(slice(len(estimate.prediction.codes))))
+            monitored = registry.score_estimates.estimate_batch(
+                answers, estimate, model.classes, self.run_result["monitored"], track, table.rows
+            )
+            report = report.updated(monitored=monitored)
         return with_next_step(with_promise(report, acceptance))
 
 
@@ -175,7 +192,6 @@ def _with_estimate(report: CheckResult, model: FittedModel, estimate: Performanc
     """Return a check with its estimated error, and what to expect of each class."""
     labels = model.classes.values
     codes = estimate.prediction.codes
-    label_shares = zip(labels, (np.bincount(codes, minlength=len(labels)) / len(codes)).tolist(), strict=True)
     policy = DEFAULT_POLICY.decisions
     prior_spread = model.threshold_sample.prior_spread if model.threshold_sample else policy.unchecked_prior_spread
     if has_bad_column:
@@ -184,7 +200,7 @@ def _with_estimate(report: CheckResult, model: FittedModel, estimate: Performanc
     return report.updated(
         status="drifted" if estimate.drift_notes and report.status == "ok" else report.status,
         target_error=_target_error(estimate.error),
-        classes=[PredictedShare(label=label, share=share) for label, share in label_shares],
+        classes=predicted_shares(labels, codes),
         notes=report.notes + estimate.drift_notes,
         shares=estimated_class_priors(labels, prior_proba, prior_spread, model.classifier.prior, policy),
         expected=expected_class_metrics(labels, estimate.calibrated_proba, codes),
@@ -205,6 +221,13 @@ def _of_few_rows(
         "estimated."
     )
     return report.updated(checked=False, target_error=_target_error(error), notes=[note, *report.notes])
+
+
+def _with_usual_monitored(report: CheckResult, result: Mapping[str, Any]) -> CheckResult:
+    """Return a check that has no estimate of its own, with the usual error of any monitored model."""
+    if not result.get("monitored"):
+        return report
+    return report.updated(monitored=registry.score_estimates.estimate_unpredicted(report.target_error, result))
 
 
 def with_promise(report: CheckResult, acceptance: AcceptancePolicy | None) -> CheckResult:
@@ -229,7 +252,8 @@ def check_unusable_batch(model: FittedModel, result: Mapping[str, Any], table: T
     if not findings:
         return None
     error = error_of_unusable_batch(ErrorEstimate(**result["target_error"]))
-    return with_next_step(with_findings(_clean_report(table.rows, error), findings))
+    report = _with_usual_monitored(_clean_report(table.rows, error), result)
+    return with_next_step(with_findings(report, findings))
 
 
 def resolve_exempt_columns(names: Sequence[str], model: FittedModel, table: Table) -> tuple[str, ...]:

@@ -37,7 +37,7 @@ from dshift.pipeline.realign import refuse_to_realign
 from dshift.pipeline.scan import survey
 from dshift.pipeline.scan.content import hash_content
 from dshift.pipeline.scan.staging import stage_table
-from dshift.results.batches import CheckResult, Origin, PredictResult
+from dshift.results.batches import CheckResult, MonitoredOrigin, Origin, PredictResult
 from dshift.results.common import ContentHash
 from dshift.runtime.attempt import refuse_changed_inputs, run_once
 from dshift.runtime.executor import Executor
@@ -135,6 +135,11 @@ def _predict_and_publish(job: PredictWork, executor: Executor, work: Location) -
         revision=job.fingerprint,
         content=content,
     )
+    if check.monitored:
+        usual_error = request.run_result["monitored"]["target_error"]["estimate"]
+        origin = origin.updated(
+            monitored=MonitoredOrigin(target_error=check.monitored.target_error, usual_error=usual_error)
+        )
     predictions = PredictionParts(
         table=request.table,
         schema=schema,
@@ -185,6 +190,8 @@ def _log_check(check: CheckResult) -> None:
         100 * check.target_error.estimate,
         extra={"batch_status": check.status, "target_error": check.target_error.estimate},
     )
+    if check.monitored:
+        log.info("The monitored model's estimated error is %.1f%%", 100 * check.monitored.target_error.estimate)
     for repair in check.repairs or ():
         log.info("%s", repair.what)
     if check.status != "ok":
@@ -236,7 +243,7 @@ def _prepare_tasks(job: PredictWork, executor: Executor, work: Location) -> Pred
         table=pad_missing_columns(job.model, stage_table(executor, request.table, work / "input")),
         columns=job.columns,
         with_coordinates=request.destination.has_coordinates,
-        run_result={key: request.run_result[key] for key in ("target_error", "classes")},
+        run_result={key: request.run_result.get(key) for key in ("target_error", "classes", "monitored")},
         exempt=request.exempt,
         track=track,
     )

@@ -68,6 +68,20 @@ class LabelEvidence(Record):
     scale: float
 
 
+class MonitoredCheck(Record):
+    """What to expect of the monitored model on a batch, in the rows that it has an answer for.
+
+    Attributes:
+        target_error: The estimated error of its decisions.
+        classes: How often it chooses each class.
+        expected: The metrics to expect of each class.
+    """
+
+    target_error: TargetError
+    classes: list[PredictedShare]
+    expected: list[ExpectedMetrics]
+
+
 class CheckResult(Result):
     """The result of `check`: whether a batch is sound, and the error to expect of its predictions.
 
@@ -85,6 +99,7 @@ class CheckResult(Result):
         promise: The threshold that `accept` set. Only the check within a `predict` that was given `accept` has one.
         evidence: How far earlier labels speak for the batch, if the estimate rests on those.
         repairs: What the predictions do about any bad columns. The estimates are then of the repaired predictions.
+        monitored: The same estimates of the user's own model, if the run has its scores.
     """
 
     status: str
@@ -100,6 +115,7 @@ class CheckResult(Result):
     promise: Promise | None = None
     evidence: LabelEvidence | None = None
     repairs: list[ColumnRepair] | None = None
+    monitored: MonitoredCheck | None = None
 
     def _title(self) -> str:
         """Return the first line of the summary."""
@@ -108,6 +124,8 @@ class CheckResult(Result):
     def _summary_lines(self) -> Mapping[str, str]:
         """Return the estimated error, any threshold, the worst findings and the first notes."""
         lines = {"estimated error": self.target_error.in_words()}
+        if self.monitored:
+            lines["monitored model"] = self.monitored.target_error.in_words()
         if self.promise:
             lines["accepted"] = (
                 f"{self.promise.share:.1%} of the rows, for an accuracy of {self.promise.accuracy:.1%} "
@@ -123,6 +141,13 @@ class CheckResult(Result):
         return _findings_frame(self.columns)
 
 
+class MonitoredOrigin(Record):
+    """The monitored model's error, as it was estimated for one batch (`target_error`) and at `select`."""
+
+    target_error: TargetError
+    usual_error: float
+
+
 class Origin(Record):
     """Where predictions came from. It is also kept in their file, for `score` to read.
 
@@ -136,6 +161,7 @@ class Origin(Record):
         usual_error: The model's own estimated error, on its target. Earlier releases stored none.
         revision: A hash of the model, the batch and the options. Earlier releases stored none.
         content: A hash of the batch's rows. It is taken in a job, with a history, or of a database's table.
+        monitored: What was estimated of the monitored model, if there is one.
     """
 
     batch: str
@@ -147,6 +173,7 @@ class Origin(Record):
     usual_error: float | None = None
     revision: str | None = None
     content: ContentHash | None = None
+    monitored: MonitoredOrigin | None = None
 
 
 class PredictResult(Result):

@@ -201,6 +201,14 @@ class DropTest(Record):
             f"{replaced if self.is_replaced else ''}"
         )
 
+    def of_monitored_in_words(self) -> str:
+        """Return the figures of a drop of the monitored model as a finding, which has no full stop."""
+        assert self.usual_error is not None
+        return (
+            f"The monitored model's accuracy has dropped: the {self.labels_in_words()}, "
+            f"where {1 - self.usual_error:.1%} was expected"
+        )
+
 
 class DropFinding(ColumnFinding):
     """The finding of a check that labels show a drop in accuracy. Its `fault` is "dropped".
@@ -210,6 +218,26 @@ class DropFinding(ColumnFinding):
     """
 
     batch_status: str
+
+
+class MonitoredMetrics(Metrics):
+    """The `Metrics` of the monitored model, on the labelled rows that it has an answer for.
+
+    Attributes:
+        matched: The number of those rows.
+        effective_rows: Kish's effective sample size of them.
+        estimated: Its error as it was estimated when the batch was predicted, if that was recorded.
+        usual_error: Its error as it was estimated at `select`, if that was recorded.
+        by: The metrics of each value of the columns that were given to `score` as `by`.
+        drop: The test for a drop in its accuracy, if there is a history.
+    """
+
+    matched: int
+    effective_rows: float
+    estimated: TargetError | None
+    usual_error: float | None
+    by: dict[str, list[SliceMetrics]] | None = None
+    drop: DropTest | None = None
 
 
 class BatchMetrics(Metrics):
@@ -226,6 +254,7 @@ class BatchMetrics(Metrics):
         usual_error: The error that was estimated when the model was selected, if that was recorded.
         effective_rows: Kish's effective sample size of the labelled rows. It is `matched` unless they are weighted.
         accepted: What the labels show of the accepted rows. It is None if they cannot, or if no row was accepted.
+        monitored: The same metrics of the user's own model, if the run has its scores.
     """
 
     matched: int
@@ -236,13 +265,15 @@ class BatchMetrics(Metrics):
     usual_error: float | None
     effective_rows: float
     accepted: AcceptedMetrics | None
+    monitored: MonitoredMetrics | None = None
 
 
 class ScoreResult(BatchMetrics, Result):
     """What late labels show of earlier predictions.
 
     It has every field of `Metrics` (`accuracy`, `error`, `baseline`, `classes`, `calibration`) and of `BatchMetrics`
-    (`matched`, `picking`, `warnings`, `shares`, `estimated`, `usual_error`, `effective_rows`, `accepted`), and these.
+    (`matched`, `picking`, `warnings`, `shares`, `estimated`, `usual_error`, `effective_rows`, `accepted`,
+    `monitored`), and these.
 
     Attributes:
         predictions: The number of predictions.
@@ -280,6 +311,8 @@ class ScoreResult(BatchMetrics, Result):
             lines["error"] = f"{self.error.value:.1%} (90% interval {self.error.low:.1%} to {self.error.high:.1%})"
         if self.estimated is not None:
             lines["estimated error"] = self.estimated.in_words()
+        if self.monitored and self.monitored.accuracy is not None:
+            lines["monitored model"] = f"{self.monitored.accuracy:.1%} right"
         if self.accepted is not None:
             lines["accepted rows"] = f"{1 - self.accepted.error.value:.1%} right, of {self.accepted.rows:,} labelled"
         with_recall = [metrics for metrics in self.classes if metrics.recall is not None]
@@ -341,6 +374,7 @@ class CompareResult(PairedComparison, Result):
         domains: The comparison in each domain, or in the 100 largest. It is empty if the rows have no domains.
         classes: The comparison of each class's recall, or of the 100 largest classes'.
         warnings: What the user should know about the rows.
+        monitored: The same comparison of the first run with its monitored model as the other, if it has one.
     """
 
     measure: str
@@ -349,6 +383,7 @@ class CompareResult(PairedComparison, Result):
     domains: list[SubsetComparison]
     classes: list[SubsetComparison]
     warnings: list[str]
+    monitored: "CompareResult | None" = None
 
     def _title(self) -> str:
         """Say which run is better."""
@@ -363,6 +398,8 @@ class CompareResult(PairedComparison, Result):
             "other": self.in_words[1],
             "difference": f"{self.difference:+.3f} in {self.measure} ({interval})",
         }
+        if self.monitored:
+            lines["monitored model"] = self.monitored.in_words[1]
         return lines | _warning_lines(self.warnings)
 
     def to_frame(self) -> "pd.DataFrame":

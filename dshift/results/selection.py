@@ -15,6 +15,7 @@ from dshift.results.common import (
     TargetError,
 )
 from dshift.results.modalities import EncoderSummary, GenePreparation, RowPreview
+from dshift.results.monitored import MonitoredSummary
 from dshift.results.updates import UpdateRecord
 from dshift.results.weighting import Weighting
 
@@ -329,6 +330,7 @@ class SelectResult(Result):
         stages: The cost of each task, by which a run can be replayed.
         earlier: The fingerprints of the earlier models that the run keeps, the latest first.
         baseline_error: Of an updated or realigned model, the error that `select` estimated. A drop is measured from it.
+        monitored: What was found of the user's own model, if `scores` was given.
         update_: What the update that made this model found, which is the key `update`.
     """
 
@@ -369,6 +371,7 @@ class SelectResult(Result):
     stages: list[StageCosts] | None = None
     earlier: list[str] | None = None
     baseline_error: float | None = None
+    monitored: MonitoredSummary | None = None
     update_: UpdateRecord | None = None
 
     def to_frame(self) -> "pd.DataFrame":
@@ -389,6 +392,8 @@ class SelectResult(Result):
         if len(self.committee) > 1:
             model += f", in an ensemble of {len(self.committee)}"
         lines = {"reason": self.verdict_reason, "target error": self.target_error.in_words(), "selected": model}
+        if self.monitored:
+            lines["monitored model"] = self.monitored.target_error.in_words()
         if self.shift:
             lines["shift"] = _shift_in_words(self.shift)
         if self.warnings:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from dshift import registry
 from dshift.adaptation.classifier import Classifier, Prediction, subset_of_rows
 from dshift.adaptation.source import TargetLabels
 from dshift.arrays import Array
@@ -13,6 +14,7 @@ from dshift.data.features.labels import Classes
 from dshift.data.features.schema import Schema
 from dshift.data.files import records
 from dshift.data.files.location import Location
+from dshift.data.store.held_out import HELD_OUT_FILE, HeldOutSample
 from dshift.decisions.rules import Decision
 from dshift.decisions.threshold_sample import ThresholdSample
 from dshift.errors import DamagedError, InputError
@@ -25,7 +27,10 @@ from dshift.stored import stored
 FORMAT = 6
 MODEL_FILE = "model.npz"
 QUERY_POOL_FILE = "pool.npz"  # the target rows that `ask` chooses among
-REGISTERED_CLASSES = (UserCall, QueryPool)  # a file can name these, so they must be imported before it is read
+# The files that a model may have beside those that it predicts with.
+OPTIONAL_FILES = (QUERY_POOL_FILE, HELD_OUT_FILE)
+# A file can name these, so they must be imported before it is read.
+REGISTERED_CLASSES = (UserCall, QueryPool, HeldOutSample)
 FileReader = Callable[[str], Any]  # from the name of one of a model's files to its content
 
 
@@ -59,6 +64,7 @@ class FittedModel:
         threshold_sample: The probabilities that thresholds are set on. A model from before release 0.4 has none.
         target_labels: The target's labelled rows, by the key of their domain, for realigning.
         repairs: What it does about any bad columns of its target, or of the batch that it was realigned to.
+        monitored: The user's own model, if its scores were given.
     """
 
     schema: Schema
@@ -71,6 +77,7 @@ class FittedModel:
     threshold_sample: ThresholdSample | None = None
     target_labels: dict[int, TargetLabels] = field(default_factory=dict)
     repairs: Repairs = field(default_factory=Repairs)
+    monitored: "registry.score_model.MonitoredModel | None" = None
 
     @property
     def files(self) -> list[str]:

@@ -30,7 +30,7 @@ from dshift.lifecycle.scoring.joining import (
     stream_columns,
 )
 from dshift.lifecycle.scoring.predictions import PredictionTable, added_columns, as_flags
-from dshift.options import ACCEPTED, PROBABILITY, REVIEW_WEIGHT, STANDARD_OUTPUT_COLUMNS
+from dshift.options import ACCEPTED, CONFIDENCE, MONITORED, PREDICTION, PROBABILITY, REVIEW_WEIGHT
 from dshift.settings import fingerprint_of
 
 NUMBER_KEYS = LogicalType.NUMBER.name.lower()  # ends the name of a copy whose keys were numbers
@@ -140,18 +140,21 @@ class PredictionCopies:
     def keep(self, revision: Revision, table: Table) -> None:
         """Copy the predictions that a revision wrote."""
         key = table.require(self.key, "given to --key")
-        optional = [name for name in added_columns(table) if name.startswith((PROBABILITY, REVIEW_WEIGHT))]
-        flags = [name for name in added_columns(table) if name == ACCEPTED]
-        prediction, confidence = STANDARD_OUTPUT_COLUMNS[:2]
+        scored = (PROBABILITY, REVIEW_WEIGHT, MONITORED, ACCEPTED)
+        names = [PREDICTION, CONFIDENCE, *(name for name in added_columns(table) if name.startswith(scored))]
+
+        def copied(name: str, cells: pa.Array) -> pa.Array | Array:
+            """Return a column's cells in their own type, however the output spells them."""
+            if name in (PREDICTION, MONITORED + PREDICTION):
+                return cells
+            return as_flags(cells) if name == ACCEPTED else table.notation.parse_numbers(cells)[0]
 
         def hashed(columns: Columns) -> pa.Table:
             """Return a piece of the predictions, with the hashes in place of the key."""
-            numbers = {name: table.notation.parse_numbers(columns[name])[0] for name in (confidence, *optional)}
-            answers = {prediction: columns[prediction]} | numbers | {name: as_flags(columns[name]) for name in flags}
+            answers = {name: copied(name, columns[name]) for name in names}
             return pa.table(HashedKeys.of(columns[key]).columns() | answers)
 
-        names = [key, prediction, confidence, *optional, *flags]
-        pieces = map(hashed, stream_columns(table, names))
+        pieces = map(hashed, stream_columns(table, [key, *names]))
         first = next(pieces)
         stem = self._stem(revision)
         file = self._folder / f"{stem}-{logical_type(table.types[key]).name.lower()}.parquet"

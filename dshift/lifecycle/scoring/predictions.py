@@ -26,6 +26,7 @@ from dshift.lifecycle.scoring.label_selection import (
     RANDOM,
     BinnedLabels,
     LabelSelection,
+    Measurable,
     infer_label_selection,
     queue_roles,
     selection_warnings,
@@ -39,9 +40,41 @@ from dshift.methods.effective_sample_size import kish_effective_size
 from dshift.methods.post_stratification import CONFIDENCE_BINS, confidence_bins
 from dshift.methods.prediction_powered_inference import prediction_powered_prior
 from dshift.methods.weighted_intervals import WeightedOutcomes
-from dshift.options import ACCEPTED, ADDED_OUTPUT_PATTERN, PROBABILITY, REVIEW_WEIGHT, STANDARD_OUTPUT_COLUMNS
+from dshift.options import (
+    ACCEPTED,
+    ADDED_OUTPUT_PATTERN,
+    MONITORED,
+    PROBABILITY,
+    REVIEW_WEIGHT,
+    STANDARD_OUTPUT_COLUMNS,
+)
 from dshift.results.common import Label
-from dshift.results.labels import BatchMetrics, SliceMetrics
+from dshift.results.labels import BatchMetrics, MonitoredMetrics, SliceMetrics
+
+
+class MonitoredRows(NamedTuple):
+    """The monitored model's answers for a batch's labelled rows.
+
+    Attributes:
+        classes: The classes that occur among its answers or the labels.
+        rows: The labelled rows that it has an answer for.
+        has_answer: Whether each of the batch's labelled rows is among those.
+        measurable: Which of its metrics the labels can give.
+    """
+
+    classes: Sequence[Label]
+    rows: ScoredRows
+    has_answer: Array
+    measurable: Measurable
+
+    def slices(self, column: str, cells: pa.Array, indices: Array) -> list[SliceMetrics]:
+        """Measure each slice of the batch's labelled rows at these indices, whose values in the column are `cells`."""
+        has_answer = self.has_answer[indices]
+        if not has_answer.any():
+            return []
+        own_indices = np.cumsum(self.has_answer)[indices[has_answer]] - 1
+        rows = self.rows.take(own_indices)
+        return measure_slices(column, cells.filter(has_answer), self.classes, rows, self.measurable)
 
 
 @dataclass(frozen=True)
@@ -55,6 +88,7 @@ class ScoredBatch:
         rows: The labelled rows, with their classes as indices into `classes`.
         selection: How they were selected from the batch.
         metrics: What they show.
+        monitored: The monitored model's answers for them, if it has any.
     """
 
     positions: Array
@@ -63,6 +97,7 @@ class ScoredBatch:
     rows: ScoredRows
     selection: LabelSelection
     metrics: BatchMetrics
+    monitored: MonitoredRows | None
 
     @property
     def outcomes(self) -> Outcomes | None:
@@ -83,13 +118,14 @@ class ScoredBatch:
 
 
 class _OutputColumns(NamedTuple):
-    """The names of the columns of a table of predictions that scoring reads. The last three are optional."""
+    """The names of the columns of a table of predictions that scoring reads. All but two are optional."""
 
     prediction: str
     confidence: str
     queue_weight: str | None
     probabilities: list[str]
     accepted: list[str]
+    monitored: list[str]  # its prediction, its confidence and any probabilities
 
     @property
     def without_probabilities(self) -> list[str]:
@@ -124,9 +160,9 @@ class PredictionTable:
     def read_answers(self, positions: Array) -> Columns:
         """Read the prediction, the confidence, and any queue weight and acceptance of these rows, for a ledger."""
         names = self._output_columns()
-        cells = self.read_rows(positions, [*names.without_probabilities, *names.accepted])
-        answers = {"prediction": cells[names.prediction]}
-        for name in names.without_probabilities[1:]:
+        cells = self.read_rows(positions, [*names.without_probabilities, *names.accepted, *names.monitored[:2]])
+        answers = {"prediction": cells[names.prediction]} | {name: cells[name] for name in names.monitored[:1]}
+        for name in (*names.without_probabilities[1:], *names.monitored[1:2]):
             answers[name] = pa.array(self._as_floats(cells[name]))
         return answers | {name: pa.array(as_flags(cells[name])) for name in names.accepted}
 
@@ -186,7 +222,59 @@ class PredictionTable:
             effective_rows=kish_effective_size(selection.weights),
             accepted=accepted,
         )
-        return ScoredBatch(positions, labels, classes, rows, selection, metrics)
+        monitored = self._monitored_rows(names.monitored, positions, labels, classes, selection)
+        if monitored:
+            expected = self.origin.get("monitored") or {}
+            of_monitored = MonitoredMetrics(
+                **measure(monitored.classes, monitored.rows, monitored.measurable),
+                matched=int(monitored.has_answer.sum()),
+                effective_rows=kish_effective_size(monitored.rows.outcomes.weights),
+                estimated=expected.get("target_error"),
+                usual_error=expected.get("usual_error"),
+            )
+            metrics = metrics.updated(monitored=of_monitored)
+        return ScoredBatch(positions, labels, classes, rows, selection, metrics, monitored)
+
+    def _monitored_rows(
+        self, names: list[str], positions: Array, labels: pa.Array, known: Sequence[Label], selection: LabelSelection
+    ) -> MonitoredRows | None:
+        """Read the monitored model's answers for the labelled rows, if it has any.
+
+        Args:
+            names: Its columns.
+            positions: The positions of the labelled rows.
+            labels: Their labels.
+            known: The classes in which `selection` says what can be measured.
+            selection: How the labelled rows were selected.
+        """
+        if not names:
+            return None
+        cells = self.read_rows(positions, names)
+        prediction, confidence, *probabilities = names
+        has_answer = ~np.isnan(self._as_floats(cells[confidence]))
+        if not has_answer.any():
+            return None
+        coder = _ClassCoder()
+        known_numbers = [coder.add(pa.array([label]))[0] for label in known]
+        predicted = coder.add(cells[prediction].filter(has_answer))
+        true = coder.add(labels.filter(has_answer))
+        with_proba = coder.add(
+            pa.array([name.removeprefix(MONITORED + PROBABILITY) for name in probabilities], pa.string())
+        )
+        classes, code_of = coder.sorted_classes()
+
+        measurable = Measurable.everything(len(classes))
+        if not selection.measurable.whole_batch:  # what was picked by dshift's predictions has no other's precision
+            measurable = Measurable(np.zeros(len(classes), bool), np.zeros(len(classes), bool))
+            measurable.recalls[code_of[known_numbers]] = selection.measurable.recalls
+        weights = selection.weights[has_answer]
+        proba_columns = [self._as_floats(cells[name])[has_answer] for name in probabilities]
+        rows = ScoredRows(
+            outcomes=WeightedOutcomes.from_batch(code_of[predicted], code_of[true], weights, len(classes)),
+            confidence=self._as_floats(cells[confidence])[has_answer],
+            class_proba=dict(zip(code_of[with_proba].tolist(), proba_columns, strict=True)),
+        )
+        return MonitoredRows(classes, rows, has_answer, measurable)
 
     def _output_columns(self) -> _OutputColumns:
         """Find the columns that scoring reads, and raise an InputError if the prediction or confidence is missing."""
@@ -200,6 +288,7 @@ class PredictionTable:
             queue_weight=REVIEW_WEIGHT if REVIEW_WEIGHT in added else None,
             probabilities=[name for name in added if name.startswith(PROBABILITY)],
             accepted=[name for name in added if name == ACCEPTED],
+            monitored=[name for name in added if name.startswith(MONITORED)],
         )
 
     def _sum_batch(self, names: _OutputColumns) -> _BatchTotals:

@@ -13,6 +13,7 @@ from dshift.data.files.location import Location
 from dshift.data.tables.frames import FrameTable
 from dshift.errors import InputError
 from dshift.lifecycle.batches import Addresses, Batch, Revision, normalised_record
+from dshift.lifecycle.drops import DropTests
 from dshift.lifecycle.history import History
 from dshift.lifecycle.retention import DEFAULT_DAYS, expired_batches
 from dshift.lifecycle.scoring.batch_ledger import BatchLedger, concat_tables
@@ -32,7 +33,6 @@ from dshift.lifecycle.scoring.joining import (
 )
 from dshift.lifecycle.scoring.kept_predictions import KeptPredictions, PredictionCopies
 from dshift.lifecycle.scoring.predictions import PredictionTable, ScoredBatch
-from dshift.results.labels import DropTest
 
 LEARNED = "The model had learned {:,} of these rows before it predicted them, so their labels cannot judge it."
 RELABELED = (
@@ -47,13 +47,13 @@ class RecordedScore(NamedTuple):
         scored: The metrics, and the positions among those predictions of the rows that have labels.
         warnings: What the user should know beyond the metrics' own warnings.
         note: The batch's name and date and the key, by which `update` knows those rows again.
-        drop: The test for a drop in accuracy, over the batches of this one's job.
+        drops: The tests for a drop in accuracy, over the batches of this one's job.
     """
 
     scored: ScoredBatch
     warnings: list[str]
     note: dict[str, Any] | None
-    drop: DropTest
+    drops: DropTests
 
 
 def score_in_history(
@@ -89,8 +89,8 @@ def score_in_history(
     _remove_expired_copies(history, copies, batch)
     history.write_report()
 
-    drop = history.drop_test_of(revision)
-    warnings = [f"{drop.in_words()}."] if drop.has_dropped else []
+    drops = history.drop_tests_of(revision)
+    warnings = drops.in_words()
     if learned_count:
         warnings.append(LEARNED.format(learned_count))
     standing = whole.standing
@@ -109,7 +109,7 @@ def score_in_history(
     note: dict[str, Any] | None = None if is_known_by_values else {"batch": batch.name, "date": batch.date, "key": key}
     if note and whole.scored.is_fair_sample:
         note["is_fair_sample"] = True
-    return RecordedScore(scored, warnings, note, drop)
+    return RecordedScore(scored, warnings, note, drops)
 
 
 def _find_revision(history: History, predicted: PredictionTable, address: str | None) -> tuple[Batch, Revision]:

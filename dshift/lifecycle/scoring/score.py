@@ -18,6 +18,7 @@ from dshift.data.tables.arrow_types import logical_type
 from dshift.data.tables.sampling import read_rows_at
 from dshift.data.tables.table import Table
 from dshift.errors import InputError, quoted_list
+from dshift.lifecycle.drops import DropTests
 from dshift.lifecycle.history import History
 from dshift.lifecycle.scoring.joining import (
     REPEATED_KEYS,
@@ -87,18 +88,19 @@ def score(
         counts = late.counts(match, logical_type(predictions.types[prediction_key]))
         matched_labels = late.labels.take(match.label_indices)
         if history:
-            scored, notices, note, drop = score_in_history(
+            scored, notices, note, drops = score_in_history(
                 history, predicted, address, prediction_key, match.rows, matched_labels
             )
         else:
             scored = predicted.score(match.rows, matched_labels)
             notices = []
             note = None
-            drop = None
+            drops = DropTests(None, None)
         warnings = counts.warnings + notices + scored.metrics.warnings
         is_scored = np.isin(match.rows, scored.positions)
 
         slices = {}
+        monitored_slices = {}
         for column, table in slice_tables.items():
             if table is labels:  # it has nothing of the rows whose labels came earlier
                 indices = np.searchsorted(scored.positions, match.rows[is_scored])
@@ -108,12 +110,14 @@ def score(
                 name = table.require(column, "given to --by")
                 cells = table.exact_values(rows.read(table, [name], scored.positions)[name].combine_chunks())
             slices[column] = scored.slices(column, cells, indices)
+            if scored.monitored:
+                monitored_slices[column] = scored.monitored.slices(column, cells, indices)
             warnings += slice_warnings(column, slices[column])
         if out is not None:
             warnings += _write_labeled_rows(out, rows, scored, origin.get("label") or label, note)
 
     metrics = scored.metrics
-    return ScoreResult(
+    result = ScoreResult(
         predictions=match.prediction_count,
         labels=counts.labels,
         repeated_labels=counts.repeated_labels,
@@ -135,8 +139,11 @@ def score(
         effective_rows=metrics.effective_rows,
         accepted=metrics.accepted,
         by=slices,
-        drop=drop,
+        drop=drops.own,
     )
+    if metrics.monitored is None:
+        return result
+    return result.updated(monitored=metrics.monitored.updated(by=monitored_slices, drop=drops.monitored))
 
 
 @dataclass(frozen=True)

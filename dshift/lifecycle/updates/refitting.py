@@ -64,7 +64,8 @@ def map_kinds(model: FittedModel, settings: Settings) -> list[MapKind]:
     features = model.schema.features
     is_automatic = settings.rule == "auto" and settings.has_auto_candidates and settings.max_ensemble_size > 1
     is_plain = not any(each.kind == "text" or (each.kind == "embedding" and each.derived) for each in features)
-    reads_all = isinstance(geometry.encoders[0], ScalingEncoder) and set(geometry.inputs) == set(model.schema.by_name)
+    unread = set(model.schema.by_name) - set(geometry.inputs) - set(model.monitored.columns if model.monitored else ())
+    reads_all = isinstance(geometry.encoders[0], ScalingEncoder) and not unread
     if not (is_automatic and is_plain and reads_all):
         return []
     is_linear = len(model.classes) > MAX_TREE_CLASSES or any(each.kind == "embedding" for each in features)

@@ -189,6 +189,7 @@ class Successor:
         else:  # the maps of recent rows do the forgetting
             rates = np.ones(len(self.challenge.rows.tables) + 1)
         request = self.challenge.request(rates, held_out, "target" in self.result["inputs"])
+        request = replace(request, monitored=self.model.monitored)
         draft = RunFolder(self.challenge.work / "selected")
         result: Result = select_pipeline.select(request, draft, self.options, True, None).to_dict()
         folder = draft.model_folder(result["fingerprint"])
@@ -273,6 +274,8 @@ class Successor:
             "baseline_error": baseline_error(self.result),
             "update": record,
         }
+        if "monitored" in self.result:  # it has not been selected again, and keeps its baseline
+            result["monitored"] = self.result["monitored"]
 
         return Outcome(_in_words(record, rule, old, new), strict_json(result), folder)
 

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dshift import registry
 from dshift.adaptation.classifier import Prediction
 from dshift.arrays import Array
 from dshift.data.features.labels import UNLABELED, Classes
@@ -29,6 +30,7 @@ from dshift.options import (
     ACCEPTED,
     CONFIDENCE,
     EFFECT,
+    MONITORED,
     PREDICTION,
     PROBABILITY,
     REASON,
@@ -59,6 +61,7 @@ class OutputColumns:
         classes: The model's classes.
         rule: The rule of `options.decide`, or the run's own. It is read here, so that no worker opens a file of costs.
         quoted: The columns whose cells the explanations quote, with the table's name for each.
+        monitored: The user's own model, whose answers are written beside dshift's so that `score` can measure both.
         decision: How probabilities become classes under that rule, once the thresholds have been set.
         promise: The confidence threshold for `options.accept`, once the thresholds have been set.
     """
@@ -67,6 +70,7 @@ class OutputColumns:
     classes: Classes
     rule: DecisionRule
     quoted: dict[str, str]
+    monitored: "registry.score_model.MonitoredModel | None" = None
     decision: Decision = field(default_factory=Decision)
     acceptance: AcceptancePolicy | None = None
 
@@ -74,7 +78,7 @@ class OutputColumns:
     def of(cls, options: OutputOptions, model: FittedModel, table: Table) -> "OutputColumns":
         """Validate the options against a model and a table, and return their columns with no threshold set yet."""
         _validate_options(options)
-        own_names = cls(options, model.classes, DecisionRule(), {})._added_types
+        own_names = cls(options, model.classes, DecisionRule(), {}, model.monitored)._added_types
         kept = _kept_columns(options, table, own_names)
         if options.unassigned is not None and options.unassigned in map(str, model.classes.values):
             raise InputError(f"--unassigned {options.unassigned!r} is one of the classes. Choose other text.")
@@ -85,7 +89,7 @@ class OutputColumns:
         else:
             rule = DecisionRule()
         quoted = quoted_columns(model.schema, table) if options.explain else {}
-        return cls(replace(options, keep=kept), model.classes, rule, quoted)
+        return cls(replace(options, keep=kept), model.classes, rule, quoted, model.monitored)
 
     def with_thresholds(self, model: FittedModel) -> "OutputColumns":
         """Return a copy with the thresholds for deciding and accepting, set on the model's sample of its target."""
@@ -301,6 +305,26 @@ def _reason_values(columns: OutputColumns, chunk: RowChunk, prediction: Predicti
     return word_columns + effect_columns
 
 
+def _monitored_types(columns: OutputColumns) -> ColumnTypes:
+    """Return the columns of the monitored model's answers, under the run's --scores."""
+    if columns.monitored is None:
+        return {}
+    classes = columns.monitored.classes
+    types = {PREDICTION: classes.arrow_type, CONFIDENCE: pa.float64()}
+    if columns.options.probabilities:
+        types |= {f"{PROBABILITY}{label}": pa.float64() for label in classes.values}
+    return {MONITORED + name: kind for name, kind in types.items()}
+
+
+def _monitored_values(columns: OutputColumns, chunk: RowChunk, prediction: Prediction) -> ColumnValues:
+    """Return the monitored model's class, its confidence and any probabilities. They are null where it has none."""
+    assert columns.monitored
+    answers = columns.monitored.answers(chunk.given_rows_for)
+    numbers = [answers.confidence, *(answers.proba.T if columns.options.probabilities else ())]
+    labels = columns.monitored.classes.decode(pa.array(answers.codes, mask=~answers.is_given))
+    return [labels, *(pa.array(column, mask=~answers.is_given) for column in numbers)]
+
+
 OUTPUTS = [
     ColumnGroup(_prediction_types, _prediction_values),
     ColumnGroup(_confidence_types, _confidence_values),
@@ -308,6 +332,7 @@ OUTPUTS = [
     ColumnGroup(_accepted_types, _accepted_values),
     ColumnGroup(_review_types, _review_values),
     ColumnGroup(_reason_types, _reason_values),
+    ColumnGroup(_monitored_types, _monitored_values),
 ]
 
 

@@ -109,6 +109,7 @@ class Performance(NamedTuple):
         scale: The scale of the interval, if the estimate rests on the labels of earlier batches.
         is_extrapolated: Whether the estimate was raised, since the model is surer where it has never been tested.
         prior_proba: The probabilities from which to estimate the class prior, if label shift calls for others.
+        is_widened: Whether a fault, a repair or an unknown domain has widened the interval that earlier labels gave.
     """
 
     error: ErrorEstimate
@@ -118,6 +119,7 @@ class Performance(NamedTuple):
     scale: float | None = None
     is_extrapolated: bool = False
     prior_proba: Array | None = None
+    is_widened: bool = False
 
 
 @dataclass(frozen=True)
@@ -150,10 +152,12 @@ class PerformanceEstimator:
             performance = self._from_labels(prediction, sampled)
         else:
             performance = self._without_labels(prediction, sampled)
+        plain_error = performance.error
         performance = performance._replace(error=sampled.widened(performance.error))
         performance = self._with_unknown_domains(performance, sampled)
         if self.is_out_of_range and not fault_harm(self.findings):
             performance = self._extrapolated(performance)
+        performance = performance._replace(is_widened=performance.error != plain_error or fault_harm(self.findings) > 0)
 
         # The usual error is under the run's own decision rule, so the batch is compared with it under that rule.
         proba = performance.calibrated_proba

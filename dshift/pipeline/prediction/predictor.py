@@ -137,6 +137,11 @@ class RowChunk:
         numbers = model.repairs.imputed(self.numbers)
         return subset_of_rows(partial(model.schema.take_inputs, numbers, self.texts), slice(None))
 
+    @property
+    def given_rows_for(self) -> RowsFor:
+        """The function that gives these rows as they came, with no repair."""
+        return partial(self._predictor.model.schema.take_inputs, self._encoded.numbers[self._rows], self.texts)
+
     def predict(self, decision: Decision) -> Prediction:
         """Predict the rows. One is supported if it lies near the source, and has the values that the model needs."""
         _, proba, is_near_source = self._predictor.model.predict(self.numbers, self.texts, self.keys)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dshift import registry
 from dshift.candidates.specs import text_column
 from dshift.candidates.user import module_hash
 from dshift.data.features.labels import domain_column
@@ -40,6 +41,7 @@ class WantedColumns:
         group: The column that says which rows belong together.
         weight: The column of sample weights.
         modalities: A modality for each type of data that the tables hold, beyond numbers and categories.
+        scores: The one among those that has the monitored model's columns, if there is such a model.
     """
 
     label: str | None
@@ -55,6 +57,7 @@ class WantedColumns:
     group: str | None
     weight: str | None
     modalities: list[Modality]
+    scores: "registry.score_modality.ScoresModality | None"
 
 
 class _CandidateInputs(NamedTuple):
@@ -75,13 +78,19 @@ class _CandidateInputs(NamedTuple):
     needs_pool: bool
 
 
-def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -> WantedColumns:
+def wanted_columns(
+    source: Table,
+    others: Sequence[Table],
+    settings: Settings,
+    monitored: "registry.score_model.MonitoredModel | None" = None,
+) -> WantedColumns:
     """Resolve the settings against the source's columns, and refuse a name that is absent or has two uses.
 
     Args:
         source: The source table.
         others: The run's other tables: the target, and its labelled rows.
         settings: The run's settings.
+        monitored: The monitored model, if an update hands it on.
     """
     label = source.require(settings.label, "the label") if settings.label else None
     if label in source.embeddings:
@@ -106,6 +115,11 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
     excluded = {*never_features, ASKED_ROW_COLUMN, REVIEW_WEIGHT, *(source.annotations - set(categorical))}
     if not settings.has_auto_candidates:  # `auto` may make features of its own from a text that a user's map reads
         excluded.update(inputs.texts)
+    scores = None
+    if settings.scores:
+        taken = {*never_features, *inputs.columns, *inputs.texts, *categorical}
+        scores = registry.score_modality.ScoresModality(source, others, settings, taken, monitored)
+        excluded.update(scores.columns)
     pool = [name for name in source.types if name not in excluded] if inputs.needs_pool else []
     shared_embeddings = [name for name in source.embeddings if all(table.find(name) for table in others)]
     notices = [notice for table in (source, *others) for notice in table.notices]
@@ -133,7 +147,8 @@ def wanted_columns(source: Table, others: Sequence[Table], settings: Settings) -
         time=metadata.get("time"),
         group=metadata.get("group"),
         weight=metadata.get("weight"),
-        modalities=modalities,
+        modalities=[*modalities, scores] if scores else modalities,
+        scores=scores,
     )
 
 

@@ -92,7 +92,7 @@ def adapt_domains(
 ) -> AdaptedDomains:
     """Diagnose the shift of each of these domains, adapt to it, and estimate its error. This is a task."""
     model = assembled.open()
-    schema = schema_read_by(model, sample.schema)
+    schema = schema_read_by(model, sample)
     repairs = description.load().repairs
     adapters = []
     outcomes = []

@@ -17,7 +17,7 @@ from dshift.pipeline.selection.final_votes import FinalVote
 from dshift.pipeline.selection.fits import WHOLE_SOURCE, Fit, MapKey, Refined, final_maps
 from dshift.pipeline.selection.folds import Folds
 from dshift.pipeline.selection.geometry import TargetLayout
-from dshift.pipeline.selection.sample import SplitSample
+from dshift.pipeline.selection.sample import SampledRows, SplitSample
 from dshift.pipeline.selection.search import Choice
 from dshift.pipeline.selection.stacking import Stack
 from dshift.policy import Policy
@@ -172,7 +172,8 @@ def domain_validation(trials: Iterable[list[Trial]], folds: Folds) -> DomainVali
     return DomainValidation(tuple(trial for of_task in trials for trial in of_task), folds.has_domains)
 
 
-def schema_read_by(model: Classifier, schema: Schema) -> Schema:
-    """Return the features of a schema that a classifier reads."""
+def schema_read_by(model: Classifier, sample: SampledRows) -> Schema:
+    """Return the features of a sample that a classifier reads, with those of any monitored model."""
     read = set(model.geometry.inputs).union(*(member.inputs for member in model.ensemble.maps))
-    return schema.subset([feature.name for feature in schema.features if feature.name in read])
+    read.update(sample.monitored.columns if sample.monitored else ())
+    return sample.schema.subset([feature.name for feature in sample.schema.features if feature.name in read])

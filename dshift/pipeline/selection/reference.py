@@ -71,7 +71,7 @@ def describe_source(sample: SplitSample, assembled: Assembled, has_domain: bool,
     such columns.
     """
     model = assembled.open()
-    schema = schema_read_by(model, sample.schema)
+    schema = schema_read_by(model, sample)
     source = sample.source()
     target = sample.target()
     folds = sample.folds()
@@ -96,6 +96,13 @@ def describe_source(sample: SplitSample, assembled: Assembled, has_domain: bool,
         block = source if has_time and not len(target) else target
         expected_domains = domain_shares(block, sample.load().domain_names)
     reliance = np.array([effects.get(name, usual_effect) for name in names]) / largest_effect
+    if sample.monitored:
+        read = [names.index(name) for name in permuted if name not in sample.monitored.columns]
+        rows_for = sample.rows_for(source.take(slice(size)))
+        of_monitored = registry.score_importance.surrogate_importance(
+            sample.monitored, rows_for, source_values, code_counts, read, NOISE_FLOOR
+        )
+        reliance = np.maximum(reliance, of_monitored)
     profiler = Profiler.for_columns(code_counts, reliance).with_sample(source_values, source.labels)
     reference = Reference(
         names=names,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from dshift import registry
 from dshift.data.features.labels import Classes
 from dshift.data.tables.table import Table
 from dshift.decisions.rules import DecisionRule
@@ -21,6 +22,7 @@ class Request:
         classes: The classes of the model that this one is to replace. Only an update passes them, so that both models
             mean the same by them, however the late labels are spelled.
         rule: That model's decision rule, likewise, since its file of costs may have moved.
+        monitored: Its monitored model, likewise, since a new class does not change what the scores mean.
         policy: The tuned constants.
         keeps_source: Whether the run keeps a copy of the source, for later updates.
         is_scheduled: Whether a job makes the request, and so will make it again every night.
@@ -30,6 +32,7 @@ class Request:
     settings: Settings
     classes: Classes | None = None
     rule: DecisionRule | None = None
+    monitored: "registry.score_model.MonitoredModel | None" = None
     policy: Policy = DEFAULT_POLICY
     keeps_source: bool = False
     is_scheduled: bool = False
@@ -57,4 +60,4 @@ class Request:
     @cached_property
     def wanted(self) -> WantedColumns:
         """The source's columns that the run reads, by their uses."""
-        return wanted_columns(self.source, self.others, self.settings)
+        return wanted_columns(self.source, self.others, self.settings, self.monitored)

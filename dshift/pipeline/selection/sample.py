@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dshift import registry
 from dshift.adaptation.batches import adaptable_domains
 from dshift.arrays import Array, hash_integers
 from dshift.candidates.candidate import Candidate, RowsFor, TrainingRows
@@ -51,6 +52,7 @@ class SampledRows:
         classes: The number of classes.
         reserving: How many of the target's labels are kept out of fitting, to certify thresholds. None keeps none.
         grouping: When labelled rows count as groups.
+        monitored: The user's own model, if its answers are among the features.
     """
 
     sampler: Sampler
@@ -59,6 +61,7 @@ class SampledRows:
     classes: int
     reserving: DecisionPolicy | None
     grouping: GroupingPolicy
+    monitored: "registry.score_model.MonitoredModel | None"
 
     @property
     def schema(self) -> Schema:
@@ -248,5 +251,6 @@ def submit_sample(
         classes=classes,
         reserving=request.policy.decisions if has_random_labels and not request.is_plain_vote else None,
         grouping=request.policy.grouping,
+        monitored=request.wanted.scores.model if request.wanted.scores else None,
     )
     return sample, sampling

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from dshift import registry
 from dshift.adaptation.classifier import Classifier, Prediction
 from dshift.adaptation.error_estimate import (
     ErrorEstimate,
@@ -21,11 +22,12 @@ from dshift.data.features.rows import RowBlock, ShuffledTable
 from dshift.data.features.schema import Schema
 from dshift.data.files import records
 from dshift.data.store import models
+from dshift.data.store.held_out import HELD_OUT_FILE
 from dshift.data.store.models import QUERY_POOL_FILE, FittedModel, NeighborIndex
 from dshift.decisions.rules import DecisionRule
 from dshift.decisions.threshold_sample import ThresholdSample, error_inflation, tuning_half
 from dshift.methods.active_learning import QueryPool, query_pool
-from dshift.methods.temperature_scaling import apply_temperature, temperature_for_error
+from dshift.methods.temperature_scaling import apply_temperature, match_expected_error, temperature_for_error
 from dshift.pipeline.decision_summary import summarise_decisions
 from dshift.pipeline.prediction.batch import in_schema, with_numbers_of
 from dshift.pipeline.prediction.performance import SampledPredictions
@@ -36,6 +38,7 @@ from dshift.pipeline.selection.evaluation import Evaluator
 from dshift.pipeline.selection.findings import Findings
 from dshift.pipeline.selection.fits import Trainer
 from dshift.pipeline.selection.geometry import TargetDomain
+from dshift.pipeline.selection.held_out import held_out_sample
 from dshift.pipeline.selection.intake import Intake
 from dshift.pipeline.selection.reference import SourceDescription
 from dshift.pipeline.selection.request import Request
@@ -46,6 +49,7 @@ from dshift.pipeline.selection.views import PLOTTED_ROWS, scatter_plot
 from dshift.policy import DecisionPolicy
 from dshift.results.common import ColumnRepair
 from dshift.results.modalities import RowPreview
+from dshift.results.monitored import MonitoredSummary
 from dshift.results.selection import Decisions, Scatter
 from dshift.runtime.tasks import TaskOutput, load_inputs
 
@@ -82,6 +86,7 @@ class SavedModel:
         after: A scatter plot of the source and the target in the model's space.
         before: The same before adapting, if the model reads an embedding.
         neighbors: A few target rows with their nearest source rows, if the user asked for examples.
+        monitored: What was found of the user's own model, if its scores were given.
     """
 
     error: ErrorEstimate
@@ -94,6 +99,7 @@ class SavedModel:
     after: Scatter
     before: Scatter | None
     neighbors: list[RowPreview]
+    monitored: MonitoredSummary | None
 
 
 def submit_model_parts(
@@ -127,6 +133,7 @@ def save(evaluator: Evaluator, request: Request, intake: Intake, findings: Findi
         is_measured=error.basis == "labels" or request.is_update,
         is_plain_vote=request.is_plain_vote,
         example_tables=intake.tables if request.settings.examples else None,
+        monitored=request.wanted.scores.model_given(findings.folds.notices) if request.wanted.scores else None,
         policy=request.policy.decisions,
     )
     return evaluator.executor.run_one("Saving the model", saving)
@@ -146,9 +153,10 @@ def save_model(
     is_measured: bool,
     is_plain_vote: bool,
     example_tables: Mapping[str, ShuffledTable] | None,
+    monitored: "registry.score_model.MonitoredModel | None",
     policy: DecisionPolicy,
 ) -> SavedModel:
-    """Save the model, and the pool of rows that `ask` chooses from. This is a task.
+    """Save the model, and beside it the rows that `ask` and `diagnose` need. This is a task.
 
     Args:
         trainer: The sample, and the means to fit the rivals.
@@ -163,13 +171,14 @@ def save_model(
         is_measured: Whether labels measure the model on the target, here or in an update.
         is_plain_vote: Whether the model is φ̂'s k-NN vote, which is not calibrated.
         example_tables: The tables from which to show a few texts or pictures, if the user asked for those.
+        monitored: The user's own model, if its scores were given.
         policy: How far the thresholds are held back.
     """
     sample = trainer.sample
     folder = parts.assembled.folder
     adapters = tuple(adapter for of_task in load_inputs(parts.adapted) for adapter in of_task.adapters)
     model = replace(parts.assembled.open(), adapters=adapters)
-    schema = schema_read_by(model, sample.schema)
+    schema = schema_read_by(model, sample)
     description = parts.description.load()
     neighbors = parts.neighbors.load()
 
@@ -179,7 +188,9 @@ def save_model(
         schema, classes, label, domain_column, model, description.reference, neighbors, repairs=description.repairs
     )
     prediction = None
+    answers = None
     if len(target):
+        answers = monitored and monitored.answers_in(classes, sample.rows_for(target))
         as_given = in_schema(schema, sample.schema, target)
         error = SampledPredictions(fitted, as_given, target.domains, len(target)).widened(error)
         undone = fitted.repairs.undone(as_given.numbers)
@@ -192,12 +203,15 @@ def save_model(
         elif description.extrapolates and not any(adapter.aligns for adapter in adapters):
             held_out_error = float(model.validation.weights @ model.validation.unadapted_errors)
             error = allow_for_extrapolation(error, held_out_error, predicted_shares, model.prior)
-    thresholds = _threshold_sample(sample, model, prediction, parts.stack.load(), error, rule, is_plain_vote, policy)
+    stack = parts.stack.load()
+    thresholds = _threshold_sample(sample, model, prediction, stack, error, rule, is_plain_vote, policy)
 
     target_labels = {}
     if model.can_adapt:
         target_labels = {domain.key: _target_labels(sample, schema, domain) for domain in labeled_domains}
-    fitted = replace(fitted, threshold_sample=thresholds, target_labels=target_labels)
+    fitted = replace(fitted, threshold_sample=thresholds, target_labels=target_labels, monitored=monitored)
+    held_out, held_out_proba = held_out_sample(sample, fitted, stack)
+    records.save(folder / HELD_OUT_FILE, held_out)
     models.save_model(folder, fitted)
     if fitted.files:  # what an earlier attempt wrote may have been damaged since
         models.verify_model(folder)
@@ -205,9 +219,18 @@ def save_model(
         records.save(folder / QUERY_POOL_FILE, _query_pool(trainer, model, target, prediction, rivals))
 
     proba = thresholds.proba.astype(np.float64)
+    decided = thresholds.decision()(proba)
+    decided_error = under_decision_rule(error, proba, decided)
+    summary = None
+    if monitored:
+        on_target = (answers, match_expected_error(proba, error.estimate), decided) if answers else None
+        summary = registry.score_estimates.summarise(
+            held_out, held_out_proba, monitored.is_in_sample, decided_error, on_target
+        )
     after, before, dimensions = _scatter_plots(sample, model, target.take(slice(PLOTTED_ROWS)), prediction)
     return SavedModel(
-        error=under_decision_rule(error, proba, thresholds.decision()(proba)),
+        error=decided_error,
+        monitored=summary,
         decisions=summarise_decisions(thresholds, classes, model.prior, error, policy),
         faults={} if is_measured else description.faults,
         repairs=describe_repairs(schema, fitted.repairs),

@@ -68,7 +68,7 @@ def summarise(
     caveats = _caveats(findings, intake, some_candidate_fits=verdict.name != NO_CANDIDATE_FITS)
     rare_class = _rare_class(findings, intake)
     column_scatter = results.Scatter.from_dict(columns.scatter) if columns.scatter else None
-    return results.SelectResult(
+    result = results.SelectResult(
         format=runs.FORMAT,
         kind="select",
         fingerprint=run.fingerprint,
@@ -116,6 +116,7 @@ def summarise(
         timings=run.costs.timings,
         stages=run.costs.stages,
     )
+    return result.updated(monitored=saved.monitored) if saved.monitored else result
 
 
 def _verdict_inputs(findings: Findings, saved: SavedModel) -> VerdictInputs:
@@ -342,7 +343,9 @@ def _warnings(
 ) -> list[str]:
     """Return all that the user should be warned of."""
     warnings = []
-    if leaks := {name: accuracy for name, accuracy in leaks.items() if name not in findings.folds.unusable}:
+    settings = findings.search.settings
+    innocent = {*findings.folds.unusable, *(settings.scores or {}).values(), settings.decisions}
+    if leaks := {name: accuracy for name, accuracy in leaks.items() if name not in innocent}:
         warnings.append(
             f"Possible leak: {quoted_list(leaks)} alone predicts the label almost perfectly "
             f"({max(leaks.values()):.1%}). If it would not be known when a prediction is needed, pass it to --ignore."
