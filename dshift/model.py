@@ -30,7 +30,7 @@ from dshift.data.tables.table import Table
 from dshift.decisions.review_queue import build_review_queue
 from dshift.decisions.rules import Decision
 from dshift.errors import DamagedError, GateError, InputError
-from dshift.in_process import draw_sample, map_pieces
+from dshift.in_process import IN_PROCESS, draw_sample, map_pieces
 from dshift.options import OutputOptions
 from dshift.pipeline import ask as ask_pipeline
 from dshift.pipeline import predict as predict_pipeline
@@ -51,6 +51,7 @@ from dshift.pipeline.scan import survey
 from dshift.public import entry_point, public
 from dshift.recording import Path, batch_date, open_history, writing_gauges
 from dshift.results.batches import CheckResult, PredictResult
+from dshift.results.diagnosis import DiagnoseResult
 from dshift.results.selection import SelectResult
 from dshift.runtime.executor import open_executor
 from dshift.runtime.workers import ClusterOptions
@@ -327,6 +328,33 @@ class Model:
         return realigned
 
     @public()
+    def diagnose(
+        self,
+        labelled: Any,
+        out: Path | None = None,
+        *,
+        csv: Csv = None,
+        workers: int | None = None,
+        memory_limit: str | int | None = None,
+        scheduler: str | None = None,
+    ) -> DiagnoseResult:
+        """Split the change in error on some labelled rows into covariate shift, concept drift and unsupported rows.
+
+        The result also has the most harmful `columns`, the `segments` that got worse, and whether `retraining` helps.
+
+        Args:
+            labelled: A random sample of later rows, or a review queue: a table with the label's column, or a pair of
+                rows and labels.
+            out: An .html file for a page of the result.
+        """
+        layer = self.result["settings"].get("layer")
+        table = open_table(labelled, "labelled table", parse_csv_options(csv), self._saved.label, layer)
+        cluster = ClusterOptions(workers, memory_limit, scheduler) if self._is_in_its_run() else IN_PROCESS
+        with self._on_storage() as folder:
+            request = registry.diagnosis.DiagnoseRequest(self._run, self.result, folder, table, self._cache)
+            return registry.diagnosis.diagnose(request, cluster, None if out is None else Location.of(out))
+
+    @public()
     def ask(
         self,
         rows: int,
@@ -465,7 +493,7 @@ class Model:
         name = content_fingerprint(self._saved, self.result)  # `reweight` makes its own fingerprint of this
         with tempfile.TemporaryDirectory() as scratch:
             folder = Location.of(scratch) / name
-            self._write_model(folder)
+            write_model(folder, self._saved, self._all_files())
             yield folder
 
 

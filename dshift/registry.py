@@ -17,6 +17,7 @@ LEAF_MODULES = {
     "delta": "integrations.delta",
     "delta_destination": "integrations.delta_destination",
     "detection": "modalities.detection",
+    "diagnosis": "lifecycle.diagnosis.diagnose",
     "history": "lifecycle.history",
     "iceberg": "integrations.iceberg",
     "learned_rows": "lifecycle.updates.learned_rows",
@@ -50,6 +51,7 @@ def import_stored_classes() -> None:
 if TYPE_CHECKING:
     from dshift.integrations import database_table, delta, delta_destination, iceberg, prometheus
     from dshift.lifecycle import history
+    from dshift.lifecycle.diagnosis import diagnose as diagnosis
     from dshift.lifecycle.updates import learned_rows
     from dshift.modalities import detection, neighbors
     from dshift.modalities.cells import anndata_table, novelty

@@ -56,13 +56,19 @@ class LabeledCells:
         trees = boosting.fit_trees(examples, ROUNDS, seed=0)
         return lambda cells: np.exp(log_softmax(trees(self._inputs(cells))))[:, learned_as] * share_within
 
-    def out_of_fold_proba(self, groups: Array | None = None) -> Array:
-        """Return each row's probabilities from trees that were fitted without its fold. A group is in one fold."""
-        folds = (np.arange(len(self.labels)) if groups is None else groups) % FOLDS
+    def cross_fit(self, groups: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """Fit trees without each fold in turn, with the rows of one of these numbered groups in one fold.
+
+        Returns:
+            Each row's out-of-fold probabilities, and the function that gives the trees' mean for any other rows.
+        """
+        folds = groups % FOLDS
         proba = np.empty((len(self.labels), self.classes))
+        fits = []
         for fold in np.unique(folds):
-            proba[folds == fold] = self.take(folds != fold).fit()(self.cells[folds == fold])
-        return proba
+            fits.append(self.take(folds != fold).fit())
+            proba[folds == fold] = fits[-1](self.cells[folds == fold])
+        return proba, lambda cells: np.mean([predict(cells) for predict in fits], axis=0)
 
     def _inputs(self, cells: Array) -> Inputs:
         """Return some rows as the trees take them."""

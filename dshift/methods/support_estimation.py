@@ -36,14 +36,18 @@ def out_of_support_share(source: Array, target: Array) -> float:
         >>> out_of_support_share(source, np.array([[-0.5], [0.0], [0.5], [9.0]]))
         0.25
     """
+    return float(np.mean(is_out_of_support(source, target[:MAX_QUERY_ROWS])))
+
+
+def is_out_of_support(source: Array, target: Array) -> Array:
+    """Return whether each target row has no source row nearby. The arguments are as for `out_of_support_share`."""
     held_out_count = min(len(source) // 2, MAX_QUERY_ROWS)
     held_out = source[:held_out_count]
     indexed = source[held_out_count:MAX_SOURCE_ROWS]
     # The index is a k-NN classifier's. Only its distances are used, so every row is put in one dummy class.
     index = exact_index(indexed, np.zeros(len(indexed), np.int32), 1)
     radius = support_radius(index.vote(held_out, 1).nearest)
-    target_distances = index.vote(target[:MAX_QUERY_ROWS], 1).nearest
-    return float(np.mean(target_distances > radius))
+    return index.vote(target, 1).nearest > radius
 
 
 def support_radius(source_distances: Array) -> float:

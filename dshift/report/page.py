@@ -1,4 +1,4 @@
-"""Rendering a run's report and a history's page. Each is one HTML file, which loads nothing."""
+"""Rendering the pages of a run, a history, a diagnosis and a backtest. Each is one HTML file, which loads nothing."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from dshift.report import charts, history_words, trends, words
 from dshift.results.base import Record
+from dshift.results.diagnosis import CAUSES, DiagnoseResult
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -36,6 +37,11 @@ def render_history(batches: Sequence[Mapping[str, Any]], events: Sequence[Mappin
     return _environment().get_template("history.html").render(batches=batches, events=events, header=header).encode()
 
 
+def render_diagnosis(result: DiagnoseResult, table_name: str) -> bytes:
+    """Return the page of a `diagnose`, given its result and the name of its labelled table."""
+    return _environment().get_template("diagnosis.html").render(result=result, table_name=table_name).encode()
+
+
 def _render_template(template: str, **content: Any) -> bytes:
     """Fill in a template of this package."""
     # The templates test for missing keys, which a typed result's attributes would hide.
@@ -63,4 +69,5 @@ def _environment() -> "Environment":
         "shift_in_words": words.describe_shift,
     }
     environment.globals |= {"words": words, "history_words": history_words, "charts": charts, "trends": trends}
+    environment.globals["causes"] = CAUSES
     return environment

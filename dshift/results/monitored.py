@@ -17,7 +17,8 @@ class MonitoredSummary(Record):
         target_error: Its estimated error on the target, or with no target on rows like the source's. Updates hand it
             on, since a drop is measured from it.
         is_in_sample: Whether the source's scores look as if they were made on its own training rows.
-        bias: How much more often it was wrong on held-out source rows than dshift's probabilities expected.
+        bias: How much more often its `decisions` were wrong on held-out source rows than dshift's probabilities
+            expected. Its estimates are corrected by this.
     """
 
     source_error: TargetError | None

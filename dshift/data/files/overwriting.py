@@ -21,7 +21,9 @@ from dshift.errors import InputError, StorageError
 
 SEAL_FORMAT = 1
 PAGE_SEAL = re.compile(rb"<!-- dshift seal 1 (\w+) -->\n")
-PageKind = Literal["run", "history"]
+PageKind = Literal["run", "history", "diagnosis", "backtest"]
+# The kind of a page, by how its title goes on. Any other title of dshift's is a run's.
+PAGE_KINDS = {b"the latest batch": "history", b"diagnosis": "diagnosis", b"backtest": "backtest"}
 TableKind = Literal["predictions", "labelled rows", "rows to label"]
 
 
@@ -152,19 +154,19 @@ def refuse_to_replace_page(file: Location, kind: PageKind, option: str, overwrit
 
     Args:
         file: Where the page is to go. An existing page's title says whether dshift wrote it, and of what kind it is.
-        kind: What the new page is about. It never replaces a page of the other kind.
+        kind: What the new page is about. It never replaces a page of another kind.
         option: The flag that named the location, for the message.
         overwrite: Whether to replace dshift's own page even if it has been changed since.
     """
     if not file.exists():
         return
     page = b"" if file.is_folder() else file.read()
-    title = re.search(rb"<title>dshift: (the latest batch)?", page)
+    title = re.search(rb"<title>dshift: (%s)?" % b"|".join(PAGE_KINDS), page)
     if not title:
         raise _foreign_output_error(file, option)
-    existing = "history" if title[1] else "run"
+    existing = PAGE_KINDS.get(title[1], "run")
     if existing != kind:
-        raise InputError(f"{file} is the page of a {existing}, which this would replace. Give {option} its own folder.")
+        raise InputError(f"{file} is the page of a {existing}, which this would replace. Choose another {option}.")
     seal = PAGE_SEAL.search(page)
     if seal and not overwrite:
         unsealed_page = page.replace(seal[0], b"")

@@ -46,3 +46,8 @@ class HeldOutSample:
             name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
         return replace(self, **arrays)
+
+    def recoded(self, codes: Array) -> "HeldOutSample":
+        """Return the rows with each class's code replaced by its entry in `codes`."""
+        monitored = None if self.monitored is None else np.where(self.monitored < 0, -1, codes[self.monitored])
+        return replace(self, labels=codes[self.labels], predictions=codes[self.predictions], monitored=monitored)

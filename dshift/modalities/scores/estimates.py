@@ -20,7 +20,7 @@ from dshift.decisions.estimates import expected_class_metrics, predicted_shares
 from dshift.methods.cbpe import prediction_confidence
 from dshift.methods.confidence_intervals import NORMAL_QUANTILE
 from dshift.methods.metrics import standard_error
-from dshift.modalities.scores.model import Answers
+from dshift.modalities.scores.model import Answers, MonitoredModel
 from dshift.pipeline.prediction.performance import Performance
 from dshift.policy import DEFAULT_POLICY
 from dshift.results.batches import MonitoredCheck
@@ -35,7 +35,7 @@ SOURCE_NOTE = "The monitored model's error on the source, with an interval as wi
 def summarise(
     held_out: HeldOutSample,
     held_out_proba: Array,
-    is_in_sample: bool,
+    monitored: MonitoredModel,
     error: ErrorEstimate,
     on_target: tuple[Answers, Array, Array] | None,
 ) -> MonitoredSummary:
@@ -44,7 +44,7 @@ def summarise(
     Args:
         held_out: Source rows, with both models' predictions.
         held_out_proba: dshift's out-of-fold probabilities of those.
-        is_in_sample: Whether the monitored model was trained on them.
+        monitored: The monitored model.
         error: dshift's own estimated error on the target.
         on_target: If there is a target, its answers, dshift's calibrated probabilities and dshift's predictions there.
     """
@@ -58,15 +58,16 @@ def summarise(
         measured = error_estimate.from_newest_labels(is_wrong, rows.weights, rows.groups)
         source_error = TargetError(**asdict(replace(measured, note="From the source's labels.")))
         target_error = replace(error.shifted(measured.estimate - error.estimate), note=SOURCE_NOTE)
-        measured_excess = is_wrong.astype(float) - (rows.predictions != rows.labels)
-        expected_excess = _excess(held_out_proba[is_given], rows.predictions, rows.monitored)
-        bias = _significant_mean(measured_excess - expected_excess, rows.weights)
+        if monitored.decision_column:  # they may rest on more than the scores, which is all that dshift reads
+            measured_excess = is_wrong.astype(float) - (rows.predictions != rows.labels)
+            expected_excess = _excess(held_out_proba[is_given], rows.predictions, rows.monitored)
+            bias = _significant_mean(measured_excess - expected_excess, rows.weights)
     if on_target and on_target[0].is_given.any():
         target_error = _beside_own_error(error, *on_target, bias)
     return MonitoredSummary(
         source_error=source_error,
         target_error=TargetError(**asdict(target_error)),
-        is_in_sample=is_in_sample,
+        is_in_sample=monitored.is_in_sample,
         bias=bias,
     )
 

@@ -199,7 +199,7 @@ class ScoresModality(Modality):
         cells = checked_values(schema, names, rows_for, len(source))
         examples = LabeledCells(cells, code_counts, source.labels, np.ones(len(source)), len(self._classes))
         proba = self.model.answers_in(self._classes, rows_for).proba
-        return looks_resubstituted(proba, source.labels, examples.out_of_fold_proba)
+        return looks_resubstituted(proba, source.labels, lambda: examples.cross_fit(np.arange(len(source)))[0])
 
     def candidates(self, schema: Schema, pool: tuple[str, ...]) -> list[Candidate]:
         """Return the monitored model as a candidate, once the classes are known and unless its scores are unusable."""

@@ -224,9 +224,7 @@ def save_model(
     summary = None
     if monitored:
         on_target = (answers, match_expected_error(proba, error.estimate), decided) if answers else None
-        summary = registry.score_estimates.summarise(
-            held_out, held_out_proba, monitored.is_in_sample, decided_error, on_target
-        )
+        summary = registry.score_estimates.summarise(held_out, held_out_proba, monitored, decided_error, on_target)
     after, before, dimensions = _scatter_plots(sample, model, target.take(slice(PLOTTED_ROWS)), prediction)
     return SavedModel(
         error=decided_error,

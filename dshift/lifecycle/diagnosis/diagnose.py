@@ -1,0 +1,151 @@
+"""`diagnose` from end to end: choose the model, sample the labelled rows, analyse them, and write any page."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dshift.data.files import overwriting, records
+from dshift.data.files.location import Location
+from dshift.data.store.held_out import FORMAT, HELD_OUT_FILE, HeldOutSample
+from dshift.data.store.models import load_model
+from dshift.data.store.runs import RunFolder, base_fingerprint, run_group_column
+from dshift.data.tables.table import Table
+from dshift.errors import InputError, quoted_list
+from dshift.lifecycle.compare import MAX_LEARNED_SHARE
+from dshift.lifecycle.diagnosis.analysis import MIN_ROWS, Analysis
+from dshift.lifecycle.diagnosis.sampling import SamplingTasks
+from dshift.lifecycle.updates.learned_rows import find_learned_rows
+from dshift.options import REVIEW_WEIGHT
+from dshift.pipeline.predict import prediction_workload
+from dshift.pipeline.prediction.missing_values import pad_missing_columns
+from dshift.pipeline.prediction.predictor import ModelOnStorage
+from dshift.pipeline.scan import survey
+from dshift.pipeline.scan.staging import stage_table
+from dshift.report.page import render_diagnosis
+from dshift.results.diagnosis import DiagnoseResult
+from dshift.runtime.executor import Executor, open_executor
+from dshift.runtime.workers import ClusterOptions
+
+LEARNED_WARNING = (
+    "The model in force has learned from {:,} of these rows, so this is a diagnosis of the model as it was selected."
+)
+UPDATED_WARNING = (
+    "The model has been updated since its baseline was measured, so what the updates have gained is taken off the "
+    "concept drift."
+)
+IN_SAMPLE_WARNING = "The monitored model has no baseline to be diagnosed against: its source scores are in-sample."
+FEW_ANSWERS_WARNING = "The monitored model has too few answers among these rows to be diagnosed."
+
+
+@dataclass(frozen=True)
+class DiagnoseRequest:
+    """A model, and the labelled rows to diagnose it on.
+
+    Attributes:
+        run: The model's run.
+        result: The model's result.
+        folder: The folder of its files, among which is its held-out sample unless it has been updated.
+        table: The labelled rows.
+        cache: A folder in which its encoders keep their output.
+    """
+
+    run: RunFolder
+    result: Mapping[str, Any]
+    folder: Location
+    table: Table
+    cache: Location | None = None
+
+    @property
+    def selected_folder(self) -> Location:
+        """The folder of the model as it was selected, from which every change is measured."""
+        return self.run.model_folder(base_fingerprint(self.result)) if "update" in self.result else self.folder
+
+    def held_out(self) -> HeldOutSample:
+        """Read that model's held-out source rows, or raise an InputError if it has none."""
+        file = self.selected_folder / HELD_OUT_FILE
+        if not file.exists():
+            raise InputError(
+                "This model keeps no held-out source rows to measure a change from: it is from an earlier release, or "
+                "its run has moved. Select again, or load it from where its run is now."
+            )
+        held_out = records.load(file)
+        if held_out.format > FORMAT:
+            raise InputError(f"{file} has format {held_out.format}; this dshift reads {FORMAT}. Upgrade dshift.")
+        return held_out
+
+
+def diagnose(request: DiagnoseRequest, options: ClusterOptions, page: Location | None = None) -> DiagnoseResult:
+    """Split a model's change in error into its causes, columns and segments, and write the page if one is named."""
+    table = request.table
+    if page:
+        if not page.name.lower().endswith((".html", ".htm")):
+            raise InputError(f"--out {page} is to be a page. Give it a name that ends in .html.")
+        overwriting.refuse_to_overwrite_inputs(page, table.locations)
+        overwriting.refuse_to_replace_page(page, "diagnosis", "--out")
+    held_out = request.held_out()
+    model = load_model(request.folder)
+    survey.refuse_empty(table)
+    table.require(model.label, "the label")
+    model.schema.match_columns(pad_missing_columns(model, table))
+    if not (table.location and table.seekable):  # no folder is shared in which workers could find a copy
+        options = ClusterOptions(in_process=True)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        open_executor(options, prediction_workload(model, table)) as executor,
+    ):
+        executor.backend.require_visible([request.folder, *table.locations])
+        result = _diagnose(request, held_out, stage_table(executor, table, Location.of(scratch)), executor)
+    if page:
+        overwriting.write_sealed_page(page, render_diagnosis(result, table.name))
+    return result
+
+
+def _diagnose(request: DiagnoseRequest, held_out: HeldOutSample, table: Table, executor: Executor) -> DiagnoseResult:
+    """Run the tasks on a seekable table."""
+    folders = list(dict.fromkeys([request.selected_folder, request.folder]))
+    fingerprint = request.result["fingerprint"]
+    warnings = list(table.notices)
+    if len(folders) > 1:
+        learned = find_learned_rows(request.run, dict(request.result), None, executor, table)
+        if len(learned) > MAX_LEARNED_SHARE * table.rows:
+            folders = folders[:1]
+            fingerprint = base_fingerprint(request.result)
+            warnings.append(LEARNED_WARNING.format(len(learned)))
+        else:
+            warnings.append(UPDATED_WARNING)
+    models = [load_model(folder) for folder in folders]
+    selected = models[0]
+    classes = models[-1].classes
+    for model in models:
+        table = pad_missing_columns(model, table)
+
+    group = run_group_column(request.result)
+    tasks = SamplingTasks(
+        models=tuple(ModelOnStorage(folder, executor.backend.memory // 2, request.cache) for folder in folders),
+        table=table,
+        names=held_out.names,
+        label=table.require(selected.label, "the label"),
+        group=group and table.find(group),
+        weight=None if REVIEW_WEIGHT in selected.schema.columns else table.find(REVIEW_WEIGHT),
+    )
+    sample, rows = tasks.run(executor, selected.schema.batch_width, len(classes))
+    if sample is None or len(sample.labels) < MIN_ROWS:
+        raise InputError(f"{table.name} has {rows} labelled rows, and a diagnosis needs {MIN_ROWS}. Label more.")
+    unknown_share = float((sample.labels == len(classes)).mean())
+    if unknown_share == 1:
+        raise InputError(
+            f"No label of {table.name} is among the classes {quoted_list(classes.values)}. Spell them alike."
+        )
+    if unknown_share:
+        warnings.append(f"{unknown_share:.1%} of the labels are none of the model's classes, and count as mistakes.")
+
+    analysis = Analysis.of(selected, held_out, classes, sample, rows)
+    calls: dict[str, Any] = {"own": analysis.of_dshift, "monitored": analysis.of_monitored}
+    own, monitored = executor.map("Diagnosing", calls)
+    if selected.monitored and not monitored:
+        warnings.append(IN_SAMPLE_WARNING if selected.monitored.is_in_sample else FEW_ANSWERS_WARNING)
+    result = DiagnoseResult.from_dict(
+        {**own, "model": fingerprint, "warnings": warnings + selected.schema.notices(table)}
+    )
+    return result.updated(monitored=monitored) if monitored else result
