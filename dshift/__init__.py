@@ -11,7 +11,7 @@ __version__ = "0.6.0"
 
 if TYPE_CHECKING:
     from dshift import bounds
-    from dshift.api import compare, ingest, load, reweight, rollback, score, select, update
+    from dshift.api import backtest, compare, ingest, load, reweight, rollback, score, select, update
     from dshift.errors import (
         ChangedError,
         ClusterError,
@@ -25,19 +25,23 @@ if TYPE_CHECKING:
     )
     from dshift.estimator import ShiftClassifier
     from dshift.model import Model
+    from dshift.results.backtests import BacktestResult
     from dshift.results.batches import CheckResult, PredictResult
     from dshift.results.common import TargetError
+    from dshift.results.diagnosis import DiagnoseResult
     from dshift.results.labels import CompareResult, ScoreResult
     from dshift.results.selection import SelectResult
     from dshift.results.weighting import ReweightResult
     from dshift.reweighted import ReweightedClassifier
 
 __all__ = [
+    "BacktestResult",
     "ChangedError",
     "CheckResult",
     "ClusterError",
     "CompareResult",
     "DamagedError",
+    "DiagnoseResult",
     "DshiftError",
     "InputError",
     "Model",
@@ -52,6 +56,7 @@ __all__ = [
     "UnreachableError",
     "UnusableBatchError",
     "UserCodeError",
+    "backtest",
     "bounds",
     "compare",
     "ingest",
@@ -65,7 +70,7 @@ __all__ = [
 
 _PUBLIC_MODULES = ("bounds", "mlflow")  # the second needs an extra, so `import *` leaves it out
 _NAMES_BY_MODULE = {
-    "api": ("compare", "ingest", "load", "reweight", "rollback", "score", "select", "update"),
+    "api": ("backtest", "compare", "ingest", "load", "reweight", "rollback", "score", "select", "update"),
     "errors": (
         "ChangedError",
         "ClusterError",
@@ -79,8 +84,10 @@ _NAMES_BY_MODULE = {
     ),
     "estimator": ("ShiftClassifier",),
     "model": ("Model",),
+    "results.backtests": ("BacktestResult",),
     "results.batches": ("CheckResult", "PredictResult"),
     "results.common": ("TargetError",),
+    "results.diagnosis": ("DiagnoseResult",),
     "results.labels": ("CompareResult", "ScoreResult"),
     "results.selection": ("SelectResult",),
     "results.weighting": ("ReweightResult",),

@@ -35,7 +35,7 @@ CLUSTER_FLAGS = ("workers", "memory-limit", "scheduler")
 OUTPUT_FLAGS = tuple(name.replace("_", "-") for name in OUTPUT_OPTIONS)
 OTHER_FLAGS = (
     *("source", "target", "target-labeled", "label", "out", "overwrite", "realign", "history", "date", "exempt"),
-    *("embedding", "discrete", "run", "key", "by", "rows", "metrics"),
+    *("embedding", "discrete", "run", "key", "by", "rows", "metrics", "start", "period", "delay"),
 )
 _ANY_FLAG = "|".join((*FLAGS.values(), *CSV_FLAGS, *CLUSTER_FLAGS, *OUTPUT_FLAGS, *OTHER_FLAGS))
 # Text as `repr` quotes it. An apostrophe follows a letter, and so opens nothing.

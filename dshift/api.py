@@ -9,40 +9,33 @@ inside the function that needs it, so that a plain `select` loads none.
 
 import contextlib
 import logging
-import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dshift import advice
 from dshift.data.files.location import Location
 from dshift.data.store.runs import RunFolder, run_group_column
 from dshift.data.tables.csv_options import parse_csv_options
-from dshift.data.tables.inputs import GIVEN_LABELS_COLUMN, is_list_of_tables, open_table, open_tables
-from dshift.data.tables.table import Table
-from dshift.data.tables.views import ExtendedTable
-from dshift.errors import InputError, as_names, quoted_list
+from dshift.data.tables.inputs import is_list_of_tables, open_table
+from dshift.errors import as_names
 from dshift.in_process import IN_PROCESS
 from dshift.model import Csv, Model, run_folder_at
+from dshift.opening import attach_labels, open_request
 from dshift.options import Options
 from dshift.pipeline import reweight as reweight_pipeline
 from dshift.pipeline import select as select_pipeline
-from dshift.pipeline.selection.request import Request
 from dshift.public import public
 from dshift.recording import Path, open_history, writing_gauges
 from dshift.report.page import render_report
+from dshift.results.backtests import BacktestResult
 from dshift.results.labels import CompareResult, ScoreResult
 from dshift.results.weighting import ReweightResult
 from dshift.runtime.workers import ClusterOptions
 from dshift.settings import Settings
 
-if TYPE_CHECKING:
-    from dshift.lifecycle.updates.update import Order
-
 log = logging.getLogger("dshift")
-# By option: the column that holds the values which `ShiftClassifier.fit` was given beside the source's rows.
-GIVEN_COLUMNS = {"domain": "(domains)", "group": "(groups)", "weight": "(sample_weight)"}
 
 
 @public(Options)
@@ -75,66 +68,6 @@ def select(
     cluster = ClusterOptions(workers, memory_limit, scheduler)
     select_pipeline.select(request, RunFolder(Location.of(out)), cluster, overwrite, render_report)
     return Model(out, request.settings.cache)
-
-
-def open_request(
-    source: Any,
-    label: Any,
-    target: Any,
-    target_labeled: Any,
-    csv: Csv,
-    beside: dict[str, Any] | None = None,
-    **options: Any,
-) -> Request:
-    """Validate the arguments of `select`, and open its tables. No rows are read beyond what opening takes.
-
-    Args:
-        source: As in `select`.
-        label: As in `select`.
-        target: As in `select`.
-        target_labeled: As in `select`.
-        csv: As in `select`.
-        beside: More columns for the source's rows, by name. They are never features.
-        **options: The fields of `Options`.
-    """
-    source, label = _attach_labels(source, label)
-    if label is None:
-        raise InputError("Name the source's label column with `label`, or pass the labels themselves.")
-    settings = Settings(label, **options)
-    reading = parse_csv_options(csv)
-
-    tables = {}
-    for role, data in {"source": source, "target": target, "labeled": target_labeled}.items():
-        if data is not None:
-            name = "labelled target" if role == "labeled" else role
-            tables[role] = open_tables(data, name, reading, label, settings.ignore, settings.layer)
-    _refuse_missing_layer(tables["source"], settings.layer)
-    if beside:
-        tables["source"] = ExtendedTable(tables["source"], beside)
-    if tables["source"].partial_overlap and "labeled" in tables:  # labelled cells may come without their genes
-        from dshift.modalities.cells.label_sheets import is_label_sheet, join_sheet_to_target
-
-        if is_label_sheet(tables["labeled"]):
-            tables["labeled"] = join_sheet_to_target(tables["labeled"], tables.get("target"), label)
-    return Request(tables, settings)
-
-
-def _attach_labels(source: Any, label: Any) -> tuple[Any, str | None]:
-    """Return the source, paired with its labels if they were given as values, and the name of their column."""
-    if isinstance(label, numbers.Integral):
-        label = f"column{label}"
-    if label is not None and not isinstance(label, str):
-        return (source, label), GIVEN_LABELS_COLUMN
-    return source, GIVEN_LABELS_COLUMN if isinstance(source, tuple) else label
-
-
-def _refuse_missing_layer(source: Table, layer: str | None) -> None:
-    """Raise an InputError if a layer was named that the source lacks."""
-    if layer is not None and source.layer is None:
-        raise InputError(
-            f"--layer {layer!r} is not in {source.name}, whose layers are {quoted_list(source.layers)}. Name one, or "
-            "leave it out."
-        )
 
 
 @public()
@@ -206,7 +139,7 @@ def reweight(
         discrete: Columns in whose cells the ratio p_target / p_source is counted. By default a classifier estimates it.
         run: A run or `Model` under whose selected map the ratio is estimated. By default it is in every column.
     """
-    source, label = _attach_labels(source, label)
+    source, label = attach_labels(source, label)
     settings = Settings(label, ignore=as_names(ignore), categorical=as_names(categorical), seed=seed)
     reading = parse_csv_options(csv)
     with contextlib.ExitStack() as stack:
@@ -286,31 +219,12 @@ def update(
     from dshift.lifecycle.updates import update as update_pipeline
 
     folder = _run_to_change(run)
-    order = update_order(folder, labelled if is_list_of_tables(labelled) else [labelled], source, csv, dry_run)
+    order = update_pipeline.update_order(
+        folder, labelled if is_list_of_tables(labelled) else [labelled], source, csv, dry_run
+    )
     outcome = update_pipeline.update(order, ClusterOptions(workers, memory_limit, scheduler), render_report)
     log.log(logging.WARNING if dry_run else logging.INFO, "%s", advice.reworded(outcome))
     return Model(folder.location)
-
-
-def update_order(run: RunFolder, labelled: Sequence[Any], source: Any, csv: Csv, dry_run: bool = False) -> "Order":
-    """Open the tables of an update as the run's own settings say, and return what the update is to do."""
-    from dshift.lifecycle.updates.recorder import Labelled
-    from dshift.lifecycle.updates.update import Order
-
-    result = run.select_result()
-    settings = Settings(**result["settings"])
-    reading = parse_csv_options(csv)
-    tables = [open_table(data, "labelled table", reading, settings.label, settings.layer) for data in labelled]
-    source_table = None
-    if source is not None:
-        source_table = open_tables(source, "source", reading, settings.label, settings.ignore, settings.layer)
-    for option, column in GIVEN_COLUMNS.items():
-        if getattr(settings, option) == column and source_table is not None and not source_table.find(column):
-            raise InputError(
-                f"This run's estimator was fitted with `{column.strip('()')}`. Give --source those values in a column "
-                f"called {column!r}."
-            )
-    return Order(run, result, [Labelled.of(table) for table in tables], source_table, dry_run=dry_run)
 
 
 @public()
@@ -360,6 +274,41 @@ def compare(
         ]
         comparison = compare_pipeline.compare((folder, other_folder), table, run_group_column(result), finders, cluster)
     return CompareResult.from_dict(comparison)
+
+
+@public(Options)
+def backtest(
+    source: Any,
+    label: Any = None,
+    *,
+    out: Path,
+    start: Any = None,
+    period: str | float | None = None,
+    delay: int = 1,
+    overwrite: bool = False,
+    csv: Csv = None,
+    workers: int | None = None,
+    memory_limit: str | int | None = None,
+    scheduler: str | None = None,
+    **options: Any,
+) -> BacktestResult:
+    """Replay a scheduled job over a table's past periods under each policy, and recommend one. It needs `time`.
+
+    Args:
+        source: The labelled rows of all the periods.
+        label: The name of their label's column, or the labels themselves.
+        out: The folder for the result, its page, the job file and each policy's run. A rerun resumes there.
+        start: The first date or number to predict. Default: a third of the way in.
+        period: A span such as "1D", "2W" or "1M" for dates, or a width for numbers. Default: one that gives up to 40.
+        delay: The periods until a batch's labels can be used.
+    """
+    from dshift.lifecycle.backtests.backtest import Backtest
+    from dshift.lifecycle.backtests.feed import Schedule
+
+    request = open_request(source, label, None, None, csv, **options)
+    given = {"workers": workers, "memory_limit": memory_limit, "scheduler": scheduler}
+    cluster = {name: value for name, value in given.items() if value is not None}
+    return Backtest(request, Schedule(start, period, delay), Location.of(out), dict(csv or {}), cluster).run(overwrite)
 
 
 def _run_folder(run: Path | Model) -> RunFolder:

@@ -16,7 +16,6 @@ from sklearn.utils import Tags, check_array, column_or_1d
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from dshift import advice
-from dshift.api import GIVEN_COLUMNS, open_request
 from dshift.arrays import Array
 from dshift.data.files.location import Location
 from dshift.data.store.runs import RunFolder
@@ -33,7 +32,8 @@ from dshift.estimator_base import (
 )
 from dshift.in_process import IN_PROCESS
 from dshift.model import Model
-from dshift.options import FLAGS, Options, OutputOptions
+from dshift.opening import open_request
+from dshift.options import FLAGS, GIVEN_COLUMNS, Options, OutputOptions
 from dshift.pipeline import select as select_pipeline
 from dshift.policy import DEFAULT_POLICY
 from dshift.public import documented, entry_point, public

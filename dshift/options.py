@@ -20,6 +20,8 @@ EFFECT = "effect_"
 REVIEW = "review"
 REVIEW_WEIGHT = "review_weight"
 MONITORED = "monitored_"  # goes before the name of the monitored model's prediction, confidence and probabilities
+# By option: the column that holds the values which `ShiftClassifier.fit` was given beside the source's rows.
+GIVEN_COLUMNS = {"domain": "(domains)", "group": "(groups)", "weight": "(sample_weight)"}
 
 
 def _option(

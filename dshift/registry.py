@@ -20,6 +20,7 @@ LEAF_MODULES = {
     "diagnosis": "lifecycle.diagnosis.diagnose",
     "history": "lifecycle.history",
     "iceberg": "integrations.iceberg",
+    "label_sheets": "modalities.cells.label_sheets",
     "learned_rows": "lifecycle.updates.learned_rows",
     "neighbors": "modalities.neighbors",
     "ngrams": "modalities.text.ngrams",
@@ -54,7 +55,7 @@ if TYPE_CHECKING:
     from dshift.lifecycle.diagnosis import diagnose as diagnosis
     from dshift.lifecycle.updates import learned_rows
     from dshift.modalities import detection, neighbors
-    from dshift.modalities.cells import anndata_table, novelty
+    from dshift.modalities.cells import anndata_table, label_sheets, novelty
     from dshift.modalities.cells import destination as cells_destination
     from dshift.modalities.cells import modality as cells
     from dshift.modalities.pictures import files as picture_files

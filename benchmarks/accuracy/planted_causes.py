@@ -69,7 +69,10 @@ def judge(diagnosis, case):
     return {
         "change": 100 * change.total,
         "share of the cause": 100 * change[cause] / change.total if cause else np.nan,
-        "others' intervals hold 0": 100 * np.mean([change.intervals[name][0] <= 0 <= change.intervals[name][1] for name in others]) if cause or not column else np.nan,
+        "others' intervals hold 0": 100
+        * np.mean([change.intervals[name][0] <= 0 <= change.intervals[name][1] for name in others])
+        if cause or not column
+        else np.nan,
         "column first": 100 * (diagnosis.columns[0].name == column) if column else np.nan,
         "segment first": 100 * (named[:1] == [segment]) if segment else np.nan,
         "any segment": 100 * bool(named),

@@ -19,6 +19,16 @@ groups:
         annotations:
           summary: "Late labels show that the error of {{ $labels.name }} is over five points above its baseline."
 
+      # The same for your own model, if the run was selected with --scores.
+      - alert: DshiftMonitoredAccuracyDropped
+        expr: >-
+          dshift_measured_monitored_accuracy_dropped == 1
+          or (dshift_measured_monitored_error_low_ratio > dshift_measured_monitored_usual_error_ratio + 0.05
+          unless dshift_measured_monitored_accuracy_dropped)
+        labels: {severity: warning}
+        annotations:
+          summary: "Late labels show that the model which {{ $labels.name }} monitors is over five points worse than its baseline."
+
       # For a nightly job. It also fires for one that runs, and fails.
       - alert: DshiftJobDidNotRun
         expr: time() - dshift_last_success_timestamp_seconds > 26 * 3600

@@ -22,6 +22,8 @@ for command in (
     commands.score,
     commands.update,
     commands.compare,
+    commands.diagnose,
+    commands.backtest,
     commands.rollback,
     commands.ask,
     commands.reweight,

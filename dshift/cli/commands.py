@@ -86,7 +86,7 @@ def select(
     if dry_run and as_json:
         raise InputError("--dry-run makes no result for --json to print. Leave out one of them.")
     if dry_run:
-        from dshift.api import open_request
+        from dshift.opening import open_request
         from dshift.pipeline.select import plan_ahead
         from dshift.runtime.workers import ClusterOptions
 
@@ -216,7 +216,6 @@ def update(
     cluster: Group,
 ) -> None:
     """Learn from late labels: refit the maps, and pool them by their risk on the newest."""
-    from dshift.api import update_order
     from dshift.lifecycle.updates import update as update_pipeline
     from dshift.report.page import render_report
     from dshift.runtime.workers import ClusterOptions
@@ -226,7 +225,7 @@ def update(
             model = dshift.update(run, labelled, source=source or None, dry_run=dry_run, csv=csv, **cluster)
         print_document(model.result)
     else:
-        order = update_order(RunFolder(Location.of(run)), labelled, source or None, csv, dry_run)
+        order = update_pipeline.update_order(RunFolder(Location.of(run)), labelled, source or None, csv, dry_run)
         display.print_lines(update_pipeline.update(order, ClusterOptions(**cluster), render_report))
 
 
@@ -247,6 +246,57 @@ def compare(
         print_document(result)
     else:
         display.print_comparison(result, run, other)
+
+
+@with_groups
+def diagnose(
+    run: Run,
+    labelled: Annotated[str, Argument(metavar="LABELLED", help="Later rows with their labels, as score --out writes.")],
+    out: Annotated[str | None, Option(metavar="PAGE.html", help="Write a page of the result.")] = None,
+    as_json: AsJson = False,
+    *,
+    csv: Group,
+    cluster: Group,
+) -> None:
+    """Say why the error has changed: its causes, the most harmful columns, and the segments that got worse."""
+    with reserving_stdout(as_json):
+        result = dshift.load(run).diagnose(labelled, out, csv=csv, **cluster)
+    if as_json:
+        print_document(result)
+    else:
+        display.print_diagnosis(result, out)
+
+
+@with_groups
+def backtest(
+    source: Annotated[str, Option(metavar="PATH", help="The labelled rows of all the periods, with a --time column.")],
+    label: Label,
+    out: Annotated[str, Option(metavar="DIR", help="The folder for the page, the job file and each policy's run.")],
+    start: Annotated[
+        str | None, Option(metavar="WHEN", help="The first date or number to predict. Default: a third of the way in.")
+    ] = None,
+    period: Annotated[
+        str | None,
+        Option(metavar="SPAN", help="Such as 1D, 2W or 1M, or a width for numbers. Default: one that gives up to 40."),
+    ] = None,
+    delay: Annotated[int, Option(metavar="N", help="The periods until a batch's labels can be used.")] = 1,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+    *,
+    search: Group,
+    csv: Group,
+    cluster: Group,
+) -> None:
+    """Replay a scheduled job over a table's past periods under each policy, and recommend one. A rerun resumes."""
+    options = search | cluster
+    with reserving_stdout(as_json):
+        result = dshift.backtest(
+            source, label, out=out, start=start, period=period, delay=delay, overwrite=overwrite, csv=csv, **options
+        )
+    if as_json:
+        print_document(result)
+    else:
+        display.print_backtest(result, out)
 
 
 @with_groups

@@ -16,6 +16,8 @@ from dshift.cli.logs import printable
 from dshift.data.files.redaction import redact_address
 from dshift.errors import format_mib
 from dshift.report import words
+from dshift.results.backtests import BacktestResult
+from dshift.results.diagnosis import CAUSES, DiagnoseResult, Diagnosis
 
 if TYPE_CHECKING:
     from dshift.lifecycle.jobs import Job
@@ -121,6 +123,14 @@ def print_score(result: Json) -> None:
         f"{result['repeated_labels']:,} repeats and {result['blank_labels']:,} blanks were left out."
         f"{set_aside}{earlier}"
     )
+    _print_metrics(result)
+    if "monitored" in result:
+        print_lines("", f"The monitored model, on {result['monitored']['matched']:,} labelled rows:")
+        _print_metrics(result["monitored"])
+
+
+def _print_metrics(result: Json) -> None:
+    """Print what labels show of one model: the metrics of each class, of all rows and of each slice."""
     rows = [
         [
             str(metrics["label"]),
@@ -204,6 +214,72 @@ def print_comparison(result: Json, run: str, other: str) -> None:
     _print_table([result["measure"], "rows", run, other, f"difference, {result['confidence']:.0%} interval"], rows)
     better = {"run": run, "other": other}.get(result["better"])
     print_lines("", f"Better: {better}" if better else "These rows cannot tell which is better.")
+    if monitored := result.get("monitored"):
+        outcomes = {
+            "run": f"{run} is better",
+            "other": "That model is better",
+            None: "These rows cannot tell them apart",
+        }
+        print_lines(
+            "",
+            f"The monitored model {monitored['in_words'][1]}.",
+            f"{outcomes[monitored['better']]}: switching would change the {monitored['measure']} by "
+            f"{monitored['difference']:+.3f} ({monitored['low']:+.3f} to {monitored['high']:+.3f}).",
+        )
+
+
+def print_diagnosis(result: DiagnoseResult, page: str | None) -> None:
+    """Print the diagnosis of dshift's predictions and of any monitored model, and where its page is."""
+    warn(result.warnings)
+    _print_model_diagnosis(result, "dshift's predictions")
+    if result.monitored:
+        print_lines("")
+        _print_model_diagnosis(result.monitored, "The monitored model")
+    if page:
+        print_lines("", f"Report: {redact_address(page)}")
+
+
+def _print_model_diagnosis(diagnosis: Diagnosis, owner: str) -> None:
+    """Print one model's causes, most harmful columns and worse segments, and whether retraining would help."""
+    print_lines(f"{owner}, on {diagnosis.rows:,} labelled rows: {diagnosis.headline()}", "")
+    causes = CAUSES | {"total": "total"}
+    _print_table(
+        ["cause", "change in error"], ([text, diagnosis.cause_in_words(name)] for name, text in causes.items())
+    )
+    print_lines("")
+    columns = [[each.name, f"{100 * each.harm:+.1f}", f"{each.distance:.2f}"] for each in diagnosis.columns[:MAX_LINES]]
+    _print_table(["column", "harm, in points", "distance moved"], columns)
+    print_lines("")
+    for segment in diagnosis.segments:
+        print_lines(
+            f"Worse where {segment.rule}: {segment.rows:,} rows, {segment.error:.1%} wrong against "
+            f"{segment.baseline_error:.1%}."
+        )
+    print_lines(diagnosis.retraining_in_words())
+
+
+def print_backtest(result: BacktestResult, out: str) -> None:
+    """Print each policy's metrics, the recommendation, and where the page and the job file are."""
+    warn(result.warnings)
+    rows = [
+        [
+            policy.name,
+            f"{policy.accuracy:.1%}",
+            f"{policy.brier:.4f}",
+            f"{100 * policy.estimate_miss:.1f} points",
+            *(
+                f"{each.held} of {each.judged}" if each.judged else words.UNKNOWN
+                for each in (policy.intervals, policy.promises)
+            ),
+            str(policy.alarms),
+        ]
+        for policy in result.policies
+    ]
+    _print_table(
+        ["policy", "accuracy", "Brier score", "estimate off by", "interval held", "accept held", "alarms"], rows
+    )
+    print_lines("", f"{result.headline()} {result.reason}", f"Job file: {result.job}")
+    _print_report_path(out)
 
 
 def print_job(job: "Job", result: Json | None) -> None:
@@ -273,7 +349,8 @@ def print_status(status: Json) -> None:
     result = status["result"]
     if result:
         detail = f": {result['selected']['name']}, {result['verdict']}" if result["kind"] == "select" else ""
-        print_lines(f"finished in {sum(result['timings'].values()):.0f} s{detail}")
+        seconds = f" in {sum(result['timings'].values()):.0f} s" if "timings" in result else ""
+        print_lines(f"finished{seconds}{detail}")
     for attempt in status["unfinished"]:
         state = f"failed ({attempt['error']})" if attempt["error"] else "unfinished (running, or killed)"
         print_lines(
@@ -293,9 +370,11 @@ def _print_table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def _print_target_error(result: Json) -> None:
-    """Print a result's estimated error, and how it was estimated."""
+    """Print a result's estimated error, how it was estimated, and that of any monitored model."""
     error = result["target_error"]
     print_lines(f"Target error: {words.format_estimate(error)}. {error['note']}")
+    if "monitored" in result:
+        print_lines(f"The monitored model's error: {words.format_estimate(result['monitored']['target_error'])}.")
 
 
 def _print_report_path(run: str) -> None:

@@ -27,6 +27,10 @@ HELP = {  # for every gauge, in the order of the file
     "estimated_error_low_ratio": "The low end of its range.",
     "estimated_error_high_ratio": "The high end of its range.",
     **{f"estimated_{metric}_ratio": "Of each class, on the last batch." for metric in CLASS_METRICS},
+    "estimated_monitored_error_ratio": "The estimated error of the user's own model on the last batch.",
+    "estimated_monitored_error_low_ratio": "The low end of its range.",
+    "estimated_monitored_error_high_ratio": "The high end of its range.",
+    **{f"estimated_monitored_{metric}_ratio": "Of each class, for that model." for metric in CLASS_METRICS},
     "measured_rows": "Late labels of the last batch that was scored.",
     "measured_date_timestamp_seconds": "The date on which they were scored.",
     "measured_error_ratio": "The error that they show.",
@@ -35,6 +39,12 @@ HELP = {  # for every gauge, in the order of the file
     "measured_usual_error_ratio": "The error that was expected of the model which labelled that batch.",
     "measured_accuracy_dropped": "1 while the sequential test of a history's labels shows a drop, and else 0.",
     **{f"measured_{metric}_ratio": "Of each class, by late labels." for metric in CLASS_METRICS},
+    "measured_monitored_error_ratio": "The error of the user's own model, by late labels.",
+    "measured_monitored_error_low_ratio": "The low end of its 90% interval.",
+    "measured_monitored_error_high_ratio": "The high end of its 90% interval.",
+    "measured_monitored_usual_error_ratio": "The error that was expected of that model.",
+    "measured_monitored_accuracy_dropped": "1 while the sequential test shows a drop of that model, and else 0.",
+    **{f"measured_monitored_{metric}_ratio": "Of each class, for that model." for metric in CLASS_METRICS},
     "labels_rows": "The last job's labels: scored, waiting for their batch, or set aside for a reason.",
     "model_info": "1 for the model in force.",
     "exit_status": "Of the last time that the command ran.",
@@ -92,22 +102,29 @@ class Metrics:
         self._add("batch_date_timestamp_seconds", self._timestamp)
         self._add("batch_rows", check.get("rows"))
         self._add("batch_unsupported_ratio", unsupported_share)
-        self._add_error("estimated", check.get("target_error", {}), value_key="estimate")
-        self._add_class_metrics("estimated", check.get("expected", ()), class_key="name")
+        for prefix, estimates in (("estimated", check), ("estimated_monitored", check.get("monitored", {}))):
+            self._add_error(prefix, estimates.get("target_error", {}), value_key="estimate")
+            self._add_class_metrics(prefix, estimates.get("expected", ()), class_key="name")
 
     def record_score(self, score: Json) -> None:
         """Record the performance that late labels show, from the result of `score`."""
         self._groups.add("measured")
         self._add("measured_date_timestamp_seconds", self._timestamp)
         self._add("measured_rows", score["matched"])
-        self._add_error("measured", score["error"] or {}, value_key="value")
+        self._add_measured("measured", score)
+        if "monitored" in score:
+            self._add_measured("measured_monitored", score["monitored"])
+
+    def _add_measured(self, prefix: str, score: Json) -> None:
+        """Add what labels show of one model, beside what was expected of it."""
+        self._add_error(prefix, score["error"] or {}, value_key="value")
         usual_error = score["usual_error"]
         if usual_error is None:
             usual_error = (score["estimated"] or {}).get("estimate")
-        self._add("measured_usual_error_ratio", usual_error)
+        self._add(f"{prefix}_usual_error_ratio", usual_error)
         if score.get("drop"):
-            self._add("measured_accuracy_dropped", int(score["drop"]["has_dropped"]))
-        self._add_class_metrics("measured", score["classes"], class_key="label")
+            self._add(f"{prefix}_accuracy_dropped", int(score["drop"]["has_dropped"]))
+        self._add_class_metrics(prefix, score["classes"], class_key="label")
 
     def record_labels(self, counts: Mapping[str, int]) -> None:
         """Record what became of a job's labels."""

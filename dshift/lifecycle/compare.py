@@ -102,8 +102,8 @@ class _ComparisonTask:
     group: str | None
     weight: str | None
 
-    def count_outcomes(self, span: tuple[int, int]) -> _SpanCounts:
-        """Predict a span of rows with both models, and count how the labelled ones came out."""
+    def count_outcomes(self, span: tuple[int, int]) -> list[_SpanCounts]:
+        """Predict a span of rows, and count how the first model came out against the other, and any monitored one."""
         predictors = cached_on_worker("bulk", self.models, lambda: [model.load() for model in self.models])
         rows = self._read_annotations(span)
         is_labeled = rows.labels.is_valid().to_numpy(zero_copy_only=False)
@@ -113,6 +113,8 @@ class _ComparisonTask:
         predictions = []
         is_right = []
         samples = []
+        monitored = predictors[0].model.monitored
+        decisions = []
         for predictor in predictors:
             labels = predictor.model.classes.encode(rows.labels)
             decision = predictor.model.decision()
@@ -126,23 +128,18 @@ class _ComparisonTask:
                 )
                 piece_predictions.append(labeled.predictions)
                 piece_samples.append(labeled.take(is_sampled[in_span]))
+                if monitored and predictor is predictors[0]:
+                    decisions.append(monitored.answers(piece.given_rows_for).codes)
             predictions.append(np.concatenate(piece_predictions))
             is_right.append(predictions[-1] == labels)
             samples.append(LabeledPredictions.concatenate(piece_samples))
 
-        # The rows are counted as plain tuples, which are much quicker to make.
-        first, second = (codes.tolist() for codes in predictions)
-        counts = Counter(
-            zip(rows.domains, rows.labels.to_pylist(), first, second, rows.queue_weights.tolist(), strict=True)
-        )
-        outcomes = ((_RowOutcome(*fields), count) for fields, count in counts.items())
-        is_discordant = (is_right[0] != is_right[1]) & (rows.groups != MISSING_KEY)
-        return _SpanCounts(
-            outcomes=Counter({outcome: count for outcome, count in outcomes if outcome.label is not None}),
-            samples=samples,
-            discordant_groups=rows.groups[is_discordant],
-            first_is_right=is_right[0][is_discordant],
-        )
+        counts = [_count_pairs(rows, predictions, is_right, samples)]
+        if monitored:
+            decided = np.concatenate(decisions)
+            is_right[1] = decided == monitored.classes.encode(rows.labels)
+            counts.append(_count_pairs(rows, [predictions[0], decided], is_right, samples[:1]))
+        return counts
 
     def _read_annotations(self, span: tuple[int, int]) -> _RowAnnotations:
         """Read the labels, domains, weights and groups of a span of rows. Each but the label has a default."""
@@ -165,6 +162,27 @@ class _ComparisonTask:
             )
             groups.append(read_row_ids(table, batch, [self.group or ""], np.arange(len(batch)))[:, 0])
         return _RowAnnotations(pa.concat_arrays(labels), domains, np.concatenate(weights), np.concatenate(groups))
+
+
+def _count_pairs(
+    rows: _RowAnnotations, predictions: Sequence[Array], is_right: Sequence[Array], samples: list[LabeledPredictions]
+) -> _SpanCounts:
+    """Count how two models came out on the rows that have a label, and an answer of both."""
+    # The rows are counted as plain tuples, which are much quicker to make.
+    first, second = (codes.tolist() for codes in predictions)
+    counts = Counter(
+        zip(rows.domains, rows.labels.to_pylist(), first, second, rows.queue_weights.tolist(), strict=True)
+    )
+    outcomes = {_RowOutcome(*fields): count for fields, count in counts.items()}
+    is_discordant = (is_right[0] != is_right[1]) & (rows.groups != MISSING_KEY) & (predictions[1] != UNLABELED)
+    return _SpanCounts(
+        outcomes=Counter(
+            {each: count for each, count in outcomes.items() if each.label is not None and each.second != UNLABELED}
+        ),
+        samples=samples,
+        discordant_groups=rows.groups[is_discordant],
+        first_is_right=is_right[0][is_discordant],
+    )
 
 
 def compare(
@@ -196,7 +214,7 @@ def compare(
     ):
         executor.backend.require_visible([*folders, *table.locations])
         rows = stage_table(executor, table, Location.of(scratch))
-        learned = np.unique(np.concatenate([find(executor, rows) for find in learned_row_finders]))
+        learned = [find(executor, rows) for find in learned_row_finders]
         task = _ComparisonTask(
             models=tuple(ModelOnStorage(folder, executor.backend.memory // 2) for folder in folders),
             table=rows,
@@ -209,28 +227,40 @@ def compare(
         spans = partition_spans(rows.rows, max(run.schema.batch_width, other.schema.batch_width))
         counted = executor.map("Comparing", {str(span[0]): partial(task.count_outcomes, span) for span in spans})
 
-    counts = sum((span.outcomes for span in counted), Counter[_RowOutcome]())
-    if not counts:
+    against_other, *against_monitored = zip(*counted, strict=True)
+    labels = list(dict.fromkeys(outcome.label for span in against_other for outcome in span.outcomes))
+    if not labels:
         raise InputError(f"The label {label!r} of {table.name} is blank in every row. Compare once some are filled in.")
-    labels = list(dict.fromkeys(outcome.label for outcome in counts))
     if set(run.classes.codes_for(labels)) == {UNLABELED}:
         raise InputError(
             f"{table.name} has the labels {quoted_list(labels)}, and the run {quoted_list(run.classes.values)}. "
             "Spell them alike."
         )
+    result = _compare_counts([run, other], other.classes, against_other, len(np.unique(np.concatenate(learned))))
+    if run.monitored and any(span.outcomes for span in against_monitored[0]):
+        return result.updated(
+            monitored=_compare_counts([run], run.monitored.classes, against_monitored[0], len(learned[0]))
+        )
+    return result
+
+
+def _compare_counts(
+    models: Sequence[FittedModel], other_classes: Classes, counted: Sequence[_SpanCounts], learned_rows: int
+) -> CompareResult:
+    """Compare the first of some models with a second, which may be the monitored one, from each span's counts."""
+    counts = sum((span.outcomes for span in counted), Counter[_RowOutcome]())
     # Only the rows on which the models differ bear on the difference, so theirs is the design effect that matters.
     effective_fraction = inverse_design_effect(
         np.concatenate([span.first_is_right for span in counted]),
         np.concatenate([span.discordant_groups for span in counted]),
     )
     is_biased = any(
-        _has_selection_bias(model, [span.samples[index] for span in counted])
-        for index, model in enumerate((run, other))
+        _has_selection_bias(model, [span.samples[index] for span in counted]) for index, model in enumerate(models)
     )
-    result = _build_result(run, other, counts, effective_fraction, is_biased)
+    result = _build_result(models[0], other_classes, counts, effective_fraction, is_biased)
     # Leaving learned rows out would be no cure: the rest need not be a fair sample, as after a review queue.
-    if len(learned) > MAX_LEARNED_SHARE * result.rows:
-        return result.updated(better=None, warnings=[*result.warnings, LEARNED_WARNING.format(len(learned))])
+    if learned_rows > MAX_LEARNED_SHARE * result.rows:
+        return result.updated(better=None, warnings=[*result.warnings, LEARNED_WARNING.format(learned_rows)])
     return result
 
 
@@ -244,13 +274,13 @@ def _has_selection_bias(model: FittedModel, samples: Sequence[LabeledPredictions
 
 
 def _build_result(
-    run: FittedModel, other: FittedModel, counts: Counter[_RowOutcome], effective_fraction: float, is_biased: bool
+    run: FittedModel, other_classes: Classes, counts: Counter[_RowOutcome], effective_fraction: float, is_biased: bool
 ) -> CompareResult:
     """Compare the models on all the counted rows, in each domain and for each class. Biased rows name no winner."""
     rule = run.threshold_sample.rule if run.threshold_sample else DecisionRule()
     labels = [outcome.label for outcome in counts]
-    classes = _with_further_classes(run.classes, [*other.classes.values, *labels])
-    codes_of_other_classes = np.array(classes.codes_for(other.classes.values))
+    classes = _with_further_classes(run.classes, [*other_classes.values, *labels])
+    codes_of_other_classes = np.array(classes.codes_for(other_classes.values))
     row_counts = np.array(list(counts.values()))
     outcomes = PairedOutcomes(
         labels=np.array(classes.codes_for(labels)),

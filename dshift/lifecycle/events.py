@@ -1,4 +1,4 @@
-"""A history's records of what its jobs did besides predicting: the gates that they breached, and their takeovers.
+"""A history's records of what its jobs did besides predicting: breached gates, takeovers and diagnoses.
 
 Each event is a file that is named by its date and its job, so a rerun repeats none and jobs never share one.
 """
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from dshift.data.files.location import Location
+from dshift.results.diagnosis import DiagnoseResult
 
 FORMAT = 3  # the history's format when events were first kept
-EVENT_NAME = re.compile(r"\d{4}-\d\d-\d\d-[0-9a-f]{20}-(gates|takeover-\w+)\.json")
+EVENT_NAME = re.compile(r"\d{4}-\d\d-\d\d-[0-9a-f]{20}-(gates|diagnosis|takeover-\w+)\.json")
 
 
 def event_files(history: Location, first_date: str) -> list[Location]:
@@ -40,6 +41,11 @@ class NightEvents:
         """Record that an update put a model in place of another, with its outcome in words."""
         record = self._record("takeover", [outcome]) | {"replaced": replaced, "model": model}
         self._file(f"takeover-{model}").write_json(record)
+
+    def add_diagnosis(self, dates: Sequence[str], diagnosis: DiagnoseResult) -> None:
+        """Record the diagnosis of a drop in accuracy, which was made on the batches of these dates."""
+        record = self._record("diagnosis", [diagnosis.headline()])
+        self._file("diagnosis").write_json(record | {"dates": list(dates), "diagnosis": diagnosis})
 
     def set_breaches(self, breaches: Sequence[str], is_complete: bool) -> bool:
         """Record the gates that the job breached, and return whether that changed anything.

@@ -8,7 +8,7 @@
     learned/REVISION.npz                any rows that the model had learned from before it predicted them
     outcomes/BATCH-MODEL.npz            a sample of the labelled predictions behind a score
     columns/FILES.npz                   a summary of a batch's important columns
-    events/DATE-JOB-KIND.json           the gates that a job breached, and each takeover
+    events/DATE-JOB-KIND.json           the gates that a job breached, each takeover, and each diagnosis of a drop
     report.html                         a page of the latest dates
 
 A rerun rewrites its own files, and no job ever writes another's. Records are chosen by their names, so that a night

@@ -23,6 +23,7 @@ QUANTILES = 32  # of a number, at which a rule may cut it
 MAX_LISTED_CODES = 3  # of a category, in one condition
 BEAM_WIDTH = 8
 CONDITION_PENALTY = 9.0  # of the squared z-score, for each further threshold or value
+SECOND_COLUMN_GAIN = 1.25  # the factor by which it must raise the score, so that it does not just trim a segment
 CONFIRMING_Z = 2.33  # a one-sided test at 1%
 MIN_RISE = 0.02  # of a segment's error
 MIN_ROWS = 10  # inside a segment and outside it, in each half
@@ -197,7 +198,7 @@ class _Search:
             for _, second in sorted(self._best_conditions((first,), others), key=lambda scored: -scored[0])[:1]:
                 # The first threshold was set while the second column's other rows still diluted it.
                 for score, refined in self._best_conditions((second,), [self.columns[first.column]]):
-                    rules.append((score, (refined, second)))
+                    rules.append((score / SECOND_COLUMN_GAIN, (refined, second)))
         return max(rules, key=lambda scored: scored[0])[1] if rules else ()
 
     def _best_conditions(

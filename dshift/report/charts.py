@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dshift.pipeline.history_findings import DROPPED
@@ -39,6 +39,26 @@ class Segment(NamedTuple):
     label: Any
     start: float
     share: float
+
+
+class SignedBar(NamedTuple):
+    """A bar from the middle of a chart, where zero is, with the two ends of its interval."""
+
+    start: float
+    width: float
+    low: float
+    high: float
+
+
+def largest_magnitude(intervals: Iterable[Sequence[float]]) -> float:
+    """Return the farthest that any interval reaches from zero, and at least a point."""
+    return max(0.01, *(abs(end) for interval in intervals for end in interval))
+
+
+def signed_bar(value: float, interval: Sequence[float], reach: float) -> SignedBar:
+    """Return the bar of a value on an axis that runs from minus `reach` to `reach`."""
+    x, low, high = (round(50 + 48 * number / reach, 1) for number in (value, *interval))
+    return SignedBar(min(50, x), round(abs(x - 50), 1), low, high)
 
 
 def scatter_dots(view: Json | None) -> list[Dot]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from dshift.report.charts import column_findings
 from dshift.report.trends import Tally
 from dshift.report.words import describe_expected_accuracy
+from dshift.results.diagnosis import DiagnoseResult
 from dshift.results.labels import DropTest
 
 Json = Mapping[str, Any]
@@ -19,6 +20,7 @@ REPAIRED_HEADLINE = "Use the latest predictions only if you must: the batch is b
 DROP_HEADLINE = "Use the latest predictions with care: labels show that accuracy has dropped."
 REPLACED_HEADLINE = "Use the latest predictions with care: accuracy dropped, and the model has been replaced since."
 OTHER_JOB_HEADLINE = "The latest batch is sound, but labels show that another job's accuracy has dropped."
+MONITORED_DROP_HEADLINE = "dshift's latest predictions can be used, but the monitored model's accuracy has dropped."
 SMALL_BATCH_HEADLINE = "The latest batch was too small for more than a rough check."
 AFTER_BROKEN = (
     "Whoever owns the feed should fix it, and send the batch again. If the change is meant, keep the labels coming, "
@@ -32,6 +34,7 @@ AFTER_DROP = (
     "Check that the labels are right. If they are, learn from them with `dshift update`, or run `dshift select` on "
     "recent rows, which also sets a new baseline."
 )
+AFTER_MONITORED_DROP = "Check that the labels are right. If they are, retrain that model, or use dshift's predictions."
 AFTER_REPLACEMENT = (
     "Label some of the new model's predictions: `dshift score` will say whether accuracy has recovered. If the drop "
     "lasts, run `dshift select` on recent rows, which also sets a new baseline."
@@ -57,7 +60,47 @@ def header(batches: Sequence[Json], events: Sequence[Json]) -> Header:
     findings += [finding["what"] for finding in column_findings(last)[:MAX_FINDINGS]]
     findings += [repair["what"].removesuffix(".") for repair in (last.get("repairs") or [])[:MAX_FINDINGS]]
     headline, next_step = _headline_and_next_step(last, drop, bool(other_drops))
+    monitored_drop = DropTest.from_dict(last.get("monitored_drop") or {"has_dropped": False})
+    if monitored_drop.has_dropped:
+        findings.insert(0, monitored_drop.of_monitored_in_words())
+        if headline == HEADLINES["ok"]:
+            headline, next_step = MONITORED_DROP_HEADLINE, AFTER_MONITORED_DROP
     return Header(headline, _describe_accuracy(last, drop), findings + other_drops, next_step)
+
+
+def describe_monitored(batch: Json) -> str:
+    """Return how many of the monitored model's decisions in a batch are right, by its labels or else by estimate."""
+    estimated = batch["monitored"]["target_error"]
+    score = (batch["score"] or {}).get("monitored")
+    if score and score["error"]:
+        measured = f"{score['accuracy']:.1%} of its decisions were right"
+        return f"{measured}, against an estimate of {1 - estimated['estimate']:.0%}."
+    return describe_expected_accuracy(estimated)
+
+
+def describe_switching(batches: Sequence[Json]) -> str:
+    """Return what using dshift's predictions in place of the monitored model's would have gained, by the labels."""
+    scores = [batch["score"] for batch in batches if batch["score"] and batch["score"].get("monitored")]
+    pairs = [(score["accuracy"], score["monitored"]["accuracy"]) for score in scores if score["monitored"]["error"]]
+    if not pairs:
+        return "No labels have compared it with dshift's predictions yet."
+    own, theirs = (sum(side) / len(pairs) for side in zip(*pairs, strict=True))
+    wins = sum(first > second for first, second in pairs)
+    return (
+        f"It was right {theirs:.1%} of the time, and dshift {own:.1%}: switching would have changed the accuracy by "
+        f"{100 * (own - theirs):+.1f} points. dshift was ahead on {wins} of {len(pairs)} scored "
+        f"{'batch' if len(pairs) == 1 else 'batches'}."
+    )
+
+
+def standing_diagnosis(batches: Sequence[Json], events: Sequence[Json]) -> Json | None:
+    """Return the latest event of a diagnosis with its typed result, unless every drop has ended since it was made."""
+    drops = [batch[key] for batch in batches for key in ("drop", "monitored_drop") if key in batch]
+    first_dates = [drop["first_date"] for drop in drops if drop["has_dropped"]]
+    for event in reversed(events):
+        if event["kind"] == "diagnosis" and any(event["dates"][-1] >= date for date in first_dates):
+            return {**event, "diagnosis": DiagnoseResult.from_dict(event["diagnosis"])}
+    return None
 
 
 def _drop_test(batch: Json, events: Sequence[Json]) -> DropTest:

@@ -5,8 +5,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from dshift.report import charts, history_words, trends, words
+from dshift.results.backtests import BacktestResult
 from dshift.results.base import Record
 from dshift.results.diagnosis import CAUSES, DiagnoseResult
+from dshift.results.monitored import monitored_records
 
 if TYPE_CHECKING:
     from jinja2 import Environment
@@ -22,7 +24,7 @@ CANDIDATE_METRICS = (
     "target_risk",
 )
 # The keys that a result of an earlier release may lack.
-LATER_KEYS = ("quality", "validation", "genes", "decision", "importances", "encoders", "shift")
+LATER_KEYS = ("quality", "validation", "genes", "decision", "importances", "encoders", "shift", "monitored")
 
 
 def render_report(result: Mapping[str, Any]) -> bytes:
@@ -34,12 +36,28 @@ def render_report(result: Mapping[str, Any]) -> bytes:
 def render_history(batches: Sequence[Mapping[str, Any]], events: Sequence[Mapping[str, Any]] = ()) -> bytes:
     """Return the page of a history, given the record of each batch and of each event, oldest first."""
     header = history_words.header(batches, events)
-    return _environment().get_template("history.html").render(batches=batches, events=events, header=header).encode()
+    page = (
+        _environment()
+        .get_template("history.html")
+        .render(
+            batches=batches,
+            monitored=monitored_records(batches),
+            events=events,
+            header=header,
+            diagnosed=history_words.standing_diagnosis(batches, events),
+        )
+    )
+    return page.encode()
 
 
 def render_diagnosis(result: DiagnoseResult, table_name: str) -> bytes:
     """Return the page of a `diagnose`, given its result and the name of its labelled table."""
     return _environment().get_template("diagnosis.html").render(result=result, table_name=table_name).encode()
+
+
+def render_backtest(result: BacktestResult, job_file: str) -> bytes:
+    """Return the page of a `backtest`, given its result and the text of the job file that it recommends."""
+    return _environment().get_template("backtest.html").render(result=result, job_file=job_file).encode()
 
 
 def _render_template(template: str, **content: Any) -> bytes:

@@ -22,6 +22,14 @@ class Line(NamedTuple):
     last: float | None
 
 
+class Chart(NamedTuple):
+    """Some lines on one axis, with its two ends."""
+
+    lines: list[Line]
+    bottom: float
+    top: float
+
+
 class Trend(NamedTuple):
     """The chart of one metric of one class, with the two ends of its axis."""
 
@@ -72,13 +80,28 @@ def class_trends(batches: Sequence[Json]) -> dict[str, list[Trend]]:
 
 def _trend(metric: str, estimated: Mapping[int, float], measured: Mapping[int, float], batch_count: int) -> Trend:
     """Return the chart of a metric's values, which are by the index of their batch."""
-    values = [*estimated.values(), *measured.values()]
-    bottom = min(9, math.floor(10 * min(values)))
-    top = max(bottom + 1, math.ceil(10 * max(values)))
+    chart = _chart([estimated, measured], batch_count, ticks=10)
+    return Trend(metric, chart.lines[0], chart.lines[1], chart.bottom, chart.top)
+
+
+def policy_chart(policies: Sequence[Json], metric: str) -> Chart:
+    """Return the chart of one metric over a backtest's periods, with a line for each policy."""
+    series = [
+        {index: period[metric] for index, period in enumerate(policy["periods"]) if period[metric] is not None}
+        for policy in policies
+    ]
+    return _chart(series, len(policies[0]["periods"]), ticks=100)
+
+
+def _chart(all_series: Sequence[Mapping[int, float]], count: int, ticks: int) -> Chart:
+    """Draw some series of values from 0 to 1, by their indices below `count`. The axis ends on one of so many ticks."""
+    values = [value for series in all_series for value in series.values()]
+    bottom = min(ticks - 1, math.floor(ticks * min(values)))
+    top = max(bottom + 1, math.ceil(ticks * max(values)))
 
     def line(series: Mapping[int, float]) -> Line:
         points = [
-            f"{100 * (index + 0.5) / batch_count:.1f} {86 - 72 * (10 * value - bottom) / (top - bottom):.1f}"
+            f"{100 * (index + 0.5) / count:.1f} {86 - 72 * (ticks * value - bottom) / (top - bottom):.1f}"
             for index, value in sorted(series.items())
         ]
         dotted = points if len(points) <= MAX_DOTS else points[-1:]
@@ -88,7 +111,7 @@ def _trend(metric: str, estimated: Mapping[int, float], measured: Mapping[int, f
             last=series[max(series)] if series else None,
         )
 
-    return Trend(metric, line(estimated), line(measured), bottom / 10, top / 10)
+    return Chart(list(map(line, all_series)), bottom / ticks, top / ticks)
 
 
 def intervals_held(batches: Sequence[Json]) -> Tally:

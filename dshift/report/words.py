@@ -7,6 +7,17 @@ Json = Mapping[str, Any]
 UNKNOWN = "–"  # in place of a number that was not measured
 MIN_USABLE_RECALL = 0.2  # of a rare class
 MAX_MOVED_COLUMNS = 3
+CAUSE_MEANINGS = {
+    "covariate_shift": "Harder or easier rows have become commoner.",
+    "concept_shift": "The same kind of row has other labels than it had.",
+    "unsupported": "The model has never seen their like.",
+}
+POLICY_MEANINGS = {
+    "fixed": "Selected once.",
+    "updated": "Learns from each period's labels.",
+    "updated-realigned": "Also adapts to each batch.",
+    "monitored": "Your own model.",
+}
 USABLE = "These predictions can be used."
 WITH_CARE = "Use these predictions with care."
 HEADLINES = {

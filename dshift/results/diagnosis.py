@@ -105,14 +105,17 @@ class Diagnosis(Record):
     segments: list[WorseSegment]
     retraining: Retraining
 
+    def has_risen(self) -> bool:
+        """Return whether the error has risen by more than chance explains."""
+        return self.error_change.intervals["total"][0] > 0
+
     def headline(self) -> str:
         """Return whether the error has changed, and the largest cause of any rise."""
         change = self.error_change
-        low, high = change.intervals["total"]
         errors = f"from {self.baseline_error.value:.1%} to {self.error.value:.1%}"
-        if high < 0:
+        if change.intervals["total"][1] < 0:
             return f"The error has fallen {errors}."
-        if low <= 0:
+        if not self.has_risen():
             return f"The error has gone {errors}, which chance can explain."
         cause = max(CAUSES, key=change.__getitem__)
         if change.intervals[cause][0] <= 0:

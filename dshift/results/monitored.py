@@ -1,6 +1,6 @@
 """What results say of the monitored model: the user's own, whose answers are in the columns of `--scores`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dshift.results.base import Record
@@ -40,6 +40,6 @@ def as_monitored(record: Json) -> dict[str, Any]:
     return {**record, **record["monitored"], "model": None, "promise": None, "score": score}
 
 
-def monitored_records(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def monitored_records(records: Sequence[Json]) -> list[dict[str, Any]]:
     """Return those of a history's records that have a monitored model, each as `as_monitored` gives it."""
     return [as_monitored(record) for record in records if record.get("monitored")]

@@ -335,6 +335,9 @@ def open_executor(options: ClusterOptions, cells: int) -> Iterator[Executor]:
 @contextlib.contextmanager
 def shared_cluster() -> Iterator[None]:
     """Let the jobs within this context share one cluster, which the first that needs it starts."""
+    if _shared_cluster.get():  # they share an outer context's
+        yield
+        return
     with contextlib.ExitStack() as stack:
         token = _shared_cluster.set(_LazyCluster(stack))
         stack.callback(_shared_cluster.reset, token)

@@ -96,6 +96,8 @@ def _as_pydantic_fields(options: Mapping[str, Any]) -> dict[str, Any]:
     declared = {}
     for name, option in options.items():
         value_type = list[str] | str if option.type == Sequence[str] else option.type
+        if name == "scores":
+            value_type = dict[str, str] | list[str] | str | None
         aliases = AliasChoices(name, FLAGS.get(name, name))
         declared[name] = (value_type, Field(option.default, validation_alias=aliases))
     return declared
@@ -163,13 +165,19 @@ class Limits(Section):
         return limits
 
 
-class Gates(Limits):
-    """`[gates]`: limits on the verdict, on the batch and on the estimated metrics. `measured` has those on labels."""
+class ModelGates(Limits):
+    """The limits on one model's estimated metrics. `measured` has those on the metrics that labels show."""
+
+    measured: Limits = Limits()
+
+
+class Gates(ModelGates):
+    """`[gates]`: limits on the verdict, the batch and dshift's metrics. `monitored` has those on the user's model."""
 
     verdict: list[Verdict] | None = None
     status: list[Literal["ok", "drifted", "broken"]] | None = None
     max_unsupported: float | None = Field(default=None, ge=0, le=1)
-    measured: Limits = Limits()
+    monitored: ModelGates = ModelGates()
 
 
 class Slurm(Section):
@@ -281,11 +289,14 @@ class Job(Section):
         for gate in ("max_unsupported", "status"):
             if getattr(self.gates, gate) is not None and not self.predict:
                 raise ValueError(f"gates.{gate} needs a [predict]")
-        if self.gates.measured != Limits() and not self.score:
-            raise ValueError("[gates.measured] needs a [score]")
-        needs_probabilities = self.gates.measured.min_auc or self.gates.measured.min_average_precision
-        if needs_probabilities and self.predict and not self.predict.output_options().probabilities:
-            raise ValueError("measuring auc or average_precision needs predict.probabilities = true")
+        if self.gates.monitored != ModelGates() and not self.predict:
+            raise ValueError("[gates.monitored] needs a [predict]")
+        for section, limits in (("gates", self.gates.measured), ("gates.monitored", self.gates.monitored.measured)):
+            if limits != Limits() and not self.score:
+                raise ValueError(f"[{section}.measured] needs a [score]")
+            needs_probabilities = limits.min_auc or limits.min_average_precision
+            if needs_probabilities and self.predict and not self.predict.output_options().probabilities:
+                raise ValueError("measuring auc or average_precision needs predict.probabilities = true")
         if self.gates != Gates() and not (self.select or self.predict):
             raise ValueError("[gates] needs a [select] or a [predict]")
         return self
@@ -303,13 +314,13 @@ def read_job(file: Location, date: datetime.date) -> Job:
         raise InputError(f"{file} has job format {content['format']!r}; this dshift reads {FORMAT}. Upgrade dshift.")
     if isinstance(content.get("ingest"), dict):  # [ingest] in place of [[ingest]]
         content["ingest"] = [content["ingest"]]
-    job = _job_on_date(content, file, date)
+    job = job_on_date(content, file, date)
     if job.select:
         Settings(job.select.label, **job.select.search_options())  # validates them before any ingest spends time
     return job
 
 
-def _job_on_date(content: dict[str, Any], file: Location, date: datetime.date) -> Job:
+def job_on_date(content: dict[str, Any], file: Location, date: datetime.date) -> Job:
     """Validate a job file's content, with its placeholders filled in for this date."""
     try:
         job = Job.model_validate(_fill_placeholders(content, date, file))
@@ -317,7 +328,7 @@ def _job_on_date(content: dict[str, Any], file: Location, date: datetime.date) -
         faults = "; ".join(map(_describe_fault, error.errors()))
         raise InputError(f"{file}: {faults}. docs/jobs.md lists the keys.") from error
     job._date = date
-    job._on_date = partial(_job_on_date, content, file)
+    job._on_date = partial(job_on_date, content, file)
     return job
 
 

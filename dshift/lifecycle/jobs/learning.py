@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from dshift import advice
-from dshift.api import update_order
 from dshift.data.files.location import Location
 from dshift.data.files.redaction import redact_address
 from dshift.data.store.runs import RunFolder
 from dshift.data.tables.csv_options import parse_csv_options
 from dshift.data.tables.inputs import input_has_arrived, open_table
 from dshift.data.tables.table import Table
-from dshift.errors import DshiftError, as_names
+from dshift.errors import DshiftError, InputError, as_names
+from dshift.lifecycle.diagnosis.batches import diagnose_batches
 from dshift.lifecycle.events import NightEvents
 from dshift.lifecycle.history import History
 from dshift.lifecycle.jobs.file import Job, Score, Update
@@ -22,7 +22,7 @@ from dshift.lifecycle.scoring.deliveries import Delivery, read_delivery
 from dshift.lifecycle.scoring.joining import HashedKeys, read_hashed_keys
 from dshift.lifecycle.scoring.nightly import NightlyScoring
 from dshift.lifecycle.updates import recent_batches
-from dshift.lifecycle.updates.update import NOTHING_NEW, Order, update
+from dshift.lifecycle.updates.update import NOTHING_NEW, Order, update, update_order
 from dshift.report.page import render_report
 from dshift.runtime.workers import ClusterOptions
 
@@ -46,6 +46,7 @@ class Learning:
         offered: The marks of the batches' labels that its updates have had.
         left_out: Why some labels could not be learned from, in words, by the name of their batch.
         has_taken_over: Whether one of its updates has replaced the model.
+        diagnosed: The batches that had new labels when it last looked for a drop to diagnose.
     """
 
     job: Job
@@ -58,6 +59,7 @@ class Learning:
     offered: set[str] = field(default_factory=set)
     left_out: dict[str, str] = field(default_factory=dict)
     has_taken_over: bool = False
+    diagnosed: set[str] = field(default_factory=set)
 
     @property
     def outcome(self) -> str | None:
@@ -134,6 +136,25 @@ class Learning:
             return read_hashed_keys(table, table.require(key, "the key"))
         except DshiftError:
             return None
+
+    def diagnose(self) -> None:
+        """Put a diagnosis on the history's page, if tonight's labels leave either model with a drop."""
+        scoring = self.scoring
+        if not (scoring and self.events and self._result) or scoring.measured_batches <= self.diagnosed:
+            return
+        self.diagnosed |= scoring.measured_batches
+        tests = (scoring.history.drop_test(), scoring.history.monitored_drop_test())
+        first_dates = [test.first_date for test in tests if test and test.has_dropped and test.first_date]
+        if not first_dates:
+            return
+        order = update_order(RunFolder(Location.of(self.job.run)), [], None, self.job.csv.model_dump())
+        try:
+            dates, diagnosis = diagnose_batches(order, scoring.open_batches, min(first_dates))
+        except InputError as error:  # the job's outputs do not depend on it
+            log.warning("The drop in accuracy was not diagnosed. %s", advice.for_job(str(error)))
+            return
+        self.events.add_diagnosis(dates, diagnosis)
+        scoring.history.write_report()
 
     @advice.in_section("update", Update.model_fields)
     def update(self) -> None:

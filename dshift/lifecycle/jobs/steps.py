@@ -8,7 +8,6 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from dshift import advice
-from dshift.api import open_request
 from dshift.data.files.location import Location
 from dshift.data.files.redaction import redact_address
 from dshift.data.store.runs import RunFolder
@@ -25,6 +24,7 @@ from dshift.lifecycle.jobs import gates
 from dshift.lifecycle.jobs.file import Ingest, Job, Predict, Select
 from dshift.lifecycle.scoring.accounting import ROUTINE, counts_in_words
 from dshift.model import Model
+from dshift.opening import open_request
 from dshift.pipeline import predict as predict_pipeline
 from dshift.pipeline import select as select_pipeline
 from dshift.pipeline.history_findings import with_measured_drop
@@ -123,6 +123,7 @@ def run_job(job: Job, overwrite: bool = False, **cluster: Any) -> dict[str, Any]
     summary = dict(done.result)
     if done.check:
         summary |= {"target_error": done.check["target_error"], "status": done.check["status"]}
+        summary |= {key: done.check[key] for key in done.check.keys() & {"monitored"}}
     if done.scoring:
         summary |= {"labels": done.scoring.label_counts(), "outcome_of_labels": counts_in_words(done.scoring.counts)}
     if done.update_outcome:
@@ -145,7 +146,7 @@ def _run_steps(
         if job.predict:
             done.result = RunFolder(Location.of(job.run)).select_result()
             gauges.record_model(done.result)
-            gates.refuse_unknown_classes(job.gates.measured, done.result)
+            gates.refuse_idle_gates(job.gates, done.result)
             done.batch = _open_batch(job, job.predict, done.result["settings"])
             done.receipt = _predict(job, job.predict, done.batch, done.result, history, cluster, overwrite)
         if done.receipt and done.check:
@@ -161,10 +162,12 @@ def _run_steps(
 
     learning = Learning(job, history, cluster, _events(history) if history else None)
     done.attempt(learning.score)
+    done.attempt(learning.diagnose)
     done.attempt(learning.update)
     if is_prepared and job.predict and done.attempt(predict, is_main=True):
         learning.predicted = done.batch
         done.attempt(learning.score)
+        done.attempt(learning.diagnose)
         done.attempt(learning.update)
     done.attempt(partial(_record_learning, job, learning, done, gauges))
 
@@ -194,6 +197,11 @@ def _record_scores(scoring: "NightlyScoring", done: StepResults, gauges: Metrics
     well_labelled = [score for score in scores if score["matched"] >= gates.MIN_LABELS]
     shown = (well_labelled or scores)[-1]  # the latest batch that has enough labels, or else the latest
     drop = scoring.history.drop_test()
+    monitored_drop = scoring.history.monitored_drop_test() if shown.monitored else None
+    if shown.monitored and monitored_drop:
+        shown = shown.updated(monitored=shown.monitored.updated(drop=monitored_drop))
+        if monitored_drop.has_dropped:
+            log.warning("%s.", monitored_drop.of_monitored_in_words())
     gauges.record_score({**shown, "drop": drop})
     if done.receipt and done.check:  # the labels that waited for tonight's batch were scored after its check
         check = with_measured_drop(done.check, drop)
@@ -230,7 +238,7 @@ def _breaches(job: Job, done: StepResults) -> list[str]:
     breaches = gates.estimated_breaches(job.gates, done.result, done.receipt) if done.result and is_estimated else []
     if done.scoring:
         for batch, score in done.scoring.measured.items():
-            breaches += gates.measured_breaches(job.gates.measured, batch, score)
+            breaches += gates.measured_breaches(job.gates, batch, score)
     return breaches
 
 

@@ -128,14 +128,14 @@ def labelled_batches(order: Order, scorers: Sequence[BatchScorer], offered: set[
     had = had_tables(order.ledger.entries(), by_job=True) | offered
     offer = Offer([], {})
     for scorer in scorers:
-        labelled, left_out = _labelled_rows(order, scorer, had)
+        labelled, left_out = labelled_rows(order, scorer, had)
         offer.labelled.extend(labelled)
         if left_out:
             offer.left_out[scorer.batch.name] = left_out
     return offer
 
 
-def _labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> tuple[list[Labelled], str | None]:
+def labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> tuple[list[Labelled], str | None]:
     """Return a batch's labelled rows, each from the latest sound revision with its key, and why any are left out."""
     batch = scorer.batch
     labeled = scorer.ledger.read()

@@ -88,6 +88,14 @@ class Labelled:
     is_whole: bool = False
     given_to_select: bool = False
 
+    def joined_to(self, staged: Table, model: FittedModel) -> Table:
+        """Return the labelled rows of a seekable form of its table, with a batch's late labels joined to them."""
+        if self.rows is None:
+            return staged
+        table = pad_missing_columns(model, staged)  # it was labelled without those columns, and found sound
+        beside = {model.label: self.labels} | ({REVIEW_WEIGHT: self.weights} if self.weights else {})
+        return SubsetTable(table, [*table.types, *table.embeddings], self.rows, beside)
+
     @classmethod
     def of(cls, table: Table) -> "Labelled":
         """Wrap a table that has its own label column. If `score` wrote it, its seal says which batch it is of."""
@@ -212,11 +220,7 @@ class Recorder:
     def _table(self, labelled: Labelled) -> Table:
         """Return the labelled rows as a seekable table, with a batch's late labels joined to it."""
         table = stage_table(self.executor, labelled.table, self.work / labelled.mark)
-        if labelled.rows is None:
-            return table
-        table = pad_missing_columns(self.model, table)  # it was labelled without those columns, and found sound
-        beside = {self.model.label: labelled.labels} | ({REVIEW_WEIGHT: labelled.weights} if labelled.weights else {})
-        return SubsetTable(table, [*table.types, *table.embeddings], labelled.rows, beside)
+        return labelled.joined_to(table, self.model)
 
     def _of_source(self, marker: Marker, new: Marks, sampled: float) -> Marks:
         """Return the marks of the source's rows that may be among the new ones, and of a sample of the rest."""

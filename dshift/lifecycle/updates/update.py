@@ -1,7 +1,7 @@
 """This module runs an update or a rollback of a run's model from end to end."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,8 @@ from dshift.data.files.location import Location
 from dshift.data.store import models
 from dshift.data.store.models import FittedModel
 from dshift.data.store.runs import RunFolder, base_fingerprint, learned_ledger_entries
-from dshift.data.tables.inputs import input_record, reopen_input
+from dshift.data.tables.csv_options import parse_csv_options
+from dshift.data.tables.inputs import input_record, open_table, open_tables, reopen_input
 from dshift.data.tables.table import Table
 from dshift.errors import ChangedError, InputError
 from dshift.lifecycle.ledger import Ledger, LedgerEntry, SetAsideReason
@@ -20,6 +21,7 @@ from dshift.lifecycle.updates.learner import Learner
 from dshift.lifecycle.updates.recorder import Labelled, Recorder
 from dshift.lifecycle.updates.sources import Source, open_source, stand_in_source
 from dshift.lifecycle.updates.successor import TAKES_OVER
+from dshift.options import GIVEN_COLUMNS
 from dshift.pipeline.scan import survey
 from dshift.pipeline.scan.row_copies import open_copy
 from dshift.pipeline.scan.source_copy import keep_source, open_source_copy
@@ -99,6 +101,26 @@ class Order:
             logging.getLogger("dshift").warning("%s", error)
             return []
         return [replace(Labelled.of(table), given_to_select=True) for table in tables]
+
+
+def update_order(
+    run: RunFolder, labelled: Sequence[Any], source: Any, csv: Mapping[str, Any] | None, dry_run: bool = False
+) -> Order:
+    """Open the tables of an update as the run's own settings say, and return what the update is to do."""
+    result = run.select_result()
+    settings = Settings(**result["settings"])
+    reading = parse_csv_options(csv)
+    tables = [open_table(data, "labelled table", reading, settings.label, settings.layer) for data in labelled]
+    source_table = None
+    if source is not None:
+        source_table = open_tables(source, "source", reading, settings.label, settings.ignore, settings.layer)
+    for option, column in GIVEN_COLUMNS.items():
+        if getattr(settings, option) == column and source_table is not None and not source_table.find(column):
+            raise InputError(
+                f"This run's estimator was fitted with `{column.strip('()')}`. Give --source those values in a column "
+                f"called {column!r}."
+            )
+    return Order(run, result, [Labelled.of(table) for table in tables], source_table, dry_run=dry_run)
 
 
 def had_tables(entries: Sequence[LedgerEntry], by_job: bool) -> set[str]:

@@ -53,17 +53,11 @@ def write_copies(
 
     In the `numeric` columns, a cell that is no finite number is copied as missing, since a source may have none.
     """
-    matrices = {folder: table for folder, table in tables.items() if _is_matrix(table)}
+    matrices = {folder: table for folder, table in tables.items() if is_matrix(table)}
     for folder, table in matrices.items():
-        from dshift.data.tables import datasets  # zarr is slow to import
-        from dshift.pipeline.scan.copier import copy_table
-
-        dataset = folder / f"{stem}.zarr"
-        own_label = label and table.find(label)
-        manifest = copy_table(executor, table, dataset, own_label, {}, folder.name, scratch / folder.name)
-        datasets.commit(dataset, manifest)
+        copy_as_dataset(executor, table, folder / f"{stem}.zarr", label and table.find(label), scratch / folder.name)
     calls = {
-        folder.name: partial(_write_parquet, table, folder / f"{stem}.parquet", numeric)
+        folder.name: partial(write_parquet_copy, table, folder / f"{stem}.parquet", numeric)
         for folder, table in tables.items()
         if folder not in matrices
     }
@@ -82,13 +76,21 @@ def write_copies(
     ]
 
 
-def _is_matrix(table: SubsetTable) -> bool:
+def copy_as_dataset(executor: Executor, table: Table, dataset: Location, label: str | None, work: Location) -> None:
+    """Copy a seekable table into a zarr dataset, with its checkpoints in `work`, whose name the arrays take too."""
+    from dshift.data.tables import datasets  # zarr is slow to import
+    from dshift.pipeline.scan.copier import copy_table
+
+    datasets.commit(dataset, copy_table(executor, table, dataset, label, {}, work.name, work))
+
+
+def is_matrix(table: SubsetTable) -> bool:
     """Return whether the rows are of a matrix, which may be too wide for Parquet or have arrays that it cannot hold."""
     has_arrays = bool(table.embeddings.keys() - table.list_types.keys())
     return isinstance(table.underlying, MatrixTable) or table.partial_overlap or has_arrays
 
 
-def _write_parquet(table: Table, file: Location, numeric: Sequence[str]) -> None:
+def write_parquet_copy(table: Table, file: Location, numeric: Sequence[str] = ()) -> None:
     """Write a table's rows to a Parquet file, in their stored types, and with only numbers in the `numeric` columns."""
     is_numeric = set(map(table.find, numeric))
     types = {name: table.stored_type(name) for name in (*table.types, *table.list_types)}

@@ -102,7 +102,7 @@ def describe_source(sample: SplitSample, assembled: Assembled, has_domain: bool,
         of_monitored = registry.score_importance.surrogate_importance(
             sample.monitored, rows_for, source_values, code_counts, read, NOISE_FLOOR
         )
-        reliance = np.maximum(reliance, of_monitored)
+        reliance = np.maximum(reliance, of_monitored / 2)  # a fault there may harm only one of the two models
     profiler = Profiler.for_columns(code_counts, reliance).with_sample(source_values, source.labels)
     reference = Reference(
         names=names,
