@@ -48,11 +48,10 @@ def open_request(
     _refuse_missing_layer(tables["source"], settings.layer)
     if beside:
         tables["source"] = ExtendedTable(tables["source"], beside)
-    if tables["source"].partial_overlap and "labeled" in tables:  # labelled cells may come without their genes
-        if registry.label_sheets.is_label_sheet(tables["labeled"]):
-            tables["labeled"] = registry.label_sheets.join_sheet_to_target(
-                tables["labeled"], tables.get("target"), label
-            )
+    labeled = tables.get("labeled")
+    # Labelled cells may come without their genes.
+    if labeled and tables["source"].partial_overlap and registry.label_sheets.is_label_sheet(labeled):
+        tables["labeled"] = registry.label_sheets.join_sheet_to_target(labeled, tables.get("target"), label)
     return Request(tables, settings)
 
 

@@ -10,9 +10,9 @@ import pytest
 import zarr
 
 import dshift
-from dshift.api import open_request
 from dshift.data.tables.csv_options import CsvOptions
 from dshift.data.tables.inputs import open_table
+from dshift.opening import open_request
 from dshift.pipeline.selection.plan import look_ahead
 from tests.helpers import blobs, features
 from tests.helpers import dshift as command

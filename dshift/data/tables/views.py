@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dshift.arrays import Array
+from dshift.arrays import Array, spans
 from dshift.data.files.location import Location
 from dshift.data.tables.arrow_types import as_floats
 from dshift.data.tables.table import Batch, Table
@@ -121,6 +121,10 @@ class SubsetTable(Table):
         if not len(positions):
             return
         own_others = [name for name in others if name not in self._added]
+        if not (numbers or own_others):  # a reader that is asked for no column may give no rows
+            for low, high in spans(start + len(positions), size, start):
+                yield Batch(low, np.zeros((high - low, 0)), {name: self._added[name][low:high] for name in others})
+            return
         pending: list[Batch] = []
         for batch in self.underlying.batches(int(positions[0]), int(positions[-1]) + 1, size, numbers, own_others):
             low, high = np.searchsorted(positions, [batch.start, batch.start + len(batch)])

@@ -242,7 +242,7 @@ def _copy_selection(selected: RunFolder, run: RunFolder) -> None:
         return
     files = sorted(selected.location.files(), key=lambda file: file == selected.result_file)  # that commits the run
     for file in files:
-        file.copy_to(run.location / file.url.removeprefix(f"{selected.location.url}/"))
+        (run.location / file.url.removeprefix(f"{selected.location.url}/")).write(file.read())
 
 
 def _can_realign(run: RunFolder) -> bool:
