@@ -215,17 +215,10 @@ def print_comparison(result: Json, run: str, other: str) -> None:
     better = {"run": run, "other": other}.get(result["better"])
     print_lines("", f"Better: {better}" if better else "These rows cannot tell which is better.")
     if monitored := result.get("monitored"):
-        outcomes = {
-            "run": f"{run} is better",
-            "other": "That model is better",
-            None: "These rows cannot tell them apart",
-        }
-        print_lines(
-            "",
-            f"The monitored model {monitored['in_words'][1]}.",
-            f"{outcomes[monitored['better']]}: switching would change the {monitored['measure']} by "
-            f"{monitored['difference']:+.3f} ({monitored['low']:+.3f} to {monitored['high']:+.3f}).",
-        )
+        interval = f"{monitored['low']:+.3f} to {monitored['high']:+.3f}"
+        gain = f"Switching to {run} would change the {monitored['measure']} by {monitored['difference']:+.3f} ({interval})."
+        print_lines("", f"The monitored model {monitored['in_words'][1]}.")
+        print_lines(gain if monitored["better"] else f"These rows cannot tell whether {run} is better.")
 
 
 def print_diagnosis(result: DiagnoseResult, page: str | None) -> None:

@@ -21,10 +21,11 @@ REALIGNED = "updated-realigned"
 MONITORED = "monitored"
 SIMPLEST_FIRST = (MONITORED, FIXED, UPDATED, REALIGNED)
 ACCEPT = 0.9
+NEGLIGIBLE_GAIN = 0.0005  # of the Brier score, however steady it is
 HEADER = """\
-# The job that a backtest replayed under the policy {policy}. Run one night of it with `dshift run FILE --date DATE`.
-# To deploy it, point its paths at your own source, batches, labels and outputs, and name your own key in place of
-# {key}. Where labels come with their batch's date, set score.date. docs/jobs.md lists the keys.
+# The job that a backtest replayed under the policy {policy}.
+# To deploy it, point its paths at your own source, batches, labels and outputs, and name your own key
+# in place of {key}. If keys recur on other nights, set score.date. docs/jobs.md lists the keys.
 
 """
 
@@ -103,13 +104,13 @@ def recommend(policies: Sequence[PolicyMetrics]) -> tuple[str, str]:
         pairs = [(own.brier, other.brier) for own, other in zip(policy.periods, best.periods, strict=True)]
         excess = np.array([own - other for own, other in pairs if own is not None and other is not None])
         standard_error = excess.std(ddof=1) / np.sqrt(len(excess)) if len(excess) > 1 else 0.0
-        if excess.mean() <= standard_error:
+        if excess.mean() <= standard_error + NEGLIGIBLE_GAIN:
             break
     if policy is best:
         reason = f"It had the lowest Brier score, {best.brier:.4f}, and was right {best.accuracy:.1%} of the time."
     else:
         reason = (
-            f"Its Brier score of {policy.brier:.4f} is within a standard error of the lowest, which was "
+            f"Its Brier score of {policy.brier:.4f} is hardly above the lowest, which was "
             f"{best.brier:.4f} under {best.name}, and it is simpler."
         )
     monitored = next((each for each in policies if each.name == MONITORED), policy)
