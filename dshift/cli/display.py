@@ -216,7 +216,8 @@ def print_comparison(result: Json, run: str, other: str) -> None:
     print_lines("", f"Better: {better}" if better else "These rows cannot tell which is better.")
     if monitored := result.get("monitored"):
         interval = f"{monitored['low']:+.3f} to {monitored['high']:+.3f}"
-        gain = f"Switching to {run} would change the {monitored['measure']} by {monitored['difference']:+.3f} ({interval})."
+        change = f"the {monitored['measure']} by {monitored['difference']:+.3f}"
+        gain = f"Switching to {run} would change {change} ({interval})."
         print_lines("", f"The monitored model {monitored['in_words'][1]}.")
         print_lines(gain if monitored["better"] else f"These rows cannot tell whether {run} is better.")
 

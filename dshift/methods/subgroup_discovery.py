@@ -23,7 +23,7 @@ QUANTILES = 32  # of a number, at which a rule may cut it
 MAX_LISTED_CODES = 3  # of a category, in one condition
 BEAM_WIDTH = 8
 CONDITION_PENALTY = 9.0  # of the squared z-score, for each further threshold or value
-SECOND_COLUMN_GAIN = 1.25  # the factor by which it must raise the score, so that it does not just trim a segment
+MAX_EXCLUDED_RISE = 0.2  # in the rows that a second condition leaves out, as a share of the rise in those that it keeps
 CONFIRMING_Z = 2.33  # a one-sided test at 1%
 MIN_RISE = 0.02  # of a segment's error
 MIN_ROWS = 10  # inside a segment and outside it, in each half
@@ -198,8 +198,21 @@ class _Search:
             for _, second in sorted(self._best_conditions((first,), others), key=lambda scored: -scored[0])[:1]:
                 # The first threshold was set while the second column's other rows still diluted it.
                 for score, refined in self._best_conditions((second,), [self.columns[first.column]]):
-                    rules.append((score / SECOND_COLUMN_GAIN, (refined, second)))
+                    if not (self._only_trims(second, refined) or self._only_trims(refined, second)):
+                        rules.append((score, (refined, second)))
         return max(rules, key=lambda scored: scored[0])[1] if rules else ()
+
+    def _only_trims(self, added: Condition, given: Condition) -> bool:
+        """Return whether a condition leaves out rows of the `given` one that have got worse too.
+
+        Such a rule names the worst part of a segment and hides the rest, as when the rows that were easy rise furthest.
+        """
+        meets_added, meets_given = added.holds(self.cells), given.holds(self.cells)
+        kept, excluded, outside = (
+            _rise(self.counts[self.is_searched & rows].sum(axis=0), self.overall_error).value
+            for rows in (meets_given & meets_added, meets_given & ~meets_added, ~meets_given)
+        )
+        return bool(excluded - outside > MAX_EXCLUDED_RISE * (kept - outside))
 
     def _best_conditions(
         self, given: tuple[Condition, ...], columns: Sequence[_Column]

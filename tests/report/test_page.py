@@ -14,6 +14,7 @@ from dshift.data.tables.frames import FrameTable
 from dshift.lifecycle.history import History
 from dshift.pipeline.prediction.history import BatchVersion
 from dshift.report.page import render_history, render_report
+from tests.adopting.claims import claims
 from tests.helpers import blobs, figure1, need, sites
 
 pytestmark = pytest.mark.extended
@@ -124,3 +125,41 @@ def test_a_history_page_shows_each_batchs_status_error_and_change_of_model(count
     assert HOSTILE in page.inner_text("#gates") and page.locator(".trend").count() >= 8
     assert page.locator("#errors .change").count() == (count > 5)
     assert page.locator(".moved rect.broken").count() == -(-count // 7)
+
+
+def hostile_claims(rows, seed, has_drifted=False):
+    """Claims whose column, category and class are markup. After the drift, that category's labels are flipped."""
+    frame = claims(rows, seed).replace({"north": HOSTILE, "fraud": "<b>fraud</b>"})
+    is_flipped = (frame.region == HOSTILE) & has_drifted
+    frame.loc[is_flipped, "label"] = np.where(frame.label[is_flipped] == "ok", "<b>fraud</b>", "ok")
+    return frame.rename(columns={"region": f"<i>{HOSTILE}", "p_fraud": "</pre><u>"})
+
+
+def test_a_diagnosis_shows_its_causes_and_keeps_users_text_as_text(visit, tmp_path):
+    scores = {"<b>fraud</b>": "</pre><u>"}
+    model = dshift.select(hostile_claims(2000, 0), "label", scores=scores, ignore=["id"], out=tmp_path / "run")
+    hostile_claims(2000, 1, has_drifted=True).to_parquet(late := tmp_path / "<img src=x>.parquet")
+    result = model.diagnose(late, tmp_path / "why.html")
+    page = visit(tmp_path / "why.html")
+    assert page.inner_text("h1") == result.headline() and "concept drift" in result.headline()
+    for model_id in ("own", "monitored"):
+        assert page.inner_text(f"#{model_id}-segments td") == f"<i>{HOSTILE} is {HOSTILE}"
+        assert page.locator(f"#{model_id}-causes rect").nth(1).bounding_box()["width"] > 20
+    assert page.locator("img, i, b, u").count() == 0
+
+
+def test_a_backtest_shows_each_policy_and_keeps_users_text_as_text(visit, tmp_path):
+    weeks = [hostile_claims(700, week, has_drifted=week >= 2).assign(week=week) for week in range(5)]
+    weeks[-1]["</pre><u>"] = np.nan
+    pd.concat(weeks).to_parquet(source := tmp_path / "<img src=x>.parquet", index=False)
+    options = {"time": "week", "start": 2, "scores": {"<b>fraud</b>": "</pre><u>"}, "ignore": ["id"]}
+    result = dshift.backtest(source, "label", out=tmp_path / "out", **options)
+    page = visit(tmp_path / "out" / "report.html")
+    assert page.inner_text("h1") == result.headline() and page.locator("#policies tbody tr").count() == 4
+    assert page.locator("#accuracy path:not(.dots)").count() == 4 and page.locator(".statuses rect.broken").count() == 3
+    assert page.text_content("#job") == (tmp_path / "out" / "job.toml").read_text()
+    assert "</pre><u> is blank" in page.inner_text(".alarm") and page.locator("img, i, b, u").count() == 0
+
+    page = visit(tmp_path / "out" / page.get_attribute("a", "href"))
+    assert page.inner_text("#monitored-segments td") == f"<i>{HOSTILE} is {HOSTILE}"
+    assert page.locator("#monitored-errors circle.true").count() == 2 and page.locator("img, i, b, u").count() == 0

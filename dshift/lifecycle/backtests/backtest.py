@@ -169,7 +169,8 @@ class Backtest:
 
     def _job(self, policy: str, feed: Feed) -> PolicyJob:
         """Return one policy's job."""
-        notation = {key: value for key, value in self.csv.items() if key in NOTATION_KEYS and value}
+        given = self.csv | {"date_order": self.csv.get("date_order") or feed.date_order}
+        notation = {key: value for key, value in given.items() if key in NOTATION_KEYS and value}
         return PolicyJob(policy, self.out, self.request.settings, feed, notation)
 
     def _replay(self, feed: Feed) -> dict[str, list[PeriodMetrics]]:

@@ -24,6 +24,8 @@ from dshift.data.features.labels import read_row_times
 from dshift.data.features.rows import partition_spans
 from dshift.data.files.location import Location
 from dshift.data.store import outputs
+from dshift.data.tables.date_order import cached_date_order
+from dshift.data.tables.sampling import sample_columns
 from dshift.data.tables.table import BATCH_ROWS, Table
 from dshift.data.tables.views import SubsetTable
 from dshift.errors import InputError
@@ -57,6 +59,7 @@ class Feed(Record):
         nights: Each period that has rows and is not in the source, in order.
         ending: The extension of the source and the batches.
         label: The label's column, as the table spells it.
+        date_order: The order of day, month and year in the table's times, which one period alone may not show.
         longest_wait: The most days for which a batch waits for its labels.
         warnings: What the user should know of the table.
     """
@@ -64,6 +67,7 @@ class Feed(Record):
     nights: list[Night]
     ending: str
     label: str
+    date_order: str | None
     longest_wait: int
     warnings: list[str]
 
@@ -133,6 +137,7 @@ def lay_out_feed(
         nights=[_night(periods, period) for period in predicted],
         ending=ending,
         label=label,
+        date_order=executor.run_one("Reading the times", partial(_date_order, table, time)),
         longest_wait=_longest_wait(periods.dates, arrivals),
         warnings=warnings,
     )
@@ -142,6 +147,11 @@ def _read_times(table: Table, column: str, span: tuple[int, int]) -> tuple[Array
     """Return the times of a span of rows, and whether they are dates."""
     read = [read_row_times(table, batch, column) for batch in table.batches(*span, BATCH_ROWS, [], [column])]
     return np.concatenate([times for times, _ in read]), any(are_dates for _, are_dates in read)
+
+
+def _date_order(table: Table, column: str) -> str | None:
+    """Return the order in which a column's text has the day, month and year, or None if no cell depends on it."""
+    return cached_date_order(table, column, sample_columns(table, [column])[column]) or None
 
 
 def _write_copies(executor: Executor, copies: dict[Location, SubsetTable], label: str, work: Location) -> None:

@@ -90,9 +90,9 @@ def estimate_batch(
         track: What earlier batches' labels say of both.
         rows: The size of the whole batch.
     """
+    usual = ErrorEstimate(**summary["target_error"])
     if not answers.is_given.any():
-        usual = error_estimate.error_of_unusable_batch(ErrorEstimate(**summary["target_error"]))
-        return _without_classes(replace(usual, note=NO_ANSWER_NOTE))
+        return _without_classes(replace(error_estimate.error_of_unusable_batch(usual), note=NO_ANSWER_NOTE))
     own = track.monitored or TrackRecord()
     policy = DEFAULT_POLICY.track_record
     proba = performance.calibrated_proba
@@ -102,6 +102,7 @@ def estimate_batch(
     elif not performance.is_widened:
         own = replace(own, labeled=track.labeled)
         error = interval_from_misses(error.estimate, NOTE.removesuffix("."), own, performance.scale, rows, policy)
+    error = _with_unanswered_rows(error, usual.estimate, float(answers.is_given.mean()))
 
     codes = answers.codes[answers.is_given]
     expected = expected_class_metrics(classes.values, proba[answers.is_given], codes, answers.proba[answers.is_given])
@@ -121,6 +122,17 @@ def estimate_unpredicted(own_error: Mapping[str, Any], result: Mapping[str, Any]
 def _without_classes(error: ErrorEstimate) -> MonitoredCheck:
     """Return a check that has only an error."""
     return MonitoredCheck(target_error=TargetError(**asdict(error)), classes=[], expected=[])
+
+
+def _with_unanswered_rows(error: ErrorEstimate, usual_error: float, answered_share: float) -> ErrorEstimate:
+    """Extend the answered rows' error to the whole batch, with worst-case (Manski) bounds for the other rows."""
+    unanswered_share = 1 - answered_share
+    return replace(
+        error,
+        estimate=answered_share * error.estimate + unanswered_share * usual_error,
+        low=answered_share * error.low,
+        high=answered_share * error.high + unanswered_share,
+    )
 
 
 def _beside_own_error(
