@@ -23,7 +23,7 @@ QUANTILES = 32  # of a number, at which a rule may cut it
 MAX_LISTED_CODES = 3  # of a category, in one condition
 BEAM_WIDTH = 8
 CONDITION_PENALTY = 9.0  # of the squared z-score, for each further threshold or value
-MAX_EXCLUDED_RISE = 0.2  # in the rows that a second condition leaves out, as a share of the rise in those that it keeps
+MIN_IMPROVEMENT = 1.5  # the factor by which a rule of two columns must have risen further than each condition alone
 CONFIRMING_Z = 2.33  # a one-sided test at 1%
 MIN_RISE = 0.02  # of a segment's error
 MIN_ROWS = 10  # inside a segment and outside it, in each half
@@ -198,21 +198,19 @@ class _Search:
             for _, second in sorted(self._best_conditions((first,), others), key=lambda scored: -scored[0])[:1]:
                 # The first threshold was set while the second column's other rows still diluted it.
                 for score, refined in self._best_conditions((second,), [self.columns[first.column]]):
-                    if not (self._only_trims(second, refined) or self._only_trims(refined, second)):
+                    if self._improves_on_its_parts((refined, second)):
                         rules.append((score, (refined, second)))
         return max(rules, key=lambda scored: scored[0])[1] if rules else ()
 
-    def _only_trims(self, added: Condition, given: Condition) -> bool:
-        """Return whether a condition leaves out rows of the `given` one that have got worse too.
+    def _improves_on_its_parts(self, rule: tuple[Condition, ...]) -> bool:
+        """Test a rule by the minimum improvement constraint, so that a second column does not merely trim a segment."""
+        return self._lead(rule) >= MIN_IMPROVEMENT * max(self._lead((condition,)) for condition in rule)
 
-        Such a rule names the worst part of a segment and hides the rest, as when the rows that were easy rise furthest.
-        """
-        meets_added, meets_given = added.holds(self.cells), given.holds(self.cells)
-        kept, excluded, outside = (
-            _rise(self.counts[self.is_searched & rows].sum(axis=0), self.overall_error).value
-            for rows in (meets_given & meets_added, meets_given & ~meets_added, ~meets_given)
-        )
-        return bool(excluded - outside > MAX_EXCLUDED_RISE * (kept - outside))
+    def _lead(self, rule: tuple[Condition, ...]) -> float:
+        """Return how much further the error has risen under a rule than in the other rows."""
+        is_inside = _meets(rule, self.cells)
+        inside, outside = (self.counts[self.is_searched & rows].sum(axis=0) for rows in (is_inside, ~is_inside))
+        return float(_rise(inside, self.overall_error).value - _rise(outside, self.overall_error).value)
 
     def _best_conditions(
         self, given: tuple[Condition, ...], columns: Sequence[_Column]
