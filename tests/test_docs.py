@@ -25,7 +25,7 @@ BLOCK = re.compile(r"```(python|sh|toml)\n(.*?)```", re.DOTALL)
 def pages_with_examples():
     for page in PAGES[1:]:
         if BLOCK.search(page.read_text()):
-            slow = page.name in ("tutorial.md", "single-cell.md", "text-and-pictures.md", "databases-and-alerts.md")
+            slow = page.stem in ("tutorial", "single-cell", "text-and-pictures", "databases-and-alerts", "monitoring")
             yield pytest.param(page, id=page.name, marks=[pytest.mark.extended] if slow else [])
 
 

@@ -12,6 +12,9 @@ tests:
       - {series: 'dshift_measured_accuracy_dropped{name="b"}', values: 0 1}
       - {series: 'dshift_measured_error_low_ratio{name="b"}', values: 0.2 0.12}
       - {series: 'dshift_measured_usual_error_ratio{name="b"}', values: 0.1 0.1}
+      - {series: 'dshift_measured_monitored_accuracy_dropped{name="b"}', values: 0 1}
+      - {series: 'dshift_measured_monitored_error_low_ratio{name="a"}', values: 0.12 0.2}
+      - {series: 'dshift_measured_monitored_usual_error_ratio{name="a"}', values: 0.1 0.1}
       - {series: 'dshift_last_success_timestamp_seconds{name="a",command="run"}', values: 0x27}
     alert_rule_test:
       - {eval_time: 0h, alertname: DshiftBatchBroken}
@@ -28,6 +31,14 @@ tests:
             exp_annotations: {summary: "Late labels show that the error of a is over five points above its baseline."}
           - exp_labels: {name: b, severity: warning}
             exp_annotations: {summary: "Late labels show that the error of b is over five points above its baseline."}
+      - {eval_time: 0h, alertname: DshiftMonitoredAccuracyDropped}
+      - eval_time: 1h
+        alertname: DshiftMonitoredAccuracyDropped
+        exp_alerts:
+          - exp_labels: {name: a, severity: warning}
+            exp_annotations: {summary: "Late labels show that the model which a monitors is over five points worse than its baseline."}
+          - exp_labels: {name: b, severity: warning}
+            exp_annotations: {summary: "Late labels show that the model which b monitors is over five points worse than its baseline."}
       - {eval_time: 25h, alertname: DshiftJobDidNotRun}
       - eval_time: 27h
         alertname: DshiftJobDidNotRun

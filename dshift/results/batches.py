@@ -69,12 +69,12 @@ class LabelEvidence(Record):
 
 
 class MonitoredCheck(Record):
-    """What to expect of the monitored model on a batch, in the rows that it has an answer for.
+    """What to expect of the monitored model on a batch.
 
     Attributes:
         target_error: The estimated error of its decisions.
         classes: How often it chooses each class.
-        expected: The metrics to expect of each class.
+        expected: The metrics to expect of each class, in the rows that it has an answer for.
     """
 
     target_error: TargetError

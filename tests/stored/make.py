@@ -205,6 +205,24 @@ def write_repaired(*_):
     hide_this_folder("/moved/")
 
 
+def write_monitored(*_):
+    """A backtest of a monitored model that drops, with the run and the history of the policy that never learns."""
+    rows = table(1000, 0, 0).assign(week=np.arange(1000) // 200)
+    scores = np.exp(2 * rows[list("abc")].to_numpy())
+    rows[["px", "py", "pz"]] = (scores / scores.sum(axis=1, keepdims=True)).round(3)
+    rows["decided"] = np.array(list("xyz"))[scores.argmax(axis=1)]
+    rows.loc[(rows.week >= 2) & (rows.colour == "red"), "label"] = "x"
+    options = {"scores": {name: f"p{name}" for name in "xyz"}, "decisions": "decided", "committee": 2}
+    dshift.backtest(rows, "label", time="week", start=2, out="backtest", **options)
+    rows[-200:].to_csv("late.csv", index=False)
+    dshift.load("backtest/fixed/run").predict_frame("late.csv", probabilities=True).to_csv("answers.csv", index=False)
+    for gone in ("updated", "updated-realigned", "data", "fixed/predictions", "fixed/run/sources", "fixed/run/batches"):
+        shutil.rmtree(f"backtest/{gone}", ignore_errors=True)
+    for gone in [*Path().rglob("report.html"), *Path().rglob("job.toml")]:
+        gone.unlink()
+    hide_this_folder("/moved/")
+
+
 def write_dates(*_):
     """Of dates with the day first, of instants in two zones, and of texts that go on past 5,000 characters."""
     rng = np.random.default_rng(0)
@@ -243,6 +261,7 @@ if __name__ == "__main__":
         "nights": write_nights,
         "pooled": write_pooled,
         "repaired": write_repaired,
+        "monitored": write_monitored,
         "dates": write_dates,
         "systems": write_systems,
     }

@@ -130,6 +130,18 @@ def test_a_repaired_model_gives_its_answers_and_its_history_knows_its_rows(folde
     assert "stale" in [finding.fault for finding in again.columns]
 
 
+@pytest.mark.parametrize("folder", sorted(HERE.glob("0.*/monitored")), ids=lambda path: path.parent.name)
+def test_a_backtest_opens_and_its_monitored_model_is_checked_and_diagnosed(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
+    assert len(dshift.BacktestResult.from_dict(read_json(Path("backtest/result.json"))).to_frame()) == 12
+    model = dshift.load("backtest/fixed/run")
+    answers = model.predict_frame("late.csv", probabilities=True)
+    pd.testing.assert_frame_equal(answers, pd.read_csv("answers.csv"), atol=1e-4, check_dtype=False)
+    assert model.diagnose("late.csv").monitored.error_change.concept_shift > 0.2
+    model.check("late.csv", history="backtest/fixed/history", date="2001-01-06")
+    assert "The largest cause is concept drift" in Path("backtest/fixed/history/report.html").read_text()
+
+
 @pytest.mark.parametrize("run", sorted(HERE.glob("0.*/runs/one-domain")), ids=lambda path: path.parent.parent.name)
 def test_an_earlier_model_finds_its_own_target_sound_and_repairs_another_unit(run):
     model, target = dshift.load(run), table(400, 1, 0.5)
