@@ -125,6 +125,21 @@ def test_a_shuffled_csv_of_dates_on_a_cluster_gives_what_the_frame_does(result, 
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("cluster", [{}, {"workers": 2}], ids=["threads", "workers"])
+def test_a_frames_categories_dates_and_index_mean_what_they_do_to_select(cluster, tmp_path):
+    table = TABLE[TABLE.week < 4].assign(
+        shop=lambda rows: pd.Categorical(rows.id % 5), is_old=lambda rows: rows.age > 1
+    )
+    table["filed"] = pd.Timestamp("2030-01-01", tz="Asia/Tokyo") + pd.to_timedelta(table.noise.abs() * 90, unit="D")
+    table = table.set_axis(pd.Index(table.age.round(1), name="rounded"))
+    result = backtest(table, tmp_path / "replayed", **cluster)
+    model = dshift.select(table[table.week < 3], "label", out=tmp_path / "run", **OPTIONS)
+    expected = model.predict_proba(unlabelled(table[table.week == 3]))[:, 0]
+    replayed = probabilities(tmp_path / "replayed", "fixed", result.policies[0].periods[0])
+    assert replayed == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.extended
 def test_empty_and_unlabelled_periods_and_a_broken_batch_do_not_stop_it(tmp_path):
     table = pd.concat([claims(400, week).assign(week=week) for week in (0, 1, 2, 3, 5, 6, 7)], ignore_index=True)
     table.loc[table.week == 7, "label"] = None

@@ -17,7 +17,7 @@ import datetime
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,7 +35,7 @@ from dshift.lifecycle.jobs.steps import run_job
 from dshift.pipeline.prediction.destinations import Destination
 from dshift.pipeline.scan import survey
 from dshift.pipeline.scan.columns import user_code_fingerprints
-from dshift.pipeline.scan.staging import stage_table
+from dshift.pipeline.scan.row_copies import role_columns
 from dshift.pipeline.select import plan_ahead
 from dshift.pipeline.selection.request import Request
 from dshift.report.page import render_backtest
@@ -43,7 +43,7 @@ from dshift.results.backtests import BacktestResult, PeriodMetrics
 from dshift.runtime.attempt import refuse_changed_inputs, run_once
 from dshift.runtime.executor import Executor, open_executor, shared_cluster
 from dshift.runtime.workers import ClusterOptions
-from dshift.settings import check_count, fingerprint_of
+from dshift.settings import Settings, check_count, fingerprint_of
 
 FORMAT = 1
 RECORD_FILE = "backtest.json"
@@ -155,8 +155,9 @@ class Backtest:
 
         def lay_out(executor: Executor, work: Location) -> Feed:
             assert wanted.label and wanted.time
-            table = stage_table(executor, self._table, work / "table")
-            feed = lay_out_feed(executor, table, wanted.label, wanted.time, self.schedule, self.out / "data", work)
+            feed = lay_out_feed(
+                executor, self._table, wanted.label, wanted.time, self.schedule, self.out / "data", work
+            )
             refuse_changed_inputs([self._table])
             file.write_json({"format": FORMAT, "fingerprint": fingerprint, "feed": feed})
             return feed
@@ -171,7 +172,20 @@ class Backtest:
         """Return one policy's job."""
         given = self.csv | {"date_order": self.csv.get("date_order") or feed.date_order}
         notation = {key: value for key, value in given.items() if key in NOTATION_KEYS and value}
-        return PolicyJob(policy, self.out, self.request.settings, feed, notation)
+        return PolicyJob(policy, self.out, self._settings_of_the_copies(), feed, notation)
+
+    def _settings_of_the_copies(self) -> Settings:
+        """Return the settings with what a copy forgets: a frame's numeric categories, and that its index is unused."""
+        settings = self.request.settings
+        wanted = self.request.wanted
+        declared = [name for name in wanted.categorical if name in wanted.to_profile]
+        named = [*role_columns(settings), *(settings.scores or {}).values(), settings.decisions or ""]
+        used = {*map(self._table.find, named), *wanted.to_profile, *wanted.fitted_texts}
+        return replace(
+            settings,
+            categorical=tuple(dict.fromkeys([*settings.categorical, *declared])),
+            ignore=tuple(dict.fromkeys([*settings.ignore, *sorted(self._table.annotations - used)])),
+        )
 
     def _replay(self, feed: Feed) -> dict[str, list[PeriodMetrics]]:
         """Run each policy's job on each night, and return the metrics of the counted periods by policy."""

@@ -31,6 +31,7 @@ from dshift.data.tables.views import SubsetTable
 from dshift.errors import InputError
 from dshift.lifecycle.backtests.periods import Periods, cut_periods
 from dshift.pipeline.scan.row_copies import copy_as_dataset, is_matrix, write_parquet_copy
+from dshift.pipeline.scan.staging import stage_table
 from dshift.results.base import Record
 from dshift.runtime.executor import Executor
 
@@ -82,9 +83,10 @@ class Schedule:
 
 
 def lay_out_feed(
-    executor: Executor, table: Table, label: str, time: str, schedule: Schedule, folder: Location, work: Location
+    executor: Executor, given: Table, label: str, time: str, schedule: Schedule, folder: Location, work: Location
 ) -> Feed:
-    """Write a seekable table's rows into the folder as a job's inputs, and return the nights that they make."""
+    """Write a table's rows into the folder as a job's inputs, and return the nights that they make."""
+    table = stage_table(executor, given, work / "table")
     spans = partition_spans(table.rows, 1)
     read = executor.map("Reading the times", {span: partial(_read_times, table, time, span) for span in spans})
     times = np.concatenate([of_span for of_span, _ in read])
@@ -109,7 +111,7 @@ def lay_out_feed(
 
     columns = [*table.types, *table.embeddings]
     source = SubsetTable(table, columns, source_rows)
-    ending = ".zarr" if table.is_csv_text or is_matrix(source) else ".parquet"
+    ending = ".zarr" if given.is_csv_text or is_matrix(SubsetTable(given, columns, source_rows)) else ".parquet"
     copies = {folder / f"source{ending}": source}
     for period, rows in rows_of.items():
         features = [name for name in columns if name != label]
