@@ -97,7 +97,7 @@ def find_segments(
 
     segments: list[Segment] = []
     remains = np.ones(len(pooled), bool)
-    while len(segments) < MAX_SEGMENTS:
+    for _ in range(MAX_SEGMENTS):
         conditions = _Search(pooled, columns, counts, remains & is_searched, overall_error).best_rule()
         if not conditions:
             break
@@ -107,7 +107,8 @@ def find_segments(
         if _z_scores(inside, counts[is_held_out].sum(axis=0), overall_error) < CONFIRMING_Z:
             break
         baseline_error = float(_rise(counts[is_inside].sum(axis=0), overall_error).expected)
-        segments.append(Segment(conditions, is_inside[is_target], baseline_error))
+        if remains[is_inside & is_target].mean() > 0.5:  # or it is only an earlier segment with a wider edge
+            segments.append(Segment(conditions, is_inside[is_target], baseline_error))
         remains &= ~is_inside
     return segments
 

@@ -19,7 +19,8 @@ class PeriodMetrics(Record):
         period: The period's first date or number.
         date: The date on which the job predicted it, which names its files. It is made up unless periods are days.
         rows: The number of its rows.
-        accuracy: The share of its labelled rows that were predicted rightly.
+        labelled: How many of those have a label, and an answer of this policy, and represent the period.
+        accuracy: The share of those that were predicted rightly.
         brier: Their Brier score, halved so that it runs from 0 to 1.
         error: The share that were predicted wrongly, with its interval.
         target_error: That error as the job estimated it, before the labels came.
@@ -33,6 +34,7 @@ class PeriodMetrics(Record):
     period: str | float
     date: str
     rows: int
+    labelled: int
     accuracy: float | None
     brier: float | None
     error: MeasuredError | None
@@ -52,10 +54,11 @@ class HeldCount(Record):
 
 
 class PolicyMetrics(Record):
-    """How one policy did. Each mean is over the periods that have labels, which count alike.
+    """How one policy did. In each mean, a period counts by its labelled rows.
 
     Attributes:
         name: "fixed", "updated", "updated-realigned" or "monitored".
+        labelled: The number of rows that it was measured on.
         accuracy: The mean accuracy.
         brier: The mean Brier score.
         estimate_miss: The mean distance of the estimated error from the true one.
@@ -67,6 +70,7 @@ class PolicyMetrics(Record):
     """
 
     name: str
+    labelled: int
     accuracy: float
     brier: float
     estimate_miss: float
@@ -88,7 +92,7 @@ class BacktestResult(Result):
         delay: The periods until a batch's labels could be used.
         accept: The accuracy that the accepted rows were to have.
         policies: The metrics of each policy.
-        recommended: The simplest policy whose Brier score is within a standard error of the best.
+        recommended: The simplest policy whose Brier score is within 1% of the best.
         reason: Why, in words.
         job_policy: The policy of the job file. It is the recommended one, unless that is the monitored model.
         job: The path of that file.

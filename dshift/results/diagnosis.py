@@ -125,15 +125,18 @@ class Diagnosis(Record):
     def retraining_in_words(self) -> str:
         """Return whether retraining would help."""
         retraining = self.retraining
-        points = f"{100 * retraining.gain:.1f} points ({100 * retraining.low:.1f} to {100 * retraining.high:.1f})"
-        if retraining.would_help:
-            return f"Retraining would help: learning from these rows lowers the error by {points}."
-        return f"Retraining on these rows would not clearly help: it lowers the error by {points}."
+        change = _in_points(-retraining.gain, -retraining.high, -retraining.low)
+        verdict = "would help" if retraining.would_help else "would not clearly help"
+        return f"Retraining {verdict}: learning from these rows changes the error by {change}."
 
     def cause_in_words(self, name: str) -> str:
         """Return the total or one cause in points, with its interval."""
-        low, high = self.error_change.intervals[name]
-        return f"{100 * self.error_change[name]:+.1f} points ({100 * low:+.1f} to {100 * high:+.1f})"
+        return _in_points(self.error_change[name], *self.error_change.intervals[name])
+
+
+def _in_points(value: float, low: float, high: float) -> str:
+    """Return a change in error and its interval in percentage points."""
+    return f"{100 * value:+z.1f} points ({100 * low:+z.1f} to {100 * high:+z.1f})"
 
 
 class DiagnoseResult(Diagnosis, Result):

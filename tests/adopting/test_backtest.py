@@ -4,6 +4,7 @@ import datetime
 import json
 import logging
 import os
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -66,7 +67,7 @@ def test_it_measures_the_monitored_model_and_recommends_learning_under_drift(res
     later = TABLE[TABLE.week >= 3]
     assert result.policies[3].accuracy == pytest.approx(1 - owners_mistakes(later).mean())
     assert result.policies[3].brier == pytest.approx(np.mean((later.p_fraud - (later.label == "fraud")) ** 2))
-    assert result.recommended == "updated" and len(result.to_frame()) == 12
+    assert result.recommended.startswith("updated") and len(result.to_frame()) == 12
 
 
 @pytest.mark.parametrize(("delay", "changed"), [(1, 4), pytest.param(2, 2, marks=pytest.mark.extended)])
@@ -118,6 +119,7 @@ def test_a_shuffled_csv_of_dates_on_a_cluster_gives_what_the_frame_does(result, 
     interleaved.to_csv(tmp_path / "claims.csv", sep=";", decimal=",", index=False, date_format="%d.%m.%Y")
     words = ["--source", "claims.csv", "--label", "label", "--time", "week", "--ignore", "id", "--out", "out"]
     words += ["--scores", "fraud=p_fraud", "--period", "1W", "--start", "2030-01-28", "--workers", "2", "--json"]
+    words += ["--separator", ";"]
     printed = json.loads(command("backtest", *words, cwd=tmp_path, env=os.environ).stdout)
     assert [each["period"] for each in printed["policies"][0]["periods"]] == ["2030-01-28", "2030-02-04", "2030-02-11"]
     for policy, expected in zip(printed["policies"], result.policies, strict=True):
@@ -166,9 +168,9 @@ def test_empty_and_unlabelled_periods_and_a_broken_batch_do_not_stop_it(tmp_path
     ],
 )
 def test_bad_options_are_refused_and_the_folder_can_then_be_used(options, message, tmp_path):
-    for _ in range(2):
-        with pytest.raises(dshift.InputError, match=message):
-            backtest(TABLE, tmp_path, **options)
+    with pytest.raises(dshift.InputError, match=message):
+        backtest(TABLE, tmp_path, **options)
+    assert not (tmp_path / "backtest.json").exists()
 
 
 def test_it_replaces_nothing_that_is_not_its_own(tmp_path):
@@ -177,6 +179,19 @@ def test_it_replaces_nothing_that_is_not_its_own(tmp_path):
     with pytest.raises(dshift.InputError, match="holds no backtest"):
         backtest(TABLE, tmp_path, overwrite=True)
     assert (tmp_path / "data" / "mine.txt").read_text() == "mine"
+
+
+def test_files_that_are_put_beside_a_refused_or_a_finished_backtest_are_kept(result, out, tmp_path):
+    with pytest.raises(dshift.InputError, match="must be a number"):
+        backtest(TABLE, tmp_path / "refused", period="1W")
+    (tmp_path / "refused").mkdir(exist_ok=True)
+    (tmp_path / "refused" / "job.toml").write_text("mine")
+    with pytest.raises(dshift.InputError, match="holds no backtest"):
+        backtest(TABLE, tmp_path / "refused")
+    finished = shutil.copytree(out, tmp_path / "finished")
+    (finished / "data" / "mine.txt").write_text("mine")
+    backtest(TABLE[TABLE.week < 4], finished, overwrite=True)
+    assert (finished / "data" / "mine.txt").exists() and len(list(finished.glob("data/batches/*"))) == 1
 
 
 @pytest.mark.parametrize(("span", "frequency"), [("1D", "D"), ("1W", "W"), ("1M", "M"), ("1q", "Q"), (None, "M")])
@@ -196,12 +211,26 @@ def test_periods_count_from_the_start_and_each_has_a_date_of_its_own():
 
 
 @pytest.mark.parametrize(
-    ("gains", "expected"),
-    [([0.01, 0.012, 0.011], "updated"), ([0.05, -0.04, 0.01], "monitored"), ([1e-4] * 3, "monitored")],
+    ("monitored", "is_in_sample", "expected", "words"),
+    [
+        ({"brier": 0.21}, False, "updated", "accuracy from 70.0% to 80.0%"),
+        ({"brier": 0.2015}, False, "monitored", "accuracy from 70.0% to 80.0%"),
+        ({"brier": 0.01}, True, "updated", "training rows"),
+        ({"brier": 0.01, "labelled": 500}, False, "updated", "no answer for 50%"),
+    ],
 )
-def test_a_simpler_policy_is_recommended_unless_another_is_clearly_better(gains, expected):
-    def policy(name, scores):
-        periods = [{"brier": score} for score in scores]
-        return PolicyMetrics.from_dict({"name": name, "brier": np.mean(scores), "accuracy": 0.8, "periods": periods})
+def test_the_monitored_model_is_kept_only_if_it_is_as_good_on_the_same_terms(monitored, is_in_sample, expected, words):
+    own = PolicyMetrics.from_dict({"name": "updated", "labelled": 1000, "brier": 0.2, "accuracy": 0.8})
+    name, reason = recommend([own, own.updated(name="monitored", accuracy=0.7, **monitored)], is_in_sample)
+    assert name == expected and words in reason
 
-    assert recommend([policy("updated", 0.2 - np.array(gains)), policy("monitored", [0.2] * 3)])[0] == expected
+
+@pytest.mark.extended
+def test_a_late_break_is_acted_on_whatever_a_stray_answer_or_a_tiny_period_say(tmp_path):
+    table = pd.concat([TABLE[TABLE.week < 5], claims(1, 9).assign(week=5)], ignore_index=True)
+    table["decided"] = np.where(table.p_fraud > 0.5, "fraud", "ok")
+    table.loc[1300, "decided"], table.loc[1301, "p_fraud"] = "timeout", -1
+    result = backtest(table, tmp_path, decisions="decided")
+    assert result.recommended.startswith("updated")
+    answered = table[table.week >= 3].drop([1300, 1301])
+    assert result.policies[3].accuracy == pytest.approx(1 - owners_mistakes(answered).mean())

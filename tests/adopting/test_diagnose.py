@@ -109,6 +109,24 @@ def test_a_review_queue_is_weighted_to_stand_for_its_batch(model):
     assert model.diagnose(queue).error.value == pytest.approx(np.mean(model.predict(rows) != rows.label), abs=0.02)
 
 
+def test_sample_weights_count_on_both_sides(tmp_path):
+    source, rows = (each.assign(w=np.where(each.load > 0.5, 8.0, 1.0)) for each in (SOURCE, simulate(4000, 7)))
+    model = dshift.select(source, "label", weight="w", out=tmp_path)
+    result = model.diagnose(rows)
+    assert result.error.value == pytest.approx(np.average(model.predict(rows) != rows.label, weights=rows.w))
+    assert abs(result.error_change.total) < 0.03 and result.segments == result.warnings == []
+    assert "weighted by 'w'" in model.diagnose(rows.drop(columns="w")).warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("column", "change"), [("score", lambda x: 1 - x), ("score", lambda x: 100 * x), ("x0", np.nan)]
+)
+def test_a_broken_feed_is_named_before_any_cause(model, column, change):
+    rows = simulate(2000, 8)
+    warning = model.diagnose(rows.assign(**{column: change(rows[column]) if callable(change) else change})).warnings[0]
+    assert "feed may be at fault" in warning and f"`{column}`" in warning
+
+
 def test_the_command_reads_a_csv_with_blank_labels_and_writes_only_over_its_own_page(run, model, tmp_path):
     rows = simulate(1500, 6, "concept drift")
     rows.assign(label=rows.label.astype("Int64").mask(rows.index >= 1000)).to_csv(tmp_path / "late.csv", index=False)

@@ -182,6 +182,13 @@ def test_scores_of_the_models_own_training_rows_are_not_learned_from(tmp_path):
     assert not select(later, tmp_path / "unseen").result.monitored.is_in_sample
 
 
+def test_scores_that_are_given_to_the_wrong_class_get_a_warning(model, tmp_path):
+    assert "the right class" in " ".join(
+        select(SOURCE[:500], tmp_path / "other", scores={"ok": "p_fraud"}).result.warnings
+    )
+    assert model.result.warnings == []
+
+
 def test_many_classes_of_which_the_source_lacks_one_and_an_update_brings_it(tmp_path):
     def scored(rows):
         proba = np.exp(rows[list("abcd")].to_numpy() / 2)

@@ -25,12 +25,13 @@ from dshift.data.files import overwriting
 from dshift.data.files.location import Location
 from dshift.data.store.models import load_model
 from dshift.data.store.runs import RESULT_FILE, RunFolder
+from dshift.data.tables.csv_options import CsvOptions
 from dshift.data.tables.table import Table
 from dshift.errors import GateError, InputError
-from dshift.lifecycle.backtests.feed import KEY, Feed, Night, Schedule, lay_out_feed
+from dshift.lifecycle.backtests.feed import FEED_NAMES, KEY, Feed, Night, Schedule, lay_out_feed
 from dshift.lifecycle.backtests.measuring import measure_night, summarise_policy
 from dshift.lifecycle.backtests.policies import ACCEPT, FIXED, MONITORED, REALIGNED, UPDATED, PolicyJob, recommend
-from dshift.lifecycle.jobs.file import job_on_date
+from dshift.lifecycle.jobs.file import Job, job_on_date
 from dshift.lifecycle.jobs.steps import run_job
 from dshift.pipeline.prediction.destinations import Destination
 from dshift.pipeline.scan import survey
@@ -48,8 +49,8 @@ from dshift.settings import Settings, check_count, fingerprint_of
 FORMAT = 1
 RECORD_FILE = "backtest.json"
 JOB_FILE = "job.toml"
-OWN_NAMES = (RESULT_FILE, "report.html", JOB_FILE, "data", "work", FIXED, UPDATED, REALIGNED)
-NOTATION_KEYS = ("decimal", "thousands", "missing", "date_order")  # the options of CSV that say what a cell means
+OWN_NAMES = (RESULT_FILE, "report.html", JOB_FILE, "work", FIXED, UPDATED, REALIGNED)
+OWN_PATHS = (*OWN_NAMES, *(f"data/{name}" for name in FEED_NAMES))
 CELLS_PER_UNIT = 20  # of the size by which the runtime decides whether worker processes are worth starting
 STAGE = "Replaying the nights"
 
@@ -86,6 +87,7 @@ class Backtest:
             schedule,
             *user_code_fingerprints(settings),
         )
+        was_claimed = (self.out / RECORD_FILE).exists()
         self._claim_folder(fingerprint, overwrite)
         run = RunFolder(self.out)
         if finished := run.finished_result(fingerprint):
@@ -93,11 +95,13 @@ class Backtest:
             return BacktestResult.from_dict(finished)
 
         with shared_cluster():
-            feed = self._feed(fingerprint)
+            feed = self._feed(fingerprint, was_claimed)
             periods = self._replay(feed)
         result = self._summarise(fingerprint, feed, periods)
         job_file = self._job(result.job_policy, feed).text()
-        (self.out / JOB_FILE).write(job_file.encode())
+        if (file := self.out / JOB_FILE).exists() and file.read() != job_file.encode():
+            raise InputError(f"{file} is not this backtest's. Move it, and run the backtest again to finish it.")
+        file.write(job_file.encode())
         run.write_report(render_backtest(result, job_file))
         run.result_file.write_json(result)
         return result
@@ -125,27 +129,33 @@ class Backtest:
         file = self.out / RECORD_FILE
         if self.out.exists() and not self.out.is_folder():
             raise InputError(f"{self.out} is a file. Give --out a folder.")
-        for name in OWN_NAMES:
+        for name in OWN_PATHS:
             overwriting.refuse_to_overwrite_inputs(self.out / name, self._table.locations)
         record = file.read_json() if file.exists() else None
         if record is None:
-            for name in set(OWN_NAMES).intersection(self.out.names()):
+            for name in {*OWN_NAMES, "data"}.intersection(self.out.names()):
                 raise InputError(f"{self.out} has {name!r}, and holds no backtest. Choose another --out.")
         elif record["format"] > FORMAT:
             raise InputError(f"{file} has format {record['format']}; this dshift reads {FORMAT}. Upgrade dshift.")
         elif record["fingerprint"] == fingerprint:
             return
-        elif "feed" in record and not overwrite:
+        elif not overwrite:
             raise InputError(
                 f"{self.out} holds a backtest of other inputs or settings. Choose another --out, or replace it with "
                 "--overwrite."
             )
-        for name in OWN_NAMES:
-            (self.out / name).remove()
+        self._empty_folder()
         file.write_json({"format": FORMAT, "fingerprint": fingerprint})
 
-    def _feed(self, fingerprint: str) -> Feed:
-        """Lay the table out as a job's inputs, unless that is done."""
+    def _empty_folder(self) -> None:
+        """Remove what a backtest writes, and nothing that the user has put beside it."""
+        for name in OWN_PATHS:
+            (self.out / name).remove()
+        (self.out / "data").remove_if_empty()
+        (self.out / RECORD_FILE).remove()
+
+    def _feed(self, fingerprint: str, was_claimed: bool) -> Feed:
+        """Lay the table out as a job's inputs, unless that is done. An earlier call may have claimed the folder."""
         file = self.out / RECORD_FILE
         wanted = self.request.wanted
 
@@ -164,15 +174,20 @@ class Backtest:
 
         size = self._table.rows * len(self._table.types) // CELLS_PER_UNIT
         options = ClusterOptions(**self.cluster)
-        return run_once(
-            lay_out, finished, RunFolder(self.out), fingerprint, [self._table], options, size, self.out / "data"
-        )
+        try:
+            return run_once(
+                lay_out, finished, RunFolder(self.out), fingerprint, [self._table], options, size, self.out / "data"
+            )
+        except InputError:
+            if not was_claimed:  # so that corrected options need no --overwrite
+                self._empty_folder()
+            raise
 
     def _job(self, policy: str, feed: Feed) -> PolicyJob:
         """Return one policy's job."""
         given = self.csv | {"date_order": self.csv.get("date_order") or feed.date_order}
-        notation = {key: value for key, value in given.items() if key in NOTATION_KEYS and value}
-        return PolicyJob(policy, self.out, self._settings_of_the_copies(), feed, notation)
+        csv = {key: value for key, value in given.items() if value not in (None, (), [], getattr(CsvOptions, key))}
+        return PolicyJob(policy, self.out, self._settings_of_the_copies(), feed, csv)
 
     def _settings_of_the_copies(self) -> Settings:
         """Return the settings with what a copy forgets: a frame's numeric categories, and that its index is unused."""
@@ -217,8 +232,7 @@ class Backtest:
             predictions = job.folder / "predictions" / f"{night.date}.parquet"
             truth = self.out / "data" / "truth" / f"{night.date}.parquet"
             with _hiding_the_nights_log():
-                with contextlib.suppress(GateError):  # a broken batch is labelled all the same, and counts as an alarm
-                    run_job(dated, **self.cluster)
+                self._run_job(dated)
                 check = Destination(predictions).receipt_file.read_json()["check"]
                 with open_executor(ClusterOptions(**self.cluster), 0) as executor:
                     metrics = executor.run_one(
@@ -227,14 +241,26 @@ class Backtest:
             file.write_json({"format": FORMAT, "metrics": metrics})
         return [PeriodMetrics.from_dict(each) for each in file.read_json()["metrics"]]
 
+    def _run_job(self, job: Job) -> None:
+        """Run one night, and say what the source is if `select` refuses it."""
+        try:
+            run_job(job, **self.cluster)
+        except GateError:
+            pass  # a broken batch is labelled all the same, and counts as an alarm
+        except InputError as error:
+            if RunFolder(self.out / FIXED / "run").result_file.exists():
+                raise
+            hint = "That source is the rows before --start. To backtest with other options, add --overwrite."
+            raise InputError(f"{error} {hint}") from error
+
     def _summarise(self, fingerprint: str, feed: Feed, periods: dict[str, list[PeriodMetrics]]) -> BacktestResult:
         """Sum up each policy, and recommend one."""
         summaries = [summarise_policy(name, periods[name]) for name in (FIXED, UPDATED, REALIGNED, MONITORED)]
         policies = [summary for summary in summaries if summary]
         if not policies:
             raise InputError(f"No row from --start on has a {feed.label!r} to be judged by. Give an earlier --start.")
-        recommended, reason = recommend(policies)
         selected = RunFolder(self.out / FIXED / "run").select_result()
+        recommended, reason = recommend(policies, is_in_sample=selected.get("monitored", {}).get("is_in_sample", False))
         return BacktestResult(
             format=FORMAT,
             kind="backtest",

@@ -36,6 +36,7 @@ from dshift.results.base import Record
 from dshift.runtime.executor import Executor
 
 KEY = "backtest_row"  # the column that holds each row's position in the table
+FEED_NAMES = ("source.parquet", "source.zarr", "batches", "labels", "truth")
 
 
 class Night(Record):

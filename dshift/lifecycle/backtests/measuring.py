@@ -39,6 +39,7 @@ def measure_night(
         period=night.period,
         date=night.date,
         rows=table.rows,
+        labelled=0,
         accuracy=None,
         brier=None,
         error=None,
@@ -67,7 +68,8 @@ def _with_metrics(period: PeriodMetrics, metrics: Metrics, rows: ScoredRows) -> 
     """Return a period with what its labels show, if they represent it."""
     if metrics.error is None:
         return period
-    return period.updated(accuracy=metrics.accuracy, brier=_brier_score(rows), error=metrics.error)
+    labelled = len(rows.outcomes.labels)
+    return period.updated(labelled=labelled, accuracy=metrics.accuracy, brier=_brier_score(rows), error=metrics.error)
 
 
 def _brier_score(rows: ScoredRows) -> float:
@@ -93,14 +95,19 @@ def summarise_policy(name: str, periods: Sequence[PeriodMetrics]) -> PolicyMetri
         for period in measured
     ]
     misses = [abs(period.target_error.estimate - period["error"]["value"]) for period in measured]
+    sizes = [period.labelled for period in measured]
+    accepted = None
+    if name != MONITORED:
+        accepted = sum(period["accepted"] * period.rows for period in periods) / sum(period.rows for period in periods)
     return PolicyMetrics(
         name=name,
-        accuracy=float(np.mean([period["accuracy"] for period in measured])),
-        brier=float(np.mean([period["brier"] for period in measured])),
-        estimate_miss=float(np.mean(misses)),
+        labelled=sum(sizes),
+        accuracy=float(np.average([period["accuracy"] for period in measured], weights=sizes)),
+        brier=float(np.average([period["brier"] for period in measured], weights=sizes)),
+        estimate_miss=float(np.average(misses, weights=sizes)),
         intervals=HeldCount(**trends.intervals_held(as_batches)._asdict()),
         promises=HeldCount(**trends.promises_held(as_batches)._asdict()),
-        accepted=None if name == MONITORED else float(np.mean([period["accepted"] for period in periods])),
+        accepted=accepted,
         alarms=sum(period.status == "broken" for period in periods),
         periods=list(periods),
     )

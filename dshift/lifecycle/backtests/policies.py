@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tomli_w
 
 from dshift.data.files.location import Location
@@ -21,10 +20,13 @@ REALIGNED = "updated-realigned"
 MONITORED = "monitored"
 SIMPLEST_FIRST = (MONITORED, FIXED, UPDATED, REALIGNED)
 ACCEPT = 0.9
-NEGLIGIBLE_GAIN = 0.0005  # of the Brier score, however steady it is
+# A Brier score is as good as the best if it is above that by no more than this share of it, or than this amount.
+NEGLIGIBLE_SHARE = 0.01
+NEGLIGIBLE_GAIN = 0.0005
+MIN_ANSWERED_SHARE = 0.99  # of the labelled rows, for the monitored model's figures to be comparable
 HEADER = """\
 # The job that a backtest replayed under the policy {policy}.
-# To deploy it, point its paths at your own source, batches, labels and outputs, and name your own key
+# To deploy a copy of it, point its paths at your own source, batches, labels and outputs, and name your own key
 # in place of {key}. If keys recur on other nights, set score.date. docs/jobs.md lists the keys.
 
 """
@@ -39,7 +41,7 @@ class PolicyJob:
         out: The backtest's folder, in which the policy has one of its own.
         settings: The options of its `select`.
         feed: Its inputs.
-        csv: How the table's dates, numbers and missing values are written.
+        csv: The options for reading the user's tables.
     """
 
     policy: str
@@ -94,29 +96,47 @@ class PolicyJob:
         return content | {"csv": self.csv} if self.csv else content
 
 
-def recommend(policies: Sequence[PolicyMetrics]) -> tuple[str, str]:
-    """Choose the simplest policy whose Brier score is within a standard error of the best, and say why.
+def recommend(policies: Sequence[PolicyMetrics], is_in_sample: bool = False) -> tuple[str, str]:
+    """Choose the simplest policy whose Brier score is practically equivalent to the best, and say why.
 
-    This is the one-standard-error rule, on the periods' paired differences.
+    A test of significance would not do: a break in the last period gives a large gain that is never significant.
+
+    Args:
+        policies: Each policy's metrics.
+        is_in_sample: Whether the monitored model's source scores were made on its own training rows.
     """
-    best = min(policies, key=lambda policy: policy.brier)
-    for policy in sorted(policies, key=lambda each: SIMPLEST_FIRST.index(each.name)):
-        pairs = [(own.brier, other.brier) for own, other in zip(policy.periods, best.periods, strict=True)]
-        excess = np.array([own - other for own, other in pairs if own is not None and other is not None])
-        standard_error = excess.std(ddof=1) / np.sqrt(len(excess)) if len(excess) > 1 else 0.0
-        if excess.mean() <= standard_error + NEGLIGIBLE_GAIN:
-            break
-    if policy is best:
-        reason = f"It had the lowest Brier score, {best.brier:.4f}, and was right {best.accuracy:.1%} of the time."
+    monitored = next((policy for policy in policies if policy.name == MONITORED), None)
+    own = [policy for policy in policies if policy is not monitored]
+    objection = _objection(monitored, own[0], is_in_sample) if monitored else None
+    eligible = sorted(own if objection else policies, key=lambda policy: SIMPLEST_FIRST.index(policy.name))
+    best = min(eligible, key=lambda policy: policy.brier)
+    tolerance = max(NEGLIGIBLE_GAIN, NEGLIGIBLE_SHARE * best.brier)
+    chosen = next(policy for policy in eligible if policy.brier <= best.brier + tolerance)
+
+    if chosen is best:
+        sentences = [f"It had the lowest Brier score, {best.brier:.4f}, and was right {best.accuracy:.1%} of the time."]
     else:
-        reason = (
-            f"Its Brier score of {policy.brier:.4f} is hardly above the lowest, which was "
-            f"{best.brier:.4f} under {best.name}, and it is simpler."
+        sentences = [
+            f"Its Brier score of {chosen.brier:.4f} is hardly above the lowest, which was {best.brier:.4f} under "
+            f"{best.name}, and it is simpler."
+        ]
+    if objection:
+        sentences.append(f"The monitored model cannot be compared: {objection}.")
+    elif monitored:
+        other = min(own, key=lambda policy: policy.brier) if chosen is monitored else chosen
+        sentences.append(
+            f"Switching from the monitored model to {other.name} would have taken the accuracy from "
+            f"{monitored.accuracy:.1%} to {other.accuracy:.1%}, and the Brier score from {monitored.brier:.4f} to "
+            f"{other.brier:.4f}."
         )
-    monitored = next((each for each in policies if each.name == MONITORED), policy)
-    if monitored is not policy:
-        reason += (
-            f" The monitored model's was {monitored.brier:.4f}, and switching would have changed the accuracy by "
-            f"{100 * (policy.accuracy - monitored.accuracy):+.1f} points."
-        )
-    return policy.name, reason
+    return chosen.name, " ".join(sentences)
+
+
+def _objection(monitored: PolicyMetrics, own: PolicyMetrics, is_in_sample: bool) -> str | None:
+    """Return why the monitored model's metrics may flatter it beside one of dshift's policies, if they may."""
+    if is_in_sample:
+        return "its scores before the start were made on its own training rows, and the later ones may be too"
+    answered_share = monitored.labelled / own.labelled
+    if answered_share < MIN_ANSWERED_SHARE:
+        return f"it has no answer for {1 - answered_share:.0%} of the labelled rows"
+    return None

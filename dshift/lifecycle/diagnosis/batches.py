@@ -34,5 +34,6 @@ def diagnose_batches(order: Order, scorers: Sequence[BatchScorer], first_date: s
             staged = [stage_table(executor, each.table, Location.of(scratch) / each.mark) for each in labelled]
         table = StackedTable([each.joined_to(rows, model) for each, rows in zip(labelled, staged, strict=True)])
         del table.types[ORIGIN_COLUMN]  # a night is no domain
-        request = DiagnoseRequest(order.run, order.result, order.run.model_folder(order.result["fingerprint"]), table)
+        folder = order.run.model_folder(order.result["fingerprint"])
+        request = DiagnoseRequest(order.run, order.result, folder, table, is_checked=True)
         return sorted({str(each.date) for each in labelled}), diagnose(request, IN_PROCESS)

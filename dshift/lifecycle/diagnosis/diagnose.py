@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from dshift.data.files import overwriting, records
@@ -17,7 +18,9 @@ from dshift.lifecycle.diagnosis.analysis import MIN_ROWS, Analysis
 from dshift.lifecycle.diagnosis.sampling import SamplingTasks
 from dshift.lifecycle.updates.learned_rows import find_learned_rows
 from dshift.options import REVIEW_WEIGHT
+from dshift.pipeline.check import BatchCheck
 from dshift.pipeline.predict import prediction_workload
+from dshift.pipeline.prediction.batch import BatchSample, sample_batch
 from dshift.pipeline.prediction.missing_values import pad_missing_columns
 from dshift.pipeline.prediction.predictor import ModelOnStorage
 from dshift.pipeline.scan import survey
@@ -27,12 +30,21 @@ from dshift.results.diagnosis import DiagnoseResult
 from dshift.runtime.executor import Executor, open_executor
 from dshift.runtime.workers import ClusterOptions
 
+MAX_LISTED_FAULTS = 3
 LEARNED_WARNING = (
     "The model in force has learned from {:,} of these rows, so this is a diagnosis of the model as it was selected."
 )
 UPDATED_WARNING = (
     "The model has been updated since its baseline was measured, so what the updates have gained is taken off the "
     "concept drift."
+)
+FAULT_WARNING = (
+    "The feed may be at fault: {}. If it is, mend that first, and do not learn from these rows. The figures here take "
+    "them as they came."
+)
+UNWEIGHTED_WARNING = (
+    "The baseline is weighted by {!r}, which these rows lack. Unless they are a plain sample of what those weights "
+    "stand for, add that column."
 )
 IN_SAMPLE_WARNING = "The monitored model has no baseline to be diagnosed against: its source scores are in-sample."
 FEW_ANSWERS_WARNING = "The monitored model has too few answers among these rows to be diagnosed."
@@ -48,6 +60,7 @@ class DiagnoseRequest:
         folder: The folder of its files, among which is its held-out sample unless it has been updated.
         table: The labelled rows.
         cache: A folder in which its encoders keep their output.
+        is_checked: Whether a job has checked those rows already, with its history.
     """
 
     run: RunFolder
@@ -55,6 +68,7 @@ class DiagnoseRequest:
     folder: Location
     table: Table
     cache: Location | None = None
+    is_checked: bool = False
 
     @property
     def selected_folder(self) -> Location:
@@ -121,14 +135,21 @@ def _diagnose(request: DiagnoseRequest, held_out: HeldOutSample, table: Table, e
         table = pad_missing_columns(model, table)
 
     group = run_group_column(request.result)
+    weight = request.result["settings"].get("weight")
     tasks = SamplingTasks(
         models=tuple(ModelOnStorage(folder, executor.backend.memory // 2, request.cache) for folder in folders),
         table=table,
         names=held_out.names,
         label=table.require(selected.label, "the label"),
         group=group and table.find(group),
-        weight=None if REVIEW_WEIGHT in selected.schema.columns else table.find(REVIEW_WEIGHT),
+        queue_weight=None if REVIEW_WEIGHT in selected.schema.columns else table.find(REVIEW_WEIGHT),
+        weight=weight and table.find(weight),
     )
+    if weight and not tasks.weight:
+        warnings.append(UNWEIGHTED_WARNING.format(weight))
+    if not request.is_checked:
+        batch = sample_batch(executor, models[-1], table)
+        warnings[:0] = executor.run_one("Checking", partial(_faults, tasks.models[-1], request.result, table, batch))
     sample, rows = tasks.run(executor, selected.schema.batch_width, len(classes))
     if sample is None or len(sample.labels) < MIN_ROWS:
         raise InputError(f"{table.name} has {rows} labelled rows, and a diagnosis needs {MIN_ROWS}. Label more.")
@@ -149,3 +170,15 @@ def _diagnose(request: DiagnoseRequest, held_out: HeldOutSample, table: Table, e
         {**own, "model": fingerprint, "warnings": warnings + selected.schema.notices(table)}
     )
     return result.updated(monitored=monitored) if monitored else result
+
+
+def _faults(stored: ModelOnStorage, result: Mapping[str, Any], table: Table, sample: BatchSample) -> list[str]:
+    """Return a warning if `check` would call the rows broken, or would miss some of the monitored model's answers."""
+    predictor = stored.predictor()
+    model = predictor.model
+    answers = model.monitored.columns if model.monitored else []
+    faults: dict[str, str] = {}
+    for finding in BatchCheck(predictor, result, table, sample).findings(model):
+        if finding.status == "broken" or (finding.name in answers and finding.fault in ("blank", "invalid")):
+            faults.setdefault(finding.name, finding.what)
+    return [FAULT_WARNING.format("; ".join(list(faults.values())[:MAX_LISTED_FAULTS]))] if faults else []

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from dshift.arrays import Array, hashed_uniform
 from dshift.data.features.checked import checked_values
-from dshift.data.features.labels import UNLABELED, read_review_weights, read_row_ids
+from dshift.data.features.labels import UNLABELED, read_review_weights, read_row_ids, read_row_weights
 from dshift.data.features.rows import partition_spans
 from dshift.data.tables.table import BATCH_ROWS, Batch, Table
 from dshift.methods.duplicate_detection import first_occurrences
@@ -34,7 +34,8 @@ class LabeledSample:
         draws: The uniform draw by which each was sampled.
         cells: A number or a code for each of the held-out sample's features.
         labels: The true classes.
-        weights: Any weights in a review queue.
+        queue_weights: Any weights in a review queue.
+        weights: Any weights of the user's, times those once the whole sample is drawn.
         groups: A number that rows which belong together share.
         predictions: dshift's predictions.
         proba: Its probabilities.
@@ -45,6 +46,7 @@ class LabeledSample:
     draws: Array
     cells: Array
     labels: Array
+    queue_weights: Array
     weights: Array
     groups: Array
     predictions: Array
@@ -75,7 +77,8 @@ class SamplingTasks:
         names: The features to keep.
         label: The label's column.
         group: The column that says which rows belong together, if there is one.
-        weight: The column of a review queue's weights, if there is one.
+        queue_weight: The column of a review queue's weights, if there is one.
+        weight: The column of the run's sample weights, if there is one.
     """
 
     models: tuple[ModelOnStorage, ...]
@@ -83,6 +86,7 @@ class SamplingTasks:
     names: tuple[str, ...]
     label: str
     group: str | None
+    queue_weight: str | None
     weight: str | None
 
     def run(self, executor: Executor, width: int, classes: int) -> tuple[LabeledSample | None, int]:
@@ -98,19 +102,21 @@ class SamplingTasks:
         sample = sample.take(np.argsort(sample.draws))
         own_groups = first_occurrences(sample.cells) if sample.cells.shape[1] else np.arange(len(sample.draws))
         groups = np.where(sample.groups == MISSING_KEY, own_groups.astype(np.uint64), sample.groups)
-        sample = replace(sample, weights=usable_queue_weights(sample.weights), groups=groups)
+        sample = replace(sample, weights=sample.weights * usable_queue_weights(sample.queue_weights), groups=groups)
         return sample.take(sample.weights > 0), labeled_rows
 
     def count(self, span: tuple[int, int]) -> int:
-        """Return how many of a span's rows have a label."""
-        return sum(
-            int(self._is_labeled(batch).sum()) for batch in self.table.batches(*span, BATCH_ROWS, [], [self.label])
-        )
+        """Return how many of a span's rows have a label, and refuse one whose weight is invalid."""
+        count = 0
+        for batch in self.table.batches(*span, BATCH_ROWS, [], list(filter(None, [self.label, self.weight]))):
+            rows = np.flatnonzero(self._is_labeled(batch))
+            count += len(self._weights(batch, rows))
+        return count
 
     def sample(self, span: tuple[int, int], rate: float) -> list[LabeledSample]:
         """Draw each labelled row of a span with this probability, and return those in pieces."""
         predictors = cached_on_worker("bulk", self.models, lambda: [model.load() for model in self.models])
-        others = list(dict.fromkeys(filter(None, [self.label, self.group, self.weight])))
+        others = list(dict.fromkeys(filter(None, [self.label, self.group, self.queue_weight, self.weight])))
 
         def choose(batch: Batch) -> Array:
             is_drawn = hashed_uniform(batch.start + np.arange(len(batch)), 0, SAMPLING_STREAM) < rate
@@ -132,6 +138,10 @@ class SamplingTasks:
         """Return whether each row of a batch has a label."""
         return self.table.exact_values(batch.others[self.label]).is_valid().to_numpy(zero_copy_only=False)
 
+    def _weights(self, batch: Batch, rows: Array) -> Array:
+        """Return the sample weights of some rows of a batch."""
+        return read_row_weights(self.table, batch, self.weight, rows) if self.weight else np.ones(len(rows))
+
     def _piece(self, predictor: Predictor, chunk: RowChunk, cells: Array, others: Sequence[str]) -> LabeledSample:
         """Predict some sampled rows."""
         model = predictor.model
@@ -145,7 +155,8 @@ class SamplingTasks:
             draws=hashed_uniform(chunk.positions, 0, SAMPLING_STREAM),
             cells=cells,
             labels=np.where(labels == UNLABELED, len(model.classes), labels),
-            weights=read_review_weights(self.table, batch) if self.weight else np.ones(rows),
+            queue_weights=read_review_weights(self.table, batch) if self.queue_weight else np.ones(rows),
+            weights=self._weights(batch, np.arange(rows)),
             groups=read_row_ids(self.table, batch, [self.group or ""], np.arange(rows))[:, 0],
             predictions=prediction.codes,
             proba=prediction.proba,

@@ -1,5 +1,6 @@
 """How `select` takes in the columns of `--scores` and `--decisions`, and refuses those that are not what they claim."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -25,7 +26,7 @@ from dshift.errors import InputError, quoted_list
 from dshift.learners.column_trees import LabeledCells
 from dshift.methods.resubstitution import looks_resubstituted
 from dshift.modalities.scores.candidate import monitored_candidate
-from dshift.modalities.scores.model import MonitoredModel, has_wrong_sum, is_outside_unit_interval
+from dshift.modalities.scores.model import SCORE_TOLERANCE, MonitoredModel, has_wrong_sum, is_outside_unit_interval
 from dshift.settings import Settings
 
 TESTED_ROWS = 10_000
@@ -38,6 +39,11 @@ IN_SAMPLE_NOTICE = (
     "more often than its probabilities or the other columns allow. So dshift does not learn from them, and takes its "
     "own error as that model's baseline. Give a source that came after its training rows, or out-of-fold scores."
 )
+SWAPPED_NOTICE = (
+    "The scores are lower for the rows of their own class than for the others. Check that --scores gives each column "
+    "to the right class: those of `predict_proba` are in the order of `classes_`."
+)
+SWAPPED_Z = 3.0
 
 
 class ScoresModality(Modality):
@@ -82,9 +88,9 @@ class ScoresModality(Modality):
 
         cells = sample_columns(source, columns)
         self._score_features = [_score_feature(source, name, cells[name]) for name in self._scores.values()]
-        self._decision_values = []
+        self._decision_counts = Counter[Any]()
         if self._decisions:
-            self._decision_values = source.exact_values(cells[self._decisions]).drop_null().unique().to_pylist()
+            self._decision_counts.update(source.exact_values(cells[self._decisions]).drop_null().to_pylist())
 
     def pooled_features(self) -> list[str]:
         """Return the scores. The decisions are no input, since they would be dshift's own once the user switches."""
@@ -131,13 +137,16 @@ class ScoresModality(Modality):
 
     def _decision_spellings(self, model: MonitoredModel) -> tuple[str, ...]:
         """Return how the decisions spell each class: by its name, or as a flag that is true for the scored class."""
-        unknown = [value for value in self._decision_values if model.classes.codes_for([value]) == [UNLABELED]]
-        if not unknown:
-            return tuple(map(str, model.classes.values))
-        are_flags = set(map(canonical_value, self._decision_values)) <= set(FLAG_SPELLINGS)
-        if are_flags and len(model.score_codes) == 1:
+        counts = self._decision_counts
+        unknown = [value for value in counts if model.classes.codes_for([value]) == [UNLABELED]]
+        no_flags = [value for value in counts if canonical_value(value) not in FLAG_SPELLINGS]
+        flags_fit_better = sum(counts[value] for value in no_flags) < sum(counts[value] for value in unknown)
+        are_flags = flags_fit_better and len(model.score_codes) == 1
+        if (strays := no_flags if are_flags else unknown) and not self._is_handed_on:
+            raise self._decisions_error(model, f"has {quoted_list(strays, 3)}")
+        if are_flags:
             return FLAG_SPELLINGS if model.score_codes[0] else FLAG_SPELLINGS[::-1]
-        raise self._decisions_error(model, f"has {quoted_list(unknown, 3)}")
+        return tuple(map(str, model.classes.values))
 
     def _decisions_error(self, model: MonitoredModel, what: str) -> InputError:
         """Return the error for decisions that are no classes."""
@@ -155,8 +164,12 @@ class ScoresModality(Modality):
         compact = schema.compacted()
         rows_for = partial(compact.take_inputs, source.numbers, source.texts)
         self._refuse_invalid_answers(self.model, rows_for, source.positions)
-        is_given = self.model.answers(rows_for).is_given
+        assert self._classes
+        answers = self.model.answers_in(self._classes, rows_for)
+        is_given = answers.is_given
         notices = []
+        if _point_away_from_labels(answers.proba[is_given], source.labels[is_given]):
+            notices.append(SWAPPED_NOTICE)
         if not is_given.all():
             notices.append(
                 f"The monitored model has no answer for {1 - is_given.mean():.1%} of the source's rows, and is "
@@ -213,12 +226,25 @@ class ScoresModality(Modality):
         return replace(self.model, is_in_sample=IN_SAMPLE_NOTICE in notices)
 
 
+def _point_away_from_labels(proba: Array, labels: Array) -> bool:
+    """Test whether the true class gets less probability than it would if the labels were shuffled."""
+    if not len(labels):
+        return False
+    excess = proba[np.arange(len(labels)), labels] - proba.mean(axis=0)[labels]
+    return bool(excess.mean() < -SWAPPED_Z * excess.std() / np.sqrt(len(labels)) - SCORE_TOLERANCE)
+
+
 def _score_feature(source: Table, name: str, cells: pa.Array) -> Feature:
-    """Return the feature of one score, by a sample of its cells. Raise an InputError if one is no probability."""
+    """Return the feature of one score, by a sample of its cells. Raise an InputError if most are no probabilities.
+
+    A few such cells may be in rows that are not the source's own: late ones of an update, or later ones of a backtest.
+    """
     numbers, is_unreadable = source.notation.parse_numbers(cells)
-    for row in np.flatnonzero(is_unreadable | is_outside_unit_interval(numbers))[:1]:
-        raise InputError(f"{source.name}: --scores {name!r} has {cells[int(row)].as_py()!r}. {PROBABILITY_ADVICE}")
-    given = numbers[~np.isnan(numbers)].astype(np.float64)
+    is_invalid = is_unreadable | is_outside_unit_interval(numbers)
+    given = numbers[~np.isnan(numbers) & ~is_invalid].astype(np.float64)
+    if is_invalid.sum() > len(given):
+        example = cells[int(is_invalid.argmax())].as_py()
+        raise InputError(f"{source.name}: --scores {name!r} has {example!r}. {PROBABILITY_ADVICE}")
     if not len(given):
         return Feature(name, "number", mean=(0.5,))
     return Feature(name, "number", mean=(float(given.mean()),), deviation=float(nonzero_deviation(given.std())))
