@@ -6,6 +6,7 @@ are estimated without such columns, as the first paper's feature map would drop 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,8 @@ from dshift.methods.shift_decomposition import Decomposition, Mistakes, decompos
 from dshift.methods.support_estimation import is_out_of_support
 
 MIN_RELIANCE = 0.1  # of a column that the model leans on, as a share of the largest
-RELEVANT_Z = 3.0  # of a column's permutation importance for predicting the mistakes
+# The chance that any idle column seems to predict the mistakes. If such a one has moved, it takes all the blame.
+FALSE_RELEVANCE_RATE = 0.001
 MAX_RELEVANT_COLUMNS = 16
 PERMUTED_ROWS = 4000
 RATIO_ROWS = 8000  # of each side, that the domain classifier learns from
@@ -64,7 +66,8 @@ class Shift:
     def relevant(self) -> Array:
         """The indices of the columns that the model leans on, or that help to predict its mistakes on either side."""
         z = np.maximum(self._mistake_z_scores(self.source), self._mistake_z_scores(self.target))
-        relevance = np.maximum(self.reliance / MIN_RELIANCE, z / RELEVANT_Z)
+        critical_z = -NormalDist().inv_cdf(FALSE_RELEVANCE_RATE / max(2 * len(z), 1))  # Bonferroni's correction
+        relevance = np.maximum(self.reliance / MIN_RELIANCE, z / critical_z)
         best = np.argsort(-relevance, kind="stable")[:MAX_RELEVANT_COLUMNS]
         return np.sort(best[relevance[best] >= 1])
 
