@@ -226,6 +226,17 @@ def test_the_monitored_model_is_kept_only_if_it_is_as_good_on_the_same_terms(mon
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize("is_random", [True, False])
+def test_a_job_learns_from_a_random_part_of_the_labels_though_a_class_has_died_out(is_random, tmp_path):
+    table = pd.concat([claims(3000, week).assign(week=week) for week in (2, 3, 4)], ignore_index=True)
+    table.loc[(table.week == 2) & (table.noise > 0.7), "label"] = "withdrawn"
+    table = table[(table.week == 2) | (table.noise <= 0.7)]
+    has_label = (table.week != 3) | (table.id % 5 == 0 if is_random else table.p_fraud > 0.8)
+    backtest(table.assign(label=table.label.where(has_label)), tmp_path, scores=None)
+    assert ("update" in dshift.load(tmp_path / "updated" / "run").result) == is_random
+
+
+@pytest.mark.extended
 def test_a_late_break_is_acted_on_whatever_a_stray_answer_or_a_tiny_period_say(tmp_path):
     table = pd.concat([TABLE[TABLE.week < 5], claims(1, 9).assign(week=5)], ignore_index=True)
     table["decided"] = np.where(table.p_fraud > 0.5, "fraud", "ok")

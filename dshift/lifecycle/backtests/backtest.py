@@ -258,7 +258,10 @@ class Backtest:
         summaries = [summarise_policy(name, periods[name]) for name in (FIXED, UPDATED, REALIGNED, MONITORED)]
         policies = [summary for summary in summaries if summary]
         if not policies:
-            raise InputError(f"No row from --start on has a {feed.label!r} to be judged by. Give an earlier --start.")
+            raise InputError(
+                f"No period from --start on has labels in {feed.label!r} that represent it, so none can be judged. "
+                "Give an earlier --start, or label a random sample of each period."
+            )
         selected = RunFolder(self.out / FIXED / "run").select_result()
         recommended, reason = recommend(policies, is_in_sample=selected.get("monitored", {}).get("is_in_sample", False))
         return BacktestResult(

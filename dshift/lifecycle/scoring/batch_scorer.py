@@ -199,8 +199,7 @@ class BatchScorer:
         while True:
             labeled = self.ledger.read()
             standing = self.standing_labels(labeled)
-            predictions, rows = standing_predictions(standing)
-            scored = predictions.score(rows, concat_labels(standing))
+            scored = score_standing_labels(standing)
             self.history.add_score(labeled[0].revision, scored.metrics, entry_count(labeled))
             self.history.track_record_files.keep_outcomes(labeled[0].revision.score_name, scored.outcomes)
             if entry_count(self.ledger.read()) == entry_count(labeled):  # else another job's labels came meanwhile
@@ -223,6 +222,12 @@ def entry_count(labeled: Sequence[LabeledRevision]) -> int:
 def concat_labels(standing: Sequence[StandingLabels]) -> pa.Array:
     """Join the labels of several revisions end to end."""
     return concat_tables([pa.table({"label": each.labels}) for each in standing])["label"].combine_chunks()
+
+
+def score_standing_labels(standing: Sequence[StandingLabels]) -> ScoredBatch:
+    """Measure a batch's standing predictions against its labels."""
+    predictions, rows = standing_predictions(standing)
+    return predictions.score(rows, concat_labels(standing))
 
 
 def standing_predictions(standing: Sequence[StandingLabels]) -> tuple[PredictionTable, Array]:

@@ -19,7 +19,7 @@ from dshift.data.tables.table import BATCH_ROWS, Table
 from dshift.data.tables.views import SubsetTable
 from dshift.errors import InputError
 from dshift.lifecycle.batches import Revision
-from dshift.lifecycle.scoring.batch_scorer import BatchScorer, StandingLabels, concat_labels
+from dshift.lifecycle.scoring.batch_scorer import BatchScorer, StandingLabels, concat_labels, score_standing_labels
 from dshift.lifecycle.scoring.joining import BESIDE_TEXT, END_OF_ANY_TABLE, join_by_hash, read_hashed_keys
 from dshift.lifecycle.scoring.origins import reopen_batch
 from dshift.lifecycle.updates.marks import id_column, id_hashes, row_ids
@@ -171,6 +171,7 @@ def labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> tuple[lis
         match = join_by_hash(np.where(is_left, keys, np.uint64(0)), [own.keys])
         is_left[match.label_indices] = False
         if len(match.rows) and mark not in had:
+            is_complete = len(match.rows) >= WHOLE_SHARE * revision.record["rows"]
             labelled = Labelled(
                 table=table,
                 mark=mark,
@@ -181,7 +182,7 @@ def labelled_rows(order: Order, scorer: BatchScorer, had: set[str]) -> tuple[lis
                 id_hashes=None if own.ids is None else own.ids[match.rows],
                 labels=labels.take(match.label_indices),
                 weights=queue_weights and queue_weights.take(match.label_indices),
-                is_whole=len(match.rows) >= WHOLE_SHARE * revision.record["rows"],
+                is_whole=is_complete or score_standing_labels(standing).is_fair_sample,
             )
             found.append(labelled)
     if not is_left.any():
