@@ -58,8 +58,8 @@ def test_the_check_finds_a_wrong_type_an_undeclared_key_and_a_missing_one():
 @pytest.mark.parametrize("file", sorted(STORED.glob("**/result.json")), ids=lambda path: str(path.relative_to(STORED)))
 def test_each_releases_results_have_the_declared_fields(file):
     content = json.loads(file.read_text())
-    result_type = {"select": dshift.SelectResult, "reweight": dshift.ReweightResult}[content["kind"]]
-    result = result_type.from_dict(content)
+    types = {"select": dshift.SelectResult, "reweight": dshift.ReweightResult, "backtest": dshift.BacktestResult}
+    result = types[content["kind"]].from_dict(content)
     assert result == content
     assert_as_declared(result)
 

@@ -101,10 +101,10 @@ def test_an_updated_model_is_saved_with_no_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "run", sorted(STORED.glob("0.*/*/*/result.json")), ids=lambda file: "/".join(file.parts[-4:-1])
+    "models", sorted(STORED.glob("0.*/**/models")), ids=lambda folder: str(folder.parent.relative_to(STORED))
 )
-def test_a_released_model_loses_its_texts_and_is_not_refused(run):
-    model = dshift.load(run.parent)
+def test_a_released_model_loses_its_texts_and_is_not_refused(models):
+    model = dshift.load(models.parent)
     shared = model_without_texts(model._saved)
     content = b"".join(records.to_bytes(part) for part in (shared, *map(model._read_file, shared.files)))
     assert b'{"text": [["' not in unpacked(content) and b'{"text": ["' not in unpacked(content)
