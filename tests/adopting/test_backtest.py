@@ -70,7 +70,8 @@ def test_it_measures_the_monitored_model_and_recommends_learning_under_drift(res
     assert result.recommended.startswith("updated") and len(result.to_frame()) == 12
 
 
-@pytest.mark.parametrize(("delay", "changed"), [(1, 4), pytest.param(2, 2, marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize(("delay", "changed"), [(1, 4), (2, 2)])
 def test_a_periods_labels_change_no_prediction_until_they_have_come(result, out, delay, changed, tmp_path):
     if delay > 1:
         result = backtest(TABLE, out := tmp_path / "first", delay=delay)
@@ -181,6 +182,7 @@ def test_it_replaces_nothing_that_is_not_its_own(tmp_path):
     assert (tmp_path / "data" / "mine.txt").read_text() == "mine"
 
 
+@pytest.mark.extended
 def test_files_that_are_put_beside_a_refused_or_a_finished_backtest_are_kept(result, out, tmp_path):
     with pytest.raises(dshift.InputError, match="must be a number"):
         backtest(TABLE, tmp_path / "refused", period="1W")

@@ -91,6 +91,7 @@ def test_no_segment_is_named_where_hard_rows_stay_hard_or_all_get_worse(copies):
     assert named <= 3
 
 
+@pytest.mark.extended
 def test_rows_that_an_update_has_learned_do_not_flatter_the_model(run, model, tmp_path):
     rows = simulate(3000, 3, "concept drift")
     updated = dshift.update(shutil.copytree(run, tmp_path / "run"), rows)

@@ -218,6 +218,7 @@ def test_the_command_takes_a_class_that_has_an_equals_sign(tmp_path):
     assert result["settings"]["scores"] == {"<=50K": "p_fraud"} and result["monitored"]["source_error"]["high"] < 0.3
 
 
+@pytest.mark.extended
 def test_a_job_gates_charts_and_diagnoses_a_drop_of_the_monitored_model(model):
     Path("job.toml").write_text(JOB + "[update]\n[gates.monitored.measured]\nmax_error = 0.35\n")
     run_night(1)

@@ -174,6 +174,7 @@ def test_the_default_search_resumes_after_kills_of_its_driver_and_of_a_worker(tm
     assert decisions(result_of(run)) == decisions(fresh.result)
     assert sorted(path.name for path in run.rglob("*") if path.is_file()) == [
         "content.json",
+        "held-out.npz",
         "model.npz",
         "pool.npz",
         "report.html",
