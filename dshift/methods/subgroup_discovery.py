@@ -208,7 +208,7 @@ class _Search:
         return self._lead(rule) >= MIN_IMPROVEMENT * max(self._lead((condition,)) for condition in rule)
 
     def _lead(self, rule: tuple[Condition, ...]) -> float:
-        """Return how much further the error has risen under a rule than in the other rows."""
+        """Return the difference in differences: the rise in error under a rule, less that of the other rows."""
         is_inside = _meets(rule, self.cells)
         inside, outside = (self.counts[self.is_searched & rows].sum(axis=0) for rows in (is_inside, ~is_inside))
         return float(_rise(inside, self.overall_error).value - _rise(outside, self.overall_error).value)

@@ -225,7 +225,7 @@ def concat_labels(standing: Sequence[StandingLabels]) -> pa.Array:
 
 
 def score_standing_labels(standing: Sequence[StandingLabels]) -> ScoredBatch:
-    """Measure a batch's standing predictions against its labels."""
+    """Measure a batch against its labels, taking each key's prediction from the first revision that was scored."""
     predictions, rows = standing_predictions(standing)
     return predictions.score(rows, concat_labels(standing))
 

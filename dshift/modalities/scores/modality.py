@@ -227,7 +227,7 @@ class ScoresModality(Modality):
 
 
 def _point_away_from_labels(proba: Array, labels: Array) -> bool:
-    """Test whether the true class gets less probability than it would if the labels were shuffled."""
+    """Test whether the true class gets less probability than under shuffled labels, by a one-sided z-test."""
     if not len(labels):
         return False
     excess = proba[np.arange(len(labels)), labels] - proba.mean(axis=0)[labels]
